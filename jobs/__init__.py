@@ -1,0 +1,1 @@
+"""What users ask for: commands, settings, the runner, estimators and reports."""

@@ -1,0 +1,1 @@
+"""How it is computed: plan, task graph, folds, transforms, merge and vote."""

@@ -1,0 +1,1 @@
+"""Exact k-nearest-neighbor search, classification and regression on data larger than RAM."""

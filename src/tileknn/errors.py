@@ -1,0 +1,27 @@
+"""Every error that tileknn raises on purpose, with the exit code that the commands give it."""
+
+
+class TileknnError(Exception):
+    """A failure whose message is all that the user needs to see."""
+
+    exit_code = 1
+
+
+class RunError(TileknnError):
+    """The job failed while running; the same command resumes it."""
+
+
+class InputError(TileknnError, ValueError):
+    """Bad usage or bad input. The message names the place and the way out."""
+
+    exit_code = 2
+
+
+class DamagedChunkError(InputError):
+    """A chunk of a store is missing, cut off or altered."""
+
+
+class OutputLockedError(TileknnError):
+    """Another run holds this output."""
+
+    exit_code = 75

@@ -1,0 +1,1 @@
+"""What is on disk: datasets, results, checkpoints, and one reader per format."""
