@@ -1,0 +1,114 @@
+"""Our own Zarr arrays: whole rows in each chunk, uncompressed, with a CRC-32C.
+
+Their chunks are read straight into NumPy buffers on the calling thread. Zarr's own path copies each
+chunk twice, on one event loop that all threads share, and would be slower than the search.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import google_crc32c
+import numpy as np
+
+from tileknn.errors import DamagedChunkError
+from tileknn.storage.location import Location
+from tileknn.storage.rows import Array, ranges
+
+TEXT = np.dtype(object)
+_TEXT_BYTES = 160  # A short Python string, its pointer and its encoded form.
+_CHECKSUM_BYTES = 4
+
+
+def row_bytes(row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+    return math.prod(row_shape) * (_TEXT_BYTES if dtype == TEXT else dtype.itemsize)
+
+
+def checksum(content: Array) -> bytes:
+    return int(google_crc32c.value(content)).to_bytes(_CHECKSUM_BYTES, "little")
+
+
+def as_bytes(values: Array) -> Array:
+    return values.reshape(-1).view(np.uint8)
+
+
+@dataclass(frozen=True)
+class ChunkedRows:
+    location: Location
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    chunk_rows: int
+
+    @property
+    def read_overhead(self) -> int:
+        return (2 if self.location.is_local else 4) * self.chunk_rows * row_bytes(self.shape[1:], self.dtype)
+
+    def chunk_location(self, start: int) -> Location:
+        return self.location / ".".join(["c", str(start // self.chunk_rows), *"0" * (len(self.shape) - 1)])
+
+    def read(self, start: int, stop: int) -> Array:
+        values = np.empty((stop - start, *self.shape[1:]), self.dtype)
+        for first, last in ranges(start, stop, self.chunk_rows):
+            target = values[first - start : last - start]
+            if last - first == self.chunk_rows:
+                self._read_chunk(first, target)
+            else:
+                chunk = np.empty((self.chunk_rows, *self.shape[1:]), self.dtype)
+                self._read_chunk(first, chunk)
+                target[...] = chunk[first % self.chunk_rows :][: last - first]
+        return values
+
+    def _read_chunk(self, start: int, chunk: Array) -> None:
+        location = self.chunk_location(start)
+        try:
+            if location.is_local and self.dtype != TEXT:
+                content = as_bytes(chunk)
+                with open(location.url, "rb") as file:
+                    file.readinto(content.data)
+                    trailer = file.read(_CHECKSUM_BYTES + 1)
+            else:
+                stored = location.read()
+                content, trailer = np.frombuffer(stored, np.uint8)[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:]
+        except FileNotFoundError:
+            raise _damaged(location, "is missing") from None
+        if not len(content) or len(trailer) != _CHECKSUM_BYTES:
+            raise _damaged(location, "has the wrong length")
+        if checksum(content) != trailer:
+            raise _damaged(location, "fails its checksum")
+        if self.dtype == TEXT:
+            chunk[...] = _text_codec().decode(content).reshape(chunk.shape)
+        elif not location.is_local:
+            as_bytes(chunk)[...] = content
+
+    def write(self, start: int, values: Array) -> str:
+        """Write whole chunks from row `start` on, padding the last. Returns their checksums."""
+        assert start % self.chunk_rows == 0 and values.dtype == self.dtype
+        checksums = []
+        for first, last in ranges(start, start + len(values), self.chunk_rows):
+            chunk = np.ascontiguousarray(values[first - start : last - start])
+            if last - first < self.chunk_rows:
+                shape = (self.chunk_rows - len(chunk), *self.shape[1:])
+                chunk = np.concatenate([chunk, np.full(shape, "" if self.dtype == TEXT else 0, self.dtype)])
+            content = np.frombuffer(_text_codec().encode(chunk), np.uint8) if self.dtype == TEXT else as_bytes(chunk)
+            checksums.append(checksum(content))
+            self.chunk_location(first).write(content.data, checksums[-1])
+        return b"".join(checksums).hex()
+
+    def stored_checksums(self, start: int, stop: int) -> str:
+        """What `write` returned for these rows, taken from the chunks' present content."""
+        contents = (self.chunk_location(first).read() for first, _ in ranges(start, stop, self.chunk_rows))
+        return "".join(
+            content[-_CHECKSUM_BYTES:].hex()
+            for content in contents
+            if checksum(np.frombuffer(content, np.uint8)[:-_CHECKSUM_BYTES]) == content[-_CHECKSUM_BYTES:]
+        )
+
+
+def _text_codec() -> Any:
+    from numcodecs import VLenUTF8
+
+    return VLenUTF8()
+
+
+def _damaged(chunk: Location, fault: str) -> DamagedChunkError:
+    return DamagedChunkError(f"Chunk {chunk} {fault}. Restore it from a copy, or make that store again.")

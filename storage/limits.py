@@ -1,0 +1,6 @@
+"""Stated limits. Input past one is refused at once."""
+
+MAX_FEATURES = 1_000_000
+MAX_NEIGHBORS = 10_000
+MAX_LINE_BYTES = 2**24
+MAX_EXACT_INTEGER = 2**53  # Distances are computed in float64.

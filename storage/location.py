@@ -1,0 +1,205 @@
+"""A file or folder, local or behind a URL, and the few things that we do with one."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeVar, cast
+
+from tileknn.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
+T = TypeVar("T")
+
+ATTEMPTS = 6
+_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]*=[^\s'\"]*")
+
+
+def redact(text: str) -> str:
+    """Drop the user, password and query string of every URL in `text`."""
+    return _SECRETS.sub("", text) if "://" in text else text
+
+
+class FileEntry(NamedTuple):
+    name: str  # Relative to the listed folder, with forward slashes; empty for a lone file.
+    size: int
+    stamp: str  # Changes whenever the file is written.
+
+
+@dataclass(frozen=True, repr=False)
+class Location:
+    """An absolute path or a URL. It prints without credentials, and pickles for workers."""
+
+    url: str
+
+    @staticmethod
+    def of(path: str | os.PathLike[str] | Location) -> Location:
+        if isinstance(path, Location):
+            return path
+        text = os.fspath(path).removeprefix("file://")
+        return Location(text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text)))
+
+    def __str__(self) -> str:
+        return redact(self.url)
+
+    __repr__ = __str__
+
+    def __truediv__(self, name: str) -> Location:
+        return Location(f"{self.url}/{name}")
+
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.url
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(str(self))
+
+    @property
+    def parent(self) -> Location:
+        return Location(os.path.dirname(self.url) if self.is_local else posixpath.dirname(self.url))
+
+    def contains(self, other: Location) -> bool:
+        """Whether `other` is this place or lies below it, links followed."""
+        mine, theirs = (os.path.realpath(one.url) if one.is_local else one.url for one in (self, other))
+        return theirs == mine or theirs.startswith((mine + "/", mine + os.sep))
+
+    def filesystem(self) -> tuple[AbstractFileSystem, str]:
+        from fsspec.core import url_to_fs
+
+        try:
+            filesystem, path = url_to_fs(self.url, use_listings_cache=False)
+        except (ImportError, ValueError) as error:
+            raise InputError(
+                f"{self}: cannot open this kind of URL ({redact(str(error))}). "
+                "Install its fsspec driver; for s3:// that is tileknn's `s3` extra."
+            ) from None
+        return filesystem, path
+
+    def remotely(self, action: Callable[[AbstractFileSystem, str], T]) -> T:
+        """Run `action(filesystem, path)`, again after a passing failure."""
+        import tenacity
+
+        filesystem, path = self.filesystem()
+        final = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type()
+            & tenacity.retry_if_not_exception_type((*final, PermissionError)),
+            stop=tenacity.stop_after_attempt(ATTEMPTS),
+            wait=tenacity.wait_exponential(multiplier=0.2),
+            reraise=True,
+        )
+        try:
+            return retrying(action, filesystem, path)
+        except final as error:
+            raise type(error)(str(self)) from None
+        except PermissionError:
+            raise InputError(f"{self}: access denied. Check the credentials in the environment.") from None
+        except Exception as error:  # Each driver has its own exceptions.
+            raise RunError(f"{self}: {type(error).__name__}: {redact(str(error))}") from None
+
+    def exists(self) -> bool:
+        return os.path.lexists(self.url) if self.is_local else self._remote_kind() is not None
+
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.url) if self.is_local else self._remote_kind() == "directory"
+
+    def _remote_kind(self) -> str | None:
+        # fsspec's own exists() and isdir() answer False to any error.
+        try:
+            return str(self.remotely(lambda filesystem, path: filesystem.info(path))["type"])
+        except FileNotFoundError:
+            return None
+
+    def size(self) -> int:
+        if self.is_local:
+            return os.path.getsize(self.url)
+        return int(self.remotely(lambda filesystem, path: filesystem.size(path)))
+
+    def open(self) -> BinaryIO:
+        """A seekable binary stream."""
+        if self.is_local:
+            return open(self.url, "rb")
+        return cast(BinaryIO, self.remotely(lambda filesystem, path: filesystem.open(path, block_size=2**23)))
+
+    def read(self, start: int = 0, stop: int | None = None) -> bytes:
+        if not self.is_local:
+            return bytes(self.remotely(lambda filesystem, path: filesystem.cat_file(path, start or None, stop)))
+        with open(self.url, "rb") as file:
+            file.seek(start)
+            return file.read(-1 if stop is None else stop - start)
+
+    def write(self, *parts: bytes | memoryview) -> None:
+        """Write the whole file or nothing. Local folders are never made here, so that a writer that
+        outlives its run cannot bring a removed workspace back."""
+        if not self.is_local:
+            content = b"".join(parts)
+            self.remotely(lambda filesystem, path: filesystem.pipe_file(path, content))
+            return
+        partial = f"{self.url}.{uuid.uuid4().hex[:12]}.partial"
+        try:
+            with open(partial, "wb") as file:
+                file.writelines(parts)
+            os.replace(partial, self.url)
+        except BaseException:
+            with suppress(OSError):
+                os.remove(partial)
+            raise
+
+    def make_folder(self) -> None:
+        if self.is_local:
+            os.makedirs(self.url, exist_ok=True)
+
+    def names(self) -> list[str]:
+        """The names directly in this folder, sorted; none if it is absent."""
+        try:
+            if self.is_local:
+                return sorted(os.listdir(self.url))
+            paths = self.remotely(lambda filesystem, path: filesystem.ls(path, detail=False))
+            return sorted(posixpath.basename(path.rstrip("/")) for path in paths)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def files(self) -> Iterator[FileEntry]:
+        """This file, or every file below this folder, in a fixed order."""
+        if self.is_local:
+            yield from _local_files(self.url, "")
+            return
+        root = self.filesystem()[1]
+        listing: dict[str, dict[str, Any]] = self.remotely(
+            lambda filesystem, path: (
+                filesystem.find(path, detail=True) if self.is_folder() else {path: filesystem.info(path)}
+            )
+        )
+        for path, details in sorted(listing.items()):
+            stamps = (details.get(key) for key in ("ETag", "etag", "mtime", "LastModified", "created"))
+            stamp = str(next(filter(None, stamps), ""))
+            yield FileEntry(path.removeprefix(root).lstrip("/"), details["size"] or 0, stamp)
+
+    def remove(self) -> None:
+        """Remove this file or folder, if it is there. The caller must know that it is ours."""
+        with suppress(FileNotFoundError):
+            if not self.is_local:
+                self.remotely(lambda filesystem, path: filesystem.rm(path, recursive=True))
+            elif os.path.isdir(self.url) and not os.path.islink(self.url):
+                shutil.rmtree(self.url)
+            else:
+                os.remove(self.url)
+
+
+def _local_files(path: str, name: str) -> Iterator[FileEntry]:
+    if os.path.isdir(path):
+        for child in sorted(os.listdir(path)):
+            yield from _local_files(os.path.join(path, child), f"{name}/{child}" if name else child)
+    else:
+        status = os.stat(path)
+        # The change time moves even when a tool puts the modification time back.
+        yield FileEntry(name, status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}")

@@ -1,0 +1,81 @@
+"""What every reader gives: a layout known up front, then batches of rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tileknn.storage.rows import Array, Rows
+
+ROLES = ("label", "target", "id", "group")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user said about a source."""
+
+    # Role → a column's name or position, an array in the same container, a file, or (from Python)
+    # the values themselves.
+    roles: Mapping[str, Any] = field(default_factory=dict)
+    # Roles that this source may simply lack, such as the truth in a query.
+    optional: frozenset[str] = frozenset()
+    features: tuple[str, ...] | None = None
+    drop: tuple[str, ...] = ()
+    # The layout to match: the training set's for a query, the dataset's for an append.
+    like: "Layout | None" = None
+    skip_bad_rows: bool = False
+    fill_missing_chunks: bool = False
+    # What the reader may hold at once, its libraries' buffers and the batch in hand included.
+    memory: int = 2**28
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a source's rows look like."""
+
+    width: int
+    dtype: np.dtype[Any]
+    feature_names: tuple[str, ...] | None = None  # Only names that the source itself gives.
+    image_shape: tuple[int, ...] | None = None  # A row's shape before it was flattened.
+    roles: Mapping[str, str] = field(default_factory=dict)  # The roles found → the column's name.
+    class_names: tuple[str, ...] | None = None  # Display names of the integer labels 0, 1, 2…
+
+
+class BadRow(NamedTuple):
+    position: int  # In its batch.
+    status: str  # A few words, one of a small fixed set: "empty cell", "ragged row"…
+    place: str  # File, line and column, and the value where that helps.
+
+
+@dataclass
+class Batch:
+    """Consecutive rows. A bad row keeps its place, with zeros or empty text for what it lacks."""
+
+    features: Array | None  # rows × width, in the layout's dtype; None if not asked for.
+    # Role → one value a row. Targets are float64. Labels, ids and groups keep the source's type
+    # (text as `str` in an object array, exactly as typed).
+    columns: dict[str, Array] = field(default_factory=dict)
+    bad_rows: list[BadRow] = field(default_factory=list)
+
+
+class Source(ABC):
+    """Rows to import or search. Opening one reads no more than its head."""
+
+    name: str  # For messages; free of credentials.
+    layout: Layout
+    rows: int | None = None  # Where known without reading everything.
+    # The features as a rows × width array, where they need no staging: NumPy or Zarr, all columns.
+    in_place: Rows | None = None
+    warnings: tuple[str, ...] = ()
+
+    @abstractmethod
+    def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
+        """Every row, in order, within `Request.memory`. The first bad row raises `InputError` unless
+        bad rows are skipped. `with_features=False` is only asked of a source that has `in_place`."""
+
+    def estimate_rows(self) -> int:
+        """For a plan or a progress bar, without reading everything."""
+        assert self.rows is not None
+        return self.rows

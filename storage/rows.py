@@ -1,0 +1,76 @@
+"""Arrays that are read by row range, wherever they live."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+class Rows(Protocol):
+    """An array read a range of rows at a time. Text has dtype `object` and holds `str`."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    @property
+    def chunk_rows(self) -> int:
+        """Reads that start and stop at multiples of this waste nothing."""
+
+    @property
+    def read_overhead(self) -> int:
+        """An upper bound on the bytes that one read needs besides its result."""
+
+    def read(self, start: int, stop: int) -> Array:
+        """Rows `start` to `stop`: C-contiguous, in native byte order, and not to be written to."""
+
+
+@dataclass(frozen=True)
+class MemoryRows:
+    values: Array
+    chunk_rows: int = 1
+    read_overhead: int = 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.values.dtype.newbyteorder("=")
+
+    def read(self, start: int, stop: int) -> Array:
+        return np.ascontiguousarray(self.values[start:stop], self.dtype)
+
+    def write(self, start: int, values: Array) -> str:
+        self.values[start : start + len(values)] = values
+        return ""
+
+
+def take(rows: Rows, positions: Array) -> Array:
+    """The rows at `positions` (of any shape), with one chunk in memory at a time."""
+    if isinstance(rows, MemoryRows):
+        return rows.values[positions].astype(rows.dtype, copy=False)
+    if rows.shape[0] <= rows.chunk_rows:
+        return rows.read(0, rows.shape[0])[positions]
+    flat = positions.ravel()
+    found = np.empty((len(flat), *rows.shape[1:]), rows.dtype)
+    chunks = flat // rows.chunk_rows
+    order = np.argsort(chunks)
+    for members in np.split(order, np.flatnonzero(np.diff(chunks[order])) + 1):
+        if len(members):
+            start = int(chunks[members[0]]) * rows.chunk_rows
+            chunk = rows.read(start, min(start + rows.chunk_rows, rows.shape[0]))
+            found[members] = chunk[flat[members] - start]
+    return found.reshape(*positions.shape, *rows.shape[1:])
+
+
+def ranges(start: int, stop: int, step: int) -> list[tuple[int, int]]:
+    """Cut a range of rows at the multiples of `step`."""
+    cuts = [start, *range(start // step * step + step, stop, step), stop]
+    return [(first, last) for first, last in zip(cuts, cuts[1:], strict=False) if first < last]  # noqa: RUF007
