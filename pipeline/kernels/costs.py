@@ -1,0 +1,39 @@
+"""What a scan costs in memory and time, for the planner. Light to import: no Numba."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tileknn.pipeline.kernels.metric import Metric
+
+
+@dataclass(frozen=True)
+class Costs:
+    query_row_bytes: int
+    train_row_bytes: int
+    fixed_bytes: int
+    slab_rows: int
+    pair_seconds: float
+    split_training: bool
+
+
+def working_dtype(query_dtype: DTypeLike, train_dtype: DTypeLike) -> np.dtype[Any]:
+    """The narrowest of the kernels' three dtypes that holds both exactly."""
+    for dtype in (np.uint8, np.float32):
+        if np.can_cast(query_dtype, dtype) and np.can_cast(train_dtype, dtype):
+            return np.dtype(dtype)
+    return np.dtype(np.float64)
+
+
+def costs(features: int, query_dtype: DTypeLike, train_dtype: DTypeLike, metric: Metric, k: int) -> Costs:
+    size = working_dtype(query_dtype, train_dtype).itemsize
+    return Costs(
+        query_row_bytes=(size + 8) * features + 32 * k + 128,
+        train_row_bytes=(size + 8) * features + 128,
+        fixed_bytes=16 * 2**20,
+        slab_rows=max(16, 2**22 // features),
+        pair_seconds=2e-10 + features * 3e-12,
+        split_training=False,
+    )

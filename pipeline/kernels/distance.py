@@ -1,0 +1,143 @@
+"""The one true distance of each metric: a total from `sums`, and the step that finishes it."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tileknn.pipeline.kernels import sums
+from tileknn.pipeline.kernels.compiler import bare_kernel, inlined
+from tileknn.pipeline.kernels.metric import Metric
+from tileknn.pipeline.kernels.rows import LARGEST_SAFE, RESCUE, SMALLEST_SAFE, Rows, prepare
+
+_largest_difference = sums.summation(sums.magnitudes, sums.larger)
+_divided_squares = sums.summation(sums.squares, divided=True)
+_divided_whole_powers = sums.summation(sums.whole_powers, divided=True)
+_divided_fractional_powers = sums.summation(sums.fractional_powers, divided=True)
+
+
+@inlined
+def _as_it_is(total: float, a: Rows, i: int, b: Rows, j: int, p: float) -> float:
+    return total
+
+
+@inlined
+def _half(total: float, a: Rows, i: int, b: Rows, j: int, p: float) -> float:
+    """For unit vectors, 1 - cos = |u - v|^2 / 2, and this form does not cancel."""
+    return 0.5 * total if total < 4.0 else 2.0
+
+
+@inlined
+def _square_root(total: float, a: Rows, i: int, b: Rows, j: int, p: float) -> float:
+    if total >= SMALLEST_SAFE or a.values.itemsize < 8:  # Narrower differences cannot underflow.
+        return math.sqrt(total)
+    return (
+        math.sqrt(_divided_squares(a.values, a.scales, i, b.values, b.scales, j, p, 1 / RESCUE)[0]) / RESCUE
+    )
+
+
+@inlined
+def _whole_power(base: float, exponent: int) -> float:
+    bit = 1
+    while 2 * bit <= exponent:
+        bit *= 2
+    power = base
+    while bit > 1:
+        bit >>= 1
+        power *= power
+        if exponent & bit:
+            power *= base
+    return power
+
+
+@inlined
+def _whole_root(total: float, p: float) -> float:
+    """The largest float whose power is at most `total`. The C library's pow only says where to look."""
+    bits = np.float64(math.pow(total, 1 / p)).view(np.int64)
+    while _whole_power(np.int64(bits).view(np.float64), int(p)) <= total:
+        bits += 1
+    while _whole_power(np.int64(bits).view(np.float64), int(p)) > total:
+        bits -= 1
+    return np.int64(bits).view(np.float64)
+
+
+@inlined
+def _fractional_root(total: float, p: float) -> float:
+    return math.pow(total, 1 / p)
+
+
+def _rescued_root(root: Callable[[float, float], float], divided_powers: Any) -> Callable[..., float]:
+    @inlined
+    def finish(total: float, a: Rows, i: int, b: Rows, j: int, p: float) -> float:
+        largest = 1.0
+        if not SMALLEST_SAFE <= total <= LARGEST_SAFE:
+            # Divided by the largest difference, the terms sum to between 1 and the number of features.
+            largest = _largest_difference(a.values, a.scales, i, b.values, b.scales, j, p, 1.0)[0]
+            if largest == 0.0:
+                return 0.0
+            total = divided_powers(a.values, a.scales, i, b.values, b.scales, j, p, largest)[0]
+        return largest * root(total, p)
+
+    return finish
+
+
+class Formula(NamedTuple):
+    terms: sums.Terms
+    finish: Callable[..., float]
+    combine: Callable[..., Any] = sums.plus
+    unit: bool = False
+
+    def totals(self, side: int) -> Any:
+        return sums.summation(self.terms, self.combine, side=side, unit=self.unit)
+
+
+_FORMULAS = {
+    "euclidean": Formula(sums.squares, _square_root),
+    "cosine": Formula(sums.squares, _half, unit=True),
+    "manhattan": Formula(sums.magnitudes, _as_it_is),
+    "chebyshev": Formula(sums.magnitudes, _as_it_is, sums.larger),
+}
+_WHOLE = Formula(sums.whole_powers, _rescued_root(_whole_root, _divided_whole_powers))
+_FRACTIONAL = Formula(sums.fractional_powers, _rescued_root(_fractional_root, _divided_fractional_powers))
+
+
+def formula_of(metric: Metric) -> Formula:
+    if metric.name != "minkowski":
+        return _FORMULAS[metric.name]
+    return _WHOLE if float(metric.p).is_integer() and metric.p < 2**53 else _FRACTIONAL
+
+
+@functools.cache
+def pair_distance(formula: Formula) -> Callable[[Rows, int, Rows, int, float], float]:
+    """For use in kernels: the distance from row i of `a` to row j of `b`."""
+    totals, finish = formula.totals(1), formula.finish
+
+    @inlined
+    def distance(a: Rows, i: int, b: Rows, j: int, p: float) -> float:
+        return finish(totals(a.values, a.scales, i, b.values, b.scales, j, p, 1.0)[0], a, i, b, j, p)
+
+    return distance
+
+
+@functools.cache
+def _all_pairs(formula: Formula) -> Callable[[Rows, Rows, float, NDArray[np.float64]], None]:
+    distance = pair_distance(formula)
+
+    @bare_kernel
+    def all_pairs(a: Rows, b: Rows, p: float, out: NDArray[np.float64]) -> None:
+        for i in range(out.shape[0]):
+            for j in range(out.shape[1]):
+                out[i, j] = distance(a, i, b, j, p)
+
+    return all_pairs
+
+
+def pairwise(a: NDArray[Any], b: NDArray[Any], metric: Metric) -> NDArray[np.float64]:
+    """The true distance from every row of `a` to every row of `b`. Meant for small samples."""
+    out = np.empty((len(a), len(b)))
+    dtype = np.dtype(np.float64)
+    _all_pairs(formula_of(metric))(prepare(a, dtype, metric), prepare(b, dtype, metric), float(metric.p), out)
+    return out

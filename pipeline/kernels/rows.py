@@ -1,0 +1,66 @@
+"""Rows in the form that the kernels take: one of three dtypes, read-only, with a scale a row."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tileknn.pipeline.kernels.compiler import bare_kernel
+from tileknn.pipeline.kernels.metric import Metric
+from tileknn.pipeline.kernels.sums import squares, summation
+
+# A sum between these lost nothing that matters to underflow, and did not overflow.
+SMALLEST_SAFE = 2.0**-900
+LARGEST_SAFE = 2.0**900
+# Exact as a factor, and brings any sum of squares from outside the safe range into float64's.
+RESCUE = 2.0**600
+
+
+class Rows(NamedTuple):
+    """`values` is uint8, float32 or float64. Under cosine, a row times its scale is its unit vector."""
+
+    values: NDArray[Any]
+    scales: NDArray[np.float64]
+
+    def part(self, start: int, stop: int) -> "Rows":
+        return Rows(self.values[start:stop], self.scales[start:stop])
+
+    def take(self, which: NDArray[np.intp]) -> "Rows":
+        return Rows(frozen(self.values[which]), self.scales[which])
+
+
+def frozen(array: NDArray[Any]) -> NDArray[Any]:
+    """A read-only view. Numba would compile once for writable arrays and again for the others."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def prepare(array: NDArray[Any], dtype: np.dtype[Any], metric: Metric) -> Rows:
+    """`dtype` must hold every value of `array` exactly."""
+    values = np.ascontiguousarray(array, dtype)
+    values = frozen(values if values.flags.aligned else values.copy())
+    if metric.name != "cosine":
+        return Rows(values, np.ones(len(values)))
+    sums = _squared_norms(values)
+    if dtype == np.float64 and ((sums < SMALLEST_SAFE) | (sums > LARGEST_SAFE)).any():
+        factors = np.where(sums < SMALLEST_SAFE, RESCUE, np.where(sums > LARGEST_SAFE, 1 / RESCUE, 1.0))
+        with np.errstate(under="ignore"):
+            values = frozen(values * factors[:, None])
+        sums = _squared_norms(values)
+    return Rows(values, 1 / np.sqrt(sums))
+
+
+def _squared_norms(values: NDArray[Any]) -> NDArray[np.float64]:
+    sums = np.empty(len(values))
+    _sum_squares(values, np.zeros((1, values.shape[1]), values.dtype), sums)
+    return sums
+
+
+_squares = summation(squares)
+
+
+@bare_kernel
+def _sum_squares(values: NDArray[Any], origin: NDArray[Any], sums: NDArray[np.float64]) -> None:
+    for row in range(len(values)):
+        sums[row] = _squares(values, sums, row, origin, sums, 0, 2.0, 1.0)[0]

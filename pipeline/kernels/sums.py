@@ -1,0 +1,189 @@
+"""The one order of summation, as vector code.
+
+Feature f of the leading multiple of 8 goes to lane f mod 8. The lanes are folded in halves, and the
+remaining features are added one by one. No operation is fused or reordered, so every CPU gives the same
+bits, whatever the width of its registers and however many pairs of rows are summed side by side.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from tileknn.pipeline.kernels.vectors import (
+    FLOAT64,
+    INT64,
+    Builder,
+    Value,
+    apply,
+    constant,
+    halve,
+    load,
+    shaped,
+    spread,
+    unpack,
+)
+
+LANES = 8
+
+# Turns differences into the terms of the sum. The last argument is Minkowski's p.
+Terms = Callable[[Builder, list[Value], Value], list[Value]]
+
+
+def squares(builder: Builder, differences: list[Value], p: Value) -> list[Value]:
+    return [builder.fmul(difference, difference) for difference in differences]
+
+
+def magnitudes(builder: Builder, differences: list[Value], p: Value) -> list[Value]:
+    return [apply(builder, "fabs", difference) for difference in differences]
+
+
+def whole_powers(builder: Builder, differences: list[Value], p: Value) -> list[Value]:
+    """Square and multiply, from the highest bit of p down."""
+    bases = magnitudes(builder, differences, p)
+    powers = [cgutils.alloca_once_value(builder, base) for base in bases]
+    exponent = builder.fptosi(p, INT64)
+    highest = builder.sub(INT64(63), builder.ctlz(exponent, cgutils.false_bit))
+    with cgutils.for_range(builder, highest) as loop:
+        for power in powers:
+            builder.store(builder.fmul(builder.load(power), builder.load(power)), power)
+        bit = builder.lshr(exponent, builder.sub(builder.sub(highest, loop.index), INT64(1)))
+        with builder.if_then(builder.trunc(bit, ir.IntType(1))):
+            for power, base in zip(powers, bases, strict=True):
+                builder.store(builder.fmul(builder.load(power), base), power)
+    return [builder.load(power) for power in powers]
+
+
+def fractional_powers(builder: Builder, differences: list[Value], p: Value) -> list[Value]:
+    """2^(p log2 |d|) from two series, because the C library's pow takes one number at a time."""
+    powers = []
+    for base in magnitudes(builder, differences, p):
+        power = _exp2(builder, builder.fmul(_log2(builder, base), _like(builder, p, base)))
+        # For p >= 1 the power of a subnormal is below anything that a sum in the safe range can feel.
+        is_tiny = builder.fcmp_ordered("<", base, constant(base, 2.0**-1022))
+        powers.append(builder.select(is_tiny, constant(base, 0.0), power))
+    return powers
+
+
+def _polynomial(builder: Builder, x: Value, coefficients: list[float]) -> Value:
+    total = constant(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = builder.fadd(builder.fmul(total, x), constant(x, coefficient))
+    return total
+
+
+def _log2(builder: Builder, x: Value) -> Value:
+    """With x = 2^e m and m within a factor sqrt(2) of 1, ln m = 2 artanh((m - 1) / (m + 1))."""
+    bits = builder.bitcast(x, shaped(x, INT64))
+    root_of_half = constant(bits, 0x3FE6A09E667F3BCD)
+    exponent = builder.ashr(builder.sub(bits, root_of_half), constant(bits, 52))
+    mantissa = builder.bitcast(builder.sub(bits, builder.shl(exponent, constant(bits, 52))), x.type)
+    one = constant(x, 1.0)
+    ratio = builder.fdiv(builder.fsub(mantissa, one), builder.fadd(mantissa, one))
+    coefficients = [2 * 1.4426950408889634 / (2 * n + 1) for n in range(10)]
+    series = _polynomial(builder, builder.fmul(ratio, ratio), coefficients)
+    whole = builder.sitofp(builder.trunc(exponent, shaped(x, ir.IntType(32))), x.type)
+    return builder.fadd(whole, builder.fmul(ratio, series))
+
+
+def _exp2(builder: Builder, x: Value) -> Value:
+    """Gives 0 below 2^-1022.5 and infinity above 2^1023.5."""
+    x = larger(builder, x, constant(x, -1023.0))
+    x = builder.select(builder.fcmp_ordered("<", x, constant(x, 1024.0)), x, constant(x, 1024.0))
+    # Adding this rounds to a whole number and leaves the biased exponent in the lowest bits.
+    shifter = constant(x, 2.0**52 + 1023)
+    shifted = builder.fadd(x, shifter)
+    fraction = builder.fsub(x, builder.fsub(shifted, shifter))
+    bits = builder.bitcast(shifted, shaped(x, INT64))
+    scale = builder.bitcast(builder.shl(bits, constant(bits, 52)), x.type)
+    coefficients = [math.prod([0.6931471805599453] * n) / math.factorial(n) for n in range(14)]
+    return builder.fmul(_polynomial(builder, fraction, coefficients), scale)
+
+
+def plus(builder: Builder, a: Value, b: Value) -> Value:
+    return builder.fadd(a, b)
+
+
+def larger(builder: Builder, a: Value, b: Value) -> Value:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _like(builder: Builder, scalar: Value, like: Value) -> Value:
+    return spread(builder, scalar, like.type.count) if isinstance(like.type, ir.VectorType) else scalar
+
+
+def _widen(builder: Builder, value: Value) -> Value:
+    wide = shaped(value, FLOAT64)
+    if isinstance(getattr(value.type, "element", value.type), ir.IntType):
+        return builder.uitofp(value, wide)
+    return value if value.type == wide else builder.fpext(value, wide)
+
+
+def summation(
+    terms: Terms,
+    combine: Callable[[Builder, Value, Value], Value] = plus,
+    *,
+    side: int = 1,
+    unit: bool = False,
+    divided: bool = False,
+) -> Any:
+    """An intrinsic `(a, a_scales, i, b, b_scales, j, p, divisor)` that gives side × side totals.
+
+    They are those of rows i, i + 1, ... of `a` with rows j, j + 1, ... of `b`; the last row stands in for
+    any beyond it. With `unit`, each row is first multiplied by its scale. With `divided`, each difference
+    is divided by `divisor`.
+    """
+
+    def generate(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
+        a, a_scales, i, b, b_scales, j, p, divisor = unpack(context, builder, signature, values)
+
+        def sources(array: Any, scales: Any, first: Value) -> list[tuple[Value, Value]]:
+            last = builder.sub(array.shape[0], INT64(1))
+            rows = [first] + [
+                apply(builder, "smin", builder.add(first, INT64(n)), last) for n in range(1, side)
+            ]
+            return [(array.row(row), load(builder, scales.data, row) if unit else None) for row in rows]
+
+        a_rows, b_rows = sources(a, a_scales, i), sources(b, b_scales, j)
+
+        def accumulate(totals: list[Value], feature: Value, lanes: int | None) -> None:
+            def read(row: Value, scale: Value) -> Value:
+                value = _widen(builder, load(builder, row, feature, lanes))
+                return builder.fmul(value, _like(builder, scale, value)) if unit else value
+
+            left, right = [read(*row) for row in a_rows], [read(*row) for row in b_rows]
+            differences = [builder.fsub(x, y) for x in left for y in right]
+            if divided:
+                differences = [builder.fdiv(each, _like(builder, divisor, each)) for each in differences]
+            for total, term in zip(totals, terms(builder, differences, p), strict=True):
+                builder.store(combine(builder, builder.load(total), term), total)
+
+        features = a.shape[1]
+        whole = builder.and_(features, INT64(-LANES))
+        totals = [cgutils.alloca_once_value(builder, FLOAT64(0.0)) for _ in range(side * side)]
+        with builder.if_then(builder.icmp_signed(">", whole, INT64(0))):
+            vectors = [
+                cgutils.alloca_once_value(builder, ir.VectorType(FLOAT64, LANES)(None)) for _ in totals
+            ]
+            with cgutils.for_range_slice(builder, INT64(0), whole, INT64(LANES)) as (feature, _):
+                accumulate(vectors, feature, LANES)
+            for total, vector in zip(totals, vectors, strict=True):
+                builder.store(halve(builder, builder.load(vector), combine), total)
+        with cgutils.for_range_slice(builder, whole, features, INT64(1)) as (feature, _):
+            accumulate(totals, feature, None)
+        return context.make_tuple(builder, signature.return_type, [builder.load(total) for total in totals])
+
+    def totals(
+        _: Any, a: Any, a_scales: Any, i: Any, b: Any, b_scales: Any, j: Any, p: Any, divisor: Any
+    ) -> Any:
+        result = types.UniTuple(types.float64, side * side)
+        return result(
+            a, a_scales, types.int64, b, b_scales, types.int64, types.float64, types.float64
+        ), generate
+
+    totals.__name__ = totals.__qualname__ = f"{terms.__name__}_{combine.__name__}_{side}_{unit}_{divided}"
+    return intrinsic(totals)

@@ -1,0 +1,47 @@
+"""The k nearest rows of each query, in the one order: by distance, then by training row."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tileknn.pipeline.kernels.compiler import bare_kernel, inlined
+from tileknn.pipeline.kernels.rows import frozen
+
+
+class TopK(NamedTuple):
+    """Both are queries × k. Each row is sorted by (distance, index); unfilled places hold (inf, -1)."""
+
+    distances: NDArray[np.float64]
+    indices: NDArray[np.int64]
+
+
+def merge(a: TopK, b: TopK) -> TopK:
+    """The k nearest of both, which must come from disjoint training rows."""
+    merged = TopK(np.empty(a.distances.shape), np.empty(a.distances.shape, np.int64))
+    _merge(_as_input(a), _as_input(b), merged)
+    return merged
+
+
+def _as_input(top: TopK) -> TopK:
+    distances, indices = np.ascontiguousarray(top.distances), np.ascontiguousarray(top.indices)
+    return TopK(frozen(distances), frozen(indices))
+
+
+@inlined
+def precedes(distance: float, index: int, other_distance: float, other_index: int) -> bool:
+    # Without short-circuits there is no branch to mispredict.
+    return (distance < other_distance) | ((distance == other_distance) & (index < other_index))
+
+
+@bare_kernel
+def _merge(a: TopK, b: TopK, merged: TopK) -> None:
+    for query in range(merged.distances.shape[0]):
+        i = j = 0
+        for place in range(merged.distances.shape[1]):
+            first = a.distances[query, i], a.indices[query, i]
+            second = b.distances[query, j], b.indices[query, j]
+            from_b = precedes(second[0], second[1], first[0], first[1])
+            merged.distances[query, place], merged.indices[query, place] = second if from_b else first
+            i += 1 - from_b
+            j += from_b
