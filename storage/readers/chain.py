@@ -1,0 +1,134 @@
+"""Several sources, or several arrays, one after another as if they were one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tileknn.errors import InputError
+from tileknn.storage.readers.raw import RawArray
+from tileknn.storage.readers.source import Batch, Request, Source
+from tileknn.storage.rows import Array
+
+
+class Link(NamedTuple):
+    open: Callable[[Request], Source]
+    # The size of a text file, which has no header that would give its rows and its type cheaply.
+    text_bytes: Callable[[], int] | None = None
+
+
+class Chain(Source):
+    """Only one link is open at a time, so there may be any number."""
+
+    def __init__(self, links: Sequence[Link], request: Request) -> None:
+        # A batch widened to the common type sits beside the one that was read.
+        request = replace(request, memory=request.memory * 3 // 4)
+        first = links[0].open(request)
+        self.name = f"{first.name} and {len(links) - 1:,} more"
+        self.layout, self.warnings = first.layout, first.warnings
+        self._links, self._first_name, self._first_request = links, first.name, request
+        self._later_request = replace(request, like=first.layout)
+        self._counted, self._estimated = (
+            first.rows or 0,
+            0 if first.rows is not None else first.estimate_rows(),
+        )
+        known, dtype = first.rows is not None, first.layout.dtype
+        for link in links[1:]:
+            if link.text_bytes is not None:
+                known, dtype = False, np.dtype(np.float64)
+                continue
+            source = self._open_later(link)
+            dtype = np.promote_types(dtype, source.layout.dtype)
+            known = known and source.rows is not None
+            self._counted += source.estimate_rows()
+        self.layout = replace(first.layout, dtype=dtype)
+        self.rows = self._counted if known else None
+
+    def _open_later(self, link: Link) -> Source:
+        source = link.open(self._later_request)
+        if lacking := [role for role in self.layout.roles if role not in source.layout.roles]:
+            raise InputError(
+                f"{self._first_name} has the --{lacking[0]} '{self.layout.roles[lacking[0]]}', but "
+                f"{source.name} does not. Give files that all have it, or that all lack it."
+            )
+        if source.layout.class_names != self.layout.class_names:
+            raise InputError(f"{source.name} names its classes differently from {self._first_name}.")
+        self.warnings = tuple(dict.fromkeys(self.warnings + source.warnings))
+        return source
+
+    def estimate_rows(self) -> int:
+        text_links = [link for link in self._links[1:] if link.text_bytes]
+        if not text_links:
+            return self._counted + self._estimated
+        sizes = [link.text_bytes() for link in text_links if link.text_bytes]
+        largest = self._open_later(text_links[sizes.index(max(sizes))])
+        return self._counted + self._estimated + largest.estimate_rows() * sum(sizes) // max(1, *sizes)
+
+    def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
+        first_types: dict[str, tuple[np.dtype[Any], str]] = {}
+        for position, link in enumerate(self._links):
+            source = self._open_later(link) if position else link.open(self._first_request)
+            for batch in source.batches():
+                columns = {role: _widen(batch.columns[role]) for role in self.layout.roles}
+                for role, values in columns.items():
+                    dtype, name = first_types.setdefault(role, (values.dtype, source.name))
+                    if values.dtype != dtype:
+                        raise InputError(
+                            f"--{role} is {_describe(dtype)} in {name} but {_describe(values.dtype)} in "
+                            f"{source.name}. Save it with one type in all files."
+                        )
+                yield from self._promoted(replace(batch, columns=columns))
+            self.warnings = tuple(dict.fromkeys(self.warnings + source.warnings))
+
+    def _promoted(self, batch: Batch) -> Iterator[Batch]:
+        """In pieces, so that a wider type takes no more memory than the batch did."""
+        features, dtype = batch.features, self.layout.dtype
+        assert features is not None
+        if features.dtype == dtype:
+            yield batch
+            return
+        step = max(1, len(features) * features.itemsize // (2 * dtype.itemsize))
+        for start in range(0, len(features), step):
+            yield Batch(
+                features[start : start + step].astype(dtype, casting="safe"),
+                {role: values[start : start + step] for role, values in batch.columns.items()},
+                [
+                    bad._replace(position=bad.position - start)
+                    for bad in batch.bad_rows
+                    if start <= bad.position < start + step
+                ],
+            )
+
+
+def _widen(values: Array) -> Array:
+    """So that uint8 labels in one file and int32 in the next come out as one type."""
+    if values.dtype.kind in "iu" and np.can_cast(values.dtype, np.int64):
+        return values.astype(np.int64, copy=False)
+    return values.astype(np.float64, copy=False) if values.dtype.kind == "f" else values
+
+
+def _describe(dtype: np.dtype[Any]) -> str:
+    return "text" if dtype.kind == "O" else dtype.name
+
+
+class ChainedArray(RawArray):
+    """A role that comes in as many files as the features do."""
+
+    def __init__(self, name: str, arrays: Sequence[RawArray]) -> None:
+        self.name, self._arrays = name, arrays
+        first = arrays[0]
+        for array in arrays:
+            if not array.shape or (array.shape[1:], array.dtype.kind) != (first.shape[1:], first.dtype.kind):
+                raise InputError(f"{array.name} differs in shape or type from {first.name}. Save them alike.")
+        self.shape = (sum(array.shape[0] for array in arrays), *first.shape[1:])
+        self.dtype = np.result_type(*{array.dtype for array in arrays})
+        self.masked = any(array.masked for array in arrays)
+
+    @property
+    def least_memory(self) -> int:
+        return max(array.least_memory for array in self._arrays)
+
+    def blocks(self, memory: int) -> Iterator[Array]:
+        for array in self._arrays:
+            yield from (block.astype(self.dtype, copy=False) for block in array.blocks(memory))

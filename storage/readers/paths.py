@@ -1,0 +1,171 @@
+"""From what the user typed to the files meant: globs, folders, and paths that lead into a container."""
+
+import glob
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from tileknn.errors import InputError, TileknnError
+from tileknn.storage.location import Location
+from tileknn.storage.readers.formats import CIFAR, PARQUET, STORED, ZARR, Format, file_format
+from tileknn.storage.readers.raw import suggestion
+
+# Hidden files, the markers and checksums of Spark and Hadoop, and what Windows and Office leave.
+_IGNORED = re.compile(r"[._].*|~\$.*|.*(\.crc|\.partial|\$folder\$)|thumbs\.db|desktop\.ini", re.IGNORECASE)
+_TRAINING_BATCH = re.compile(r"data_batch_\d+(\.bin)?", re.IGNORECASE)
+
+
+class Part(NamedTuple):
+    """A file or a Zarr store, and the path to an array in it."""
+
+    location: Location
+    format: Format
+    inner: str = ""
+
+
+def expand(location: Location) -> list[Part]:
+    """The parts that a path, URL or glob stands for, in order."""
+    parts = find(location)
+    if parts:
+        return parts
+    if _is_glob(location):
+        raise InputError(f"No file matches {location}. Check the pattern.")
+    raise InputError(f"{location} does not exist.{near_name(location) or ' Check the path.'}")
+
+
+def find(location: Location) -> list[Part]:
+    """As `expand`, but with no parts where nothing is there."""
+    if _is_glob(location) and not (location.is_local and location.exists()):
+        parts = [part for match in _matches(location) for part in _find_exactly(match)]
+        # A folder's name may hold brackets, and `**` matches a folder as well as the files in it.
+        return list(dict.fromkeys(parts)) or ([] if "*" in location.url else _find_exactly(location))
+    return _find_exactly(location)
+
+
+def near_name(location: Location) -> str:
+    """A suggestion for the first part of the path that is not there."""
+    with suppress(TileknnError, OSError):  # Listing may be forbidden where reading is not.
+        for missing in (location, *_ancestors(location)):
+            if names := missing.parent.names():
+                return "" if missing.name in names else suggestion(missing.name, names)
+    return ""
+
+
+def _find_exactly(location: Location) -> list[Part]:
+    try:
+        if location.is_folder():
+            return [_zarr_part(location)] if _is_zarr(location) else _folder_parts(location)
+        if location.exists():
+            return [Part(location, file_format(location))]
+        # Some servers show no folders, only the files in them.
+        if not location.is_local and _is_zarr(location):
+            return [_zarr_part(location)]
+        return _inside_container(location)
+    except OSError as error:
+        raise InputError(f"{location} cannot be read: {error.strerror or error}. Check the path.") from None
+
+
+def _inside_container(location: Location) -> list[Part]:
+    for ancestor in _ancestors(location):
+        inner = location.url[len(ancestor.url) + 1 :].replace("\\", "/")
+        if _is_zarr(ancestor):
+            part = _zarr_part(ancestor)
+            return [Part(part.location, ZARR, f"{part.inner}/{inner}".lstrip("/"))]
+        if ancestor.is_folder():
+            break
+        if ancestor.exists():
+            found = file_format(ancestor)
+            return [Part(ancestor, found, inner)] if found.holds_arrays else []
+    return []
+
+
+def _ancestors(location: Location) -> Iterator[Location]:
+    while location.parent != location and location.parent.is_local == location.is_local:
+        location = location.parent
+        if location.url.endswith("/") and not location.is_local:
+            return
+        yield location
+
+
+def _is_zarr(location: Location) -> bool:
+    return any((location / name).exists() for name in ("zarr.json", ".zarray", ".zgroup"))
+
+
+def _zarr_part(location: Location) -> Part:
+    from tileknn.storage.store import read_manifest
+
+    if read_manifest(location) is not None:
+        return Part(location, STORED)
+    root = location
+    with suppress(InputError):  # Access may end at the store's own prefix.
+        for ancestor in _ancestors(location):
+            if root.name.lower().endswith(".zarr") or not _is_zarr(ancestor):
+                break
+            root = ancestor
+    return Part(root, ZARR, location.url[len(root.url) + 1 :].replace("\\", "/"))
+
+
+def _folder_parts(folder: Location) -> list[Part]:
+    if batches := [name for name in folder.names() if _TRAINING_BATCH.fullmatch(name)]:
+        return [Part(folder / name, CIFAR) for name in _natural(batches)]
+    parts: list[Part] = []
+    for part, nested in _walk(folder, nested=False):
+        if nested and part.format != PARQUET:
+            raise InputError(
+                f"{folder} has {part.location} in a sub-folder, and only Parquet is gathered from those. "
+                f"Say which files you mean with a glob, such as '{folder}/*/*.csv'."
+            )
+        if parts and part.format != parts[0].format:
+            raise InputError(
+                f"{folder} holds both {parts[0].format.title} ({parts[0].location.name}) and "
+                f"{part.format.title} ({part.location.name}) files. Name the files, or pick them with a glob."
+            )
+        parts.append(part)
+    if not parts:
+        raise InputError(f"The folder {folder} holds no data files. Check the path.")
+    return parts
+
+
+def _walk(folder: Location, *, nested: bool) -> Iterator[tuple[Part, bool]]:
+    for name in _natural(name for name in folder.names() if not _IGNORED.fullmatch(name)):
+        child = folder / name
+        if child.is_folder():
+            yield from [(_zarr_part(child), nested)] if _is_zarr(child) else _walk(child, nested=True)
+        elif child.exists():  # An object store may list a folder's own marker.
+            yield Part(child, file_format(child)), nested
+
+
+def _is_glob(location: Location) -> bool:
+    # As printed, a URL has no query string, whose question mark is no wildcard.
+    return glob.has_magic(str(location))
+
+
+def _matches(pattern: Location) -> list[Location]:
+    """What follows the last wildcard may be a path inside each match, as in `*.h5/train`."""
+    head, tail = pattern, ""
+    while not glob.has_magic(head.name):
+        if head.parent == head:
+            return []
+        head, tail = head.parent, f"/{head.name}{tail}"
+    base = head
+    while _is_glob(base):
+        base = base.parent
+    if head.is_local:
+        paths = glob.glob(head.url, recursive=True)
+        names = [path[len(base.url) :] for path in paths]
+    else:
+        paths = head.remotely(lambda filesystem, path: filesystem.glob(path))
+        names = [path.removeprefix(base.filesystem()[1]) for path in paths]
+    # A pattern that spells out a leading dot or underscore means it.
+    wanted = _IGNORED.fullmatch(head.name)
+    steps = ([step for step in re.split(r"[/\\]", name) if step] for name in names)
+    kept = ("/".join(path) for path in steps if path and (wanted or not any(map(_IGNORED.fullmatch, path))))
+    return [Location.of(f"{base.url}/{name}{tail}") for name in _natural(kept)]
+
+
+def _natural(names: Iterable[str]) -> list[str]:
+    from natsort import natsorted
+
+    # Sorted first, so that `part-01` and `part-1` do not come in the file system's order.
+    return natsorted(sorted(names))

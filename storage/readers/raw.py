@@ -1,0 +1,164 @@
+"""What an array format provides: arrays as stored, and containers of named ones."""
+
+import difflib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tileknn.errors import InputError
+from tileknn.storage.limits import MAX_EXACT_INTEGER
+from tileknn.storage.rows import Array, Rows
+
+BLOCK_BYTES = 2**24  # Larger blocks are no faster.
+_TEXT_BYTES = 160
+
+
+class RawArray(ABC):
+    """An array of any rank and dtype, read from its first row to its last."""
+
+    name: str  # For messages; free of credentials.
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    masked: bool = False  # Whether blocks are masked arrays, with the missing values masked.
+    class_names: tuple[str, ...] | None = None
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape[1:])
+
+    @property
+    def item_bytes(self) -> int:
+        return self.dtype.itemsize + (_TEXT_BYTES if self.dtype.kind in "OT" else 0)
+
+    @property
+    def row_bytes(self) -> int:
+        return max(1, self.width * self.item_bytes)
+
+    @property
+    def least_memory(self) -> int:
+        return 4 * self.row_bytes
+
+    @abstractmethod
+    def blocks(self, memory: int) -> Iterator[Array]:
+        """Consecutive rows, within `memory` even while the caller still holds the block before."""
+
+    def in_place(self, memory: int) -> Rows | None:
+        """The flattened rows, if they can be read by range as they are."""
+        return None
+
+    def block_rows(self, memory: int) -> int:
+        return max(1, min(memory // 4, BLOCK_BYTES) // self.row_bytes)
+
+
+class Container(ABC):
+    """Arrays by path. A file of one array holds it at the empty path."""
+
+    name: str
+    main: str | None = None  # The features, where the format says which they are.
+
+    @abstractmethod
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every array's path and shape."""
+
+    @abstractmethod
+    def array(self, path: str) -> RawArray | None: ...
+
+    def listing(self) -> str:
+        return list_some([f"{path} ({describe_shape(shape)})" for path, shape in self.shapes().items()])
+
+    def named(self, path: str) -> RawArray:
+        array = self.array(path)
+        if array is None:
+            raise InputError(
+                f"{self.name} holds no array '{path}'.{suggestion(path, self.shapes())} "
+                f"It holds: {self.listing()}."
+            )
+        return array
+
+
+class Lone(Container):
+    """A file, or a Python object, that is one array."""
+
+    main = ""
+
+    def __init__(self, array: RawArray) -> None:
+        self.name, self._array = array.name, array
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"": self._array.shape}
+
+    def array(self, path: str) -> RawArray | None:
+        return None if path else self._array
+
+    def listing(self) -> str:
+        return "one array, without a name"
+
+
+class Cursor:
+    """Hands out an array's rows in runs of any length, whatever its own blocks."""
+
+    def __init__(self, array: RawArray, memory: int) -> None:
+        self._blocks = array.blocks(memory)
+        self._join = np.ma.concatenate if array.masked else np.concatenate
+        self._rest: Array = np.empty((0, *array.shape[1:]), array.dtype)
+
+    def take(self, count: int) -> Array:
+        pieces = []
+        while count > len(self._rest):
+            if len(self._rest):
+                # A view would keep a third block alive.
+                pieces.append(self._rest.copy())
+                count -= len(self._rest)
+            self._rest = next(self._blocks)
+        last, self._rest = self._rest[:count], self._rest[count:]
+        return self._join([*pieces, last]) if pieces else last
+
+    def finish(self) -> None:
+        """Let the array close its file."""
+        for _ in self._blocks:
+            raise AssertionError("rows were left unread")
+
+
+def check_memory(array: RawArray, memory: int, besides: int = 0) -> None:
+    least = array.least_memory + besides
+    if least > memory:
+        raise InputError(
+            f"{array.name} is stored in pieces too large for the memory ceiling: reading it takes at least "
+            f"{describe_bytes(least)}, and --memory leaves {describe_bytes(max(memory, 0))} for reading. "
+            "Raise --memory, or save the array in smaller chunks."
+        )
+
+
+def check_exact(rows: Array, name: str, start: int, columns: list[int] | None = None) -> None:
+    """Refuse the integers that float64, in which distances are computed, would round."""
+    if rows.dtype.kind not in "iu" or rows.dtype.itemsize < 8 or not rows.size:
+        return
+    for flat in (rows.argmax(), rows.argmin()):
+        row, column = divmod(int(flat), rows.shape[1])
+        if abs(int(rows[row, column])) > MAX_EXACT_INTEGER:
+            raise InputError(
+                f"{name}, row {start + row}, column {columns[column] if columns else column}: "
+                f"{rows[row, column]} is beyond 2^53, so its "
+                "distances cannot be exact. Leave that column out with --drop, or rescale it."
+            )
+
+
+def suggestion(typed: str, names: Iterable[str]) -> str:
+    by_lower = {name.lower(): name for name in names}
+    close = difflib.get_close_matches(typed.lower(), by_lower, n=1)
+    return f" Did you mean '{by_lower[close[0]]}'?" if close else ""
+
+
+def list_some(items: list[str], most: int = 20) -> str:
+    return (", ".join(items[:most]) or "nothing") + (f" and {len(items) - most} more" * (len(items) > most))
+
+
+def describe_shape(shape: tuple[int, ...]) -> str:
+    return " × ".join(f"{length:,}" for length in shape) or "one value"
+
+
+def describe_bytes(count: int) -> str:
+    return f"{math.ceil(count / 10**6):,} MB" if count >= 10**6 else f"{count:,} bytes"
