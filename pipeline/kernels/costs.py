@@ -8,6 +8,16 @@ from numpy.typing import DTypeLike
 
 from tileknn.pipeline.kernels.metric import Metric
 
+# 127^2 times this still fits in an int32.
+MOST_FILTERED_FEATURES = 2**17
+PROJECTED_FEATURES = range(48, 4097)
+MOST_TREE_FEATURES = 10
+# A filter takes at most this many rows at once, and encodes them in chunks of about this many values.
+PIECE_ROWS = 2**16
+CHUNK_VALUES = 2**18
+# In the sample to which a projection is fitted.
+SAMPLE_VALUES = 2**20
+
 
 @dataclass(frozen=True)
 class Costs:
@@ -33,7 +43,7 @@ def costs(features: int, query_dtype: DTypeLike, train_dtype: DTypeLike, metric:
         query_row_bytes=(size + 8) * features + 32 * k + 128,
         train_row_bytes=(size + 8) * features + 128,
         fixed_bytes=16 * 2**20,
-        slab_rows=max(16, 2**22 // features),
+        slab_rows=2**20 if features <= MOST_TREE_FEATURES else min(max(64, 2**22 // features), PIECE_ROWS),
         pair_seconds=2e-10 + features * 3e-12,
-        split_training=False,
+        split_training=features <= 6,
     )

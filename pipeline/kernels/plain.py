@@ -12,6 +12,7 @@ from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.rows import Rows
 from tileknn.pipeline.kernels.selection import Heaps, offer
 
+PLAIN = "plain scan"
 _CACHED_BYTES = 256 * 1024
 
 

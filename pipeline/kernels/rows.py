@@ -36,10 +36,21 @@ def frozen(array: NDArray[Any]) -> NDArray[Any]:
     return view
 
 
+def contiguous(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Read-only, aligned and in C order, copied only if need be."""
+    values = np.ascontiguousarray(array, dtype)
+    return frozen(values if values.flags.aligned else values.copy())
+
+
+def spaced(count: int, most: int) -> NDArray[np.intp]:
+    """Up to `most` evenly spaced positions below `count`."""
+    taken = min(count, most)
+    return np.arange(taken) * count // taken
+
+
 def prepare(array: NDArray[Any], dtype: np.dtype[Any], metric: Metric) -> Rows:
     """`dtype` must hold every value of `array` exactly."""
-    values = np.ascontiguousarray(array, dtype)
-    values = frozen(values if values.flags.aligned else values.copy())
+    values = contiguous(array, dtype)
     if metric.name != "cosine":
         return Rows(values, np.ones(len(values)))
     sums = _squared_norms(values)

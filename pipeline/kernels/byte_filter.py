@@ -1,0 +1,99 @@
+"""The filter for rows of bytes. Its integer arithmetic is exact, so it keeps only what beats the k-th."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tileknn.pipeline.kernels.compiler import bare_kernel
+from tileknn.pipeline.kernels.frame import Floats, chunk_slices
+from tileknn.pipeline.kernels.metric import Metric
+from tileknn.pipeline.kernels.rows import Rows
+from tileknn.pipeline.kernels.scalars import add_int32
+from tileknn.pipeline.kernels.scratch import Scratch
+from tileknn.pipeline.kernels.sieve import Sieve
+from tileknn.pipeline.kernels.survivors import Survivors
+from tileknn.pipeline.kernels.targets import current_target
+from tileknn.pipeline.kernels.tiles import tiles_for
+
+_LARGEST_TOTAL = 2**31 - 1
+
+
+def fits_byte_filter(features: int, metric: Metric) -> bool:
+    largest_term = {"euclidean": 255**2, "manhattan": 255, "chebyshev": 0}.get(metric.name)
+    return largest_term is not None and features * largest_term <= _LARGEST_TOTAL
+
+
+class ByteFilter:
+    """Manhattan and chebyshev are the tile's own total. For euclidean, with 128 taken from every byte,
+
+        |q - x|^2 <= S   if and only if   |x|^2 - 2 q.x <= S - |q|^2,
+
+    and both sides fit in an int32 whenever the largest squared distance does.
+    """
+
+    def __init__(self, queries: Rows, metric: Metric, scratch: Scratch) -> None:
+        target = current_target()
+        tiles = tiles_for(target)
+        self._squared = metric.name == "euclidean"
+        tile = {
+            "euclidean": tiles.whole_products,
+            "manhattan": tiles.differences,
+            "chebyshev": tiles.largest,
+        }[metric.name]
+        self.name, self.panel_rows = f"8-bit exact ({target.name})", tile.width
+        count, features = queries.values.shape
+        self._sieve = Sieve(tile, count, features, scratch)
+        self._squares = np.zeros(count, np.int32)
+        sums = self._encode(queries.values, 0, self._sieve.query_codes, self._squares)
+        self._sieve.query_terms[0] = -tile.bias * sums
+
+    def _encode(
+        self, values: NDArray[Any], bias: int, codes: NDArray[Any], squares: NDArray[np.int32]
+    ) -> NDArray[np.int32]:
+        sums = np.zeros(len(values), np.int32)
+        if self._squared:
+            _center_bytes(values, bias, codes, squares, sums)
+        else:
+            codes[:, : values.shape[1]] = values
+        return sums
+
+    def load(self, train: Rows) -> None:
+        count, features = train.values.shape
+        squares = np.zeros(count, np.int32)
+        self._sieve.begin(count)
+        for part in chunk_slices(count, features):
+            codes = self._sieve.blank_codes(part.stop - part.start)
+            self._encode(train.values[part], self._sieve.tile.bias, codes, squares[part])
+            self._sieve.put_codes(part.start, codes)
+        self._sieve.put_row_terms(squares)
+
+    def survivors(
+        self, panels: NDArray[np.intp], limits: Floats, ties_lose: NDArray[np.bool_]
+    ) -> Iterator[Survivors]:
+        # The largest total that can still win is the one nearest to the limit, or the one before it.
+        capped = np.minimum(limits, 2.0**32)
+        with np.errstate(under="ignore"):
+            nearest = np.rint(capped * capped if self._squared else capped)
+        distances = np.sqrt(nearest) if self._squared else nearest
+        largest = nearest - ((distances > capped) | ((distances == capped) & ties_lose))
+        self._sieve.query_terms[1] = np.minimum(largest, _LARGEST_TOTAL) - self._squares
+        return self._sieve.survivors(panels)
+
+
+@bare_kernel
+def _center_bytes(
+    values: NDArray[np.uint8],
+    bias: int,
+    codes: NDArray[Any],
+    squares: NDArray[np.int32],
+    sums: NDArray[np.int32],
+) -> None:
+    for row in range(len(values)):
+        square = total = np.int32(0)
+        for feature in range(values.shape[1]):
+            code = np.int64(values[row, feature]) - 128
+            codes[row, feature] = code + bias
+            square, total = add_int32(square, code * code), add_int32(total, code)
+        squares[row], sums[row] = square, total

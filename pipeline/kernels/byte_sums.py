@@ -1,0 +1,85 @@
+"""The totals of `sums` for two rows of bytes, in integers.
+
+Every partial sum of the float64 form is a whole number below 2^53 and so exact: any order gives its bits.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from tileknn.pipeline.kernels.targets import Target, byte_gaps, largest_gaps
+from tileknn.pipeline.kernels.vectors import (
+    FLOAT64,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    Builder,
+    Value,
+    apply,
+    constant,
+    halve,
+    load,
+    recast,
+    shaped,
+    spread,
+    unpack,
+)
+
+# A row must fill the widest vector, and a 32-bit lane must hold a quarter of the squares.
+BYTE_SUM_FEATURES = range(64, 2**17 + 1)
+
+
+def byte_summation(metric_name: str, target: Target) -> Any:
+    """An intrinsic with the arguments and the result of a 1 × 1 `sums.summation`."""
+    size = target.vector_bytes
+
+    def squares(builder: Builder, total: Value, a: Value, b: Value) -> Value:
+        gaps = recast(builder, byte_gaps(builder, a, b), INT16)
+        for half in (builder.and_(gaps, constant(gaps, 0xFF)), builder.lshr(gaps, constant(gaps, 8))):
+            words = builder.bitcast(half, total.type)
+            total = target.short_products(builder, total, words, words)
+        return total
+
+    step, word_bytes = {
+        "euclidean": (squares, 4),
+        "manhattan": target.differences,
+        "chebyshev": (largest_gaps, 4),
+    }[metric_name]
+    vector = ir.VectorType(ir.IntType(8 * word_bytes), size // word_bytes)
+
+    def generate(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
+        a, _, i, b, _, j, _, _ = unpack(context, builder, signature, values)
+        rows, last = (a.row(i), b.row(j)), builder.sub(a.shape[1], INT64(size))
+
+        # The last vector overlaps the one before it, so the bytes that both hold are cleared in it.
+        shared = spread(builder, builder.trunc(builder.and_(builder.neg(last), INT64(size - 1)), INT8), size)
+        fresh = builder.icmp_unsigned(">=", shared.type(list(range(size))), shared)
+        ends = [builder.select(fresh, load(builder, row, last, size), shared.type(None)) for row in rows]
+        first = step(builder, vector(None), *(builder.bitcast(end, vector) for end in ends))
+        running = cgutils.alloca_once_value(builder, first)
+        with cgutils.for_range_slice(builder, INT64(0), last, INT64(size)) as (feature, _):
+            codes = [builder.bitcast(load(builder, row, feature, size), vector) for row in rows]
+            builder.store(step(builder, builder.load(running), *codes), running)
+
+        lanes = builder.load(running)
+        if metric_name == "chebyshev":
+            total = halve(builder, recast(builder, lanes, INT8), lambda _, x, y: apply(builder, "umax", x, y))
+        else:
+            lanes = builder.zext(lanes, shaped(lanes, INT64)) if vector.element == INT32 else lanes
+            total = halve(builder, lanes, lambda _, x, y: builder.add(x, y))
+        return context.make_tuple(builder, signature.return_type, [builder.uitofp(total, FLOAT64)])
+
+    def totals(
+        _: Any, a: Any, a_scales: Any, i: Any, b: Any, b_scales: Any, j: Any, p: Any, divisor: Any
+    ) -> Any:
+        result = types.UniTuple(types.float64, 1)
+        return result(
+            a, a_scales, types.int64, b, b_scales, types.int64, types.float64, types.float64
+        ), generate
+
+    totals.__qualname__ = f"bytes {metric_name} {target.name}"
+    return intrinsic(totals)

@@ -1,0 +1,27 @@
+"""Drops surplus copies of a row. No bound can tell them from the k-th, so they would pass every filter."""
+
+from collections import Counter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tileknn.pipeline.kernels.rows import Rows, frozen, spaced
+
+_SAMPLE_ROWS = 64
+_COMMON = 4  # Copies in the sample.
+
+
+def without_surplus(train: Rows, numbers: NDArray[np.int64], k: int) -> tuple[Rows, NDArray[np.int64]]:
+    """A row with k identical rows before it is in no top k. Only rows that a sample shows often are sought."""
+    values = train.values
+    sample = spaced(len(values), _SAMPLE_ROWS)
+    hashes = [hash(values[row].tobytes()) for row in sample]
+    keep = np.ones(len(values), bool)
+    for common, copies in Counter(hashes).items():
+        if copies >= _COMMON:
+            equal = (values == values[sample[hashes.index(common)]]).all(axis=1)
+            keep[np.flatnonzero(equal)[k:]] = False
+    if keep.all():
+        return train, numbers
+    kept = np.flatnonzero(keep)
+    return train.take(kept), frozen(numbers[kept])

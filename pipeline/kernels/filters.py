@@ -1,0 +1,66 @@
+"""What every filter offers, and how one is run over a piece of training rows.
+
+A filter may drop a pair only if it has proved that the pair comes after the query's k-th. Whatever it
+keeps gets the true distance, so a poor filter costs time and nothing else.
+"""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tileknn.pipeline.kernels.metric import Metric
+from tileknn.pipeline.kernels.rows import Rows
+from tileknn.pipeline.kernels.selection import Heaps
+from tileknn.pipeline.kernels.survivors import Survivors, refine
+
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+_FEWEST_FINDS = 1000
+
+
+class Filter(Protocol):
+    """Made for one block of queries."""
+
+    name: str
+    panel_rows: int
+
+    def load(self, train: Rows) -> None:
+        """Take a piece of training rows. It holds until any filter with the same scratch loads another."""
+
+    def survivors(
+        self, panels: NDArray[np.intp], limits: NDArray[np.float64], ties_lose: NDArray[np.bool_]
+    ) -> Iterator[Survivors]:
+        """At least those pairs in `panels` whose true distance is at most their query's limit.
+
+        Where `ties_lose`, the pairs exactly at the limit may be dropped as well.
+        """
+
+
+def sift_piece(
+    chosen: Filter, queries: Rows, train: Rows, numbers: NDArray[np.int64], metric: Metric, heaps: Heaps
+) -> float:
+    """Search one piece in stages, between which the limits tighten.
+
+    Returns the share of pairs that survived in vain in the last stages, when the limits were at their best.
+    """
+    chosen.load(train)
+    count, k = heaps.distances.shape
+    panels = -(-len(numbers) // chosen.panel_rows)
+    # Scattered, so that even rows sorted farthest first soon give tight limits.
+    order = np.argsort(np.arange(panels) * _GOLDEN_RATIO % 1)
+    # A stage should find about this many new neighbors: more come from stale limits, fewer do not pay for it.
+    aim = max(count * k / 2, _FEWEST_FINDS)
+    done, size, late_panels, late_waste = 0, max(1, panels // 64), 0, 0
+    while done < panels:
+        stage = np.sort(order[done : done + size])
+        limits, ties_lose = heaps.distances[:, 0].copy(), heaps.indices[:, 0] < numbers[0]
+        found = wasted = 0
+        for survivors in chosen.survivors(stage, limits, ties_lose):
+            useful, useless = refine(survivors, queries, train, numbers, metric, limits, heaps)
+            found, wasted = found + useful, wasted + useless
+        done += len(stage)
+        if 2 * done > panels:
+            late_panels, late_waste = late_panels + len(stage), late_waste + wasted
+        size = max(done // 4, 1, min(int(len(stage) * aim / (found + 1)), 8 * done))
+    return late_waste / (count * late_panels * chosen.panel_rows)

@@ -1,0 +1,130 @@
+"""Moves rows of any offset and magnitude into float32 near the origin, where the filters work.
+
+A row x (under cosine, its unit vector) stands for z = M clip(gain (x - center)), in exact arithmetic. The
+center cancels in a difference, and neither the clipping nor the optional basis M lengthens one, so
+
+    |z_q - z_x| <= gain |q - x|        in the metric's norm.
+
+The float32 vector that is computed for z misses it by at most the row's `drift`.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tileknn.pipeline.kernels.compiler import bare_kernel
+from tileknn.pipeline.kernels.costs import CHUNK_VALUES
+from tileknn.pipeline.kernels.metric import Metric
+from tileknn.pipeline.kernels.rows import Rows
+from tileknn.pipeline.kernels.scalars import add_in_any_order, clamp
+from tileknn.pipeline.kernels.scratch import Scratch
+
+Vectors = NDArray[np.float32]
+Floats = NDArray[np.float64]
+
+FLOAT32_ROUNDING = 2.0**-24
+# A float32 sum of up to 2^17 terms of one sign, in any order, is off by less than this factor.
+SUM_SLACK = 1.01
+# Sums of squares of clipped values stay far below float32's largest.
+_CLIP = 2.0**40
+# More than all that underflow can take from a norm, even where subnormals are flushed to zero.
+_UNDERFLOW = 2.0**-50
+# Farther than any two clipped rows are apart, and its square is still a float32.
+_EVERYWHERE = 2.0**60
+
+
+@dataclass(frozen=True)
+class Frame:
+    metric: Metric
+    center: Floats
+    gain: float
+    basis: Vectors | None = None  # Features × width.
+
+    @classmethod
+    def around(cls, sample: Floats, metric: Metric) -> "Frame":
+        """Medians, so that outliers do not cost the other rows their precision."""
+        center = np.sort(sample, axis=0)[len(sample) // 2].copy()
+        spreads = np.sort(np.abs(sample - center).max(axis=1))
+        typical = float(spreads[len(spreads) // 2] or spreads[-1] or 1.0)
+        return cls(metric, center, 2.0 ** min(max(-math.frexp(typical)[1], -1022), 1023))
+
+    @property
+    def order(self) -> float:
+        """Of the norm in which the metric is measured."""
+        return {"manhattan": 1.0, "chebyshev": math.inf}.get(self.metric.name, 2.0)
+
+    @property
+    def width(self) -> int:
+        return len(self.center) if self.basis is None else self.basis.shape[1]
+
+    def reach(self, limits: Floats) -> Floats:
+        """A pair whose true distance is at most the limit has |z_q - z_x| at most this.
+
+        The true distance is within 2^-30 of the exact one, and within 2^-1070 where it is subnormal; under
+        cosine it is half a sum of squares, which may lose up to 2^-1000 to underflow.
+        """
+        with np.errstate(over="ignore", under="ignore"):
+            lengths = np.sqrt(2 * limits + 2.0**-999) if self.metric.name == "cosine" else limits + 2.0**-1070
+            return np.minimum(lengths * self.gain * (1 + 2.0**-30), _EVERYWHERE)
+
+    @functools.cached_property
+    def _drift_per_length(self) -> float:
+        """The drift as a share of the euclidean length of y, the computed clip(gain (x - center)).
+
+        Each y_f is rounded in float64 and in float32, which is less than 2 roundings of |y_f|. A product with
+        a column m of the basis, summed in any order, adds at most 1.01 n roundings of |y| |m|.
+        """
+        features = len(self.center)
+        if self.basis is None:
+            return 2 * FLOAT32_ROUNDING * (math.sqrt(features) if self.order == 1 else 1.0)
+        columns = np.linalg.norm(self.basis.astype(np.float64), axis=0)
+        return (SUM_SLACK * features + 2) * FLOAT32_ROUNDING * float(np.linalg.norm(columns, self.order))
+
+    def chunks(self, rows: Rows, drifts: Floats, scratch: Scratch) -> Iterator[tuple[slice, Vectors]]:
+        """The vectors of `rows`, a few whole panels at a time. `drifts` is filled by the end."""
+        count, features = rows.values.shape
+        for part in chunk_slices(count, features):
+            vectors = scratch.array("centered", (part.stop - part.start, features), np.float32)
+            move = _mover(self.metric.name == "cosine")
+            move(rows.values[part], rows.scales[part], self.center, self.gain, vectors, drifts[part])
+            if self.basis is not None:
+                projected = scratch.array("projected", (len(vectors), self.width), np.float32)
+                with np.errstate(all="ignore"):
+                    vectors = np.matmul(vectors, self.basis, out=projected)
+            yield part, vectors
+        drifts[:] = (SUM_SLACK * np.sqrt(drifts) + _UNDERFLOW) * self._drift_per_length + _UNDERFLOW
+
+    def vectors(self, rows: Rows, scratch: Scratch) -> tuple[Vectors, Floats]:
+        """All vectors at once, and their drifts."""
+        vectors, drifts = np.empty((len(rows.values), self.width), np.float32), np.empty(len(rows.values))
+        for part, chunk in self.chunks(rows, drifts, scratch):
+            vectors[part] = chunk
+        return vectors, drifts
+
+
+def chunk_slices(rows: int, features: int) -> Iterator[slice]:
+    """Runs of rows that stay in cache from one pass to the next. Each starts a panel of any tile."""
+    step = max(1, CHUNK_VALUES // (64 * features)) * 64
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+@functools.cache
+def _mover(unit: bool) -> Callable[..., None]:
+    @bare_kernel
+    def move(
+        values: NDArray[Any], scales: Floats, center: Floats, gain: float, out: Vectors, squares: Floats
+    ) -> None:
+        for row in range(len(values)):
+            total, scale = np.float32(0), scales[row] if unit else 1.0
+            for feature in range(values.shape[1]):
+                moved = clamp((values[row, feature] * scale - center[feature]) * gain, -_CLIP, _CLIP)
+                out[row, feature] = moved
+                total = add_in_any_order(total, moved * moved)
+            squares[row] = total
+
+    return move

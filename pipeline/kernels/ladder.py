@@ -1,0 +1,171 @@
+"""Chooses among the filters by trying them.
+
+The rungs run from the cheapest and bluntest filter to the plain scan. A filter starts on a small piece of
+rows, and its pieces grow while it does well. If the rows that it lets through in vain cost more than the
+next rung would, it rests until the scan has seen four times as many rows and its limits are tighter.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tileknn.pipeline.kernels import pace, projection
+from tileknn.pipeline.kernels.byte_filter import ByteFilter, fits_byte_filter
+from tileknn.pipeline.kernels.costs import (
+    MOST_FILTERED_FEATURES,
+    PIECE_ROWS,
+    PROJECTED_FEATURES,
+    SAMPLE_VALUES,
+)
+from tileknn.pipeline.kernels.duplicates import without_surplus
+from tileknn.pipeline.kernels.filters import Filter, sift_piece
+from tileknn.pipeline.kernels.frame import Frame
+from tileknn.pipeline.kernels.grid_filter import GridFilter
+from tileknn.pipeline.kernels.metric import Metric
+from tileknn.pipeline.kernels.plain import PLAIN, plain_scan
+from tileknn.pipeline.kernels.product_filters import BlasFilter, QuantizedFilter
+from tileknn.pipeline.kernels.rows import Rows, frozen, spaced
+from tileknn.pipeline.kernels.scratch import Scratch
+from tileknn.pipeline.kernels.selection import Heaps
+
+_TRIAL_ROWS = 512
+_FITTING_NANOSECONDS = 3e7
+
+
+@dataclass
+class _Rung:
+    pace: float  # Nanoseconds a pair, survivors apart.
+    build: Callable[[], Filter]
+    prefix: str = ""
+    piece_rows: int = _TRIAL_ROWS
+    rests_until: int = 0
+
+    @functools.cached_property
+    def filter(self) -> Filter:
+        return self.build()
+
+
+class Ladder:
+    def __init__(
+        self, queries: Rows, metric: Metric, heaps: Heaps, scratch: Scratch, seen: int, end: int
+    ) -> None:
+        """The heaps have met about `seen` rows, and will have met `end`."""
+        self._queries, self._metric, self._heaps, self._scratch = queries, metric, heaps, scratch
+        self._seen, self._end = seen, end
+        self._count, self._features = queries.values.shape
+        self._plain = pace.plain(self._features, metric).pair
+        self._survivor = pace.survivor(self._features, queries.values.itemsize)
+        self._rungs: list[_Rung] | None = None
+        self._may_project = self._features in PROJECTED_FEATURES
+        self.struggled = False
+
+    def add(self, train: Rows, numbers: NDArray[np.int64], paths: set[str]) -> None:
+        if self._rungs is None:
+            self._rungs = self._first_rungs(train)
+        k, thinned = self._heaps.distances.shape[1], False
+        while len(numbers):
+            if self.struggled and not thinned:
+                before, thinned = len(numbers), True
+                train, numbers = without_surplus(train, numbers, k)
+                self._seen += before - len(numbers)
+            if self._may_project and self._rungs and self._seen >= max(3 * _TRIAL_ROWS, 100 * k):
+                self._may_project = False
+                self._rungs[:0] = self._projected_rungs(train, self._rungs[0].pace)
+            done = self._add_piece(
+                train, numbers, [r for r in self._rungs if r.rests_until <= self._seen], paths
+            )
+            train, numbers = train.part(done, len(numbers)), numbers[done:]
+
+    def _add_piece(self, train: Rows, numbers: NDArray[np.int64], awake: list[_Rung], paths: set[str]) -> int:
+        """Search the first rows with the first rung, and say how many they were."""
+        if not awake:
+            plain_scan(self._queries, train, numbers, self._metric, self._heaps)
+            paths.add(PLAIN)
+            self._seen += len(numbers)
+            return len(numbers)
+        rung = awake[0]
+        rows = min(rung.piece_rows, len(numbers))
+        piece = train.part(0, rows)
+        wasted = sift_piece(rung.filter, self._queries, piece, numbers[:rows], self._metric, self._heaps)
+        paths.add(rung.prefix + rung.filter.name)
+        self._seen += rows
+        if rung.pace + wasted * self._survivor > (awake[1].pace if len(awake) > 1 else self._plain):
+            rung.piece_rows, rung.rests_until, self.struggled = _TRIAL_ROWS, 4 * self._seen, True
+        else:
+            rung.piece_rows = min(max(rung.piece_rows, 4 * rows), PIECE_ROWS)
+        return rows
+
+    def _first_rungs(self, train: Rows) -> list[_Rung]:
+        queries, metric, features, scratch = self._queries, self._metric, self._features, self._scratch
+        if metric.name == "minkowski" or features > MOST_FILTERED_FEATURES:
+            return []
+        if queries.values.dtype == np.uint8 and fits_byte_filter(features, metric):
+            options = [
+                (pace.tiles(features, metric, exact=True), lambda: ByteFilter(queries, metric, scratch))
+            ]
+        else:
+            sample = self._sample(train, 256, SAMPLE_VALUES // 8)
+            frame = _frame_around(sample, metric)
+            options = [(pace.tiles(features, metric), lambda: _quantized(queries, frame, sample, scratch))]
+            if frame.order == 2:
+                options.append((pace.blas(features), lambda: BlasFilter(queries, frame, scratch)))
+        rungs = [_Rung(each.per_pair(self._count), build) for each, build in options]
+        return [rung for rung in rungs if rung.pace < self._plain]
+
+    def _sample(self, train: Rows, rows: int, values: int) -> Rows:
+        """Queries and training rows alike, since a frame must suit both."""
+        each = max(1, min(rows, values // self._features) // 2)
+        a, b = (side.take(spaced(len(side.values), each)) for side in (self._queries, train))
+        return Rows(frozen(np.concatenate([a.values, b.values])), np.concatenate([a.scales, b.scales]))
+
+    def _projected_rungs(self, train: Rows, to_beat: float) -> list[_Rung]:
+        """The projection that does best on a sample under the present limits, if any beats the first rung."""
+        queries, metric, scratch = self._queries, self._metric, self._scratch
+        remaining = self._end - self._seen
+        if to_beat * self._count * remaining < 5 * _FITTING_NANOSECONDS:
+            return []
+        fitted = self._sample(train, 2048, SAMPLE_VALUES)
+        sample = self._sample(train, 256, SAMPLE_VALUES // 8)
+        frame = _frame_around(sample, metric)
+        asked = spaced(self._count, 128)
+        few, limits = queries.take(asked), self._heaps.distances[asked, 0]
+        tried = train.take(spaced(len(train.values), min(512, SAMPLE_VALUES // (4 * self._features))))
+        # The share that passes falls as the limits tighten, about as the root of the rows seen.
+        tightening = (self._seen / (self._seen + remaining / 2)) ** 0.5
+        best = None
+        with np.errstate(all="ignore"):
+            for basis in projection.bases(frame.vectors(fitted, scratch)[0], frame.order):
+                narrow = replace(frame, basis=basis)
+                cost = pace.projected(self._features, narrow.width, metric).per_pair(self._count)
+                if cost >= to_beat:
+                    break
+                share = _share_passing(_quantized(few, narrow, sample, scratch), tried, limits)
+                if (total := cost + share * tightening * self._survivor) < to_beat:
+                    best, to_beat = (cost, narrow), total
+        if best is None:
+            return []
+        cost, narrow = best
+        return [_Rung(cost, lambda: _quantized(queries, narrow, sample, scratch), "projection + ")]
+
+
+def _frame_around(sample: Rows, metric: Metric) -> Frame:
+    which = spaced(len(sample.values), 64)
+    with np.errstate(under="ignore"):
+        return Frame.around(sample.values[which] * sample.scales[which, None], metric)
+
+
+def _quantized(queries: Rows, frame: Frame, sample: Rows, scratch: Scratch) -> Filter:
+    if frame.order == 2:
+        return QuantizedFilter(queries, frame, scratch)
+    return GridFilter(queries, frame, sample, scratch)
+
+
+def _share_passing(candidate: Filter, train: Rows, limits: NDArray[np.float64]) -> float:
+    candidate.load(train)
+    panels = np.arange(max(1, len(train.values) // candidate.panel_rows))
+    batches = candidate.survivors(panels, limits, np.zeros(len(limits), bool))
+    passing = sum(int(np.bitwise_count(batch[:, 1].view(np.uint64)).sum()) for batch in batches)
+    return passing / (len(limits) * len(panels) * candidate.panel_rows)

@@ -1,0 +1,49 @@
+"""Rough nanoseconds that each path takes on one core. Only their ratios matter, and only for speed."""
+
+from typing import NamedTuple
+
+from tileknn.pipeline.kernels.metric import Metric
+from tileknn.pipeline.kernels.targets import current_target
+
+
+class Pace(NamedTuple):
+    pair: float
+    row: float = 0.0  # To prepare one training row.
+
+    def per_pair(self, queries: int) -> float:
+        return self.pair + self.row / queries
+
+
+def _per_float(features: float) -> float:
+    """One instruction's worth for each vector of float32."""
+    return 0.6 * features / current_target().vector_bytes
+
+
+def plain(features: int, metric: Metric) -> Pace:
+    if metric.name == "minkowski":
+        return Pace(25 + _per_float(features) * (10 if float(metric.p).is_integer() else 80))
+    return Pace(1.5 + 4.5 * _per_float(features))
+
+
+def survivor(features: int, itemsize: int) -> float:
+    return 8 + features * (0.02 if itemsize == 1 else 0.025 * itemsize)
+
+
+def blas(features: int) -> Pace:
+    return Pace(0.25 + _per_float(features), 20 + 0.3 * features)
+
+
+def tiles(features: int, metric: Metric, exact: bool = False) -> Pace:
+    products = 0.25 * current_target().products.code_bytes
+    share = {"manhattan": 0.4, "chebyshev": 0.8}.get(metric.name, products)
+    return Pace(_per_float(share * features + 5), 5 + 0.1 * features if exact else 30 + 0.3 * features)
+
+
+def projected(features: int, width: int, metric: Metric) -> Pace:
+    narrow = tiles(width, metric)
+    return Pace(narrow.pair, narrow.row + 0.15 * features + width * _per_float(features))
+
+
+def tree(features: int, metric: Metric, k: int, rows: int) -> Pace:
+    query = 7 * (10 + k) * 1.75**features * (8 if metric.name == "minkowski" else 1)
+    return Pace(query / rows, 60 + 15 * features)

@@ -1,0 +1,77 @@
+"""Bases that shorten rows with correlated features and never lengthen a difference in the metric's norm.
+
+A basis is fitted to a sample, and a poor fit only lets more rows through.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tileknn.pipeline.kernels.frame import Vectors
+
+_WIDTHS = (16, 32, 64, 96, 128, 192)
+
+
+def bases(sample: Vectors, order: float) -> Iterator[Vectors]:
+    """Candidates of growing width, each features × width."""
+    widths = [width for width in _WIDTHS if 3 * width <= sample.shape[1] and 2 * width <= len(sample)]
+    if not widths:
+        return
+    # Rows of one length give an outlier no more say than any other row.
+    sample = sample / (np.linalg.norm(sample, axis=1, keepdims=True) + np.float32(2.0**-50))
+    sample -= sample.mean(axis=0)
+    if order == 2:
+        yield from _principal_components(sample, widths)
+    else:
+        yield from (_column_sums if order == 1 else _single_columns)(sample, widths)
+
+
+def _principal_components(sample: Vectors, widths: list[int]) -> Iterator[Vectors]:
+    """|M d| <= s |d|, where s^2 is the largest eigenvalue of M M', which no row sum of |M M'| is below."""
+    random = np.random.default_rng(0)
+    span = sample[:: len(sample) // widths[-1]][: widths[-1]].T
+    for _ in range(2):
+        span, _ = _orthonormal(sample.T @ (sample @ span))
+    _, turn = _orthonormal(sample @ span)
+    components = span @ turn
+    for width in widths:
+        # Mixing the components evens out their sizes, and so one step of quantization suits them all.
+        mixing, _ = _orthonormal(random.standard_normal((width, width)))
+        basis = (components[:, :width] @ mixing).astype(np.float64)
+        stretch = np.sqrt(np.abs(basis.T @ basis).sum(axis=1).max())
+        # Rounding to float32 adds at most 2^-24 sqrt(width) to s.
+        yield (basis / (max(stretch, 1.0) * (1 + 2.0**-18))).astype(np.float32)
+
+
+def _orthonormal(columns: Vectors) -> tuple[Vectors, Vectors]:
+    """Nearly orthonormal columns with the same span, longest direction first, and the turn towards them."""
+    wide = columns.astype(np.float64)
+    squares, turn = np.linalg.eigh(wide.T @ wide)
+    lengths = np.sqrt(np.maximum(squares, squares[-1] * 1e-13) + 1e-200)
+    return (wide @ (turn / lengths)[:, ::-1]).astype(np.float32), turn[:, ::-1].astype(np.float32)
+
+
+def _column_sums(sample: Vectors, widths: list[int]) -> Iterator[Vectors]:
+    """Each column goes into one sum, with a sign, and |a ± b| <= |a| + |b|. Little is lost if they move together."""
+    features = sample.shape[1]
+    columns = sample / (np.linalg.norm(sample, axis=0) + np.float32(2.0**-50))
+    for width in widths[-3:]:
+        centers = columns[:, np.arange(width) * features // width]
+        for _ in range(3):
+            likeness = columns.T @ centers
+            nearest = np.abs(likeness).argmax(axis=1)
+            basis = np.zeros((features, width), np.float32)
+            basis[np.arange(features), nearest] = np.where(likeness[np.arange(features), nearest] < 0, -1, 1)
+            centers = columns @ basis
+            centers /= np.linalg.norm(centers, axis=0) + np.float32(2.0**-50)
+        yield basis
+
+
+def _single_columns(sample: Vectors, widths: list[int]) -> Iterator[Vectors]:
+    """The largest difference in some columns is at most that in all. They are taken from the widest half."""
+    features = sample.shape[1]
+    widest = np.sort(np.argsort(sample.std(axis=0))[features // 2 :])
+    for width in widths:
+        basis = np.zeros((features, width), np.float32)
+        basis[widest[np.arange(width) * len(widest) // width], np.arange(width)] = 1
+        yield basis

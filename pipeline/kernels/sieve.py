@@ -1,0 +1,117 @@
+"""Runs a tile over all queries and some panels, and records the pairs that pass."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tileknn.pipeline.kernels.compiler import bare_kernel
+from tileknn.pipeline.kernels.scratch import Scratch
+from tileknn.pipeline.kernels.survivors import Survivors
+from tileknn.pipeline.kernels.tiles import QUERY_TERMS, ROW_TERMS, Tile, tile_intrinsic
+
+# All queries pass over a group of panels of this size while it sits in the second-level cache.
+_GROUP_BYTES = 256 * 1024
+_MOST_PANELS = 256
+_RECORDS = 2**16
+
+
+class Sieve:
+    """Holds the codes of the queries and of one piece of training rows. The filters say what they mean."""
+
+    def __init__(self, tile: Tile, queries: int, features: int, scratch: Scratch) -> None:
+        self.tile = tile
+        self._count, self._features, self._scratch = queries, features, scratch
+        self._words = -(-features * tile.code_bytes // tile.word_bytes)
+        self._word, self._code = np.dtype(f"u{tile.word_bytes}"), np.dtype(f"u{tile.code_bytes}")
+        padded = -(-queries // tile.height) * tile.height
+        self._query_words = np.zeros((padded, self._words), self._word)
+        self._query_terms = np.zeros((padded, QUERY_TERMS), np.int32)
+        # For the filter to fill. Codes beyond the features must stay 0.
+        self.query_codes = self._query_words.view(self._code)[:queries]
+        self.query_terms = self._query_terms[:queries].T
+
+    def begin(self, rows: int) -> None:
+        """Make room for a piece of that many rows."""
+        panels = -(-rows // self.tile.width)
+        self._panels = self._scratch.array("panels", (panels, self._words, self.tile.width), self._word)
+        self._row_terms = self._scratch.array("row terms", (panels, ROW_TERMS, self.tile.width), np.int32)
+
+    def blank_codes(self, rows: int) -> NDArray[Any]:
+        """Somewhere to write the codes of training rows before they are put in place."""
+        codes = self._scratch.array("codes", (rows, self._words), self._word).view(self._code)
+        codes[:, self._features :] = 0
+        return codes
+
+    def put_codes(self, start: int, codes: NDArray[Any]) -> None:
+        """`start` must be the first row of a panel."""
+        _interleaver(self.tile.width)(codes.view(self._word), self._panels[start // self.tile.width :])
+
+    def put_row_terms(self, *terms: NDArray[Any]) -> None:
+        padded = np.zeros(len(self._panels) * self.tile.width, np.int32)
+        for place, term in enumerate(terms):
+            padded[: len(term)] = term.view(np.int32)
+            self._row_terms[:, place] = padded.reshape(-1, self.tile.width)
+
+    def survivors(self, panels: NDArray[np.intp]) -> Iterator[Survivors]:
+        """Each batch is overwritten by the next."""
+        records = self._scratch.array("survivors", (_RECORDS, 2), np.int64)
+        group = min(max(1, _GROUP_BYTES // self._panels[0].nbytes), _MOST_PANELS)
+        codes = self._query_words, self._query_terms, self._count, self._panels, self._row_terms
+        position = 0
+        while position >= 0:
+            position, found = _sifter(self.tile)(*codes, panels, group, position, records)
+            yield records[:found]
+
+
+@functools.cache
+def _interleaver(width: int) -> Callable[[NDArray[Any], NDArray[Any]], None]:
+    @bare_kernel
+    def interleave(words: NDArray[Any], panels: NDArray[Any]) -> None:
+        # The last row stands in for the missing ones of the last panel.
+        last = np.uint64(len(words) - 1)
+        for first in range(np.uint64(0), np.uint64(len(words)), np.uint64(8)):
+            panel, lane = first // np.uint64(width), first % np.uint64(width)
+            for word in range(np.uint64(words.shape[1])):
+                for row in range(np.uint64(8)):
+                    panels[panel, word, lane + row] = words[min(first + row, last), word]
+
+    return interleave
+
+
+@functools.cache
+def _sifter(tile: Tile) -> Callable[..., tuple[int, int]]:
+    masks_of, height, width = tile_intrinsic(tile), tile.height, tile.width
+
+    @bare_kernel
+    def sift(
+        query_words: NDArray[Any],
+        query_terms: NDArray[np.int32],
+        queries: int,
+        panels: NDArray[Any],
+        row_terms: NDArray[np.int32],
+        chosen: NDArray[np.intp],
+        group: int,
+        resume: int,
+        records: Survivors,
+    ) -> tuple[int, int]:
+        """Returns where to resume once `records` is emptied, or -1 at the end, and how many it holds."""
+        found = 0
+        strips = len(query_words) // height
+        for position in range(resume, (len(chosen) + group - 1) // group * strips):
+            if found + group * height > len(records):
+                return position, found
+            start, first = position // strips * group, position % strips * height
+            for slot in range(start, min(start + group, len(chosen))):
+                panel = chosen[slot]
+                masks = masks_of(query_words, query_terms, first, panels, row_terms, panel)
+                for query in range(height):
+                    # Always written and only sometimes kept, which leaves no branch to mispredict.
+                    records[np.uint64(found), 0] = (first + query) << 32 | panel * width
+                    records[np.uint64(found), 1] = masks[query]
+                    found += (masks[query] != 0) & (first + query < queries)
+        return -1, found
+
+    return sift

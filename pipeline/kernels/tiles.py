@@ -1,0 +1,186 @@
+"""The tile generator: a few queries against one panel of training rows, with all totals in registers.
+
+A panel holds, for each word of codes, that word of `width` training rows side by side. So a lane is a
+training row, a query's word is spread over all lanes, and nothing is ever summed across lanes. The totals
+never reach memory: a test turns them into one bit a pair, set if the pair may belong to the top k.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from tileknn.pipeline.kernels.targets import Step, Target, largest_gaps
+from tileknn.pipeline.kernels.vectors import (
+    FLOAT32,
+    INT8,
+    INT32,
+    INT64,
+    Builder,
+    Value,
+    apply,
+    constant,
+    load,
+    recast,
+    shaped,
+    spread,
+    unpack,
+)
+
+# Terms are 32 bits each, integer or float as the test reads them. A query's first is where its totals start.
+QUERY_TERMS, ROW_TERMS = 4, 3
+
+# Given totals, a query's terms and the rows' terms, says which lanes to keep.
+Test = Callable[[Builder, Value, list[Value], list[Value]], Value]
+
+
+def _sum_test(builder: Builder, total: Value, query: list[Value], row: list[Value]) -> Value:
+    """total + base <= limit"""
+    if total.type != row[0].type:
+        total = builder.trunc(total, row[0].type)
+    return builder.icmp_signed("<=", builder.add(total, row[0]), query[1])
+
+
+def _largest_test(builder: Builder, total: Value, query: list[Value], row: list[Value]) -> Value:
+    """the largest byte + base <= limit"""
+    for shift in (16, 8):
+        moved = builder.lshr(total, constant(total, shift))
+        largest = apply(builder, "umax", recast(builder, total, INT8), recast(builder, moved, INT8))
+        total = builder.bitcast(largest, total.type)
+    return _sum_test(builder, builder.and_(total, constant(total, 0xFF)), query, row)
+
+
+def _whole_product_test(builder: Builder, total: Value, query: list[Value], row: list[Value]) -> Value:
+    """base - 2 total <= limit"""
+    return builder.icmp_signed("<=", builder.sub(row[0], builder.add(total, total)), query[1])
+
+
+def _scaled_product_test(builder: Builder, total: Value, query: list[Value], row: list[Value]) -> Value:
+    """base + widening * residual + factor * step * total <= limit, in float32"""
+    floats = shaped(total, FLOAT32)
+    limit, widening, factor = (builder.bitcast(term, floats) for term in query[1:])
+    base, residual, step = (builder.bitcast(term, floats) for term in row)
+    product = builder.fmul(builder.sitofp(total, floats), step)
+    score = apply(builder, "fmuladd", factor, product, apply(builder, "fmuladd", widening, residual, base))
+    return builder.fcmp_ordered("<=", score, limit)
+
+
+class Tile(NamedTuple):
+    name: str
+    step: Step
+    test: Test
+    word_bytes: int
+    lanes: int
+    height: int  # Queries.
+    vectors: int
+    code_bytes: int = 1
+    bias: int = 0
+
+    @property
+    def width(self) -> int:
+        """Training rows in a panel; at most 64, the bits of a mask."""
+        return self.vectors * self.lanes
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Tiles(NamedTuple):
+    whole_products: Tile
+    scaled_products: Tile
+    differences: Tile
+    largest: Tile
+
+
+@functools.cache
+def tiles_for(target: Target) -> Tiles:
+    vectors = target.registers // 8
+
+    def tile(name: str, step: Step, test: Test, word_bytes: int, height: int, *codes: int) -> Tile:
+        lanes = target.vector_bytes // word_bytes
+        return Tile(f"{name} {target.name}", step, test, word_bytes, lanes, height, vectors, *codes)
+
+    # A step of one instruction needs no spare registers, which leaves room for a sixth query.
+    step, code_bytes, bias = target.products
+    height = 6 if code_bytes == 1 else 5
+    return Tiles(
+        tile("whole products", step, _whole_product_test, 4, height, code_bytes, bias),
+        tile("scaled products", step, _scaled_product_test, 4, height, code_bytes, bias),
+        tile("differences", target.differences.step, _sum_test, target.differences.word_bytes, 5),
+        tile("largest", largest_gaps, _largest_test, 4, 5),
+    )
+
+
+def emit_tile(
+    builder: Builder,
+    tile: Tile,
+    queries: Value,
+    query_terms: Value,
+    panel: Value,
+    row_terms: Value,
+    words: Value,
+) -> list[Value]:
+    """Emit one tile and return a mask a query. The four pointers lead to its first query and its panel."""
+
+    def query_term(query: int, term: int) -> Value:
+        return spread(builder, load(builder, query_terms, INT64(query * QUERY_TERMS + term)), tile.lanes)
+
+    vector = ir.VectorType(ir.IntType(8 * tile.word_bytes), tile.lanes)
+    totals = [
+        [
+            cgutils.alloca_once_value(builder, query_term(query, 0) if tile.bias else vector(None))
+            for _ in range(tile.vectors)
+        ]
+        for query in range(tile.height)
+    ]
+    query_rows = [builder.gep(queries, [builder.mul(words, INT64(query))]) for query in range(tile.height)]
+    with cgutils.for_range(builder, words) as loop:
+        line = builder.gep(panel, [builder.mul(loop.index, INT64(tile.width))])
+        train = [load(builder, line, INT64(n * tile.lanes), tile.lanes) for n in range(tile.vectors)]
+        for query_row, query_totals in zip(query_rows, totals, strict=True):
+            word = spread(builder, load(builder, query_row, loop.index), tile.lanes)
+            for total, codes in zip(query_totals, train, strict=True):
+                builder.store(tile.step(builder, builder.load(total), codes, word), total)
+
+    masks = []
+    for query, query_totals in enumerate(totals):
+        terms = [query_term(query, term) for term in range(QUERY_TERMS)]
+        kept = []
+        for n, total in enumerate(query_totals):
+            offsets = [INT64(term * tile.width + n * tile.lanes) for term in range(ROW_TERMS)]
+            row = [load(builder, row_terms, offset, tile.lanes) for offset in offsets]
+            kept.append(tile.test(builder, builder.load(total), terms, row))
+        mask = builder.bitcast(_join(builder, kept), ir.IntType(tile.width))
+        masks.append(builder.zext(mask, INT64) if tile.width < 64 else mask)
+    return masks
+
+
+def _join(builder: Builder, parts: list[Value]) -> Value:
+    if len(parts) == 1:
+        return parts[0]
+    lower, upper = _join(builder, parts[: len(parts) // 2]), _join(builder, parts[len(parts) // 2 :])
+    lanes = 2 * lower.type.count
+    return builder.shuffle_vector(lower, upper, ir.VectorType(INT32, lanes)(list(range(lanes))))
+
+
+def tile_intrinsic(tile: Tile) -> Any:
+    """`(query words, query terms, first query, panels, row terms, panel)` gives a tuple of masks."""
+
+    def generate(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
+        queries, query_terms, query, panels, row_terms, panel = unpack(context, builder, signature, values)
+        pointers = queries.row(query), query_terms.row(query), panels.row(panel), row_terms.row(panel)
+        masks = emit_tile(builder, tile, *pointers, queries.shape[1])
+        return context.make_tuple(builder, signature.return_type, masks)
+
+    def masks(
+        _: Any, queries: Any, query_terms: Any, query: Any, panels: Any, row_terms: Any, panel: Any
+    ) -> Any:
+        result = types.UniTuple(types.int64, tile.height)
+        return result(queries, query_terms, types.int64, panels, row_terms, types.int64), generate
+
+    masks.__qualname__ = tile.name
+    return intrinsic(masks)
