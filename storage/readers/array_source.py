@@ -46,16 +46,16 @@ class ArraySource(Source):
             return
         if like.width != layout.width:
             raise InputError(
-                f"{self.name} has {layout.width:,} features a row, but the rows that it must match have "
-                f"{like.width:,}. Check the path, or pick columns with --features or --drop."
+                f"{self.name} gives a width of {layout.width:,}, but the rows that it must match have "
+                f"{like.width:,} features. Check the path, or pick columns with --features or --drop."
             )
         if like.image_shape and layout.image_shape:
             # Channels first and channels last have the same width, and no pixel in the same place.
             mine, theirs = ([n for n in shape if n > 1] for shape in (layout.image_shape, like.image_shape))
             if mine != theirs and min(len(mine), len(theirs)) > 1:
                 raise InputError(
-                    f"{self.name} has rows of {describe_shape(layout.image_shape)}, but the rows that it must "
-                    f"match are {describe_shape(like.image_shape)}. Transpose one of them to the other's order."
+                    f"{self.name} has rows of {describe_shape(layout.image_shape)}, but the rows that it "
+                    f"must match are {describe_shape(like.image_shape)}. Transpose it to that order."
                 )
 
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:

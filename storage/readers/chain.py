@@ -28,7 +28,9 @@ class Chain(Source):
         self.name = f"{first.name} and {len(links) - 1:,} more"
         self.layout, self.warnings = first.layout, first.warnings
         self._links, self._first_name, self._first_request = links, first.name, request
-        self._later_request = replace(request, like=first.layout)
+        # An array that comes first has no column names by which to match the tables after it.
+        like = request.like if request.like and not first.layout.feature_names else first.layout
+        self._later_request = replace(request, like=like)
         self._counted, self._estimated = (
             first.rows or 0,
             0 if first.rows is not None else first.estimate_rows(),

@@ -60,7 +60,7 @@ def read_role(
         positions = np.flatnonzero(rows)
         values[positions] = "" if values.dtype == object else 0
         for position in positions[: None if request.skip_bad_rows else 1].tolist():
-            bad_rows.append(BadRow(position, status, f"{array.name}, row {start + position}{column}"))
+            bad_rows.append(BadRow(position, status, array.place(start + position) + column))
     return values, bad_rows
 
 
@@ -104,7 +104,9 @@ class WithColumns(Source):
         self, source: Source, columns: Mapping[str, RawArray], names: Mapping[str, str], request: Request
     ) -> None:
         self._source, self._columns, self._request = source, columns, request
-        self.name, self.in_place, self.warnings = source.name, source.in_place, source.warnings
+        self.name, self.in_place = source.name, source.in_place
+        self._warnings = tuple(warning for array in columns.values() for warning in array.warnings)
+        self.warnings = source.warnings + self._warnings
         for role, array in columns.items():
             if not array.shape or array.width != 1:
                 raise InputError(
@@ -116,8 +118,9 @@ class WithColumns(Source):
         self.rows = source.rows
         if self.rows is not None:
             self._check_lengths(self.rows)
-        class_names = columns["label"].class_names if "label" in columns else source.layout.class_names
-        self.layout = replace(source.layout, roles={**source.layout.roles, **names}, class_names=class_names)
+        self.layout = replace(source.layout, roles={**source.layout.roles, **names})
+        if label := columns.get("label"):
+            self.layout = replace(self.layout, class_names=label.class_names, untyped=label.untyped)
 
     def estimate_rows(self) -> int:
         return next(iter(self._columns.values())).shape[0]
@@ -139,6 +142,7 @@ class WithColumns(Source):
             start += count
             yield batch
         self._check_lengths(start)
+        self.warnings = self._source.warnings + self._warnings
         for cursor in cursors.values():
             cursor.finish()
 

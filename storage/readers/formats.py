@@ -29,7 +29,7 @@ STORED = Format("tileknn", "stored", holds_arrays=False)
 DELIMITED = Format("text", "delimited", r"\.(csv|tsv|txt)(\.\w+)?", holds_arrays=False)
 PARQUET = Format("Parquet", "parquet", r"\.(parquet|parq|pq)", b"PAR1", holds_arrays=False)
 CIFAR = Format(
-    "CIFAR-10", "cifar", r"^(data_batch_\d+|test_batch)(\.bin)?|^batches\.meta", b"\x80[\x02-\x05]"
+    "CIFAR-10", "cifar", r"^(data_batch_\d+|test_batch)(\.bin)?|^batches\.meta(\.txt)?", b"\x80[\x02-\x05]"
 )
 _FILE_FORMATS = (
     Format(".npy", "npy", r"\.npy(\.gz)?", b"\x93NUMPY"),

@@ -16,7 +16,7 @@ class MemoryArray(RawArray):
     def __init__(self, name: str, values: Array, missing: Array | None = None) -> None:
         self.name, self.shape, self.dtype = name, values.shape, values.dtype
         self.masked = missing is not None and bool(missing.any())
-        self._values = np.ma.MaskedArray(values, missing) if self.masked else values
+        self._values = values if missing is None or not self.masked else np.ma.MaskedArray(values, missing)
 
     def blocks(self, memory: int) -> Iterator[Array]:
         return (self._values[start:stop] for start, stop in ranges(0, self.shape[0], self.block_rows(memory)))

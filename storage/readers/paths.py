@@ -1,6 +1,7 @@
 """From what the user typed to the files meant: globs, folders, and paths that lead into a container."""
 
 import glob
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -10,6 +11,7 @@ from tileknn.errors import InputError, TileknnError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.formats import CIFAR, PARQUET, STORED, ZARR, Format, file_format
 from tileknn.storage.readers.raw import suggestion
+from tileknn.storage.store import read_manifest
 
 # Hidden files, the markers and checksums of Spark and Hadoop, and what Windows and Office leave.
 _IGNORED = re.compile(r"[._].*|~\$.*|.*(\.crc|\.partial|\$folder\$)|thumbs\.db|desktop\.ini", re.IGNORECASE)
@@ -36,11 +38,11 @@ def expand(location: Location) -> list[Part]:
 
 def find(location: Location) -> list[Part]:
     """As `expand`, but with no parts where nothing is there."""
-    if _is_glob(location) and not (location.is_local and location.exists()):
-        parts = [part for match in _matches(location) for part in _find_exactly(match)]
-        # A folder's name may hold brackets, and `**` matches a folder as well as the files in it.
-        return list(dict.fromkeys(parts)) or ([] if "*" in location.url else _find_exactly(location))
-    return _find_exactly(location)
+    if not _is_glob(location):
+        return _find_exactly(location)
+    parts = [part for match in _matches(location) for part in _find_exactly(match)]
+    # `**` matches a folder as well as the files in it, and a URL may hold brackets as they are.
+    return list(dict.fromkeys(parts)) or ([] if "*" in location.url else _find_exactly(location))
 
 
 def near_name(location: Location) -> str:
@@ -56,12 +58,11 @@ def _find_exactly(location: Location) -> list[Part]:
     try:
         if location.is_folder():
             return [_zarr_part(location)] if _is_zarr(location) else _folder_parts(location)
-        if location.exists():
-            return [Part(location, file_format(location))]
-        # Some servers show no folders, only the files in them.
-        if not location.is_local and _is_zarr(location):
+        exists = location.exists()
+        # A web server shows a folder as a page, or not at all.
+        if not location.is_local and (not exists or ".zarr" in str(location)) and _is_zarr(location):
             return [_zarr_part(location)]
-        return _inside_container(location)
+        return [Part(location, file_format(location))] if exists else _inside_container(location)
     except OSError as error:
         raise InputError(f"{location} cannot be read: {error.strerror or error}. Check the path.") from None
 
@@ -83,8 +84,6 @@ def _inside_container(location: Location) -> list[Part]:
 def _ancestors(location: Location) -> Iterator[Location]:
     while location.parent != location and location.parent.is_local == location.is_local:
         location = location.parent
-        if location.url.endswith("/") and not location.is_local:
-            return
         yield location
 
 
@@ -93,8 +92,6 @@ def _is_zarr(location: Location) -> bool:
 
 
 def _zarr_part(location: Location) -> Part:
-    from tileknn.storage.store import read_manifest
-
     if read_manifest(location) is not None:
         return Part(location, STORED)
     root = location
@@ -137,8 +134,13 @@ def _walk(folder: Location, *, nested: bool) -> Iterator[tuple[Part, bool]]:
 
 
 def _is_glob(location: Location) -> bool:
+    """Whether it has a wildcard that is not simply part of an existing name."""
     # As printed, a URL has no query string, whose question mark is no wildcard.
-    return glob.has_magic(str(location))
+    if not glob.has_magic(str(location)):
+        return False
+    if not location.is_local:
+        return True
+    return not location.exists() and (glob.has_magic(location.name) or _is_glob(location.parent))
 
 
 def _matches(pattern: Location) -> list[Location]:
@@ -152,8 +154,7 @@ def _matches(pattern: Location) -> list[Location]:
     while _is_glob(base):
         base = base.parent
     if head.is_local:
-        paths = glob.glob(head.url, recursive=True)
-        names = [path[len(base.url) :] for path in paths]
+        names = glob.glob(os.path.relpath(head.url, base.url), root_dir=base.url, recursive=True)
     else:
         paths = head.remotely(lambda filesystem, path: filesystem.glob(path))
         names = [path.removeprefix(base.filesystem()[1]) for path in paths]

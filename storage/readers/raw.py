@@ -24,6 +24,8 @@ class RawArray(ABC):
     dtype: np.dtype[Any]
     masked: bool = False  # Whether blocks are masked arrays, with the missing values masked.
     class_names: tuple[str, ...] | None = None
+    untyped: bool = False  # As in `Layout`.
+    warnings: tuple[str, ...] = ()
 
     @property
     def width(self) -> int:
@@ -48,6 +50,9 @@ class RawArray(ABC):
     def in_place(self, memory: int) -> Rows | None:
         """The flattened rows, if they can be read by range as they are."""
         return None
+
+    def place(self, row: int) -> str:
+        return f"{self.name}, row {row}"
 
     def block_rows(self, memory: int) -> int:
         return max(1, min(memory // 4, BLOCK_BYTES) // self.row_bytes)
@@ -122,14 +127,24 @@ class Cursor:
             raise AssertionError("rows were left unread")
 
 
-def check_memory(array: RawArray, memory: int, besides: int = 0) -> None:
-    least = array.least_memory + besides
-    if least > memory:
-        raise InputError(
-            f"{array.name} is stored in pieces too large for the memory ceiling: reading it takes at least "
-            f"{describe_bytes(least)}, and --memory leaves {describe_bytes(max(memory, 0))} for reading. "
-            "Raise --memory, or save the array in smaller chunks."
+class TooLittleMemoryError(InputError):
+    """`least` and `allowed` are values of `Request.memory`."""
+
+    def __init__(self, name: str, least: int, allowed: int) -> None:
+        super().__init__(name, least, allowed)
+        self.name, self.least, self.allowed = name, least, allowed
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name} is stored in chunks or rows too large for the memory ceiling: reading it takes at "
+            f"least {describe_bytes(self.least)}, and --memory leaves {describe_bytes(self.allowed)} for "
+            "reading. Raise --memory, or save the array in smaller chunks."
         )
+
+
+def check_memory(array: RawArray, memory: int, besides: int) -> None:
+    if array.least_memory + besides > memory:
+        raise TooLittleMemoryError(array.name, array.least_memory + besides, memory)
 
 
 def check_exact(rows: Array, name: str, start: int, columns: list[int] | None = None) -> None:

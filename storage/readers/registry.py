@@ -16,7 +16,7 @@ from tileknn.storage.readers.columns import WithColumns, memory_for
 from tileknn.storage.readers.formats import CIFAR, DELIMITED
 from tileknn.storage.readers.in_memory import from_python, is_instance
 from tileknn.storage.readers.paths import Part, expand
-from tileknn.storage.readers.raw import Container, Lone, RawArray
+from tileknn.storage.readers.raw import Container, Lone, RawArray, TooLittleMemoryError
 from tileknn.storage.readers.roles import (
     find_beside,
     open_in_container,
@@ -26,7 +26,7 @@ from tileknn.storage.readers.roles import (
 )
 from tileknn.storage.readers.source import Request, Source
 
-_PATH = str | os.PathLike | Location
+_PATH = (str, os.PathLike, Location)
 
 
 class _Held(NamedTuple):
@@ -38,6 +38,23 @@ class _Held(NamedTuple):
 
 def open_source(given: Any, request: Request) -> Source:
     """Open a path, URL, glob, folder, array or frame, or a list of those. Reads only headers."""
+    try:
+        return _open_source(given, request)
+    except TooLittleMemoryError as error:
+        first = short = error
+    # The arrays share the memory, so only trying shows how much is enough for all of them.
+    least = request.memory
+    while True:
+        least += short.least - short.allowed + least // 64
+        try:
+            _open_source(given, replace(request, memory=least))
+        except TooLittleMemoryError as error:
+            short = error
+        else:
+            raise TooLittleMemoryError(first.name, least, request.memory) from None
+
+
+def _open_source(given: Any, request: Request) -> Source:
     parts = _parts(given)
     first = _hold(parts[0], request, "the array")
     outside = dict(_outside_roles(first, request))
@@ -60,8 +77,8 @@ def open_source(given: Any, request: Request) -> Source:
     columns = {role: _role_column(role, files, source.rows, request) for role, files in outside.items()}
     if (left := request.memory - memory_for(columns, request.memory)) < memory:
         source = open_parts(left)
-    names = {role: columns[role].name if files else role for role, files in outside.items()}
-    return WithColumns(source, columns, names, request)
+    # Not named by their files: a query's truth is looked up by this name.
+    return WithColumns(source, columns, {role: role for role in columns}, request)
 
 
 def source_locations(given: Any, request: Request) -> list[Location]:
@@ -156,7 +173,8 @@ def _outside_roles(first: Any, request: Request) -> Iterator[tuple[str, list[Par
         if not _is_name(value):
             yield role, role_parts(value) if isinstance(value, _PATH) else []
         elif isinstance(first, _Held) and find_beside(first.container, first.inner, str(value)) is None:
-            if files := role_parts(value):
+            files = role_parts(value)
+            if files:
                 yield role, files
 
 
@@ -165,6 +183,8 @@ def _role_column(role: str, files: list[Part], rows: int | None, request: Reques
         return role_array(*_open_container(request.roles[role], request, f"the {role} array"), role)
     if len(files) == 1:
         return open_role_file(files[0], role, rows, request)
+    if files[0].format == DELIMITED:  # No count shows which of them have a header line.
+        raise InputError(f"--{role} {request.roles[role]} names several text files. Join them into one.")
     arrays = [open_role_file(file, role, None, request) for file in files]
     return ChainedArray(str(Location.of(request.roles[role])), arrays)
 

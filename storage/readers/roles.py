@@ -41,9 +41,9 @@ def open_in_container(container: Container, inner: str, request: Request) -> Sou
 def find_beside(container: Container, features_path: str, name: str) -> RawArray | None:
     """The array of this name: next to the features, in a group above them, or in anndata's `obs`."""
     name = name.strip("/")
-    if not name or {".", ".."} & {*name.split("/")}:
+    if {"", ".", ".."} & {*name.split("/")}:
         return None
-    groups = features_path.split("/")
+    groups = features_path.split("/") if features_path else []
     beside = ["/".join([*groups[:depth], name]) for depth in range(len(groups), -1, -1)]
     return next(filter(None, map(container.array, [*beside, f"obs/{name}"])), None)
 
@@ -55,9 +55,9 @@ def _features_path(container: Container, inner: str, request: Request) -> tuple[
     prefix = f"{inner}/" if inner else ""
     if request.features and len(request.features) == 1:
         named = prefix + str(request.features[0]).strip("/")
-        if container.array(named) is not None or (
-            as_position(request.features[0]) is None and not request.like
-        ):
+        # A query's only array may go by another name, but anndata's `X` is no stand-in for a layer.
+        is_needed = request.like is None or container.main is not None
+        if container.array(named) is not None or (is_needed and as_position(request.features[0]) is None):
             return named, replace(request, features=None)
     if not inner and container.main is not None:
         return container.main, request
@@ -86,7 +86,7 @@ def _unknown_role(container: Container, role: str, given: str) -> InputError:
     hint = suggestion(given, names) or paths.near_name(Location.of(given))
     return InputError(
         f"--{role} {given}: there is no such file, and no such array in {container.name}.{hint} Give an "
-        f"array's name, a file, or a column position such as -1. {container.name} holds: {container.listing()}."
+        f"array's name, a file, or a column position such as -1. It holds: {container.listing()}."
     )
 
 

@@ -22,13 +22,14 @@ class TiledArray(RawArray):
 
     chunks: tuple[int, ...]  # The largest chunk's shape.
     overhead: int  # What reading a box takes besides its result.
+    copies = 2  # The block being read, and the one that the caller still holds.
 
     @abstractmethod
     def reader(self) -> AbstractContextManager[BoxReader]: ...
 
-    def spans(self, axis: int) -> Iterator[tuple[int, int]]:
-        """Where the chunks start and stop along one axis."""
-        length, step = self.shape[axis], self.chunks[axis]
+    def spans(self, axis: int, most: int = 1) -> Iterator[tuple[int, int]]:
+        """Runs of whole chunks along one axis: each at most `most` long, or a single chunk."""
+        length, step = self.shape[axis], self.chunks[axis] * max(1, most // self.chunks[axis])
         return ((start, min(start + step, length)) for start in range(0, length, step))
 
     @property
@@ -37,25 +38,22 @@ class TiledArray(RawArray):
 
     @property
     def least_memory(self) -> int:
-        by_band = 2 * self.band_bytes
+        by_band = self.copies * self.band_bytes
         by_chunk = math.prod(map(min, self.chunks, self.shape)) * self.item_bytes + 4 * self.row_bytes
         # Text of varying length cannot go through the temporary file.
         return self.overhead + (by_band if self.dtype.hasobject else min(by_band, by_chunk))
 
     def blocks(self, memory: int) -> Iterator[Array]:
         with self.reader() as read:
-            if 2 * self.band_bytes + self.overhead > memory and not self.dtype.hasobject:
+            if self.copies * self.band_bytes + self.overhead > memory and not self.dtype.hasobject:
                 step = self.block_rows(memory - self.least_memory)
                 for start, stop in self.spans(0):
                     yield from self._through_file(read, start, stop, step)
                 return
-            most_rows = min((memory - self.overhead) // 2, BLOCK_BYTES) // self.row_bytes
+            most_rows = min((memory - self.overhead) // self.copies, BLOCK_BYTES) // self.row_bytes
             whole_rows = tuple(slice(0, length) for length in self.shape[1:])
-            start = 0
-            for _, stop in self.spans(0):
-                if stop > start and (stop == self.shape[0] or stop + self.chunks[0] - start > most_rows):
-                    yield read((slice(start, stop), *whole_rows))
-                    start = stop
+            for start, stop in self.spans(0, most_rows):
+                yield read((slice(start, stop), *whole_rows))
 
     def _through_file(self, read: BoxReader, start: int, stop: int, step: int) -> Iterator[Array]:
         """A band too large for memory: decode each chunk once into a file, then gather rows from it."""

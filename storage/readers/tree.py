@@ -10,6 +10,11 @@ from tileknn.errors import InputError
 from tileknn.storage.readers.raw import Container, Cursor, RawArray
 from tileknn.storage.rows import Array
 
+# Those that change what the values mean.
+ATTRIBUTES = (
+    *("encoding-type", "h5sparse_format", "shape"),
+    *("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"),
+)
 _SPARSE = ("csr_matrix", "csc_matrix")
 _MOST_DEPTH = 8  # HDF5 links may form a cycle.
 

@@ -156,7 +156,7 @@ class ChunkReader:
             (self.place / self._document).size()
         except (FileNotFoundError, NotADirectoryError):
             raise RunError(
-                f"{self.place} is gone, or this worker cannot see it. Keep inputs where all workers reach them."
+                f"{self.place} is gone, or this worker cannot see it. Put it where all workers reach it."
             ) from None
 
     def _addresses(self, box: Box) -> Iterator[_Address]:
@@ -221,7 +221,7 @@ class ChunkReader:
         if content is None and not self._fill_missing:
             raise DamagedChunkError(
                 f"Chunk {address} is missing. If it was lost, restore it. Zarr also leaves out a chunk that "
-                f"holds only the fill value ({self.fill_value}): if that is the case, pass --missing-chunks fill."
+                f"holds only the fill value ({self.fill_value}): if so, pass --missing-chunks fill."
             )
         if content is not None:
             if not content:
