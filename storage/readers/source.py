@@ -29,6 +29,11 @@ class Request:
     fill_missing_chunks: bool = False
     # What the reader may hold at once, its libraries' buffers and the batch in hand included.
     memory: int = 2**28
+    # For delimited text. Each is taken from the file where it is None.
+    header: bool | None = None
+    separator: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,7 @@ class Layout:
     image_shape: tuple[int, ...] | None = None  # A row's shape before it was flattened.
     roles: Mapping[str, str] = field(default_factory=dict)  # The roles found → the column's name.
     class_names: tuple[str, ...] | None = None  # Display names of the integer labels 0, 1, 2…
+    untyped: bool = False  # The format has only text, so the label "7" may stand for a number.
 
 
 class BadRow(NamedTuple):
