@@ -1,0 +1,33 @@
+"""A result as a file that other tools read."""
+
+from typing import BinaryIO
+
+from tileknn.errors import InputError
+from tileknn.storage.store import Store
+from tileknn.storage.writers.graph import write_csr, write_ivecs
+
+SUFFIXES = (".csv", ".tsv", ".parquet", ".ivecs", ".npz")
+SEPARATORS = {".csv": ",", ".tsv": "\t"}
+
+
+def write_export(result: Store, stream: BinaryIO, suffix: str, *, raw_text: bool, memory: int) -> int:
+    """Write `result` to a stream that need not seek, and leave it open. The bytes do not depend on
+    `memory`. Returns the number of cells that got an apostrophe, so that no spreadsheet runs them."""
+    if suffix not in SUFFIXES:
+        raise InputError(f"Results cannot be written as {suffix}. Use one of {', '.join(SUFFIXES)}.")
+    if result.kind not in ("search", "predict", "cv"):
+        raise InputError(f"{result.location} is a {result.kind}. Export a result of search, predict or cv.")
+    # Imported here, since Arrow takes time and memory that a job with a Zarr output need not spend.
+    if suffix in SEPARATORS:
+        from tileknn.storage.writers.delimited import write_delimited
+
+        return write_delimited(result, stream, SEPARATORS[suffix], raw_text=raw_text, memory=memory)
+    if suffix == ".parquet":
+        from tileknn.storage.writers.parquet import write_parquet
+
+        write_parquet(result, stream)
+    elif suffix == ".ivecs":
+        write_ivecs(result, stream, memory)
+    else:
+        write_csr(result, stream, memory)
+    return 0

@@ -1,0 +1,73 @@
+"""A result's rows as the lines of a table, whatever format they are then written in."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from tileknn.storage.chunks import TEXT
+from tileknn.storage.rows import Array
+from tileknn.storage.store import Store
+from tileknn.storage.writers.slices import slices
+
+PROBA_PREFIX = "proba_"
+_SEARCH_ARRAYS = ("id", "status", "indices", "neighbor_id", "distances")
+_PREDICT_ARRAYS = ("id", "status", "prediction", "confidence", "proba", "fold")
+
+
+class ResultTable:
+    def __init__(self, result: Store) -> None:
+        self.result, self.is_search = result, result.kind == "search"
+        wanted = _SEARCH_ARRAYS if self.is_search else _PREDICT_ARRAYS
+        self.arrays = {name: result.arrays[name] for name in wanted if name in result.arrays}
+        self.classes = result.whole("classes").tolist() if "proba" in self.arrays else []
+        nothing = {name: np.empty((0, *array.shape[1:]), array.dtype) for name, array in self.arrays.items()}
+        self.schema = self._lines(nothing, 0).schema
+
+    def batches(self, lines: int) -> Iterator[pa.RecordBatch]:
+        """Batches of about that many lines, and at least one query."""
+        step = max(1, lines // (self.arrays["indices"].shape[1] if self.is_search else 1))
+        first_row = self.result.manifest["first_row"]
+        for parts in zip(*(slices(array, step) for array in self.arrays.values()), strict=True):
+            yield self._lines(dict(zip(self.arrays, parts, strict=True)), first_row)
+            first_row += step
+
+    def _lines(self, part: Mapping[str, Array], first_row: int) -> pa.RecordBatch:
+        ids = _column(part["id"] if "id" in part else first_row + np.arange(len(part["status"])))
+        columns = self._neighbors(part, ids) if self.is_search else self._predictions(part, ids)
+        return pa.RecordBatch.from_pydict(columns)
+
+    def _neighbors(self, part: Mapping[str, Array], ids: pa.Array) -> dict[str, pa.Array]:
+        found = part["indices"] >= 0
+        written = found.copy()
+        written[:, 0] = True  # A query without an answer keeps its place.
+        queries, ranks = np.nonzero(written)
+        absent = ~found[written]
+        columns = {
+            "id": ids.take(queries),
+            "rank": _column(ranks + 1, absent),
+            "neighbor": _column(part.get("neighbor_id", part["indices"])[written], absent),
+            "distance": _column(part["distances"][written], absent),
+        }
+        manifest = self.result.manifest
+        if manifest["settings"]["bad_rows"] == "skip" or manifest["summary"]["unanswered"] > 0:
+            columns["status"] = _column(part["status"]).take(queries)
+        return columns
+
+    def _predictions(self, part: Mapping[str, Array], ids: pa.Array) -> dict[str, pa.Array]:
+        absent = part["status"] != "ok"
+        columns = {
+            "id": ids,
+            "prediction": _column(part["prediction"], absent),
+            "confidence": _column(part["confidence"], absent | np.isnan(part["confidence"])),
+            "status": _column(part["status"]),
+        }
+        for index, name in enumerate(self.classes):
+            columns[f"{PROBA_PREFIX}{name}"] = _column(part["proba"][:, index], absent)
+        if "fold" in part:
+            columns["fold"] = _column(part["fold"])
+        return columns
+
+
+def _column(values: Array, absent: Array | None = None) -> pa.Array:
+    return pa.array(values, pa.string() if values.dtype == TEXT else None, mask=absent)
