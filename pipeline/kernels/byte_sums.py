@@ -3,6 +3,7 @@
 Every partial sum of the float64 form is a whole number below 2^53 and so exact: any order gives its bits.
 """
 
+import functools
 from typing import Any
 
 from llvmlite import ir
@@ -37,18 +38,23 @@ def byte_summation(metric_name: str, target: Target) -> Any:
     """An intrinsic with the arguments and the result of a 1 × 1 `sums.summation`."""
     size = target.vector_bytes
 
-    def squares(builder: Builder, total: Value, a: Value, b: Value) -> Value:
+    def squares(builder: Builder, totals: list[Value], a: Value, b: Value) -> list[Value]:
+        """Even and odd bytes have a total each, so that neither product waits for the other."""
         gaps = recast(builder, byte_gaps(builder, a, b), INT16)
-        for half in (builder.and_(gaps, constant(gaps, 0xFF)), builder.lshr(gaps, constant(gaps, 8))):
-            words = builder.bitcast(half, total.type)
-            total = target.short_products(builder, total, words, words)
-        return total
+        halves = builder.and_(gaps, constant(gaps, 0xFF)), builder.lshr(gaps, constant(gaps, 8))
+        words = [builder.bitcast(half, a.type) for half in halves]
+        return [
+            target.short_products(builder, total, word, word)
+            for total, word in zip(totals, words, strict=True)
+        ]
 
-    step, word_bytes = {
-        "euclidean": (squares, 4),
-        "manhattan": target.differences,
-        "chebyshev": (largest_gaps, 4),
-    }[metric_name]
+    def step(builder: Builder, totals: list[Value], a: Value, b: Value) -> list[Value]:
+        if metric_name == "euclidean":
+            return squares(builder, totals, a, b)
+        single = target.differences.step if metric_name == "manhattan" else largest_gaps
+        return [single(builder, totals[0], a, b)]
+
+    word_bytes = target.differences.word_bytes if metric_name == "manhattan" else 4
     vector = ir.VectorType(ir.IntType(8 * word_bytes), size // word_bytes)
 
     def generate(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
@@ -59,19 +65,22 @@ def byte_summation(metric_name: str, target: Target) -> Any:
         shared = spread(builder, builder.trunc(builder.and_(builder.neg(last), INT64(size - 1)), INT8), size)
         fresh = builder.icmp_unsigned(">=", shared.type(list(range(size))), shared)
         ends = [builder.select(fresh, load(builder, row, last, size), shared.type(None)) for row in rows]
-        first = step(builder, vector(None), *(builder.bitcast(end, vector) for end in ends))
-        running = cgutils.alloca_once_value(builder, first)
+        firsts = step(builder, [vector(None)] * 2, *(builder.bitcast(end, vector) for end in ends))
+        running = [cgutils.alloca_once_value(builder, first) for first in firsts]
         with cgutils.for_range_slice(builder, INT64(0), last, INT64(size)) as (feature, _):
             codes = [builder.bitcast(load(builder, row, feature, size), vector) for row in rows]
-            builder.store(step(builder, builder.load(running), *codes), running)
+            updated = step(builder, [builder.load(each) for each in running], *codes)
+            for each, value in zip(running, updated, strict=True):
+                builder.store(value, each)
 
-        lanes = builder.load(running)
+        lanes = functools.reduce(builder.add, [builder.load(each) for each in running])
         if metric_name == "chebyshev":
             total = halve(builder, recast(builder, lanes, INT8), lambda _, x, y: apply(builder, "umax", x, y))
+            total = builder.zext(total, INT64)
         else:
             lanes = builder.zext(lanes, shaped(lanes, INT64)) if vector.element == INT32 else lanes
             total = halve(builder, lanes, lambda _, x, y: builder.add(x, y))
-        return context.make_tuple(builder, signature.return_type, [builder.uitofp(total, FLOAT64)])
+        return context.make_tuple(builder, signature.return_type, [builder.sitofp(total, FLOAT64)])
 
     def totals(
         _: Any, a: Any, a_scales: Any, i: Any, b: Any, b_scales: Any, j: Any, p: Any, divisor: Any

@@ -45,7 +45,16 @@ def bare_kernel(function: Function) -> Function:
 
 def inlined(function: Function) -> Function:
     """A piece of a `bare_kernel`. It cannot be called from Python."""
-    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
+    return _piece(function, forceinline=True)
+
+
+def shared(function: Function) -> Function:
+    """Like `inlined`, for a piece that is too large or too seldom run to be worth a copy at each call."""
+    return _piece(function)
+
+
+def _piece(function: Function, **options: bool) -> Function:
+    options |= {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(Function, numba.njit(error_model="numpy", **options)(_named_after_closure(function)))
 
 

@@ -29,6 +29,11 @@ class Costs:
     split_training: bool
 
 
+def queue_length(k: int) -> int:
+    """Sorting a queue costs its length a row, and merging it costs k over its length. A small k needs none."""
+    return 0 if k <= 32 else 8 * round(k**0.5 / 5)
+
+
 def working_dtype(query_dtype: DTypeLike, train_dtype: DTypeLike) -> np.dtype[Any]:
     """The narrowest of the kernels' three dtypes that holds both exactly."""
     for dtype in (np.uint8, np.float32):

@@ -84,9 +84,33 @@ def _rescued_root(root: Callable[[float, float], float], divided_powers: Any) ->
     return finish
 
 
+@inlined
+def _same_ceiling(limit: float, p: float) -> float:
+    return limit
+
+
+@inlined
+def _double_ceiling(limit: float, p: float) -> float:
+    return 2 * limit * (1 + 2.0**-30) + SMALLEST_SAFE if limit < 2 else math.inf
+
+
+@inlined
+def _square_ceiling(limit: float, p: float) -> float:
+    return limit * limit * (1 + 2.0**-30) + SMALLEST_SAFE
+
+
+@inlined
+def _power_ceiling(limit: float, p: float) -> float:
+    power = math.pow(limit * (1 + 2.0**-30), p) + SMALLEST_SAFE
+    return power if power < LARGEST_SAFE / 2 else math.inf
+
+
 class Formula(NamedTuple):
+    """A total above `ceiling(limit, p)` finishes as a distance above the limit, and so need not be finished."""
+
     terms: sums.Terms
     finish: Callable[..., float]
+    ceiling: Callable[[float, float], float]
     combine: Callable[..., Any] = sums.plus
     unit: bool = False
 
@@ -95,13 +119,15 @@ class Formula(NamedTuple):
 
 
 _FORMULAS = {
-    "euclidean": Formula(sums.squares, _square_root),
-    "cosine": Formula(sums.squares, _half, unit=True),
-    "manhattan": Formula(sums.magnitudes, _as_it_is),
-    "chebyshev": Formula(sums.magnitudes, _as_it_is, sums.larger),
+    "euclidean": Formula(sums.squares, _square_root, _square_ceiling),
+    "cosine": Formula(sums.squares, _half, _double_ceiling, unit=True),
+    "manhattan": Formula(sums.magnitudes, _as_it_is, _same_ceiling),
+    "chebyshev": Formula(sums.magnitudes, _as_it_is, _same_ceiling, sums.larger),
 }
-_WHOLE = Formula(sums.whole_powers, _rescued_root(_whole_root, _divided_whole_powers))
-_FRACTIONAL = Formula(sums.fractional_powers, _rescued_root(_fractional_root, _divided_fractional_powers))
+_WHOLE = Formula(sums.whole_powers, _rescued_root(_whole_root, _divided_whole_powers), _power_ceiling)
+_FRACTIONAL = Formula(
+    sums.fractional_powers, _rescued_root(_fractional_root, _divided_fractional_powers), _power_ceiling
+)
 
 
 def formula_of(metric: Metric) -> Formula:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.rows import Rows
-from tileknn.pipeline.kernels.selection import Heaps
+from tileknn.pipeline.kernels.selection import Selection
 from tileknn.pipeline.kernels.survivors import Survivors, refine
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -38,14 +38,19 @@ class Filter(Protocol):
 
 
 def sift_piece(
-    chosen: Filter, queries: Rows, train: Rows, numbers: NDArray[np.int64], metric: Metric, heaps: Heaps
+    chosen: Filter,
+    queries: Rows,
+    train: Rows,
+    numbers: NDArray[np.int64],
+    metric: Metric,
+    selection: Selection,
 ) -> float:
     """Search one piece in stages, between which the limits tighten.
 
     Returns the share of pairs that survived in vain in the last stages, when the limits were at their best.
     """
     chosen.load(train)
-    count, k = heaps.distances.shape
+    count, k = len(queries.values), selection.k
     panels = -(-len(numbers) // chosen.panel_rows)
     # Scattered, so that even rows sorted farthest first soon give tight limits.
     order = np.argsort(np.arange(panels) * _GOLDEN_RATIO % 1)
@@ -54,10 +59,10 @@ def sift_piece(
     done, size, late_panels, late_waste = 0, max(1, panels // 64), 0, 0
     while done < panels:
         stage = np.sort(order[done : done + size])
-        limits, ties_lose = heaps.distances[:, 0].copy(), heaps.indices[:, 0] < numbers[0]
+        limits, ties_lose = selection.limits(), selection.ties_lose_from(numbers[0])
         found = wasted = 0
         for survivors in chosen.survivors(stage, limits, ties_lose):
-            useful, useless = refine(survivors, queries, train, numbers, metric, limits, heaps)
+            useful, useless = refine(survivors, queries, train, numbers, metric, limits, selection)
             found, wasted = found + useful, wasted + useless
         done += len(stage)
         if 2 * done > panels:

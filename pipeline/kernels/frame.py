@@ -47,10 +47,13 @@ class Frame:
 
     @classmethod
     def around(cls, sample: Floats, metric: Metric) -> "Frame":
-        """Medians, so that outliers do not cost the other rows their precision."""
-        center = np.sort(sample, axis=0)[len(sample) // 2].copy()
-        spreads = np.sort(np.abs(sample - center).max(axis=1))
-        typical = float(spreads[len(spreads) // 2] or spreads[-1] or 1.0)
+        """Centered on the mean of the rows near the median: outliers must not cost the others their precision."""
+        median = np.sort(sample, axis=0)[len(sample) // 2]
+        offsets = sample - median
+        spreads = np.abs(offsets).max(axis=1)
+        typical = float(np.sort(spreads)[len(spreads) // 2] or spreads.max() or 1.0)
+        near = offsets[spreads / 4 <= typical]
+        center = median + (near / len(near)).sum(axis=0)
         return cls(metric, center, 2.0 ** min(max(-math.frexp(typical)[1], -1022), 1023))
 
     @property

@@ -29,7 +29,7 @@ from tileknn.pipeline.kernels.plain import PLAIN, plain_scan
 from tileknn.pipeline.kernels.product_filters import BlasFilter, QuantizedFilter
 from tileknn.pipeline.kernels.rows import Rows, frozen, spaced
 from tileknn.pipeline.kernels.scratch import Scratch
-from tileknn.pipeline.kernels.selection import Heaps
+from tileknn.pipeline.kernels.selection import Selection
 
 _TRIAL_ROWS = 512
 _FITTING_NANOSECONDS = 3e7
@@ -50,14 +50,14 @@ class _Rung:
 
 class Ladder:
     def __init__(
-        self, queries: Rows, metric: Metric, heaps: Heaps, scratch: Scratch, seen: int, end: int
+        self, queries: Rows, metric: Metric, selection: Selection, scratch: Scratch, seen: int, end: int
     ) -> None:
-        """The heaps have met about `seen` rows, and will have met `end`."""
-        self._queries, self._metric, self._heaps, self._scratch = queries, metric, heaps, scratch
+        """The selection have met about `seen` rows, and will have met `end`."""
+        self._queries, self._metric, self._selection, self._scratch = queries, metric, selection, scratch
         self._seen, self._end = seen, end
         self._count, self._features = queries.values.shape
         self._plain = pace.plain(self._features, metric).pair
-        self._survivor = pace.survivor(self._features, queries.values.itemsize)
+        self._survivor = pace.survivor(self._features, metric, queries.values.itemsize)
         self._rungs: list[_Rung] | None = None
         self._may_project = self._features in PROJECTED_FEATURES
         self.struggled = False
@@ -65,7 +65,7 @@ class Ladder:
     def add(self, train: Rows, numbers: NDArray[np.int64], paths: set[str]) -> None:
         if self._rungs is None:
             self._rungs = self._first_rungs(train)
-        k, thinned = self._heaps.distances.shape[1], False
+        k, thinned = self._selection.k, False
         while len(numbers):
             if self.struggled and not thinned:
                 before, thinned = len(numbers), True
@@ -82,14 +82,14 @@ class Ladder:
     def _add_piece(self, train: Rows, numbers: NDArray[np.int64], awake: list[_Rung], paths: set[str]) -> int:
         """Search the first rows with the first rung, and say how many they were."""
         if not awake:
-            plain_scan(self._queries, train, numbers, self._metric, self._heaps)
+            plain_scan(self._queries, train, numbers, self._metric, self._selection)
             paths.add(PLAIN)
             self._seen += len(numbers)
             return len(numbers)
         rung = awake[0]
         rows = min(rung.piece_rows, len(numbers))
         piece = train.part(0, rows)
-        wasted = sift_piece(rung.filter, self._queries, piece, numbers[:rows], self._metric, self._heaps)
+        wasted = sift_piece(rung.filter, self._queries, piece, numbers[:rows], self._metric, self._selection)
         paths.add(rung.prefix + rung.filter.name)
         self._seen += rows
         if rung.pace + wasted * self._survivor > (awake[1].pace if len(awake) > 1 else self._plain):
@@ -131,10 +131,10 @@ class Ladder:
         sample = self._sample(train, 256, SAMPLE_VALUES // 8)
         frame = _frame_around(sample, metric)
         asked = spaced(self._count, 128)
-        few, limits = queries.take(asked), self._heaps.distances[asked, 0]
+        few, limits = queries.take(asked), self._selection.limits()[asked]
         tried = train.take(spaced(len(train.values), min(512, SAMPLE_VALUES // (4 * self._features))))
-        # The share that passes falls as the limits tighten, about as the root of the rows seen.
-        tightening = (self._seen / (self._seen + remaining / 2)) ** 0.5
+        # The share that passes falls as the limits tighten, a little slower than the root of the rows seen.
+        tightening = (self._seen / (self._seen + remaining / 2)) ** 0.4
         best = None
         with np.errstate(all="ignore"):
             for basis in projection.bases(frame.vectors(fitted, scratch)[0], frame.order):

@@ -21,12 +21,13 @@ def _per_float(features: float) -> float:
 
 def plain(features: int, metric: Metric) -> Pace:
     if metric.name == "minkowski":
-        return Pace(25 + _per_float(features) * (10 if float(metric.p).is_integer() else 80))
+        return Pace(4 + _per_float(features) * (12 if float(metric.p).is_integer() else 200))
     return Pace(1.5 + 4.5 * _per_float(features))
 
 
-def survivor(features: int, itemsize: int) -> float:
-    return 8 + features * (0.02 if itemsize == 1 else 0.025 * itemsize)
+def survivor(features: int, metric: Metric, itemsize: int) -> float:
+    whole = itemsize == 1 and metric.name != "cosine"
+    return 14 + features * (0.025 if whole else 0.1 + 0.015 * itemsize)
 
 
 def blas(features: int) -> Pace:

@@ -10,39 +10,45 @@ from tileknn.pipeline.kernels.compiler import bare_kernel
 from tileknn.pipeline.kernels.distance import Formula, formula_of
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.rows import Rows
-from tileknn.pipeline.kernels.selection import Heaps, offer
+from tileknn.pipeline.kernels.selection import Selection, offer
 
 PLAIN = "plain scan"
 _CACHED_BYTES = 256 * 1024
 
 
-def plain_scan(queries: Rows, train: Rows, numbers: NDArray[np.int64], metric: Metric, heaps: Heaps) -> None:
-    side = 2
-    group = side * max(1, _CACHED_BYTES // (side * train.values[0].nbytes))
-    _scanner(formula_of(metric), side)(queries, train, numbers, float(metric.p), group, heaps)
+def plain_scan(
+    queries: Rows, train: Rows, numbers: NDArray[np.int64], metric: Metric, selection: Selection
+) -> None:
+    group = 2 * max(1, _CACHED_BYTES // (2 * train.values[0].nbytes))
+    _scanner(formula_of(metric))(queries, train, numbers, float(metric.p), group, selection)
 
 
 @functools.cache
-def _scanner(formula: Formula, side: int) -> Callable[..., None]:
-    tile, finish = formula.totals(side), formula.finish
+def _scanner(formula: Formula) -> Callable[..., None]:
+    tile, finish, ceiling = formula.totals(2), formula.finish, formula.ceiling
 
     @bare_kernel
     def scan(
-        queries: Rows, train: Rows, numbers: NDArray[np.int64], p: float, group: int, heaps: Heaps
+        queries: Rows, train: Rows, numbers: NDArray[np.int64], p: float, group: int, selection: Selection
     ) -> None:
         count, rows = len(queries.values), len(train.values)
         for start in range(0, rows, group):
-            for i in range(0, count, side):
-                for j in range(start, min(start + group, rows), side):
+            for i in range(0, count, 2):
+                first = second = np.inf
+                for j in range(start, min(start + group, rows), 2):
                     totals = tile(queries.values, queries.scales, i, train.values, train.scales, j, p, 1.0)
-                    for pair in range(side * side):
-                        query, row = i + pair // side, j + pair % side
-                        if query < count and row < rows:
+                    if (min(totals[0], totals[1]) > first) & (min(totals[2], totals[3]) > second):
+                        continue
+                    for pair in range(4):
+                        query, row = i + pair // 2, j + pair % 2
+                        if query < count and row < rows and totals[pair] <= (first if pair < 2 else second):
                             offer(
-                                heaps,
+                                selection,
                                 query,
                                 finish(totals[pair], queries, query, train, row, p),
                                 numbers[row],
                             )
+                    first = ceiling(selection.distances[i, selection.k - 1], p)
+                    second = ceiling(selection.distances[min(i + 1, count - 1), selection.k - 1], p)
 
     return scan

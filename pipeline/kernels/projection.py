@@ -20,35 +20,44 @@ def bases(sample: Vectors, order: float) -> Iterator[Vectors]:
     # Rows of one length give an outlier no more say than any other row.
     sample = sample / (np.linalg.norm(sample, axis=1, keepdims=True) + np.float32(2.0**-50))
     sample -= sample.mean(axis=0)
+    if 3 * _dimensions(sample) > sample.shape[1]:
+        return
     if order == 2:
         yield from _principal_components(sample, widths)
     else:
         yield from (_column_sums if order == 1 else _single_columns)(sample, widths)
 
 
+def _dimensions(sample: Vectors) -> float:
+    """Roughly how many directions the rows use: in d dimensions, the mean squared cosine of two rows is 1 / d."""
+    step = max(2, len(sample) // 64)
+    a, b = sample[::step], sample[step // 2 :: step]
+    return float(np.square(a).sum() * np.square(b).sum() / (np.square(a @ b.T).sum() + np.float32(2.0**-50)))
+
+
 def _principal_components(sample: Vectors, widths: list[int]) -> Iterator[Vectors]:
     """|M d| <= s |d|, where s^2 is the largest eigenvalue of M M', which no row sum of |M M'| is below."""
-    random = np.random.default_rng(0)
-    span = sample[:: len(sample) // widths[-1]][: widths[-1]].T
+    # Two rounds of subspace iteration, from rows of the sample.
+    components = sample[:: len(sample) // widths[-1]][: widths[-1]].T
     for _ in range(2):
-        span, _ = _orthonormal(sample.T @ (sample @ span))
-    _, turn = _orthonormal(sample @ span)
-    components = span @ turn
+        components = _orthonormal(sample.T @ (sample @ components))
     for width in widths:
         # Mixing the components evens out their sizes, and so one step of quantization suits them all.
-        mixing, _ = _orthonormal(random.standard_normal((width, width)))
-        basis = (components[:, :width] @ mixing).astype(np.float64)
+        angles = np.outer(np.arange(width), np.arange(width)) * (2 * np.pi / width)
+        hartley = (np.cos(angles) + np.sin(angles)) / np.sqrt(width)
+        basis = components[:, :width] @ hartley
         stretch = np.sqrt(np.abs(basis.T @ basis).sum(axis=1).max())
         # Rounding to float32 adds at most 2^-24 sqrt(width) to s.
         yield (basis / (max(stretch, 1.0) * (1 + 2.0**-18))).astype(np.float32)
 
 
-def _orthonormal(columns: Vectors) -> tuple[Vectors, Vectors]:
-    """Nearly orthonormal columns with the same span, longest direction first, and the turn towards them."""
+def _orthonormal(columns: Vectors) -> Vectors:
+    """Nearly orthonormal columns with the same span, longest direction first."""
     wide = columns.astype(np.float64)
     squares, turn = np.linalg.eigh(wide.T @ wide)
     lengths = np.sqrt(np.maximum(squares, squares[-1] * 1e-13) + 1e-200)
-    return (wide @ (turn / lengths)[:, ::-1]).astype(np.float32), turn[:, ::-1].astype(np.float32)
+    orthonormal: Vectors = (wide @ (turn / lengths)[:, ::-1]).astype(np.float32)
+    return orthonormal
 
 
 def _column_sums(sample: Vectors, widths: list[int]) -> Iterator[Vectors]:

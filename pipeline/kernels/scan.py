@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tileknn.pipeline.kernels import pace, selection
+from tileknn.pipeline.kernels import pace
 from tileknn.pipeline.kernels.costs import MOST_TREE_FEATURES, working_dtype
 from tileknn.pipeline.kernels.ladder import Ladder
 from tileknn.pipeline.kernels.metric import Metric
@@ -13,6 +13,7 @@ from tileknn.pipeline.kernels.narrowing import OFFSETS, as_bytes
 from tileknn.pipeline.kernels.plain import PLAIN, plain_scan
 from tileknn.pipeline.kernels.rows import Rows, contiguous, prepare
 from tileknn.pipeline.kernels.scratch import Scratch
+from tileknn.pipeline.kernels.selection import Selection
 from tileknn.pipeline.kernels.topk import TopK
 from tileknn.pipeline.kernels.tree import TreeSearch
 
@@ -33,7 +34,7 @@ class Scan:
     ) -> None:
         self.paths: set[str] = set()
         self._given, self._k, self._metric = queries, k, metric
-        self._heaps = selection.start(len(queries), k, seed)
+        self._selection = Selection.start(len(queries), k, seed)
         self._scratch = Scratch()
         self._seen = 0 if seed is None else int(seed.indices.max(initial=-1)) + 1
         self._end = self._seen + expected_rows
@@ -54,22 +55,22 @@ class Scan:
         queries, slab = self._in_one_dtype(train)
         numbers = contiguous(rows, _NUMBERS)
         if self._small:
-            plain_scan(queries, slab, numbers, self._metric, self._heaps)
+            plain_scan(queries, slab, numbers, self._metric, self._selection)
             self.paths.add(PLAIN)
         elif self._tree_pays(len(numbers)):
             self._tree = self._tree or TreeSearch(queries, self._metric)
-            self._tree.add(slab, numbers, self._heaps)
+            self._tree.add(slab, numbers, self._selection)
             self.paths.add(self._tree.name)
         else:
             if self._ladder is None:
                 self._ladder = Ladder(
-                    queries, self._metric, self._heaps, self._scratch, self._seen, self._end
+                    queries, self._metric, self._selection, self._scratch, self._seen, self._end
                 )
             self._ladder.add(slab, numbers, self.paths)
         self._seen += len(numbers)
 
     def result(self) -> TopK:
-        return selection.in_order(self._heaps)
+        return self._selection.result()
 
     def _narrow_queries(self) -> None:
         # Cosine depends on where the origin is, so it allows no offset.
@@ -99,7 +100,7 @@ class Scan:
             scanning = pace.plain(features, self._metric).pair
         else:
             # 256 levels a feature tell few rows apart when the features are few.
-            blurred = 0.03**features * pace.survivor(features, 8)
+            blurred = 0.03**features * pace.survivor(features, self._metric, 8)
             scanning = pace.tiles(features, self._metric).per_pair(count) + blurred
         if self._ladder is not None and self._ladder.struggled:
             scanning = pace.plain(features, self._metric).pair

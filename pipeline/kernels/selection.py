@@ -1,60 +1,102 @@
-"""The running top-k: for each query a heap whose root, in column 0, is the k-th nearest so far."""
+"""The running top k of each query: k sorted places, and behind them a short queue of newcomers.
+
+A full queue is sorted and merged in with one backward pass. That reads memory in order and moves each
+place once a batch, where a heap would miss the cache at every level for every row.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tileknn.pipeline.kernels.compiler import bare_kernel, inlined
+from tileknn.pipeline.kernels.compiler import bare_kernel, inlined, shared
+from tileknn.pipeline.kernels.costs import queue_length
 from tileknn.pipeline.kernels.topk import TopK, precedes
 
 
-class Heaps(NamedTuple):
+class Selection(NamedTuple):
+    """A row beyond the last query's is where a queue is sorted."""
+
+    k: int
     distances: NDArray[np.float64]
     indices: NDArray[np.int64]
+    queued: NDArray[np.int64]
 
+    @classmethod
+    def start(cls, queries: int, k: int, seed: TopK | None) -> "Selection":
+        shape = (queries + 1, k + queue_length(k))
+        selection = cls(k, np.full(shape, np.inf), np.full(shape, -1, np.int64), np.zeros(queries, np.int64))
+        if seed is not None:
+            selection.distances[:-1, :k], selection.indices[:-1, :k] = seed
+        return selection
 
-def start(queries: int, k: int, seed: TopK | None) -> Heaps:
-    if seed is None:
-        return Heaps(np.full((queries, k), np.inf), np.full((queries, k), -1, np.int64))
-    # A row in descending order is a heap.
-    return Heaps(seed.distances[:, ::-1].copy(), seed.indices[:, ::-1].copy())
+    def limits(self) -> NDArray[np.float64]:
+        """The k-th sorted distance of each query. No row beyond it can be in the result."""
+        return self.distances[:-1, self.k - 1].copy()
 
+    def ties_lose_from(self, row: int) -> NDArray[np.bool_]:
+        """For each query, whether this row and all later ones would lose a tie at its limit."""
+        return self.indices[:-1, self.k - 1] < row
 
-def in_order(heaps: Heaps) -> TopK:
-    ordered = Heaps(heaps.distances.copy(), heaps.indices.copy())
-    _sort(ordered)
-    return TopK(*ordered)
-
-
-@inlined
-def _replace_root(heaps: Heaps, query: int, size: int, distance: float, index: int) -> None:
-    distances, indices = heaps
-    place, child = 0, 1
-    while child < size:
-        sibling = child + (child + 1 < size)
-        child += precedes(
-            distances[query, child], indices[query, child], distances[query, sibling], indices[query, sibling]
-        )
-        if not precedes(distance, index, distances[query, child], indices[query, child]):
-            break
-        distances[query, place], indices[query, place] = distances[query, child], indices[query, child]
-        place, child = child, 2 * child + 1
-    distances[query, place], indices[query, place] = distance, index
+    def result(self) -> TopK:
+        if self.queued.any():
+            _merge_queues(self)
+        return TopK(self.distances[:-1, : self.k].copy(), self.indices[:-1, : self.k].copy())
 
 
 @inlined
-def offer(heaps: Heaps, query: int, distance: float, index: int) -> None:
+def offer(selection: Selection, query: int, distance: float, index: int) -> None:
     """Keep the training row `index` if it comes before the query's k-th. Rows may come in any order."""
-    if precedes(distance, index, heaps.distances[query, 0], heaps.indices[query, 0]):
-        _replace_root(heaps, query, heaps.distances.shape[1], distance, index)
+    k, distances, indices, queued = selection
+    row, last = np.uint64(query), np.uint64(k - 1)
+    if not precedes(distance, index, distances[row, last], indices[row, last]):
+        return
+    if distances.shape[1] == k:
+        _insert(selection, query, k - 1, 1, distance, index)
+        return
+    place = np.uint64(k + queued[row])
+    distances[row, place], indices[row, place] = distance, index
+    queued[row] += 1
+    if k + queued[row] == distances.shape[1]:
+        _merge_queue(selection, query)
+
+
+@inlined
+def _insert(selection: Selection, query: int, end: int, gap: int, distance: float, index: int) -> int:
+    """Move the places before `end` that come after a row `gap` to the right, and put the row before them.
+
+    Returns the number of places that stayed.
+    """
+    _, distances, indices, _ = selection
+    row = np.uint64(query)
+    while end > 0:
+        source, target = np.uint64(end - 1), np.uint64(end - 1 + gap)
+        other = distances[row, source]
+        if other <= distance and (other < distance or indices[row, source] < index):
+            break
+        distances[row, target], indices[row, target] = other, indices[row, source]
+        end -= 1
+    distances[row, np.uint64(end - 1 + gap)], indices[row, np.uint64(end - 1 + gap)] = distance, index
+    return end
+
+
+@shared
+def _merge_queue(selection: Selection, query: int) -> None:
+    k, distances, indices, queued = selection
+    row, spare, count = np.uint64(query), np.uint64(len(queued)), queued[query]
+    # A newcomer's rank is the number of newcomers before it. Counting vectorizes and never branches.
+    for place in range(np.uint64(k), np.uint64(k + count)):
+        distance, index, rank = distances[row, place], indices[row, place], 0
+        for other in range(np.uint64(k), np.uint64(k + count)):
+            rank += precedes(distances[row, other], indices[row, other], distance, index)
+        distances[spare, rank], indices[spare, rank] = distance, index
+    end = k
+    for gap in range(count, 0, -1):
+        end = _insert(selection, query, end, gap, distances[spare, gap - 1], indices[spare, gap - 1])
+    queued[query] = 0
 
 
 @bare_kernel
-def _sort(heaps: Heaps) -> None:
-    distances, indices = heaps
-    for query in range(distances.shape[0]):
-        for last in range(distances.shape[1] - 1, 0, -1):
-            distance, index = distances[query, last], indices[query, last]
-            distances[query, last], indices[query, last] = distances[query, 0], indices[query, 0]
-            _replace_root(heaps, query, last, distance, index)
+def _merge_queues(selection: Selection) -> None:
+    for query in range(len(selection.queued)):
+        _merge_queue(selection, query)

@@ -14,7 +14,9 @@ from tileknn.pipeline.kernels.tiles import QUERY_TERMS, ROW_TERMS, Tile, tile_in
 
 # All queries pass over a group of panels of this size while it sits in the second-level cache.
 _GROUP_BYTES = 256 * 1024
-_MOST_PANELS = 256
+# The survivors of a group are refined together, so its own rows should fit there too.
+_REFINED_BYTES = 512 * 1024
+_FEWEST_PANELS, _MOST_PANELS = 4, 256
 _RECORDS = 2**16
 
 
@@ -33,9 +35,12 @@ class Sieve:
         self.query_codes = self._query_words.view(self._code)[:queries]
         self.query_terms = self._query_terms[:queries].T
 
-    def begin(self, rows: int) -> None:
-        """Make room for a piece of that many rows."""
-        panels = -(-rows // self.tile.width)
+    def begin(self, train: NDArray[Any]) -> None:
+        """Make room for the codes of a piece of training rows."""
+        width = self.tile.width
+        panels = -(-len(train) // width)
+        refined = min(max(_REFINED_BYTES // (width * train[0].nbytes), _FEWEST_PANELS), _MOST_PANELS)
+        self._group = min(max(1, _GROUP_BYTES // (width * self._query_words[0].nbytes)), refined)
         self._panels = self._scratch.array("panels", (panels, self._words, self.tile.width), self._word)
         self._row_terms = self._scratch.array("row terms", (panels, ROW_TERMS, self.tile.width), np.int32)
 
@@ -58,11 +63,10 @@ class Sieve:
     def survivors(self, panels: NDArray[np.intp]) -> Iterator[Survivors]:
         """Each batch is overwritten by the next."""
         records = self._scratch.array("survivors", (_RECORDS, 2), np.int64)
-        group = min(max(1, _GROUP_BYTES // self._panels[0].nbytes), _MOST_PANELS)
         codes = self._query_words, self._query_terms, self._count, self._panels, self._row_terms
         position = 0
         while position >= 0:
-            position, found = _sifter(self.tile)(*codes, panels, group, position, records)
+            position, found = _sifter(self.tile)(*codes, panels, self._group, position, records)
             yield records[:found]
 
 

@@ -11,18 +11,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.byte_sums import BYTE_SUM_FEATURES, byte_summation
-from tileknn.pipeline.kernels.compiler import bare_kernel
+from tileknn.pipeline.kernels.compiler import bare_kernel, inlined
 from tileknn.pipeline.kernels.distance import formula_of
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.rows import Rows
 from tileknn.pipeline.kernels.scalars import lowest_bit, prefetch
-from tileknn.pipeline.kernels.selection import Heaps, offer
+from tileknn.pipeline.kernels.selection import Selection, offer
 from tileknn.pipeline.kernels.targets import current_target
 
 Survivors = NDArray[np.int64]
+Places = NDArray[np.uint64]
 
-_RECORDS_AHEAD = 4
-_PREFETCHED_BYTES = 2048
+_BATCH = 512
+_PAIRS_AHEAD = 4
+_PREFETCHED_BYTES = 512
 
 
 def refine(
@@ -32,15 +34,28 @@ def refine(
     numbers: NDArray[np.int64],
     metric: Metric,
     limits: NDArray[np.float64],
-    heaps: Heaps,
+    selection: Selection,
 ) -> tuple[int, int]:
-    """Offer each survivor to its heap. Returns how many were below the `limits` of the filter, and how many not."""
-    whole = (
-        train.values.dtype == np.uint8
-        and metric.name != "cosine"
-        and train.values.shape[1] in BYTE_SUM_FEATURES
-    )
-    return _refiner(metric, whole)(survivors, queries, train, numbers, limits, heaps)
+    """Offer each survivor to its query. Returns how many were below the filter's `limits`, and how many not."""
+    values = train.values
+    whole = values.dtype == np.uint8 and metric.name != "cosine" and values.shape[1] in BYTE_SUM_FEATURES
+    batch = np.zeros(_BATCH, np.uint64), np.zeros(_BATCH, np.uint64), np.empty(_BATCH)
+    return _refiner(metric, whole)(survivors, queries, train, numbers, limits, selection, *batch)
+
+
+@inlined
+def _unpack(survivors: Survivors, record: int, rows: int, askers: Places, asked: Places) -> tuple[int, int]:
+    """Spell out the pairs of the next records. Returns the next record and the number of pairs."""
+    count = np.uint64(0)
+    while record < len(survivors) and count < _BATCH - 64:
+        head, mask = survivors[np.uint64(record), 0], survivors[np.uint64(record), 1]
+        while mask:
+            row = (head & 0xFFFFFFFF) + lowest_bit(mask)
+            askers[count], asked[count] = head >> 32, row
+            count += np.uint64(row < rows)
+            mask &= mask - 1
+        record += 1
+    return record, np.int64(count)
 
 
 @functools.cache
@@ -56,33 +71,34 @@ def _refiner(metric: Metric, whole: bool) -> Callable[..., tuple[int, int]]:
         train: Rows,
         numbers: NDArray[np.int64],
         limits: NDArray[np.float64],
-        heaps: Heaps,
+        selection: Selection,
+        askers: Places,
+        asked: Places,
+        distances: NDArray[np.float64],
     ) -> tuple[int, int]:
-        useful = seen = 0
-        fetched = min(train.values.strides[0], _PREFETCHED_BYTES)
-        for record in range(len(survivors)):
-            ahead = min(record + _RECORDS_AHEAD, len(survivors) - 1)
-            coming = (survivors[ahead, 0] & 0xFFFFFFFF) + lowest_bit(survivors[ahead, 1])
-            for byte in range(0, fetched, 64):
-                prefetch(train.values, coming, byte)
-
-            query, first, mask = (
-                survivors[record, 0] >> 32,
-                survivors[record, 0] & 0xFFFFFFFF,
-                survivors[record, 1],
-            )
-            while mask:
-                row = first + lowest_bit(mask)
-                if row >= len(numbers):
-                    break
-                mask &= mask - 1
+        """In batches, with a loop for each step, so that no mispredicted branch holds up the distances."""
+        record = useful = seen = 0
+        while record < len(survivors):
+            record, count = _unpack(survivors, record, len(numbers), askers, asked)
+            kept = np.uint64(0)
+            for pair in range(count):
+                ahead = np.uint64(min(pair + _PAIRS_AHEAD, count - 1))
+                for byte in range(0, _PREFETCHED_BYTES, 64):
+                    prefetch(train.values, asked[ahead], byte)
+                    prefetch(queries.values, askers[ahead], byte)
+                query, row = askers[pair], asked[pair]
                 total = totals(
                     queries.values, queries.scales, query, train.values, train.scales, row, 2.0, 1.0
-                )[0]
-                distance = finish(total, queries, query, train, row, 2.0)
-                offer(heaps, query, distance, numbers[row])
+                )
+                distances[pair] = finish(total[0], queries, query, train, row, 2.0)
+            for pair in range(count):
+                query, distance = askers[pair], distances[pair]
+                askers[kept], asked[kept], distances[kept] = query, asked[pair], distance
+                kept += np.uint64(distance <= limits[query])
                 useful += distance < limits[query]
-                seen += 1
+            for place in range(kept):
+                offer(selection, np.int64(askers[place]), distances[place], numbers[asked[place]])
+            seen += count
         return useful, seen - useful
 
     return refine

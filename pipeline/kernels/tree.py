@@ -16,7 +16,7 @@ from tileknn.pipeline.kernels.compiler import bare_kernel, inlined
 from tileknn.pipeline.kernels.distance import Formula, formula_of, pair_distance
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.rows import Rows
-from tileknn.pipeline.kernels.selection import Heaps, offer
+from tileknn.pipeline.kernels.selection import Selection, offer
 
 _LEAF_ROWS = 32
 _ROWS_PER_NODE = 6  # At least, on average; a lopsided tree that runs out of nodes keeps larger leaves.
@@ -53,11 +53,11 @@ class TreeSearch:
         # The points are unit vectors already, and a scale of 1 changes no bit.
         self._formula, self._p = formula_of(metric)._replace(unit=False), float(metric.p)
 
-    def add(self, train: Rows, numbers: NDArray[np.int64], heaps: Heaps) -> None:
-        tree = grow(train, numbers, heaps.distances.shape[1])
+    def add(self, train: Rows, numbers: NDArray[np.int64], selection: Selection) -> None:
+        tree = grow(train, numbers, selection.k)
         pending = np.empty(_DEEPEST + 2, np.int64), np.empty(_DEEPEST + 2)
         corner = np.empty((1, self._points.shape[1]))
-        _searcher(self._formula)(tree, self._points, self._order, self._p, heaps, corner, *pending)
+        _searcher(self._formula)(tree, self._points, self._order, self._p, selection, corner, *pending)
 
 
 @functools.cache
@@ -143,7 +143,7 @@ def _searcher(formula: Formula) -> Callable[..., None]:
         points: NDArray[np.float64],
         order: NDArray[np.int64],
         p: float,
-        heaps: Heaps,
+        selection: Selection,
         corner: NDArray[np.float64],
         pending: NDArray[np.int64],
         bounds: NDArray[np.float64],
@@ -156,12 +156,12 @@ def _searcher(formula: Formula) -> Callable[..., None]:
             while top:
                 top -= 1
                 node = pending[top]
-                if bounds[top] > heaps.distances[query, 0] * (1 + 2.0**-30) + 2.0**-1070:
+                if bounds[top] > selection.distances[query, selection.k - 1] * (1 + 2.0**-30) + 2.0**-1070:
                     continue
                 child = tree.nodes[node, _CHILD]
                 if child == 0:
                     for row in range(tree.nodes[node, _START], tree.nodes[node, _STOP]):
-                        offer(heaps, query, distance(queries, place, train, row, p), tree.labels[row])
+                        offer(selection, query, distance(queries, place, train, row, p), tree.labels[row])
                     continue
                 for side in range(2):
                     for feature in range(points.shape[1]):
