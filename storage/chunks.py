@@ -5,6 +5,7 @@ chunk twice, on one event loop that all threads share, and would be slower than 
 """
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,9 +40,14 @@ class ChunkedRows:
     dtype: np.dtype[Any]
     chunk_rows: int
 
+    @staticmethod
+    def overhead(chunk_rows: int, row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+        """A chunk that is read in part, and its download."""
+        return 3 * chunk_rows * row_bytes(row_shape, dtype)
+
     @property
     def read_overhead(self) -> int:
-        return (2 if self.location.is_local else 4) * self.chunk_rows * row_bytes(self.shape[1:], self.dtype)
+        return self.overhead(self.chunk_rows, self.shape[1:], self.dtype)
 
     def chunk_location(self, start: int) -> Location:
         return self.location / ".".join(["c", str(start // self.chunk_rows), *"0" * (len(self.shape) - 1)])
@@ -68,7 +74,10 @@ class ChunkedRows:
                     trailer = file.read(_CHECKSUM_BYTES + 1)
             else:
                 stored = location.read()
-                content, trailer = np.frombuffer(stored, np.uint8)[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:]
+                content, trailer = (
+                    np.frombuffer(stored, np.uint8)[:-_CHECKSUM_BYTES],
+                    stored[-_CHECKSUM_BYTES:],
+                )
         except FileNotFoundError:
             raise _damaged(location, "is missing") from None
         if not len(content) or len(trailer) != _CHECKSUM_BYTES:
@@ -81,7 +90,6 @@ class ChunkedRows:
             as_bytes(chunk)[...] = content
 
     def write(self, start: int, values: Array) -> str:
-        """Write whole chunks from row `start` on, padding the last. Returns their checksums."""
         assert start % self.chunk_rows == 0 and values.dtype == self.dtype
         checksums = []
         for first, last in ranges(start, start + len(values), self.chunk_rows):
@@ -89,19 +97,23 @@ class ChunkedRows:
             if last - first < self.chunk_rows:
                 shape = (self.chunk_rows - len(chunk), *self.shape[1:])
                 chunk = np.concatenate([chunk, np.full(shape, "" if self.dtype == TEXT else 0, self.dtype)])
-            content = np.frombuffer(_text_codec().encode(chunk), np.uint8) if self.dtype == TEXT else as_bytes(chunk)
+            content = (
+                np.frombuffer(_text_codec().encode(chunk), np.uint8)
+                if self.dtype == TEXT
+                else as_bytes(chunk)
+            )
             checksums.append(checksum(content))
             self.chunk_location(first).write(content.data, checksums[-1])
         return b"".join(checksums).hex()
 
-    def stored_checksums(self, start: int, stop: int) -> str:
-        """What `write` returned for these rows, taken from the chunks' present content."""
-        contents = (self.chunk_location(first).read() for first, _ in ranges(start, stop, self.chunk_rows))
-        return "".join(
-            content[-_CHECKSUM_BYTES:].hex()
-            for content in contents
-            if checksum(np.frombuffer(content, np.uint8)[:-_CHECKSUM_BYTES]) == content[-_CHECKSUM_BYTES:]
-        )
+    def stored_digest(self, start: int, stop: int) -> str:
+        digest = ""
+        for first, _ in ranges(start, stop, self.chunk_rows):
+            with suppress(FileNotFoundError):
+                stored = self.chunk_location(first).read()
+                if checksum(np.frombuffer(stored, np.uint8)[:-_CHECKSUM_BYTES]) == stored[-_CHECKSUM_BYTES:]:
+                    digest += stored[-_CHECKSUM_BYTES:].hex()
+        return digest
 
 
 def _text_codec() -> Any:

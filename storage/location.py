@@ -130,9 +130,19 @@ class Location:
             return open(self.url, "rb")
         return cast(BinaryIO, self.remotely(lambda filesystem, path: filesystem.open(path, block_size=2**23)))
 
+    def create(self) -> BinaryIO:
+        """A stream to write to. Unlike `write`, it may leave half a file."""
+        if self.is_local:
+            return open(self.url, "wb")
+        return cast(
+            BinaryIO, self.remotely(lambda filesystem, path: filesystem.open(path, "wb", block_size=2**24))
+        )
+
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
         if not self.is_local:
-            return bytes(self.remotely(lambda filesystem, path: filesystem.cat_file(path, start or None, stop)))
+            return bytes(
+                self.remotely(lambda filesystem, path: filesystem.cat_file(path, start or None, stop))
+            )
         with open(self.url, "rb") as file:
             file.seek(start)
             return file.read(-1 if stop is None else stop - start)
@@ -154,9 +164,9 @@ class Location:
                 os.remove(partial)
             raise
 
-    def make_folder(self) -> None:
+    def make_folder(self, *, private: bool = False) -> None:
         if self.is_local:
-            os.makedirs(self.url, exist_ok=True)
+            os.makedirs(self.url, 0o700 if private else 0o777, exist_ok=True)
 
     def names(self) -> list[str]:
         """The names directly in this folder, sorted; none if it is absent."""

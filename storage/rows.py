@@ -1,6 +1,7 @@
 """Arrays that are read by row range, wherever they live."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -30,6 +31,14 @@ class Rows(Protocol):
         """Rows `start` to `stop`: C-contiguous, in native byte order, and not to be written to."""
 
 
+class WritableRows(Rows, Protocol):
+    def write(self, start: int, values: Array) -> str:
+        """Write whole chunks from row `start` on. Returns a digest of what was stored."""
+
+    def stored_digest(self, start: int, stop: int) -> str:
+        """What `write` returned for these rows, if they are still whole."""
+
+
 @dataclass(frozen=True)
 class MemoryRows:
     values: Array
@@ -49,6 +58,9 @@ class MemoryRows:
 
     def write(self, start: int, values: Array) -> str:
         self.values[start : start + len(values)] = values
+        return ""
+
+    def stored_digest(self, start: int, stop: int) -> str:
         return ""
 
 
@@ -73,4 +85,9 @@ def take(rows: Rows, positions: Array) -> Array:
 def ranges(start: int, stop: int, step: int) -> list[tuple[int, int]]:
     """Cut a range of rows at the multiples of `step`."""
     cuts = [start, *range(start // step * step + step, stop, step), stop]
-    return [(first, last) for first, last in zip(cuts, cuts[1:], strict=False) if first < last]  # noqa: RUF007
+    return [(first, last) for first, last in pairwise(cuts) if first < last]
+
+
+def power_of_two_below(limit: int) -> int:
+    """The largest power of two up to `limit`, and at least 1."""
+    return 1 << (max(limit, 1).bit_length() - 1)

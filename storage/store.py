@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from tileknn.storage.rows import Rows, ranges
 FORMAT_VERSION = 1
 METADATA = "zarr.json"
 
-_CHUNK_KEYS: Any = {"name": "default", "configuration": {"separator": "."}}
+_LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 _DIMENSIONS = {
     "features": ("row", "feature"),
     "indices": ("row", "rank"),
@@ -23,7 +24,9 @@ _DIMENSIONS = {
     "neighbor_id": ("row", "rank"),
     "proba": ("row", "class"),
     "classes": ("class",),
-    "confusion": ("pair", "truth_prediction_count"),
+    "class_rows": ("sorted_class",),
+    "typical_distance": ("sample",),
+    "usable_rows": ("one",),
     "basis": ("feature", "component"),
 }
 
@@ -77,47 +80,55 @@ def open_store(location: Location) -> Store:
 
 
 def _open_array(location: Location) -> ChunkedRows:
-    try:
+    with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
         metadata = json.loads((location / METADATA).read())
-        shape, chunks = metadata["shape"], metadata["chunk_grid"]["configuration"]["chunk_shape"]
-        as_written = (
-            [codec["name"] for codec in metadata["codecs"]] in (["bytes", "crc32c"], ["vlen-utf8", "crc32c"])
-            and metadata["chunk_key_encoding"] == _CHUNK_KEYS
-            and chunks[1:] == shape[1:]
-        )
         dtype = TEXT if metadata["data_type"] == "string" else np.dtype(metadata["data_type"])
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        as_written = False
-    if not as_written:
-        raise InputError(
-            f"{location / METADATA} is missing or not as tileknn wrote it. Restore it from a copy, or "
-            "make that store again."
-        )
-    return ChunkedRows(location, tuple(shape), dtype, chunks[0])
+        chunk_rows = metadata["chunk_grid"]["configuration"]["chunk_shape"][0]
+        array = ChunkedRows(location, tuple(metadata["shape"]), dtype, chunk_rows)
+        ours = _array_metadata(location.name, array)
+        codecs = [[codec["name"] for codec in one["codecs"]] for one in (metadata, ours)]
+        if codecs[0] == codecs[1] and all(
+            metadata[key] == ours[key] for key in ("chunk_grid", "chunk_key_encoding")
+        ):
+            return array
+    raise InputError(
+        f"{location / METADATA} is missing or not as tileknn wrote it. Restore it from a copy, or "
+        "make that store again."
+    )
 
 
 def seal(location: Location, manifest: Mapping[str, Any], arrays: Mapping[str, Rows]) -> Store:
     """Turn a folder of finished chunks into a Zarr group. Until now no Zarr reader could open it."""
-    import zarr
-    from zarr.codecs import BytesCodec, Crc32cCodec, VLenUTF8Codec
-
     manifest = {"format_version": FORMAT_VERSION, **manifest, "arrays": sorted(arrays)}
-    documents: dict[str, Any] = {}
-    group = zarr.create_group(zarr.storage.MemoryStore(documents), attributes={"tileknn": manifest})
-    for name, array in arrays.items():
-        text = array.dtype == TEXT
-        group.create_array(
-            name,
-            shape=array.shape,
-            chunks=(array.chunk_rows, *array.shape[1:]),
-            dtype=str if text else array.dtype,
-            serializer=VLenUTF8Codec() if text else BytesCodec(),
-            compressors=[Crc32cCodec()],
-            chunk_key_encoding=_CHUNK_KEYS,
-            dimension_names=_DIMENSIONS.get(name, ("feature",) if name.startswith("feature_") else ("row",)),
-        )
-    # xarray looks for this, and warns where it is absent.
-    zarr.consolidate_metadata(group.store)
-    for key in sorted(documents, key=lambda key: key == METADATA):
-        (location / key).write(documents[key].to_bytes())
+    members = {name: _array_metadata(name, arrays[name]) for name in sorted(arrays)}
+    group = {
+        "zarr_format": 3,
+        "node_type": "group",
+        "attributes": {"tileknn": manifest},
+        # xarray looks for this, and warns where it is absent.
+        "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": members},
+    }
+    for name, metadata in members.items():
+        (location / name / METADATA).write(json.dumps(metadata).encode())
+    (location / METADATA).write(json.dumps(group).encode())
     return Store(manifest, arrays, location)
+
+
+def _array_metadata(name: str, array: Rows) -> dict[str, Any]:
+    """Spelled out, so that the stored bytes are the same under every release of Zarr."""
+    text = array.dtype == TEXT
+    chunk_shape = [array.chunk_rows, *array.shape[1:]]
+    serializer = {"name": "vlen-utf8", "configuration": {}} if text else _LITTLE_ENDIAN
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": list(array.shape),
+        "data_type": "string" if text else array.dtype.name,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk_shape}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        # A plain Zarr reader shows a lost chunk as this, so it should not look like an answer.
+        "fill_value": {"O": "", "f": "NaN", "i": -1, "b": False}.get(array.dtype.kind, 0),
+        "codecs": [serializer, {"name": "crc32c"}],
+        "dimension_names": _DIMENSIONS.get(name, ["feature" if name.startswith("feature_") else "row"]),
+        "attributes": {},
+    }

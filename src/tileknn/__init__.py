@@ -1,1 +1,40 @@
 """Exact k-nearest-neighbor search, classification and regression on data larger than RAM."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tileknn.errors import InputError, OutputLockedError, RunError, TileknnError
+
+if TYPE_CHECKING:
+    from tileknn.jobs.api import cross_validate, fit, import_data, predict, search
+    from tileknn.jobs.estimators import KNeighborsClassifier, KNeighborsRegressor, NearestNeighbors
+    from tileknn.jobs.result import Result
+
+__version__ = "0.1.0"
+__all__ = [
+    "InputError",
+    "KNeighborsClassifier",
+    "KNeighborsRegressor",
+    "NearestNeighbors",
+    "OutputLockedError",
+    "Result",
+    "RunError",
+    "TileknnError",
+    "cross_validate",
+    "fit",
+    "import_data",
+    "predict",
+    "search",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Dask, Numba and scikit-learn take seconds to import, and `tileknn --help` needs none of them.
+    if name not in __all__:
+        raise AttributeError(f"module 'tileknn' has no attribute {name!r}")
+    module = "estimators" if "Neighbors" in name else "api"
+    return getattr(importlib.import_module(f"tileknn.jobs.{module}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

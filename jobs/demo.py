@@ -1,0 +1,29 @@
+"""`demo`: the main job, from files to report, on the handwritten digits that scikit-learn ships."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from sklearn.datasets import load_digits
+
+from tileknn.jobs.api import import_data, perform
+
+_TRAINING_ROWS = 1200
+
+
+def demo(folder: str) -> dict[str, Any]:
+    digits = load_digits()  # By E. Alpaydin and C. Kaynak, from the UCI repository.
+    images, labels = digits.images.astype("uint8"), digits.target
+    train, query, output, report = (
+        str(Path(folder, name)) for name in ("train.zarr", "query.zarr", "predictions.zarr", "report.html")
+    )
+    print(
+        f"Importing {len(images):,} handwritten digits of 8 × 8 pixels into {folder}, and running",
+        file=sys.stderr,
+    )
+    print(f"  tileknn predict {train} {query} -k 3 -o {output} --report {report}", file=sys.stderr)
+    print("The first run also compiles the kernels for this CPU.", file=sys.stderr)
+    import_data(images[:_TRAINING_ROWS], label=labels[:_TRAINING_ROWS], output=train)
+    import_data(images[_TRAINING_ROWS:], label=labels[_TRAINING_ROWS:], output=query)
+    options = {"k": 3, "output": output, "report": report, "quiet": False}
+    return perform("predict", train, query, options, keep_arrays=False).summary

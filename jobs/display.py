@@ -1,0 +1,147 @@
+"""A summary, for people. Users' text is never read as markup or as terminal commands."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+
+from tileknn.jobs.text import printable
+
+Summary = Mapping[str, Any]
+
+_MOST_CLASSES = 30
+_MOST_FOLDS = 10
+
+
+def _say(line: str) -> None:
+    print(printable(line))
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
+    table = Table(box=None, pad_edge=False, show_header=any(header))
+    for position, name in enumerate(header):
+        table.add_column(name, justify="left" if position < left else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    console = Console()
+    (console if console.is_terminal else Console(width=10_000)).print(table)
+
+
+def show(summary: Summary) -> None:
+    if summary["command"] == "run":
+        _show_run(summary)
+    elif "plan" in summary:
+        sizes = {
+            name: decimal(value) if "bytes" in name or "memory" in name else f"{value:,}"
+            for name, value in summary["plan"].items()
+        }
+        _table(("", ""), ((name.replace("_", " "), value) for name, value in sizes.items()))
+    elif summary["command"] == "info":
+        _show_info(summary)
+    else:
+        if "results" in summary:
+            _show_grid(summary)
+        if "scores" in summary:
+            _show_scores(summary["scores"])
+        _show_outcome(summary)
+
+
+def _show_outcome(summary: Summary) -> None:
+    what = f"{summary['rows']:,} rows" + (
+        f" × {summary['features']:,} features" if "features" in summary else ""
+    )
+    if summary.get("already_done"):
+        _say(f"{summary['output']} is already done, from the same inputs and settings ({what}).")
+    else:
+        details = [f"{summary['seconds']:.1f} s", *summary.get("kernels", ())]
+        if reused := summary.get("blocks", {}).get("reused"):
+            details.append(f"{reused} of {summary['blocks']['total']} blocks reused")
+        _say(
+            f"{'Wrote ' + summary['output'] + ': ' if summary['output'] else ''}{what} ({'; '.join(details)})"
+        )
+    for kind in ("model", "report"):
+        if summary.get(kind):
+            _say(f"The {kind} is in {summary[kind]}")
+
+
+def _show_scores(scores: Summary) -> None:
+    if "accuracy" not in scores:
+        _say(
+            f"MAE {scores['mae']:.6g}, RMSE {scores['rmse']:.6g}, R² {scores['r2']:.4f} on "
+            f"{scores['rows']:,} rows"
+        )
+        return
+    classes = list(scores["per_class"].items())
+    if len(classes) > _MOST_CLASSES:
+        _say(f"The {_MOST_CLASSES} classes with the lowest F1, of {len(classes):,} (--json has all):")
+        classes = sorted(classes, key=lambda item: item[1]["f1"])[:_MOST_CLASSES]
+    rows = (
+        (name, *(f"{one[key]:.4f}" for key in ("precision", "recall", "f1")), f"{one['support']:,}")
+        for name, one in classes
+    )
+    _table(("class", "precision", "recall", "F1", "rows"), rows)
+    _say(f"Accuracy {scores['accuracy']:.2%} ({scores['correct']:,} of {scores['rows']:,})")
+
+
+def _show_grid(summary: Summary) -> None:
+    best, plateau, scoring = summary["best"], summary["within_one_standard_error"], summary["scoring"]
+    style = ".6g" if scoring in ("rmse", "mae") else ".4f"
+    rows = (
+        (
+            *("*" if row == best else "", row["metric"], row["scale"], row["weights"], row["k"]),
+            *(format(row[name], style) for name in ("mean", "std")),
+            " ".join(
+                format(score, ".3f" if style == ".4f" else ".4g") for score in row["folds"][:_MOST_FOLDS]
+            )
+            + " …" * (len(row["folds"]) > _MOST_FOLDS),
+        )
+        for row in summary["results"]
+    )
+    _table(("", "metric", "scale", "weights", "k", scoring, "std", "folds"), rows, left=4)
+    print()
+    options = f"-k {best['k']} --metric {best['metric']} --weights {best['weights']} --scale {best['scale']}"
+    _say(f"Best: {options} ({scoring} {best['mean']:{style}} ± {best['std']:{style}})")
+    _say(f"Largest k within one standard error of it: {plateau['k']} ({plateau['mean']:{style}})")
+    print("\nThe best setting's out-of-fold predictions:")
+
+
+def _show_info(summary: Summary) -> None:
+    def brief(value: Any) -> str:
+        if isinstance(value, Mapping):
+            return ", ".join(f"{name} = {brief(one)}" for name, one in value.items() if one is not None)
+        if isinstance(value, list | tuple):
+            return ", ".join(map(str, value[:12])) + (f", … ({len(value):,})" if len(value) > 12 else "")
+        return str(value)
+
+    hidden = ("status", "command", "arrays", "summary", "warnings")
+    _table(
+        ("", ""),
+        (
+            (name.replace("_", " "), brief(value))
+            for name, value in summary.items()
+            if value and name not in hidden
+        ),
+        left=2,
+    )
+    if "arrays" in summary:
+        rows = (
+            (name, " × ".join(map(str, one["shape"])), one["dtype"], one["chunk_rows"])
+            for name, one in summary["arrays"].items()
+        )
+        print()
+        _table(("array", "shape", "type", "rows a chunk"), rows, left=3)
+    if "scores" in summary.get("summary", {}):
+        print()
+        _show_scores(summary["summary"]["scores"])
+
+
+def _show_run(summary: Summary) -> None:
+    for entry in summary["files"]:
+        if "error" in entry:
+            _say(f"{entry['input']} failed: {entry['error']}")
+        elif len(summary["files"]) == 1 or not entry.get("already_done"):
+            show(entry)
+    _say(f"{summary['done']} done, {summary['skipped']} already done, {summary['failed']} failed")

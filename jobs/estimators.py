@@ -1,0 +1,195 @@
+"""scikit-learn's neighbors estimators, as a thin face on `search` and the vote.
+
+They take scikit-learn's parameters, of which `algorithm`, `leaf_size` and `radius` have no effect, and
+`n_jobs=None` means all cores. `memory` and `cluster` are the jobs' options. `X` may also be a Zarr or
+Dask array, which is never loaded whole; `y` and what the methods return are in memory.
+"""
+
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Self
+
+import numpy as np
+from scipy.sparse import csr_matrix
+from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
+
+from tileknn.errors import InputError
+from tileknn.jobs.api import perform
+from tileknn.jobs.inputs import Input, is_lazy
+from tileknn.jobs.settings import Settings
+from tileknn.pipeline.vote import Votes, Voting
+from tileknn.storage.readers.source import Request
+from tileknn.storage.rows import Array
+
+
+# A dataclass's constructor only stores its parameters, which is just what scikit-learn asks.
+@dataclass(eq=False, repr=False)
+class _Neighbors(BaseEstimator):  # type: ignore[misc]
+    n_neighbors: int = 5
+    _: KW_ONLY
+    algorithm: str = "auto"
+    leaf_size: int = 30
+    metric: str = "minkowski"
+    p: float = 2
+    metric_params: dict[str, Any] | None = None
+    n_jobs: int | None = None
+    memory: str | int | None = None
+    cluster: str | None = None
+
+    def _options(self, n_neighbors: int | None = None) -> dict[str, Any]:
+        extra = dict(self.metric_params or {})
+        p = extra.pop("p", self.p)
+        if extra:
+            raise InputError(f"metric_params takes only p, not {', '.join(extra)}.")
+        return {
+            "k": self.n_neighbors if n_neighbors is None else n_neighbors,
+            "metric": self.metric,
+            "p": p if self.metric == "minkowski" else None,
+            "workers": self.n_jobs if self.n_jobs and self.n_jobs > 0 else None,
+            "memory": self.memory,
+            "cluster": self.cluster,
+        }
+
+    def _keep(self, X: Any) -> None:
+        Settings.parse("search", self._options())
+        if is_lazy(X):  # Its values are checked as they are read.
+            self.n_features_in_ = Input(X, Request(), "train").layout.width
+            vars(self).pop("feature_names_in_", None)
+        self._training = X if is_lazy(X) else validate_data(self, X)
+        self.n_samples_fit_ = self._training.shape[0]
+
+    def kneighbors(self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True) -> Any:
+        """Distances and indices, queries × neighbors. Without `X`: of each training row among the others."""
+        check_is_fitted(self)
+        query = X if X is None or is_lazy(X) else validate_data(self, X, reset=False)
+        k = self.n_neighbors if n_neighbors is None else n_neighbors
+        if isinstance(k, int) and k > self.n_samples_fit_ - (X is None):
+            raise InputError(
+                f"n_neighbors is {k}, but the training set has only n_samples = {self.n_samples_fit_}."
+            )
+        found = perform("search", self._training, query, self._options(n_neighbors))
+        return (found.distances, found.indices) if return_distance else found.indices
+
+    def kneighbors_graph(
+        self, X: Any = None, n_neighbors: int | None = None, mode: str = "connectivity"
+    ) -> Any:
+        """A CSR matrix, queries × training rows, of ones or (with `mode="distance"`) of distances."""
+        if mode not in ("connectivity", "distance"):
+            raise InputError(f"mode is {mode!r}, but must be 'connectivity' or 'distance'.")
+        distances, indices = self.kneighbors(X, n_neighbors)
+        values = distances.ravel() if mode == "distance" else np.ones(indices.size)
+        starts = np.arange(len(indices) + 1) * indices.shape[1]
+        return csr_matrix((values, indices.ravel(), starts), shape=(len(indices), self.n_samples_fit_))
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class NearestNeighbors(_Neighbors):
+    """Exact neighbors, in the order of distance and then of training row.
+
+    >>> NearestNeighbors(n_neighbors=1).fit([[0.0], [4.0]]).kneighbors([[3.0]], return_distance=False)
+    array([[1]])
+    """
+
+    radius: float = 1.0
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        self._keep(X)
+        return self
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class _Voters(MultiOutputMixin, _Neighbors):  # type: ignore[misc]
+    weights: str | None = "uniform"
+    temperature: float = 1.0
+
+    def _outputs(self, X: Any, y: Any, dtype: str | None) -> Array:
+        """Keeps `X`, and returns `y` as rows × outputs."""
+        if y is None:
+            raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+        self._keep(X)
+        values: Array = check_array(y[...] if is_lazy(y) else y, ensure_2d=False, dtype=dtype, input_name="y")
+        if len(values) != self.n_samples_fit_:
+            raise InputError(
+                f"X and y have inconsistent numbers of samples: {self.n_samples_fit_} and {len(values)}."
+            )
+        self.outputs_2d_ = values.ndim == 2
+        return values.reshape(len(values), -1)
+
+    def _voting(self, class_counts: Array | None, ties: str | None = None) -> Voting:
+        settings = Settings.parse(
+            "predict", {"weights": self.weights, "temperature": self.temperature, "ties": ties}
+        )
+        return Voting(settings.weights[0], settings.temperature, settings.ties, class_counts)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class KNeighborsRegressor(RegressorMixin, _Voters):  # type: ignore[misc]
+    """The mean of the neighbors' targets. `weights` is uniform, distance or softmax.
+
+    >>> KNeighborsRegressor(2).fit([[0], [1], [9]], [1.0, 3.0, 50.0]).predict([[0.4]])
+    array([2.])
+    """
+
+    def fit(self, X: Any, y: Any) -> Self:
+        self._voting(None)
+        self._targets = self._outputs(X, y, "float64")
+        return self
+
+    def predict(self, X: Any) -> Array:
+        distances, indices = self.kneighbors(X)
+        means = [
+            self._voting(None).vote(distances, targets[indices]).prediction for targets in self._targets.T
+        ]
+        return np.stack(means, axis=1) if self.outputs_2d_ else means[0]
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class KNeighborsClassifier(ClassifierMixin, _Voters):  # type: ignore[misc]
+    """The neighbors' vote. `weights` is uniform, distance or softmax. Ties go to the lowest label,
+    because scikit-learn requires `predict` to be the argmax of `predict_proba`.
+
+    >>> KNeighborsClassifier(3).fit([[0], [4], [5]], ["a", "b", "b"]).predict([[3]]).tolist()
+    ['b']
+    """
+
+    ties: str = "lowest"
+
+    def fit(self, X: Any, y: Any) -> Self:
+        self._voting(None, self.ties)
+        labels = self._outputs(X, y, None)
+        if self.outputs_2d_ and labels.shape[1] == 1:
+            column_or_1d(labels, warn=True)
+            self.outputs_2d_ = False
+        check_classification_targets(labels if self.outputs_2d_ else labels[:, 0])
+        self._classes, self._ranks = zip(
+            *(np.unique(column, return_inverse=True) for column in labels.T), strict=True
+        )
+        self.classes_ = list(self._classes) if self.outputs_2d_ else self._classes[0]
+        return self
+
+    def _votes(self, X: Any) -> Iterator[tuple[Array, Array, Votes]]:
+        """For each output: its classes, the neighbors' ranks among them, and the vote."""
+        distances, indices = self.kneighbors(X)
+        for classes, ranks in zip(self._classes, self._ranks, strict=True):
+            neighbors = ranks[indices]
+            yield (
+                classes,
+                neighbors,
+                self._voting(np.ones(len(classes)), self.ties).vote(distances, neighbors),
+            )
+
+    def predict(self, X: Any) -> Array:
+        labels = [classes[votes.prediction] for classes, _, votes in self._votes(X)]
+        return np.stack(labels, axis=1) if self.outputs_2d_ else labels[0]
+
+    def predict_proba(self, X: Any) -> Any:
+        """Each class's share of the vote, queries × `classes_`; a list of those for several outputs."""
+        shares = [votes.by_class(neighbors, len(classes)) for classes, neighbors, votes in self._votes(X)]
+        return shares if self.outputs_2d_ else shares[0]
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags

@@ -1,0 +1,195 @@
+"""A job's TRAIN or QUERY: opened, fingerprinted, and staged if it cannot be read in place."""
+
+import functools
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from tileknn.errors import DamagedChunkError, InputError
+from tileknn.jobs.result import Result
+from tileknn.jobs.settings import Settings
+from tileknn.pipeline.engine import Observer
+from tileknn.storage.dataset import Dataset
+from tileknn.storage.fingerprint import digest_of, fingerprint_content, fingerprint_files
+from tileknn.storage.folder import Folder
+from tileknn.storage.location import Location
+from tileknn.storage.readers.registry import open_source, source_locations
+from tileknn.storage.readers.source import ROLES, Layout, Request, Source
+from tileknn.storage.readers.stored import StoredSource
+from tileknn.storage.rows import MemoryRows
+from tileknn.storage.staging import sketch, stage
+from tileknn.storage.store import Store, open_store, read_manifest
+
+_COLUMN_OPTIONS = ("features", "drop")
+
+
+def training_request(settings: Settings, memory: int) -> Request:
+    return Request(
+        roles={role: getattr(settings, role) for role in ROLES if getattr(settings, role) is not None},
+        features=settings.features,
+        drop=settings.drop,
+        skip_bad_rows=settings.bad_rows == "skip",
+        fill_missing_chunks=settings.missing_chunks == "fill",
+        memory=memory,
+        **{name: getattr(settings, name) for name in ("header", "separator", "decimal", "encoding")},
+    )
+
+
+def query_request(settings: Settings, training: "Input", outcome: str | None, memory: int) -> Request:
+    """A query is read as the training set was. It may have the same roles, and need have none."""
+    request = training_request(settings.with_defaults(training.imported_with), memory)
+    named = {outcome or "": settings.truth, "id": settings.query_id}
+    named = {role: value for role, value in named.items() if value is not None}
+    inherited = {
+        **training.layout.roles,
+        **{role: name for role, name in request.roles.items() if isinstance(name, str | int)},
+    }
+    return replace(
+        request,
+        roles=inherited | named,
+        optional=frozenset(inherited.keys() - named.keys()),
+        like=training.layout,
+    )
+
+
+def is_lazy(given: Any) -> bool:
+    """Whether it is an array that may be larger than memory."""
+    return type(given).__module__.partition(".")[0] in ("dask", "xarray", "zarr")
+
+
+def _own_store(given: Any) -> Store | None:
+    if isinstance(given, Result):
+        if given.store is None:
+            raise InputError("That result holds no rows to search. Pass a dataset or a model.")
+        return given.store
+    if isinstance(given, str | os.PathLike) and read_manifest(Location.of(given)) is not None:
+        return open_store(Location.of(given))
+    return None
+
+
+class Input:
+    def __init__(self, given: Any, request: Request, part: str) -> None:
+        """`part` is "train" or "query"."""
+        given = (
+            given[0]
+            if isinstance(given, list) and len(given) == 1 and isinstance(given[0], str | os.PathLike)
+            else given
+        )
+        self.part, self.store = part, _own_store(given)
+        if self.store is not None:
+            given = self.store.location
+            files = {
+                role: Location.of(name)
+                for role, name in request.roles.items()
+                if isinstance(name, str)
+                and role not in request.optional
+                and "." in name
+                and Location.of(name).exists()
+            }
+            request = replace(request, roles={**request.roles, **files})
+        self._given, self._request = given, request
+        self.source: Source
+        if self.store is not None and given is None:
+            self.source, self.locations = StoredSource(self.store, request), []
+        else:
+            self.source, self.locations = open_source(given, request), source_locations(given, request)
+        if self.source.name == "the array":
+            self.source.name = f"the {part} array"
+
+    @property
+    def layout(self) -> Layout:
+        return self.source.layout
+
+    @property
+    def imported_with(self) -> dict[str, Any]:
+        settings = {} if self.store is None else self.store.manifest["settings"]
+        return {name: settings.get(name) for name in _COLUMN_OPTIONS}
+
+    @property
+    def stored(self) -> StoredSource | None:
+        """The source, if it is a dataset or model of ours that serves as it is."""
+        return self.source if isinstance(self.source, StoredSource) and self.source.as_it_is else None
+
+    @functools.cached_property
+    def in_memory(self) -> bool:
+        return not self.locations and not is_lazy(self._given)
+
+    @functools.cached_property
+    def files_fingerprint(self) -> str:
+        return fingerprint_files(self.locations)
+
+    def fingerprint(self) -> str:
+        parts = [
+            *(self._given if isinstance(self._given, list | tuple) else [self._given]),
+            *self._request.roles.values(),
+        ]
+        on_disk = self.locations and all(
+            isinstance(part, str | int | os.PathLike | Location) or source_locations(part, Request())
+            for part in parts
+        )
+        # The array's name matters too: two arrays of one file share its fingerprint.
+        inner = [self.source.name.rpartition(location.name)[2] for location in self.locations[:1]]
+        content = (
+            None
+            if on_disk
+            else [fingerprint_content(self.source), self.store and self.store.manifest["settings"]]
+        )
+        return digest_of([self.files_fingerprint, inner, repr(self.layout.roles.keys()), content])
+
+    def check_unchanged(self) -> None:
+        if fingerprint_files(self.locations) != self.files_fingerprint:
+            raise InputError(
+                f"{self.source.name} changed while it was being read. Run the job again once it is complete."
+            )
+
+    def description(self) -> dict[str, Any]:
+        """For a manifest: no credentials, and enough for a report to find the rows again."""
+        paths = self._given if isinstance(self._given, list | tuple) else [self._given]
+        named = all(isinstance(path, str | os.PathLike | Location) for path in paths)
+        return {
+            "paths": [str(Location.of(path)) for path in paths] if named else None,
+            "fingerprint": self.files_fingerprint,
+        }
+
+    def sketch(self) -> Dataset:
+        return (
+            self.stored.dataset
+            if self.stored
+            else sketch(self.source, with_features=self.source.in_place is None)
+        )
+
+    def dataset(self, folder: Folder, observer: Observer, *, shared: bool) -> Dataset:
+        """`shared`: other processes will read it, so none of it may stay in memory."""
+        in_place = self.source.in_place
+        if shared and self.in_memory:
+            dataset = self.dataset(Folder(), observer, shared=False)
+            return Dataset.from_store(folder.seal(dataset.manifest(), dataset.arrays()), dataset.name)
+        if self.stored:
+            return self.stored.dataset
+        if shared and (isinstance(in_place, MemoryRows) or not self.locations):
+            in_place = None
+        if self.in_memory or folder.location is None or (in_place is not None and not self.layout.roles):
+            return stage(self.source, Folder(), with_features=in_place is None)
+        if (manifest := read_manifest(folder.location)) and (
+            "features" in manifest["arrays"] or in_place is not None
+        ):
+            try:
+                (earlier := open_store(folder.location)).verify()
+                return Dataset.from_store(
+                    earlier, self.source.name, None if "features" in earlier.arrays else in_place
+                )
+            except DamagedChunkError:
+                pass  # A power cut can take what was never synced. Stage it again.
+        folder.clear()
+        observer.begin(f"reading {self.part}", self.source.estimate_rows())
+        dataset = stage(self.source, folder, with_features=in_place is None, advance=observer.advance)
+        folder.seal(
+            dataset.manifest(),
+            _without_features(dataset.arrays()) if in_place is not None else dataset.arrays(),
+        )
+        return dataset
+
+
+def _without_features(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: rows for name, rows in arrays.items() if name != "features"}

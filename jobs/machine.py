@@ -1,0 +1,36 @@
+"""What this machine, or the container or batch job that we run in, allows."""
+
+import functools
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+@functools.cache
+def memory_limit() -> int:
+    limits = [int(psutil.virtual_memory().total)]
+    with suppress(OSError):
+        # SLURM and systemd put the limit on a control group somewhere above ours.
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            root, name = (
+                ("memory", "memory.limit_in_bytes") if "memory" in controllers else ("", "memory.max")
+            )
+            for folder in (Path(group), *Path(group).parents):
+                with suppress(OSError, ValueError):
+                    limits.append(int(Path(f"/sys/fs/cgroup/{root}/{folder}/{name}").read_text()))
+    return min(limits)
+
+
+def peak_memory() -> int:
+    """This process's peak resident memory, in bytes."""
+    if sys.platform == "linux":  # There, getrusage also counts the process that started this one.
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    elif sys.platform == "win32":  # noqa: RET505
+        return int(psutil.Process().memory_info().peak_wset)
+    else:
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

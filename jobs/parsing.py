@@ -1,0 +1,120 @@
+"""Turn an option's value, typed on a command line or passed from Python or TOML, into what it means.
+
+Each parser raises `ValueError` with what it expected.
+"""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+Parser = Callable[[Any], Any]
+
+_UNITS = {
+    "": 1,
+    "k": 10**3,
+    "m": 10**6,
+    "g": 10**9,
+    "t": 10**12,
+    "ki": 2**10,
+    "mi": 2**20,
+    "gi": 2**30,
+    "ti": 2**40,
+}
+
+
+def as_given(value: Any) -> Any:
+    return value
+
+
+def flag(value: Any) -> bool:
+    if isinstance(value, str) or value not in (True, False):
+        raise ValueError("true or false")
+    return bool(value)
+
+
+def path(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError("a path or a URL")
+    return str(os.fspath(value))
+
+
+def text(value: Any) -> str:
+    return str(value)
+
+
+def whole(low: int, high: int | None = None) -> Parser:
+    def parse(value: Any) -> int:
+        if re.fullmatch(r"\s*[-+]?\d+\s*", str(value)) and low <= int(value) <= (high or int(value)):
+            return int(value)
+        raise ValueError(
+            f"a whole number from {low} to {high}" if high else f"a whole number, at least {low}"
+        )
+
+    return parse
+
+
+def number(expected: str, allowed: Callable[[float], bool]) -> Parser:
+    def parse(value: Any) -> float:
+        try:
+            parsed = float(str(value))
+        except ValueError:
+            parsed = math.nan
+        if not allowed(parsed):
+            raise ValueError(expected)
+        return parsed
+
+    return parse
+
+
+share = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
+not_negative = number("a number, at least 0", lambda value: 0 <= value < math.inf)
+
+
+def one_of(*choices: str, aliases: Mapping[str, str] | None = None) -> Parser:
+    def parse(value: Any) -> str:
+        word = re.sub(r"[- ]", "_", str(value).strip().lower())
+        word = (aliases or {}).get(word, word)
+        if word not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return word
+
+    return parse
+
+
+def list_of(parse_item: Parser) -> Parser:
+    def parse(value: Any) -> tuple[Any, ...]:
+        items = (
+            value.split(",") if isinstance(value, str) else value if isinstance(value, Iterable) else [value]
+        )
+        if parsed := tuple(dict.fromkeys(map(parse_item, items))):
+            return parsed
+        raise ValueError("at least one value")
+
+    return parse
+
+
+def size(value: Any) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d{1,2})?)\s*([kmgt]i?|)b?", str(value).strip().lower())
+    if match is None:
+        raise ValueError("a size such as 800MB or 4GiB")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def row_range(value: Any) -> tuple[int, int | None]:
+    if isinstance(value, slice | range) and value.step in (None, 1):
+        value = (value.start, value.stop)
+    if isinstance(value, tuple | list):
+        value = ":".join("" if bound is None else str(bound) for bound in value)
+    match = re.fullmatch(r"(\d*):(\d*)", str(value).replace(" ", ""))
+    if match is None or (match[2] and int(match[2]) < int(match[1] or 0)):
+        raise ValueError("START:STOP, counting from 0, such as 0:1000")
+    return int(match[1] or 0), int(match[2]) if match[2] else None
+
+
+def folds(value: Any) -> int | str:
+    try:
+        return "loo" if str(value).strip().lower() == "loo" else int(whole(2, 1000)(value))
+    except ValueError as error:
+        raise ValueError(f"{error}, or loo") from None

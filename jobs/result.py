@@ -1,0 +1,37 @@
+"""What the Python functions return."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tileknn.storage.rows import Array
+from tileknn.storage.store import Store
+
+
+class Result:
+    """`summary` is what `--json` prints. Each array is an attribute, read whole on first use; for a
+    result larger than RAM, open the output with Zarr instead. A dataset or model can be passed on as
+    the `train` or `query` of another job.
+    """
+
+    def __init__(
+        self, summary: dict[str, Any], readers: Mapping[str, Callable[[], Array]], store: Store | None = None
+    ) -> None:
+        self.summary = summary
+        self.store = store
+        self._readers = readers
+
+    def __getattr__(self, name: str) -> Array:
+        readers = self.__dict__.get("_readers", {})
+        if name not in readers:
+            raise AttributeError(f"This result has no {name!r}. It has: {', '.join(['summary', *readers])}.")
+        values: Array = readers[name]()
+        setattr(self, name, values)
+        return values
+
+    def __dir__(self) -> list[str]:
+        return ["summary", *self._readers]
+
+    def __repr__(self) -> str:
+        return (
+            f"<tileknn {self.summary['command']} result: {self.summary['rows']} rows; {', '.join(dir(self))}>"
+        )

@@ -1,0 +1,262 @@
+"""`cv`: one search per fold, metric and scaling serves every k and weighting."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from tileknn.errors import InputError
+from tileknn.jobs.advice import Evidence, advise
+from tileknn.jobs.findings import describe_answers
+from tileknn.jobs.inputs import Input, training_request
+from tileknn.jobs.planning import describe_plan
+from tileknn.jobs.querying import result_arrays, result_manifest
+from tileknn.jobs.ranking import choose, result_row
+from tileknn.jobs.runner import Run, stream_memory
+from tileknn.jobs.settings import Settings
+from tileknn.jobs.training import (
+    RAW_METRIC,
+    describe_skipped,
+    metric_of,
+    outcome_role,
+    recipe_of,
+    require_rows,
+    skipped_rows,
+    voting_of,
+)
+from tileknn.pipeline.answers import Answering, Predicting, ResultSink
+from tileknn.pipeline.fitting import fit_transform
+from tileknn.pipeline.folds import Folds, Scheme, assign_folds
+from tileknn.pipeline.outcomes import Outcomes, Truth
+from tileknn.pipeline.plan import Capacity, result_chunk_rows, work_of
+from tileknn.pipeline.scores import CLASS_SCORES, TARGET_SCORES, Tally, add_tallies
+from tileknn.pipeline.search import Search
+from tileknn.pipeline.survey import survey
+from tileknn.pipeline.validation import Cell, FoldSink, Validated, assemble_block, fold_row_bytes
+from tileknn.pipeline.view import Mask, View
+from tileknn.storage.partials import Range
+from tileknn.storage.rows import ranges
+from tileknn.storage.store import Store
+
+DEFAULT_K = (1, 3, 5, 7, 9, 11, 15, 21, 31, 51)
+_PARTS_OF_LONE_FOLD = 5
+
+Space = tuple[str, str]  # A metric and a scaling.
+
+
+@dataclass(frozen=True)
+class _FoldSearch:
+    space: Space
+    search: Search
+    cells: dict[tuple[int, str], Cell]  # By k and weights.
+
+
+class ValidationJob:
+    command = "cv"
+
+    def __init__(self, settings: Settings, train: Any) -> None:
+        self._train = Input(train, training_request(settings, stream_memory(settings)), "train")
+        self.inputs, layout = [self._train], self._train.layout
+        self._outcome = outcome_role(settings, layout, self._train.source.name)
+        folds = None if settings.folds == "loo" else int(settings.folds)
+        self._scheme = Scheme(folds, settings.holdout, settings.sample, settings.seed)
+        scorings = CLASS_SCORES if self._outcome == "label" else TARGET_SCORES
+        is_table = layout.feature_names is not None or (layout.untyped and layout.image_shape is None)
+        grid = {"k": DEFAULT_K, "weights": ("uniform", "distance"), "scoring": scorings[0]}
+        if is_table and not self._scheme.leave_one_out:
+            grid["scale"] = ("none", "standard")
+        settings = settings.with_defaults(grid)
+        self.settings = settings = replace(settings, k=tuple(sorted(settings.k)))
+        settings.check_pairs()
+        if settings.scoring not in scorings:
+            raise InputError(
+                f"--scoring {settings.scoring} does not apply to --{self._outcome}. Use one of "
+                f"{', '.join(scorings)}."
+            )
+        if self._scheme.leave_one_out and any(recipe_of(settings, scale) for scale in settings.scale):
+            raise InputError(
+                "With --folds loo, --scale, --pca and --min-variance would have to be fitted again for every "
+                "row. Use k folds instead, such as --folds 10."
+            )
+        if self._scheme.leave_one_out and "group" in layout.roles:
+            raise InputError(
+                "--folds loo would leave a row's own group among its neighbors. Use k folds with --group, "
+                "such as --folds 10."
+            )
+
+    def identity(self) -> dict[str, Any]:
+        return self.settings.identity(self.command)
+
+    def plan(self, capacity: Capacity) -> dict[str, Any]:
+        settings, dataset, scheme = self.settings, self._train.sketch(), self._scheme
+        if self._train.source.rows is not None:
+            require_rows(
+                settings.k[-1] if "k" in settings.given else 1, len(dataset), dataset.name, exclude_self=True
+            )
+        # The mask only has to be there, to be counted.
+        raw = View(
+            dataset, RAW_METRIC, settings.bad_rows == "skip", mask=Mask(dataset.features, 0, inside=False)
+        )
+        rows = math.ceil(min(len(dataset), scheme.sample or len(dataset)) * scheme.shares[0])
+        k, recipes = settings.k[-1], [recipe_of(settings, scale) for scale in settings.scale]
+        views = [
+            replace(raw, metric=metric_of(metric, settings.p), transform=recipe.sketch(raw.width))
+            for metric, recipe in product(settings.metric, recipes)
+        ]
+        works = [
+            work_of(view, rows, view, k + 1, result_chunk_rows(rows, raw.width, 16 * k), fold_row_bytes(k))
+            for view in views
+        ]
+        searches = len(views) * scheme.validated
+        plan = describe_plan(
+            settings,
+            capacity,
+            max(works, key=lambda work: work.least_task_bytes),
+            self.inputs,
+            result_bytes=16 * k * (searches * rows + len(dataset)),
+            sweep_bytes=max(recipe.task_bytes(raw) for recipe in recipes),
+            searches=searches,
+        )
+        return plan | {"rows": len(dataset)}
+
+    def build(self, run: Run) -> Store:
+        settings, dataset = self.settings, run.dataset(self._train)
+        whole, outcomes = (
+            View(dataset, RAW_METRIC, settings.bad_rows == "skip"),
+            Outcomes.of(dataset, self._outcome),
+        )
+        found = survey(run.engine, whole, outcomes, run.folder, "training-survey")
+        require_rows(1, found.rows, dataset.name, exclude_self=True)
+        folds = assign_folds(whole, outcomes, found, self._scheme, run.folder)
+        ks = self._usable_k(folds, dataset.name)
+        searches = list(self._searches(run, whole, outcomes, folds, ks))
+        tallies: dict[Space, list[Tally]] = {}
+        for one, tally in zip(searches, run.engine.search([one.search for one in searches]), strict=True):
+            tallies.setdefault(one.space, []).append(tally)
+        assert settings.scoring is not None
+        results = [
+            result_row(
+                {"k": k, "metric": metric, "weights": weights, "scale": scale},
+                [tally["cells"][cell] for tally in per_fold],
+                settings.scoring,
+            )
+            for (metric, scale), per_fold in tallies.items()
+            for cell, (k, weights) in enumerate(searches[0].cells)
+        ]
+        summary = {
+            "rows": len(dataset),
+            "scoring": settings.scoring,
+            "results": results,
+            **choose(results, settings.scoring),
+        }
+        summary |= describe_skipped(skipped_rows(dataset, found))
+        best = summary["best"]
+        winners = [one for one in searches if one.space == (best["metric"], best["scale"])]
+        sink = self._assemble(run, whole, outcomes, folds, winners, summary)
+        twins = min(sum(int(tally["twins"]) for tally in per_fold) for per_fold in tallies.values())
+        space = replace(winners[0].search.training, mask=None, skip_bad_rows=True)
+        summary["warnings"] += advise(
+            Evidence(replace(settings, k=ks), self._scheme, best, found, folds, outcomes, twins, space)
+        )
+        return run.result.seal(run.manifest | result_manifest(dataset, sink, 0, summary), result_arrays(sink))
+
+    def _usable_k(self, folds: Folds, name: str) -> tuple[int, ...]:
+        """The default grid shrinks to fit; a grid that was asked for must fit."""
+        sizes = folds.class_counts.sum(axis=1)
+        most = int(sizes.sum() - (1 if self._scheme.leave_one_out else sizes[: self._scheme.validated].max()))
+        ks = (
+            self.settings.k
+            if "k" in self.settings.given
+            else tuple(k for k in DEFAULT_K if k <= max(1, most // 2))
+        )
+        if ks[-1] > most:
+            raise InputError(
+                f"k is {ks[-1]}, but a fold of {name} leaves only {most} training rows. Use -k {most} or "
+                "less, or more --folds."
+            )
+        return ks
+
+    def _searches(
+        self, run: Run, whole: View, outcomes: Outcomes, folds: Folds, ks: tuple[int, ...]
+    ) -> Iterator[_FoldSearch]:
+        settings, loo = self.settings, self._scheme.leave_one_out
+        parts = _PARTS_OF_LONE_FOLD if self._scheme.validated == 1 else 1
+        for fold in range(self._scheme.validated):
+            training, pick = (
+                replace(whole, mask=Mask(folds.numbers, fold, inside=loo)),
+                folds.validation(fold),
+            )
+            counts = folds.class_counts.sum(axis=0) - (0 if loo else folds.class_counts[fold])
+            cells = {
+                (k, weights): Cell(k, voting_of(settings, weights, outcomes, counts))
+                for weights, k in product(settings.weights, ks)
+            }
+            for scale in settings.scale:
+                transform = None
+                if recipe := recipe_of(settings, scale):
+                    statistics = survey(run.engine, training, None, run.folder, f"survey-{fold}").statistics
+                    transform = fit_transform(
+                        run.engine, training, statistics, recipe, run.folder, f"{scale}-{fold}"
+                    )
+                for metric in settings.metric:
+                    view = replace(training, metric=metric_of(metric, settings.p), transform=transform)
+                    folder = run.folder / f"{metric}-{scale}-{fold}"
+                    sink = FoldSink.into(
+                        folder, outcomes, list(cells.values()), parts, len(pick), whole.width
+                    )
+                    search = Search(
+                        replace(view, mask=None),
+                        pick,
+                        view,
+                        ks[-1],
+                        loo,
+                        sink,
+                        folder / "partials",
+                        folder / "receipts",
+                    )
+                    yield _FoldSearch((metric, scale), search, cells)
+
+    def _assemble(
+        self,
+        run: Run,
+        whole: View,
+        outcomes: Outcomes,
+        folds: Folds,
+        winners: list[_FoldSearch],
+        summary: dict[str, Any],
+    ) -> ResultSink:
+        """Write the best setting's out-of-fold predictions, and add their scores to the summary."""
+        best, dataset, truth = summary["best"], whole.dataset, Truth.beside(outcomes, outcomes)
+        validated = []
+        for fold, winner in enumerate(winners):
+            predicting = Predicting(
+                outcomes, winner.cells[best["k"], best["weights"]].voting, truth, self.settings.proba
+            )
+            validated.append(
+                Validated(
+                    folds.validation(fold),
+                    winner.search.sink.arrays,
+                    Answering(dataset, dataset, best["k"], predicting),
+                )
+            )
+        sink = ResultSink.into(run.result, validated[0].answering, len(dataset))
+        sink = replace(
+            sink,
+            arrays={
+                **sink.arrays,
+                "fold": run.result.array("fold", (len(dataset),), np.dtype(np.int32), sink.chunk_rows),
+            },
+        )
+        row_bytes = 2 * sink.row_bytes + fold_row_bytes(winners[0].search.k)
+        block_rows = sink.chunk_rows * max(1, 2**24 // (row_bytes * sink.chunk_rows))
+        blocks = ranges(0, len(dataset), block_rows)
+        tasks = (
+            partial(assemble_block, whole, folds.numbers, validated, sink, Range(*block)) for block in blocks
+        )
+        tally = reduce(add_tallies, run.engine.map(tasks, block_rows * row_bytes + whole.fixed_bytes))
+        describe_answers(summary, sink.answering, tally)
+        return sink

@@ -1,0 +1,58 @@
+"""What rows are known to be: their class or their target. Classes are ranked by their sorted labels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tileknn.storage.dataset import Dataset
+from tileknn.storage.labels import label_text, placeholder
+from tileknn.storage.rows import Array, Rows, take
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    stored: Rows
+    classes: Array | None = None  # The dataset's labels, sorted; None for targets.
+    class_of_code: Array | None = None
+
+    @staticmethod
+    def of(dataset: Dataset, role: str) -> "Outcomes":
+        if role == "target":
+            return Outcomes(dataset.columns[role])
+        assert dataset.classes is not None
+        order = np.argsort(dataset.classes, kind="stable")
+        # The code -1, for no label, finds the -1 at the end.
+        return Outcomes(dataset.columns[role], dataset.classes[order], np.append(np.argsort(order), -1))
+
+    @property
+    def names(self) -> list[str]:
+        return [] if self.classes is None else list(map(label_text, self.classes.tolist()))
+
+    def at(self, rows: Array) -> Array:
+        """Ranks (-1 for none) or targets (NaN for none)."""
+        values = take(self.stored, rows)
+        return values if self.class_of_code is None else self.class_of_code[values]
+
+    def labels(self, values: Array) -> Array:
+        """The labels that ranks stand for; targets as they are."""
+        if self.classes is None:
+            return values
+        return np.append(self.classes, np.array([placeholder(self.classes)], self.classes.dtype))[values]
+
+    @property
+    def nothing(self) -> float:
+        return np.nan if self.classes is None else -1
+
+
+@dataclass(frozen=True)
+class Truth:
+    """The queries' outcomes, in terms of the training set's classes and then of any others."""
+
+    outcomes: Outcomes
+    names: list[str]
+    shared_rank: Array
+
+    @staticmethod
+    def beside(training: Outcomes, outcomes: Outcomes) -> "Truth":
+        ranks = {name: rank for rank, name in enumerate(dict.fromkeys(training.names + outcomes.names))}
+        return Truth(outcomes, list(ranks), np.array([*(ranks[name] for name in outcomes.names), -1]))

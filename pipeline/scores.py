@@ -1,0 +1,120 @@
+"""Scores, from tallies that add up exactly, in any order and any grouping of blocks."""
+
+import math
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from tileknn.errors import InputError
+from tileknn.storage.rows import Array, ranges
+
+# Name → an array of integers or of fractions.
+Tally = dict[str, Array]
+
+CLASS_SCORES = ("accuracy", "balanced_accuracy", "macro_f1")
+TARGET_SCORES = ("rmse", "mae", "r2")
+LOWER_IS_BETTER = ("rmse", "mae")
+# Beyond this a confusion matrix is too large for a summary; `truth` and `prediction` still give it.
+MAX_CONFUSION_CLASSES = 200
+
+
+def add_tallies(first: Tally, second: Tally) -> Tally:
+    return {name: first.get(name, 0) + second.get(name, 0) for name in {**first, **second}}  # type: ignore[misc]
+
+
+def tally_to_json(tally: Tally) -> dict[str, Any]:
+    return {
+        name: (array.astype(str) if array.dtype == object else array).tolist()
+        for name, array in tally.items()
+    }
+
+
+def tally_from_json(stored: dict[str, Any]) -> Tally:
+    arrays = {name: np.array(values) for name, values in stored.items()}
+    return {
+        name: np.vectorize(Fraction, [object])(array) if array.dtype.kind == "U" else array
+        for name, array in arrays.items()
+    }
+
+
+def count_classes(truth: Array, prediction: Array, classes: int) -> Array:
+    """Per class: its rows, the rows predicted as it, and those of them that are right."""
+    return np.stack(
+        [np.bincount(ranks, minlength=classes) for ranks in (truth, prediction, truth[truth == prediction])]
+    )
+
+
+def count_pairs(truth: Array, prediction: Array, classes: int) -> Array:
+    return np.bincount(truth * classes + prediction, minlength=classes**2).reshape(classes, classes)
+
+
+def sum_errors(truth: Array, prediction: Array, judged: Array, chunk_rows: int) -> Array:
+    """Rows, Σ|error|, Σerror², Σtruth and Σtruth². Rounding happens only within a chunk, and chunks
+    are the same under every plan."""
+    sums = np.array([Fraction(0)] * 5)
+    for start, stop in ranges(0, len(truth), chunk_rows):
+        true, predicted = (values[start:stop][judged[start:stop]] for values in (truth, prediction))
+        if len(true):
+            with np.errstate(all="ignore"):
+                errors, mean = np.abs(predicted - true), true.mean()
+                parts = errors.sum(), (errors * errors).sum(), mean, ((true - mean) ** 2).sum()
+            if not np.isfinite(parts).all():
+                raise InputError("The targets are so large that their errors overflow. Rescale them.")
+            absolute, squared, center, scatter = map(Fraction, parts)
+            sums += [len(true), absolute, squared, len(true) * center, scatter + len(true) * center**2]
+    return sums
+
+
+def target_scores(sums: Array) -> dict[str, float]:
+    rows, absolute, squared, total, squares = sums
+    scatter = squares - total**2 / rows
+    r2 = float(1 - squared / scatter) if scatter else float(squared == 0)
+    return {"rmse": math.sqrt(squared / rows), "mae": float(absolute / rows), "r2": r2}
+
+
+def _precision_recall_f1(counts: Array) -> tuple[Array, Array, Array]:
+    support, predicted, right = counts
+    return (
+        right / np.maximum(predicted, 1),
+        right / np.maximum(support, 1),
+        2 * right / np.maximum(support + predicted, 1),
+    )
+
+
+def class_scores(counts: Array) -> dict[str, float]:
+    support, predicted, right = counts
+    _, recall, f1 = _precision_recall_f1(counts)
+    return {
+        "accuracy": int(right.sum()) / int(support.sum()),
+        "balanced_accuracy": float(recall[support > 0].mean()),
+        "macro_f1": float(f1[support + predicted > 0].mean()),
+    }
+
+
+def summarize(tally: Tally, names: list[str]) -> dict[str, Any] | None:
+    """The `scores` of a summary; None if no row could be judged."""
+    if "errors" in tally and tally["errors"][0]:
+        return {**target_scores(tally["errors"]), "rows": int(tally["errors"][0])}
+    if "classes" not in tally or not tally["classes"].any():
+        return None
+    counts = tally["classes"]
+    present = np.flatnonzero(counts[0] + counts[1])
+    precision, recall, f1 = (values.tolist() for values in _precision_recall_f1(counts))
+    scores: dict[str, Any] = {
+        **class_scores(counts),
+        "correct": int(counts[2].sum()),
+        "rows": int(counts[0].sum()),
+    }
+    scores["per_class"] = {
+        names[rank]: {
+            "precision": precision[rank],
+            "recall": recall[rank],
+            "f1": f1[rank],
+            "support": int(counts[0, rank]),
+        }
+        for rank in present
+    }
+    if "pairs" in tally:
+        scores["confusion"] = tally["pairs"][np.ix_(present, present)].tolist()
+    return scores

@@ -1,0 +1,88 @@
+"""Sums in one fixed order. BLAS and libm would tie their last bits to the batch and the CPU."""
+
+import math
+
+import numpy as np
+
+from tileknn.pipeline.kernels.compiler import kernel
+from tileknn.storage.rows import Array
+
+
+def project(values: Array, basis: Array) -> Array:
+    """`values @ basis`, each entry summed in column order."""
+    projected = np.zeros((len(values), basis.shape[1]))
+    _project(values, np.array(basis, order="C"), projected)
+    return projected
+
+
+@kernel
+def _project(values: Array, basis: Array, projected: Array) -> None:
+    width = values.shape[1]
+    for row in range(len(values)):
+        totals = projected[row]
+        # Four columns at a time spare the loads and stores of `totals`; the order stays the same.
+        for column in range(0, width - 3, 4):
+            a, b, c, d = (
+                values[row, column],
+                values[row, column + 1],
+                values[row, column + 2],
+                values[row, column + 3],
+            )
+            for axis in range(len(totals)):
+                totals[axis] = (
+                    totals[axis]
+                    + a * basis[column, axis]
+                    + b * basis[column + 1, axis]
+                    + c * basis[column + 2, axis]
+                    + d * basis[column + 3, axis]
+                )
+        for column in range(width - width % 4, width):
+            for axis in range(len(totals)):
+                totals[axis] += values[row, column] * basis[column, axis]
+
+
+@kernel
+def sum_votes(
+    classes: Array, weights: Array, class_counts: Array, lowest_wins: bool, winners: Array, shares: Array
+) -> None:
+    """Give each neighbor its class's share of the row's vote, and each row its winner's place."""
+    totals = np.zeros(len(class_counts))
+    for row in range(len(classes)):
+        for place in range(classes.shape[1]):
+            totals[classes[row, place]] += weights[row, place]
+        for place in range(classes.shape[1]):
+            shares[row, place] = totals[classes[row, place]] / class_counts[classes[row, place]]
+        everything, best = 0.0, 0
+        for place in range(classes.shape[1]):
+            if totals[classes[row, place]] != 0:  # Counted once: at the class's nearest neighbor.
+                everything += shares[row, place]
+                totals[classes[row, place]] = 0.0
+        for place in range(classes.shape[1]):
+            shares[row, place] /= everything
+            if shares[row, place] > shares[row, best] or (
+                lowest_wins
+                and shares[row, place] == shares[row, best]
+                and classes[row, place] < classes[row, best]
+            ):
+                best = place
+        winners[row] = best
+
+
+_LOG_2_HIGH = 0.693147180369123816490  # Ends in zero bits, so its whole multiples are exact.
+_LOG_2_LOW = 1.90821492927058770002e-10
+
+
+def exp_negative(values: Array) -> Array:
+    """exp(−values), for values ≥ 0, from IEEE arithmetic alone."""
+    values = np.minimum(values, 800.0)
+    halvings = np.rint(values / _LOG_2_HIGH)
+    rest = (halvings * _LOG_2_HIGH - values) + halvings * _LOG_2_LOW
+    series = np.zeros(values.shape)
+    for power in range(13, -1, -1):
+        series = series * rest + 1 / math.factorial(power)
+    return np.ldexp(series, -halvings.astype(np.int32))
+
+
+def ordered_sum(values: Array) -> Array:
+    """The sum of each row, from left to right."""
+    return np.cumsum(values, axis=1)[:, -1]

@@ -1,0 +1,49 @@
+"""A fitted transform: drop columns, shift, divide, project. A row's image depends on that row alone."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tileknn.storage.rows import Array
+
+
+@dataclass(frozen=True)
+class Transform:
+    kept: Array  # Per input column: whether it stays.
+    offset: Array
+    divisor: Array  # Infinite for a constant column, which thus scales to 0.
+    basis: Array | None = None  # Input columns × components.
+
+    @staticmethod
+    def identity(width: int) -> "Transform":
+        return Transform(np.ones(width, bool), np.zeros(width), np.ones(width))
+
+    @property
+    def width(self) -> int:
+        return int(self.kept.sum()) if self.basis is None else self.basis.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return 2 * sum(array.nbytes for array in self.arrays().values())
+
+    def apply(self, values: Array) -> Array:
+        columns = slice(None) if self.basis is not None or self.kept.all() else self.kept
+        with np.errstate(all="ignore"):  # The caller refuses what overflowed.
+            scaled: Array = np.subtract(values[:, columns], self.offset[columns], dtype=np.float64, order="C")
+            scaled /= self.divisor[columns]
+        if self.basis is None:
+            return scaled
+        from tileknn.pipeline.sums import project
+
+        return project(scaled, self.basis)
+
+    def arrays(self) -> dict[str, Array]:
+        arrays = {"feature_kept": self.kept, "feature_offset": self.offset, "feature_divisor": self.divisor}
+        return arrays if self.basis is None else arrays | {"basis": self.basis}
+
+    @staticmethod
+    def from_arrays(arrays: Mapping[str, Array]) -> "Transform":
+        return Transform(
+            arrays["feature_kept"], arrays["feature_offset"], arrays["feature_divisor"], arrays.get("basis")
+        )

@@ -1,0 +1,121 @@
+"""Cross-validation's tasks: score every setting from one search, and assemble the best one's rows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tileknn.pipeline.answers import Answering, ResultSink, make_arrays, neighbor_columns, with_gaps
+from tileknn.pipeline.outcomes import Outcomes
+from tileknn.pipeline.picks import InFold
+from tileknn.pipeline.plan import result_chunk_rows
+from tileknn.pipeline.scores import Tally, add_tallies, count_classes, sum_errors
+from tileknn.pipeline.search import Found
+from tileknn.pipeline.view import NOT_VALIDATED, View
+from tileknn.pipeline.vote import Voting
+from tileknn.storage.folder import Folder
+from tileknn.storage.partials import Range
+from tileknn.storage.rows import Array, Rows, WritableRows
+
+
+class Cell(NamedTuple):
+    """The settings that share a search."""
+
+    k: int
+    voting: Voting
+
+
+@dataclass(frozen=True)
+class FoldSink:
+    """Keeps a fold's neighbors at the largest k, and tallies each cell from a prefix of them."""
+
+    outcomes: Outcomes
+    cells: Sequence[Cell]
+    parts: int  # A lone fold is tallied in several parts, whose scatter gives a standard error.
+    arrays: Mapping[str, WritableRows]
+    chunk_rows: int
+    row_bytes: int
+
+    @staticmethod
+    def into(
+        folder: Folder, outcomes: Outcomes, cells: Sequence[Cell], parts: int, rows: int, width: int
+    ) -> "FoldSink":
+        k = max(cell.k for cell in cells)
+        chunk_rows = result_chunk_rows(rows, width, 16 * k)
+        arrays = make_arrays(
+            folder, neighbor_columns(k) | {"status": ((), np.dtype(np.uint8))}, rows, chunk_rows
+        )
+        return FoldSink(outcomes, cells, parts, arrays, chunk_rows, fold_row_bytes(k))
+
+    def digest(self, found: Found) -> tuple[dict[str, Array], Tally]:
+        usable = found.status == 0
+        neighbors, truth = self.outcomes.at(found.indices), self.outcomes.at(found.rows)
+        parts = [usable & (found.rows % self.parts == part) for part in range(self.parts)]
+        tallies = []
+        for k, voting in self.cells:
+            prediction = with_gaps(
+                voting.vote(found.distances[:, :k], neighbors[:, :k]).prediction, usable, 0
+            )
+            if self.outcomes.classes is None:
+                tallies.append([sum_errors(truth, prediction, part, self.chunk_rows) for part in parts])
+            else:
+                tallies.append(
+                    [
+                        count_classes(truth[part], prediction[part], len(self.outcomes.classes))
+                        for part in parts
+                    ]
+                )
+        columns = {
+            "indices": with_gaps(found.indices, usable, -1),
+            "distances": with_gaps(found.distances, usable, np.nan),
+            "status": found.status,
+        }
+        return columns, {"cells": np.array(tallies), "twins": np.array((found.distances[:, 0] == 0).sum())}
+
+
+def fold_row_bytes(k: int) -> int:
+    return 128 * (k + 1)
+
+
+class Validated(NamedTuple):
+    pick: InFold
+    neighbors: Mapping[str, Rows]
+    answering: Answering
+
+
+def assemble_block(
+    whole: View, numbers: Rows, folds: Sequence[Validated], sink: ResultSink, block: Range
+) -> Tally:
+    """Write a block of the result in row order, each row answered from its own fold's search."""
+    fold_of_row = numbers.read(*block)
+    columns = {
+        name: np.empty((block.rows, *array.shape[1:]), array.dtype) for name, array in sink.arrays.items()
+    }
+    columns["fold"][:] = fold_of_row
+    total: Tally = {}
+
+    def place(answering: Answering, found: Found) -> Tally:
+        answers, tally = answering.answer(found, sink.chunk_rows)
+        for name, values in answers.items():
+            columns[name][found.rows - block.start] = values
+        return add_tallies(total, tally)
+
+    k = sink.answering.k
+    for fold in folds:
+        within = Range(fold.pick.before(block.start), fold.pick.before(block.stop))
+        if within.rows:
+            status = fold.neighbors["status"].read(*within)
+            distances, indices = (
+                fold.neighbors[name].read(*within)[status == 0, :k] for name in ("distances", "indices")
+            )
+            total = place(fold.answering, Found(fold.pick.mask.rows(*block), status, distances, indices))
+    others = block.start + np.flatnonzero((fold_of_row < 0) | (fold_of_row >= len(folds)))
+    if len(others):
+        slabs = whole.slabs(*block, max(1, 2**22 // whole.row_bytes), others)
+        status = np.concatenate([slab.status for slab in slabs])
+        status[status == 0] = NOT_VALIDATED
+        total = place(sink.answering, Found(others, status, np.empty((0, k)), np.empty((0, k), np.int64)))
+    for name, array in sink.arrays.items():
+        array.write(block.start, columns[name])
+    return total

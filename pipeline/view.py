@@ -1,0 +1,176 @@
+"""A dataset as a search sees it: screened, narrowed to a fold, and transformed, slab by slab."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tileknn.errors import InputError
+from tileknn.pipeline.kernels.metric import Metric
+from tileknn.pipeline.transform import Transform
+from tileknn.storage.chunks import TEXT
+from tileknn.storage.dataset import Dataset
+from tileknn.storage.limits import MAX_EXACT_INTEGER
+from tileknn.storage.rows import Array, Rows, ranges
+
+# Status codes count down from the top; a dataset's own count up from 0, which is "ok".
+NOT_FINITE, ZERO_VECTOR, SPLIT_VOTE, TOO_FAR, NOT_VALIDATED = range(255, 250, -1)
+_STATUSES = {
+    NOT_FINITE: "NaN or infinity",
+    ZERO_VECTOR: "zero vector",
+    SPLIT_VOTE: "unknown: split vote",
+    TOO_FAR: "unknown: too far",
+    NOT_VALIDATED: "not validated",
+}
+
+
+def status_texts(dataset: Dataset, codes: Array) -> Array:
+    texts = np.empty(256, TEXT)
+    texts[: len(dataset.statuses)] = dataset.statuses
+    texts[list(_STATUSES)] = list(_STATUSES.values())
+    return texts[codes]
+
+
+@dataclass(frozen=True)
+class Mask:
+    """The rows inside one fold, or those in all the others. Rows of fold -1 are in neither."""
+
+    folds: Rows
+    fold: int
+    inside: bool
+
+    def rows(self, start: int, stop: int) -> Array:
+        folds = self.folds.read(start, stop)
+        return start + np.flatnonzero(
+            folds == self.fold if self.inside else (folds != self.fold) & (folds >= 0)
+        )
+
+
+class Slab(NamedTuple):
+    rows: Array  # The positions asked for,
+    status: Array  # their status codes,
+    values: Array  # and the features of those whose status is ok.
+
+    @property
+    def usable_rows(self) -> Array:
+        return self.rows if len(self.values) == len(self.rows) else self.rows[self.status == 0]
+
+
+@dataclass(frozen=True)
+class View:
+    dataset: Dataset
+    metric: Metric
+    skip_bad_rows: bool
+    transform: Transform | None = None
+    mask: Mask | None = None
+
+    @property
+    def width(self) -> int:
+        return self.dataset.layout.width if self.transform is None else self.transform.width
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.dataset.features.dtype if self.transform is None else np.dtype(np.float64)
+
+    @property
+    def row_bytes(self) -> int:
+        """What a slab costs for each row: as read, as narrowed, as screened, as transformed."""
+        features = self.dataset.features
+        copies = 1 + (self.mask is not None) + (self.skip_bad_rows or "status" in self.dataset.columns)
+        transformed = 0 if self.transform is None else 8 * (features.shape[1] + 2 * self.width)
+        return (copies + 1) * features.shape[1] * features.dtype.itemsize + transformed + 48
+
+    @property
+    def fixed_bytes(self) -> int:
+        features = self.dataset.features
+        chunk_bytes = features.chunk_rows * features.shape[1] * features.dtype.itemsize
+        return (
+            features.read_overhead
+            + 2 * chunk_bytes
+            + (0 if self.transform is None else self.transform.nbytes)
+        )
+
+    def slabs(self, start: int, stop: int, slab_rows: int, only: Array | None = None) -> Iterator[Slab]:
+        """The rows of this view from `start` to `stop` (or those at the ascending positions `only`),
+        cut at the multiples of `slab_rows`. A chunk larger than a slab is still read only once."""
+        features = self.dataset.features
+        for first, last in ranges(start, stop, -(-features.chunk_rows // slab_rows) * slab_rows):
+            if only is not None:
+                rows = only[slice(*np.searchsorted(only, (first, last)))]
+            else:
+                rows = np.arange(first, last) if self.mask is None else self.mask.rows(first, last)
+            if not len(rows):
+                continue
+            first, last = int(rows[0]), int(rows[-1]) + 1
+            values = features.read(first, last)
+            stored = self.dataset.columns.get("status")
+            status = np.zeros(last - first, np.uint8) if stored is None else stored.read(first, last).copy()
+            for low, high in ranges(first, last, slab_rows):
+                wanted = rows[slice(*np.searchsorted(rows, (low, high)))]
+                if len(wanted):
+                    places = slice(low - first, high - first) if len(wanted) == high - low else wanted - first
+                    yield self._prepare(wanted, status[places], values[places])
+
+    def gather(self, rows: Array, slab_rows: int) -> Slab:
+        """One slab of the rows at ascending positions."""
+        status, values = np.empty(len(rows), np.uint8), np.empty((len(rows), self.width), self.dtype)
+        seen = usable = 0
+        for slab in self.slabs(int(rows[0]), int(rows[-1]) + 1, slab_rows, rows):
+            status[seen : seen + len(slab.rows)] = slab.status
+            values[usable : usable + len(slab.values)] = slab.values
+            seen, usable = seen + len(slab.rows), usable + len(slab.values)
+        return Slab(rows, status, values[:usable])
+
+    def _prepare(self, rows: Array, status: Array, values: Array) -> Slab:
+        slab = Slab(rows, status, values[status == 0] if status.any() else values)
+        largest = _largest(slab.values)
+        if not largest < np.inf:
+            slab = self._set_aside(slab, ~np.isfinite(slab.values), NOT_FINITE)
+            largest = _largest(slab.values)
+        if slab.values.dtype.kind != "f" and largest > MAX_EXACT_INTEGER:
+            self._refuse(slab, MAX_EXACT_INTEGER, "is beyond 2^53, so float64 cannot hold it exactly")
+        if self.transform is not None:
+            slab = slab._replace(values=self.transform.apply(slab.values))
+            largest = _largest(slab.values)
+        if not largest <= (limit := self.metric.largest_magnitude(self.width)):
+            self._refuse(slab, limit, f"is so large that {self.metric.name} distances would overflow")
+        if self.metric.name == "cosine":
+            zero = slab.values[:, 0] == 0
+            zero[zero] = ~slab.values[zero].any(axis=1)
+            if zero.any():
+                slab = self._set_aside(slab, zero[:, None], ZERO_VECTOR)
+        return slab
+
+    def _set_aside(self, slab: Slab, bad_cells: Array, code: int) -> Slab:
+        bad = bad_cells.any(axis=1)
+        if not self.skip_bad_rows:
+            fault = (
+                f"{self._cell(slab, bad_cells)} is not a finite number"
+                if code == NOT_FINITE
+                else f"{self.dataset.name}, row {slab.usable_rows[bad.argmax()]} (counting from 0) is a zero "
+                f"vector{' once transformed' if self.transform else ''}, which has no cosine distance"
+            )
+            raise InputError(f"{fault}. Mend the row, or leave such rows out with --bad-rows skip.")
+        slab.status[np.flatnonzero(slab.status == 0)[bad]] = code
+        return slab._replace(values=slab.values[~bad])
+
+    def _refuse(self, slab: Slab, limit: float, fault: str) -> None:
+        beyond = ~((slab.values <= limit) & (slab.values >= -limit))
+        raise InputError(f"{self._cell(slab, beyond)} {fault}. Shift or rescale that column.")
+
+    def _cell(self, slab: Slab, marked: Array) -> str:
+        row, column = divmod(int(marked.argmax()), marked.shape[1])
+        names = self.dataset.layout.feature_names
+        name = repr(names[column]) if names and len(names) == marked.shape[1] else column
+        return (
+            f"{self.dataset.name}, row {slab.usable_rows[row]} (counting from 0), column {name}: "
+            f"{slab.values[row, column]}"
+        )
+
+
+def _largest(values: Array) -> float:
+    """A bound on the absolute values; NaN if there is one."""
+    if not values.size or (values.dtype.kind != "f" and values.dtype.itemsize < 8):
+        return 2.0**32
+    return max(values.max().item(), -values.min().item())  # type: ignore[no-any-return]

@@ -1,0 +1,244 @@
+"""Source → dataset: stream batches into chunked arrays."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tileknn.errors import InputError
+from tileknn.storage.chunks import TEXT, ChunkedRows
+from tileknn.storage.dataset import OK, Dataset
+from tileknn.storage.folder import Folder, chunk_rows_for
+from tileknn.storage.labels import Vocabulary, label_text
+from tileknn.storage.readers.source import Batch, Source
+from tileknn.storage.rows import Array, MemoryRows, Rows, ranges
+
+_PLACES_KEPT = 20
+_COLUMN_DTYPES = {"label": np.dtype(np.int32), "target": np.dtype(np.float64), "status": np.dtype(np.uint8)}
+
+
+class _Appender:
+    """An array whose length is not known until its last row has come."""
+
+    def __init__(self, folder: Folder, row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self.dtype = dtype
+        self._location = folder.location
+        self._row_shape = row_shape
+        self._chunk_rows = chunk_rows_for(row_shape, dtype)
+        self._waiting = [np.empty((0, *row_shape), dtype)]
+        self._written = 0
+
+    def _stored(self) -> ChunkedRows:
+        assert self._location is not None
+        return ChunkedRows(self._location, (self._written, *self._row_shape), self.dtype, self._chunk_rows)
+
+    def _write(self, values: Array) -> None:
+        self._stored().write(self._written, values)
+        self._written += len(values)
+
+    def add(self, values: Array) -> None:
+        values = values.astype(self.dtype, copy=False)
+        room = self._chunk_rows - sum(map(len, self._waiting))
+        if self._location is None or len(values) < room:
+            self._waiting.append(values.copy())
+            return
+        self._write(np.concatenate([*self._waiting, values[:room]]))
+        whole = room + (len(values) - room) // self._chunk_rows * self._chunk_rows
+        self._write(values[room:whole])
+        self._waiting = [values[whole:].copy()]
+
+    def start_with(self, earlier: Rows) -> None:
+        """Begin with the rows of an existing array, sharing its full chunks where the disk can."""
+        for start, stop in ranges(0, earlier.shape[0], self._chunk_rows):
+            if stop - start == self._chunk_rows and self._link(earlier, start):
+                self._written = stop
+            else:
+                self.add(earlier.read(start, stop))
+
+    def _link(self, earlier: Rows, start: int) -> bool:
+        if not isinstance(earlier, ChunkedRows) or (earlier.dtype, earlier.chunk_rows) != (
+            self.dtype,
+            self._chunk_rows,
+        ):
+            return False
+        try:
+            os.link(earlier.chunk_location(start).url, self._stored().chunk_location(start).url)
+        except OSError:  # Object stores and some file systems have no hard links.
+            return False
+        return True
+
+    def finish(self) -> Rows:
+        rest = np.concatenate(self._waiting)
+        if self._location is None:
+            return MemoryRows(rest)
+        if not self._written:
+            self._chunk_rows = max(1, len(rest))
+        self._write(rest)
+        return self._stored()
+
+
+class _DatasetWriter:
+    def __init__(
+        self, source: Source, folder: Folder, *, with_features: bool, earlier: Dataset | None
+    ) -> None:
+        self._source, self._folder = source, folder
+        self._layout = source.layout
+        self._rows = self._skipped = 0
+        self._statuses, self._places = [OK], list[str]()
+        self._vocabulary = Vocabulary()
+        self._columns: dict[str, _Appender] = {}
+        if earlier is not None:
+            dtype = np.result_type(earlier.layout.dtype, self._layout.dtype)
+            self._layout = replace(
+                earlier.layout, dtype=dtype, untyped=earlier.layout.untyped or self._layout.untyped
+            )
+        self._features = (
+            _Appender(folder / "features", (self._layout.width,), self._layout.dtype)
+            if with_features
+            else None
+        )
+        if earlier is not None:
+            self._start_with(earlier)
+
+    def _start_with(self, earlier: Dataset) -> None:
+        assert self._features is not None
+        self._features.start_with(earlier.features)
+        for role, rows in earlier.columns.items():
+            self._column(role, rows.dtype).start_with(rows)
+        self._rows, self._skipped = len(earlier), earlier.skipped
+        self._statuses, self._places = list(earlier.statuses), list(earlier.skipped_places)
+        self._vocabulary = Vocabulary(() if earlier.classes is None else earlier.classes.tolist())
+
+    def _column(self, role: str, dtype: np.dtype[Any]) -> _Appender:
+        if role not in self._columns:
+            self._columns[role] = _Appender(self._folder / Dataset.array_name(role), (), dtype)
+        return self._columns[role]
+
+    def add(self, batch: Batch) -> None:
+        if self._features is not None:
+            assert batch.features is not None
+            self._features.add(batch.features)
+        for role, values in batch.columns.items():
+            if role == "label":
+                values = self._vocabulary.encode(values)
+            elif role != "target":
+                values = self._as_names(role, values)
+            self._column(role, values.dtype).add(values)
+        rows = _length(batch)
+        if batch.bad_rows or "status" in self._columns:
+            self._add_statuses(batch, rows)
+        self._rows += rows
+
+    def _as_names(self, role: str, values: Array) -> Array:
+        """Ids and groups are whole numbers or text, as the first of them were."""
+        whole = values.dtype.kind in "iu" and values.max(initial=0) < 2**63
+        if (
+            self._column(role, np.dtype(np.int64) if whole and values.dtype != np.uint64 else TEXT).dtype
+            == TEXT
+        ):
+            return values if values.dtype == TEXT else np.array(list(map(label_text, values.tolist())), TEXT)
+        if whole:
+            return values
+        vocabulary = Vocabulary()
+        codes, numbers = vocabulary.encode(values), vocabulary.classes(untyped=True)
+        if numbers.dtype != np.int64 or (codes < 0).any():
+            raise InputError(
+                f"{self._source.name}: the {role} column has text, but earlier rows have whole numbers "
+                "there. "
+                "Save it with one type everywhere."
+            )
+        return numbers[codes]
+
+    def _add_statuses(self, batch: Batch, rows: int) -> None:
+        if "status" not in self._columns:
+            column = self._column("status", _COLUMN_DTYPES["status"])
+            for start, stop in ranges(0, self._rows, 2**20):
+                column.add(np.zeros(stop - start, np.uint8))
+        codes = np.zeros(rows, np.uint8)
+        for bad in batch.bad_rows:
+            if bad.status not in self._statuses:
+                self._statuses.append(bad.status)
+            codes[bad.position] = self._statuses.index(bad.status)
+        self._places += [
+            f"{bad.place}: {bad.status}" for bad in batch.bad_rows[: _PLACES_KEPT - len(self._places)]
+        ]
+        self._skipped += int(np.count_nonzero(codes))
+        self._columns["status"].add(codes)
+
+    def finish(self) -> Dataset:
+        features = self._source.in_place if self._features is None else self._features.finish()
+        assert features is not None
+        for role in self._layout.roles:  # Even with no rows.
+            self._column(role, _COLUMN_DTYPES.get(role, TEXT))
+        return Dataset(
+            self._source.name,
+            self._layout,
+            features,
+            {role: column.finish() for role, column in self._columns.items()},
+            self._vocabulary.classes(untyped=self._layout.untyped) if "label" in self._columns else None,
+            tuple(self._statuses),
+            tuple(self._places),
+            self._skipped,
+        )
+
+
+def _length(batch: Batch) -> int:
+    return len(next(iter(batch.columns.values())) if batch.features is None else batch.features)
+
+
+def stage(
+    source: Source,
+    folder: Folder,
+    *,
+    with_features: bool,
+    earlier: Dataset | None = None,
+    advance: Callable[[int], None] = lambda rows: None,
+) -> Dataset:
+    """Write `source` into `folder`, after the rows of `earlier`. Without features, they stay in place."""
+    writer = _DatasetWriter(source, folder, with_features=with_features, earlier=earlier)
+    if not with_features and not source.layout.roles:
+        return writer.finish()
+    if folder.location is None:
+        for batch in source.batches(with_features=with_features):
+            writer.add(batch)
+        return writer.finish()
+    with ThreadPoolExecutor(1) as pool:  # One batch is written while the next is parsed.
+        writing: Future[None] = pool.submit(lambda: None)
+        for batch in source.batches(with_features=with_features):
+            writing.result()
+            writing = pool.submit(writer.add, batch)
+            advance(_length(batch))
+        writing.result()
+    return writer.finish()
+
+
+@dataclass(frozen=True)
+class _Unwritten:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    chunk_rows: int
+    read_overhead: int
+
+    def read(self, start: int, stop: int) -> Array:
+        raise TypeError("A sketch has no rows to read.")
+
+
+def sketch(source: Source, *, with_features: bool) -> Dataset:
+    """The shapes that `stage` will give, for planning before anything is read."""
+    rows, layout = source.estimate_rows(), source.layout
+
+    def unwritten(row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> Rows:
+        chunk_rows = max(1, min(rows, chunk_rows_for(row_shape, dtype)))
+        return _Unwritten(
+            (rows, *row_shape), dtype, chunk_rows, ChunkedRows.overhead(chunk_rows, row_shape, dtype)
+        )
+
+    features = unwritten((layout.width,), layout.dtype) if with_features else source.in_place
+    assert features is not None
+    columns = {role: unwritten((), _COLUMN_DTYPES.get(role, TEXT)) for role in layout.roles}
+    return Dataset(
+        source.name, layout, features, columns, np.zeros(1, np.int64) if "label" in columns else None
+    )
