@@ -35,23 +35,23 @@ def read_role(
     block = block.reshape(-1)
     values = np.asarray(block)
     missing = np.ma.getmaskarray(block) if array.masked else np.zeros(len(values), bool)
+    # A row needs no id, and a query no truth.
+    may_be_empty = role == "id" or role in request.optional
+    # Whole numbers have no value that means "unknown", and text has.
+    needs_text = may_be_empty and array.masked and role != "target" and values.dtype.kind != "f"
     faults: list[tuple[str, Array]] = []
-    if values.dtype.kind not in "biuf":
+    if needs_text or values.dtype.kind not in "biuf":
         values = _as_text(values, missing, array.name)
         missing = values == ""
     if role == "target" and values.dtype == object:
         values, unreadable = _parse_numbers(values)
         faults.append(("not a number", unreadable & ~missing))
-    optional = role in request.optional
-    # Only a float can say that a query's truth is unknown.
-    needs_nan = optional and array.masked and role == "label" and values.dtype.kind in "biu"
-    values = values.astype(np.float64 if role == "target" or needs_nan else values.dtype.newbyteorder("="))
-    is_float = values.dtype.kind == "f"
-    if not optional or (values.dtype.kind in "biu" and array.masked):
+    values = values.astype(np.float64 if role == "target" else values.dtype.newbyteorder("="))
+    if not may_be_empty:
         faults.append(("missing value", missing))
-    if is_float:
+    if values.dtype.kind == "f":
         faults.append(("infinity", np.isinf(values) & ~missing))
-        if optional:
+        if may_be_empty:
             values[missing] = np.nan
         else:
             faults.append(("NaN", np.isnan(values)))

@@ -23,13 +23,12 @@ _BYTES_A_CHUNK = 2**13
 
 
 @contextmanager
-def _open(location: Location) -> Iterator[Any]:
+def _open(location: Location, cache_bytes: int = 0) -> Iterator[Any]:
     """Nothing stays open between reads, so a source needs no closing."""
     try:
         with ExitStack() as stack:
             file = location.url if location.is_local else stack.enter_context(open_file(location))
-            # Each chunk is read once, so a cache would only take memory.
-            yield stack.enter_context(h5py.File(file, "r", rdcc_nbytes=0))
+            yield stack.enter_context(h5py.File(file, "r", rdcc_nbytes=cache_bytes))
     except InputError:
         raise
     except (OSError, KeyError, RuntimeError, ValueError, TypeError) as error:
@@ -57,13 +56,13 @@ class _Dataset(TiledArray):
                 raise InputError(f"{self.name} holds lists or references. Save it as a plain array.")
             if dataset.size and not fill_missing:
                 self._check_written(dataset)
-        chunk_bytes = math.prod(self.chunks) * self.item_bytes
+        self._chunk_bytes = math.prod(self.chunks) * self.item_bytes
         self.overhead = _LIBRARY_BYTES
         if self._is_chunked:
             touched = max(
                 min(_MOST_CHUNKS_A_READ, math.prod(self._chunk_counts)), math.prod(self._chunk_counts[1:])
             )
-            self.overhead += 3 * chunk_bytes + touched * _BYTES_A_CHUNK
+            self.overhead += 3 * self._chunk_bytes + touched * _BYTES_A_CHUNK
 
     def _check_written(self, dataset: Any) -> None:
         if self._is_chunked:
@@ -84,7 +83,8 @@ class _Dataset(TiledArray):
 
     @contextmanager
     def reader(self) -> Iterator[BoxReader]:
-        with _open(self._location) as file:
+        # A chunk that the cache cannot hold is read a row at a time, many times more slowly.
+        with _open(self._location, self._chunk_bytes) as file:
             yield file[self._path].__getitem__
 
 

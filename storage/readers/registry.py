@@ -1,7 +1,7 @@
 """The way in for every source: whatever the user gave becomes a `Source`."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
@@ -85,9 +85,8 @@ def source_locations(given: Any, request: Request) -> list[Location]:
     """Every file or Zarr store that `open_source` would read. What is in memory is left out."""
     parts = _parts(given)
     found = [location for part in parts for location in _locations(part)]
-    takes_files = not _is_table(parts[0])
-    for value in request.roles.values():
-        if not _is_name(value) or takes_files:
+    for role, value in request.roles.items():
+        if not _is_name(value) or _may_be_file(role, parts[0], request):
             for part in role_parts(value) if isinstance(value, _PATH) else [value]:
                 found += _locations(part)
     return list(dict.fromkeys(found))
@@ -121,7 +120,12 @@ def _is_name(value: Any) -> bool:
     return isinstance(value, str | Integral)
 
 
-def _text_bytes(part: Any) -> Any:
+def _may_be_file(role: str, first: Any, request: Request) -> bool:
+    """An optional role is a name handed on from the training set, whose files hold no query's truth."""
+    return not _is_table(first) and role not in request.optional
+
+
+def _text_bytes(part: Any) -> Callable[[], int] | None:
     return part.location.size if isinstance(part, Part) and part.format == DELIMITED else None
 
 
@@ -172,9 +176,9 @@ def _outside_roles(first: Any, request: Request) -> Iterator[tuple[str, list[Par
     for role, value in request.roles.items():
         if not _is_name(value):
             yield role, role_parts(value) if isinstance(value, _PATH) else []
-        elif isinstance(first, _Held) and find_beside(first.container, first.inner, str(value)) is None:
-            files = role_parts(value)
-            if files:
+        elif _may_be_file(role, first, request):
+            beside = find_beside(first.container, first.inner, str(value))
+            if beside is None and (files := role_parts(value)):
                 yield role, files
 
 

@@ -8,6 +8,7 @@ accounted for, and Zarr gets one chunk at a time to decode.
 import itertools
 import json
 import math
+import operator
 import threading
 import warnings
 from collections.abc import Iterator
@@ -62,10 +63,10 @@ class ChunkReader:
         self._local = threading.local()
         self._sharding: _Sharding | None = None
         try:
-            self.shape: tuple[int, ...] = tuple(metadata["shape"])
+            self.shape: tuple[int, ...] = tuple(map(operator.index, metadata["shape"]))
             self._one_chunk = self._as_one_chunk(metadata)
             self.chunks: tuple[int, ...] = tuple(self._one_chunk["shape"])
-            if len(self.shape) != len(self.chunks) or min(self.chunks, default=1) < 1:
+            if len(self.shape) != len(self.chunks) or 0 in self.chunks or min(self.shape, default=0) < 0:
                 raise ValueError("its chunks do not fit its shape")
             decoder = self._open_decoder()[0]
         except (ValueError, KeyError, TypeError, ImportError, ZeroDivisionError) as error:
@@ -101,6 +102,8 @@ class ChunkReader:
             counts = tuple(
                 outer // inner for outer, inner in zip(shape, settings["chunk_shape"], strict=True)
             )
+            if [count * inner for count, inner in zip(counts, settings["chunk_shape"], strict=True)] != shape:
+                raise ValueError("its shards are no whole number of chunks")
             self._sharding = _Sharding(
                 counts, settings.get("index_location") == "start", len(index_codecs) > 1
             )

@@ -14,7 +14,7 @@ from tests.storage.readers.array_helpers import (
     refusal,
     refusal_on_opening,
 )
-from tileknn.storage.readers.registry import open_source
+from tileknn.storage.readers.registry import open_source, source_locations
 from tileknn.storage.readers.source import Layout, Request
 
 X = counting(3, 5)
@@ -117,11 +117,20 @@ def test_an_unknown_truth_is_bad_only_in_training(role):
     ],
 )
 def test_roles_passed_as_values(values, expected, bad_rows):
-    found = read(X, roles={"id": values}, skip_bad_rows=True)
-    assert found.columns["id"] == expected and list(map(type, found.columns["id"])) == list(
-        map(type, expected)
-    )
+    found = read(X, roles={"group": values}, skip_bad_rows=True)
+    assert repr(found.columns["group"]) == repr(expected)
     assert [row for row, _ in found.bad_rows] == bad_rows
+
+
+def test_a_row_needs_no_id():
+    found = read(X, roles={"id": pandas.Series([2**60 + 1, None, 3], dtype="Int64")})
+    assert found.columns["id"] == [str(2**60 + 1), "", "3"]
+
+
+def test_the_training_labels_file_is_never_a_querys_truth(tmp_path):
+    np.save(tmp_path / "y.npy", np.arange(3))
+    options = as_query(5, label=str(tmp_path / "y.npy"))
+    assert read(X, **options).columns == {} and source_locations(X, Request(**options)) == []
 
 
 def test_roles_alone_come_in_batches_with_their_bad_rows():

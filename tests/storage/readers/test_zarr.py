@@ -1,5 +1,6 @@
 """Zarr stores that other programs wrote."""
 
+import json
 import os
 import pickle
 import shutil
@@ -201,6 +202,14 @@ def test_broken_metadata_is_refused(tmp_path, metadata):
     write(tmp_path / "a.zarr")
     (tmp_path / "a.zarr/zarr.json").write_text(metadata)
     assert "a.zarr" in refusal_on_opening(tmp_path / "a.zarr")
+
+
+def test_shards_that_do_not_fit_their_chunks_are_refused(tmp_path):
+    write(tmp_path / "a.zarr", shards=(4, 4))
+    metadata = json.loads((tmp_path / "a.zarr/zarr.json").read_text())
+    metadata["chunk_grid"]["configuration"]["chunk_shape"] = [5, 4]
+    (tmp_path / "a.zarr/zarr.json").write_text(json.dumps(metadata))
+    assert "no whole number of chunks" in refusal_on_opening(tmp_path / "a.zarr")
 
 
 @pytest.mark.parametrize("as_object", [False, True])
