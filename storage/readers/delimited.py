@@ -4,7 +4,7 @@ Arrow parses whole blocks on several threads. The few lines that it cannot take,
 rows, are read again one at a time, which gives each fault its line and column.
 """
 
-import math
+import io
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -20,17 +20,20 @@ from tileknn.storage.limits import MAX_EXACT_INTEGER, MAX_FEATURES, MAX_LINE_BYT
 from tileknn.storage.location import Location
 from tileknn.storage.readers import faults
 from tileknn.storage.readers.ahead import map_ahead
-from tileknn.storage.readers.selection import Columns, select_columns
 from tileknn.storage.readers.dialect import Dialect, Record, find_dialect, split_records
+from tileknn.storage.readers.judge import Judge
 from tileknn.storage.readers.numerals import MISSING_WORDS, Notation, find_notation, is_number, is_text
-from tileknn.storage.readers.source import BadRow, Batch, Layout, Request, Source
+from tileknn.storage.readers.selection import Columns, select_columns
+from tileknn.storage.readers.source import Batch, Layout, Request, Source
 from tileknn.storage.readers.text import Block, Text, line_too_long
 from tileknn.storage.rows import Array
 
 _FLOAT = np.dtype(np.float64)
+_PLAIN = Notation(".", grouped=False)
 _DECIMALS = {".": ".", "point": ".", ",": ",", "comma": ","}
 _HEAD_LINES, _HEAD_BYTES = 200, 2**17
-_ARROW_COLUMNS = 10_000  # Past this, what Arrow spends on each column outweighs its speed.
+_WIDE = 10_000  # Columns. Past this, the time that Arrow spends on each outweighs its speed.
+_ARROW_COLUMN_BYTES = 2**14  # What it holds for each column of a block, however short.
 _COLUMN_BYTES = 400  # A column's name and its cells in the first lines, as Python objects.
 _ARROW_NULLS = sorted({spelling for word in MISSING_WORDS for spelling in (word, word.upper(), word.title())})
 
@@ -71,12 +74,12 @@ def _read_head(text: Text, memory: int) -> tuple[list[bytes], float]:
 def _check_width(location: Location, line: bytes, number: int, memory: int) -> None:
     if len(line) > MAX_LINE_BYTES:
         raise line_too_long(location, number)
-    cells = 1 + max(map(line.count, b",;\t| ")) if len(line) > _ARROW_COLUMNS else 0
-    if cells > MAX_FEATURES + _ARROW_COLUMNS:
+    cells = 1 + max(map(line.count, b",;\t| ")) if len(line) > _WIDE else 0
+    if cells > MAX_FEATURES + _WIDE:
         raise InputError(
             f"{location}, line {number} has {cells:,} columns, and the limit is {MAX_FEATURES:,} features."
         )
-    if cells > _ARROW_COLUMNS and cells * _COLUMN_BYTES > memory:
+    if cells > _WIDE and cells * _COLUMN_BYTES > memory:
         raise InputError(
             f"{location}, line {number} has {cells:,} columns, too many to read as text in this much memory. "
             "Raise --memory, or save the rows as .npy or Zarr."
@@ -86,7 +89,7 @@ def _check_width(location: Location, line: bytes, number: int, memory: int) -> N
 class _Empty(Source):
     def __init__(self, name: str, like: Layout, request: Request) -> None:
         roles = {role: column for role, column in like.roles.items() if role in request.roles}
-        self.name, self.layout, self.rows = name, replace(like, roles=roles), 0
+        self.name, self.layout, self.rows = name, replace(like, roles=roles, class_names=None), 0
 
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
         return iter(())
@@ -98,13 +101,14 @@ class _Delimited(Source):
     ) -> None:
         self.name, self.text, self.dialect, self.request = str(text.location), text, dialect, request
         self.selection = select_columns(Columns(self.name, dialect.names, dialect.width), request)
-        self.text_roles = {role: at for role, at in self.selection.roles.items() if role != "target"}
-        target = self.selection.roles.get("target")
-        self.numeric = self.selection.features + ([] if target is None else [target])
+        self.judge = Judge(dialect, self.selection, request)
+        self.numeric, self.text_roles = self.judge.numeric, self.judge.text_roles
         self.selection.refuse_text(self._text_columns())
-        self.layout = self.selection.layout(_FLOAT, request.like)
-        self.warnings = self.selection.warnings
+        self.layout = replace(self.selection.layout(_FLOAT, request.like), untyped=True)
+        self.warnings = dialect.warnings + self.selection.warnings
         self.notation = self._first_notation()
+        self.arrow_fits = dialect.cells <= min(_WIDE, request.memory // (3 * _ARROW_COLUMN_BYTES))
+        self.began_undecided = self.notation is None
         self.start = sum(map(len, head[: dialect.skipped_lines]))
         self.row_bytes = max(1, sum(map(len, head)) - self.start) / max(1, len(dialect.sample))
         self.estimate = round((whole_bytes - self.start) / self.row_bytes)
@@ -130,7 +134,7 @@ class _Delimited(Source):
                 raise InputError(f"--decimal takes point or comma, not {decimal!r}.")
             return Notation(_DECIMALS[decimal], grouped=True)
         found = self._find_notation(self.dialect.sample)
-        return found or (Notation(".", grouped=False) if self.dialect.separator in ", " else None)
+        return found or (_PLAIN if self.dialect.separator in ", " else None)
 
     def _find_notation(self, records: Iterable[Record]) -> Notation | None:
         whole = (record for record in records if len(record.cells) >= self.dialect.width)
@@ -139,49 +143,67 @@ class _Delimited(Source):
 
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
         dialect = self.dialect
-        threads = max(1, min(pa.cpu_count(), 8, self.request.memory // 2**25))
-        # A byte of text becomes up to four as float64, in Arrow and again in NumPy. Cells' offsets, Python
-        # strings and what the allocator keeps come on top.
-        size = min(max(2**21, dialect.cells * 2**13), self.request.memory // (32 * (threads + 2)))
+        memory = self.request.memory
+        threads = max(1, min(pa.cpu_count(), 8, memory // (2**25 + 4 * dialect.cells * _ARROW_COLUMN_BYTES)))
+        # A byte of text becomes up to four as float64, in Arrow and again in NumPy. Cells' offsets, what the
+        # allocator keeps, and a Python string for each id and label come on top.
+        growth = 32 + int(256 * len(self.text_roles) / self.row_bytes)
+        size = min(max(2**21, dialect.cells * 2**13), memory // (growth * (threads + 2)))
         blocks = self.text.blocks(
             size, dialect.separator, dialect.padded, self.start, dialect.skipped_lines + 1
         )
-        for block, batch in map_ahead(
-            lambda block: (block, self._read(block, self.notation)), blocks, threads
-        ):
-            if batch is None:
-                # Only whole numbers so far. The first block with a decimal mark decides, in file order.
-                self.notation = self.notation or self._find_notation(self._records(self._lines(block)))
-                batch = self._read(block, self.notation or Notation(".", grouped=False))
-            assert batch and batch.features is not None
-            if len(batch.features):
+        for block, parsed in map_ahead(lambda block: (block, self._parse(block)), blocks, threads):
+            for batch in self._finish(block, parsed):
                 yield faults.settle(batch, self.request)
+        # Spreadsheets leave such lines, but so does pandas for a row of NaN, and positions then shift.
+        if self.judge.first_empty_line and self.request.like and "id" not in self.layout.roles:
+            note = f"{self.name}: lines of empty cells, such as line {self.judge.first_empty_line}, count as no rows."
+            self.warnings = tuple(dict.fromkeys([*self.warnings, note]))
+
+    def _finish(self, block: Block, parsed: tuple[Batch, Array] | None) -> Iterator[Batch]:
+        if parsed is None and self.began_undecided:
+            # Only whole numbers at first. The first block with a decimal mark decides, in file order.
+            self.notation = self.notation or self._find_notation(self._records(self._lines(block)))
+            parsed = self._parse(block)
+        notation = self.notation or _PLAIN
+        if parsed is not None:
+            batch, doubtful = parsed
+            if not len(doubtful) or self._look_again(block, batch, doubtful, notation):
+                yield batch
+                return
+        yield from self.judge.batches(self._records(self._lines(block)), notation)
+
+    def _look_again(self, block: Block, batch: Batch, doubtful: Array, notation: Notation) -> bool:
+        """Mend `batch` by reading its doubtful rows again; False if their lines are not known."""
+        assert batch.features is not None
+        if len(batch.features) != block.lines or len(doubtful) > self.judge.batch_rows:
+            return False
+        chosen = set((block.line + doubtful).tolist())
+        lines = (line for line in self._lines(block) if line[0] in chosen)
+        again = next(self.judge.batches(self._records(lines), notation), None)
+        if again is None or again.features is None or len(again.features) != len(doubtful):
+            return False  # Some were only separators, which make no row.
+        batch.features = np.require(batch.features, requirements="W")
+        batch.features[doubtful] = again.features
+        for role, values in again.columns.items():
+            batch.columns[role][doubtful] = values
+        batch.bad_rows = [row._replace(position=int(doubtful[row.position])) for row in again.bad_rows]
+        return True
 
     def _lines(self, block: Block) -> Iterator[tuple[int, bytes]]:
+        # One line at a time, by the fastest way that knows the block's line ends.
+        if b"\r" not in block.content:
+            return enumerate(io.BytesIO(block.content), block.line)
         lines = re.finditer(rb"[^\r\n]*+(?:\r\n?|\n)", block.content)
         return enumerate((line[0] for line in lines), block.line)
 
     def _records(self, lines: Iterable[tuple[int, bytes]]) -> Iterator[Record]:
         return split_records(lines, self.dialect.separator, self.dialect.padded)
 
-    def _read(self, block: Block, notation: Notation | None) -> Batch | None:
-        """None if the block cannot be read without knowing the decimal mark."""
-        table = self._parse(block, notation)
-        if table is not None:
-            batch, doubtful = self._convert(table)
-            if not len(doubtful):
-                return batch
-            if table.num_rows == block.lines:
-                lines = block.content.splitlines(keepends=True)
-                records = self._records((block.line + at, lines[at]) for at in doubtful.tolist())
-                again = self._read_slowly(records, len(doubtful), notation or Notation(".", grouped=False))
-                if _patch(batch, doubtful, again):
-                    return batch
-        return notation and self._read_slowly(self._records(self._lines(block)), block.lines, notation)
-
-    def _parse(self, block: Block, notation: Notation | None) -> pa.Table | None:
-        dialect, content = self.dialect, block.content
-        if dialect.cells > _ARROW_COLUMNS or content.startswith(b"\xef\xbb\xbf"):
+    def _parse(self, block: Block) -> tuple[Batch, Array] | None:
+        """The rows, and the positions of those that need a closer look; None if Arrow cannot take them."""
+        dialect, content, notation = self.dialect, block.content, self.notation
+        if not self.arrow_fits or content.startswith(b"\xef\xbb\xbf"):
             return None
         # Arrow would take each space of a run as a separator, and a quote after padding as text.
         if dialect.separator == " ":
@@ -195,7 +217,7 @@ class _Delimited(Source):
         types |= {str(at): pa.string() for at in self.text_roles.values()}
         types |= {str(at): pa.null() for at in range(dialect.width, dialect.cells)}
         try:
-            return pyarrow.csv.read_csv(
+            table = pyarrow.csv.read_csv(
                 pa.BufferReader(content),
                 pyarrow.csv.ReadOptions(
                     use_threads=False,
@@ -213,12 +235,10 @@ class _Delimited(Source):
             )
         except pa.ArrowInvalid:
             return None
+        return self._convert(table) if table.num_rows else None
 
     def _convert(self, table: pa.Table) -> tuple[Batch, Array]:
-        """The batch, and the positions of the rows that need a closer look."""
         width, rows = self.layout.width, table.num_rows
-        if not rows:
-            return self._blank(0), np.empty(0, np.intp)
         (features,) = table.select(range(width)).combine_chunks().to_batches()
         values = features.to_tensor(null_to_nan=True, row_major=True).to_numpy()
         doubtful = np.zeros(rows, bool)
@@ -239,92 +259,3 @@ class _Delimited(Source):
             if role in self.selection.required:
                 doubtful |= pc.binary_length(pc.utf8_trim_whitespace(column)).to_numpy() == 0
         return batch, np.flatnonzero(doubtful)
-
-    def _blank(self, rows: int) -> Batch:
-        columns = {role: np.full(rows, "", object) for role in self.text_roles}
-        if "target" in self.selection.roles:
-            columns["target"] = np.zeros(rows)
-        return Batch(np.zeros((rows, self.layout.width)), columns)
-
-    def _read_slowly(self, records: Iterable[Record], most_rows: int, notation: Notation) -> Batch:
-        # Short lines are ragged rows, and a block of them must not claim more memory than it has bytes for.
-        batch = self._blank(most_rows)
-        assert batch.features is not None
-        rows = 0
-        for position, record in enumerate(records):
-            rows += 1
-            for role, at in self.text_roles.items():
-                batch.columns[role][position] = record.cells[at] if at < len(record.cells) else ""
-            numbers = self._judge(record, notation)
-            if isinstance(numbers, tuple):
-                batch.bad_rows.append(BadRow(position, *numbers))
-                if not self.request.skip_bad_rows:
-                    break
-                continue
-            if "target" in batch.columns:
-                batch.columns["target"][position] = numbers.pop()
-            batch.features[position] = numbers
-        columns = {role: values[:rows] for role, values in batch.columns.items()}
-        return Batch(batch.features[:rows], columns, batch.bad_rows)
-
-    def _judge(self, record: Record, notation: Notation) -> list[float] | tuple[str, str]:
-        """A row's features and then its target; or its status and place, if it is bad."""
-        line, cells, _ = record
-        dialect, selection = self.dialect, self.selection
-        if not dialect.width <= len(cells) <= dialect.cells or "".join(cells[dialect.width :]).strip():
-            whose = "the other rows have" if dialect.names is None else "the header has"
-            return (
-                faults.RAGGED,
-                f"{self.name}, line {line} ({len(cells)} cells where {whose} {dialect.width})",
-            )
-
-        def place(at: int) -> str:
-            value = f" ({faults.shown(cells[at])})" if cells[at].strip() else ""
-            return f"{self.name}, line {line}, column {selection.columns.title(at)}{value}"
-
-        numbers = _plain_numbers([cells[at] for at in self.numeric], notation.decimal)
-        for index in range(len(numbers), len(self.numeric)):
-            at = self.numeric[index]
-            number, word = notation.parse(cells[at]), cells[at].strip().lower()
-            if isinstance(number, int) and abs(number) > MAX_EXACT_INTEGER:
-                raise faults.inexact_integer(place(at), number)
-            unknown_truth = index == self.layout.width and "target" not in selection.required
-            if unknown_truth and (word in MISSING_WORDS or word == "nan"):
-                number = math.nan
-            elif word in MISSING_WORDS:
-                return faults.MISSING if word else faults.EMPTY, place(at)
-            elif number is None:
-                hint = f", read with --decimal {notation.decimal!r}" if is_number(word) else ""
-                return faults.NOT_A_NUMBER, place(at) + hint
-            elif not math.isfinite(number):
-                return faults.NOT_FINITE, place(at)
-            numbers.append(number)
-        for role, at in self.text_roles.items():
-            if role in selection.required and not cells[at].strip():
-                return faults.EMPTY, place(at)
-        return numbers
-
-
-def _plain_numbers(cells: list[str], decimal: str) -> list[float]:
-    """All the cells as numbers, if none needs thought; else none."""
-    joined = "".join(cells)
-    if "_" in joined or (decimal == "," and "." in joined):
-        return []
-    try:
-        numbers = list(map(float, cells if decimal == "." else [cell.replace(",", ".") for cell in cells]))
-    except ValueError:
-        return []
-    return numbers if sum(map(abs, numbers)) < MAX_EXACT_INTEGER else []
-
-
-def _patch(batch: Batch, positions: Array, again: Batch) -> bool:
-    """Put rows that were read again in their places; False if some turned out to be no rows."""
-    assert batch.features is not None and again.features is not None
-    if len(again.features) != len(positions):
-        return False
-    batch.features = np.require(batch.features, requirements="W")
-    batch.features[positions] = again.features
-    for role, values in again.columns.items():
-        batch.columns[role][positions] = values
-    batch.bad_rows = [row._replace(position=int(positions[row.position])) for row in again.bad_rows]
-    return True

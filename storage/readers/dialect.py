@@ -3,16 +3,16 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
 from tileknn.errors import InputError
 from tileknn.storage.limits import MAX_LINE_BYTES
-from tileknn.storage.readers.selection import fold, is_position
 from tileknn.storage.readers.faults import shown
 from tileknn.storage.readers.numerals import is_number, is_text
+from tileknn.storage.readers.selection import fold, is_position
 from tileknn.storage.readers.source import Request
 
 _SEPARATORS = "\t;|,"
@@ -35,22 +35,29 @@ class Dialect:
     cells: int  # More than `width` where rows end in separators with nothing after them.
     skipped_lines: int  # Titles and the header.
     sample: list[Record]  # The first rows.
+    warnings: tuple[str, ...]
 
 
 def split_records(lines: Iterable[tuple[int, bytes]], separator: str, padded: bool) -> Iterator[Record]:
-    """The records in numbered lines, without those that hold nothing but separators and spaces."""
+    """The records in numbered lines, without blank lines."""
     numbers: list[int] = []
 
     def texts() -> Iterator[str]:
         for number, line in lines:
             numbers.append(number)
-            yield line.decode().replace("\t", " ").strip() if separator == " " else line.decode()
+            text = line.decode()
+            yield text.replace("\t", " ").strip() if separator == " " or text.isspace() else text
 
     csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_LINE_BYTES))
     for cells in csv.reader(texts(), delimiter=separator, skipinitialspace=padded):
-        if any(map(str.strip, cells)):
+        # A lone pair of quotes is how pandas writes a missing value in a single column.
+        if len(cells) > 1 or cells == [""] or "".join(cells).strip():
             yield Record(numbers[0], cells, numbers[-1])
         numbers.clear()
+
+
+def _filled_records(lines: Iterable[tuple[int, bytes]], separator: str, padded: bool) -> list[Record]:
+    return [record for record in split_records(lines, separator, padded) if any(map(str.strip, record.cells))]
 
 
 def find_dialect(table: str, head: Sequence[bytes], request: Request) -> Dialect | None:
@@ -62,19 +69,22 @@ def find_dialect(table: str, head: Sequence[bytes], request: Request) -> Dialect
     if head and (hint := re.fullmatch(rb'"?sep=([\t -~])"?[,;\s]*', head[0], re.IGNORECASE)):  # Excel's.
         separator, lines = separator or hint[1].decode(), lines[1:]
     separator = separator or _find_separator(lines)
-    records = list(split_records(lines, separator, separator == " "))
+    records = _filled_records(lines, separator, separator == " ")
     padded = separator == " " or _is_padded(records)
     if padded:
-        records = list(split_records(lines, separator, padded))
+        records = _filled_records(lines, separator, padded)
     if not records:
         return None
     cells = _usual_length(records)
-    at = _find_header(table, records, cells, request)
-    if at is None:
-        names, sample = None, records[_comments(records) :]
-        skipped = sample[0].line - 1 if sample else records[-1].last_line
-    else:
-        names, sample, skipped = list(records[at].cells), records[at + 1 :], records[at].last_line
+    at, start = _find_header(table, records, cells, request, separator)
+    sample, warnings = records[start:], []
+    skipped = records[start - 1].last_line if start else len(head) - len(lines)
+    names = None if at is None else list(records[at].cells)
+    if names is None and start > _comments(records):
+        warnings.append(
+            f"{table} has no header, and what stands above line {skipped + 1} was taken for a title."
+        )
+    if names is not None:
         names[0] = names[0].removeprefix("# ")  # NumPy's savetxt.
         if separator == " " and names[0] == "#" and len(names) == cells + 1:
             del names[0]
@@ -84,7 +94,9 @@ def find_dialect(table: str, head: Sequence[bytes], request: Request) -> Dialect
     if names is not None and len(names) >= filled:
         width = max(width, filled)
     cells = max(cells, width) if filled <= width else width
-    return Dialect(separator, padded, names and names[:width], width, cells, skipped, sample)
+    if names is None and cells > width and any(str(one).startswith("-") for one in request.roles.values()):
+        warnings.append(f"{table}: rows end in an empty cell, so the last column is taken to be {width - 1}.")
+    return Dialect(separator, padded, names and names[:width], width, cells, skipped, sample, tuple(warnings))
 
 
 def _filled_length(cells: Sequence[str]) -> int:
@@ -107,12 +119,11 @@ def _comments(records: Sequence[Record]) -> int:
 
 
 def _is_padded(records: Sequence[Record]) -> bool:
-    later = [cell for record in records[len(records) // 2 :] for cell in record.cells[1:] if cell]
-    return (
-        bool(later)
-        and all(record.cells[1][:1] in " " for record in records[-3:] if record.cells[1:])
-        and (sum(cell[0] == " " for cell in later) > 0.7 * len(later))
-    )
+    # Not all of them: a quoted cell after padding is split at each separator inside it.
+    later = [
+        cell for record in records[len(records) // 2 :] for cell in record.cells[1:_JUDGED_CELLS] if cell
+    ]
+    return sum(cell[0] == " " for cell in later) > 0.7 * len(later)
 
 
 def _find_separator(lines: Sequence[tuple[int, bytes]]) -> str:
@@ -120,7 +131,7 @@ def _find_separator(lines: Sequence[tuple[int, bytes]]) -> str:
     scores = {}
     for separator in _SEPARATORS + " ":
         if any(separator.encode() in line for _, line in lines):
-            records = list(split_records(lines, separator, padded=True))
+            records = _filled_records(lines, separator, padded=True)
             length = _usual_length(records) if records else 0
             rows = [record.cells for record in records if len(record.cells) == length][-20:]
             if length > 1:
@@ -133,48 +144,60 @@ def _find_separator(lines: Sequence[tuple[int, bytes]]) -> str:
     return max(scores, key=scores.__getitem__, default=",")
 
 
-def _find_header(table: str, records: Sequence[Record], length: int, request: Request) -> int | None:
-    if request.header is False:
-        return None
+def _find_header(
+    table: str, records: Sequence[Record], length: int, request: Request, separator: str
+) -> tuple[int | None, int]:
+    """The places among `records` of the header, if there is one, and of the first row."""
     rows = [record.cells for record in records if len(record.cells) == length]
     below = rows[len(rows) // 2 :][:20]
     judged = sorted({*range(length)[: _JUDGED_CELLS // 2], *range(length)[-_JUDGED_CELLS // 2 :]})
     numeric = [at for at in judged if any(is_number(row[at]) for row in below)]
 
+    def count(test: Callable[[str], bool], cells: list[str]) -> int:
+        return sum(test(cells[at]) for at in numeric if at < len(cells))
+
+    def is_title(cells: list[str]) -> bool:
+        """Words at the start of a row that is mostly empty, such as `Exported,2024,,,`."""
+        if len(cells) == 1 and length == 2 and separator == ",":
+            return False  # Or else the header of a single column with decimal commas.
+        filled = _filled_length(cells)
+        if len(cells) < length:
+            return is_text(cells[0]) and filled <= max(1, length // 2)
+        return is_text(cells[0]) and 2 * filled <= min(length, max(map(_filled_length, below)))
+
     def is_data(cells: list[str]) -> bool:
-        present = [cells[at] for at in numeric if at < len(cells)]
-        numbers = sum(map(is_number, present))
-        return len(cells) >= length - 1 and 2 * numbers > len(numeric) and not is_metadata(cells)
+        return len(cells) >= length - 1 and 2 * count(is_number, cells) > len(numeric) and not is_title(cells)
 
-    def is_metadata(cells: list[str]) -> bool:
-        return 0 in numeric and is_text(cells[0]) and _filled_length(cells) == 2 < length
+    def may_be_header(index: int) -> bool:
+        cells = records[index].cells
+        if index < comments:
+            return len(cells) - (cells[0] == "#" and separator == " ") == length and index == comments - 1
+        if len(cells) == length:
+            return not is_title(cells) and (not numeric or count(is_text, cells) > 0)
+        return not is_title(cells) and not any(map(is_number, cells[:_JUDGED_CELLS]))
 
-    first = next((index for index, record in enumerate(records) if is_data(record.cells)), len(records))
-    named = _named_header(records[: first + 1], length, request)
-    if named is not None:
-        return named
-
-    def merit(index: int) -> tuple[bool, int, int]:
+    def merit(index: int) -> tuple[bool, bool, int, int]:
         # A row of group titles above the header repeats itself, and a row of units comes after it.
         cells = records[index].cells
-        return _filled_length(cells) <= length <= len(cells) + 1, len(set(map(fold, cells)) - {""}), -index
+        fits = _filled_length(cells) <= length <= len(cells) + 1
+        return fits, index >= comments, len(set(map(fold, cells)) - {""}), -index
 
     comments = _comments(records)
-    candidates = [
-        index
-        for index, (_, cells, _) in enumerate(records[:first])
-        if (index >= comments or len(cells) - (cells[0] == "#") == length)
-        and (
-            not numeric
-            or any(is_text(cells[at]) for at in numeric if at < len(cells))
-            or len(cells) != length
-        )
-        and (len(cells) == length or not any(map(is_number, cells[:_JUDGED_CELLS])))
-    ]
-    at = max(candidates, key=merit, default=comments)
-    if at == len(records):
-        return None
-    return at if request.header or _is_header(table, records[at], records[at + 1 :], numeric) else None
+    first = next((at for at, record in enumerate(records) if is_data(record.cells)), len(records))
+    start = next(
+        (at for at in range(comments, first) if not is_title(records[at].cells)), max(first, comments)
+    )
+    if request.header is False:
+        return None, start
+    header = _named_header(records[: first + 1], length, request)
+    if header is None:
+        header = max(filter(may_be_header, range(first)), key=merit, default=start)
+        rest = records[header + 1 :]
+        if header == len(records) or not (
+            request.header or _is_header(table, records[header], rest, numeric)
+        ):
+            return None, start
+    return header, header + 1
 
 
 def _named_header(records: Sequence[Record], length: int, request: Request) -> int | None:

@@ -216,7 +216,7 @@ def _find_features(
             features = _without_truth(free, features, roles, guessed, request)
         left_out = sorted(unnamed.union(range(columns.count, len(columns.names or ()))) - taken)
         warnings.extend(
-            f"{columns.table}: column {columns.title(position)} looks like a row index, so it is no feature. "
+            f"{columns.table}: column {columns.title(position)} is nameless or a row index, so it is no feature. "
             f'To use it for ids, pass --id "{columns.name(position)}".'
             for position in left_out[:3]
         )

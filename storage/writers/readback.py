@@ -48,7 +48,7 @@ def read_back(location: Location, kind: str, name: str, *, dtype: DTypeLike, k: 
             return np.full(np.count_nonzero(firsts), "ok", TEXT)
         values = _values(table[wanted[0]], dtype, unguard)
         if name not in _NEIGHBOR_COLUMNS:
-            return values[firsts]  # type: ignore[no-any-return]
+            return values[firsts]
         neighbors = np.full((np.count_nonzero(firsts), k), _ABSENT[dtype.kind], dtype)
         neighbors[np.cumsum(firsts) - 1, np.maximum(ranks, 1) - 1] = values
         return neighbors
