@@ -1,0 +1,109 @@
+"""Matplotlib, kept apart from the user's own use of it, and its output as `data:` addresses.
+
+No plot holds a user's text. Labels and legends are HTML, where the browser finds fonts for any script
+and nothing is read as a formula.
+"""
+
+from __future__ import annotations
+
+import base64
+import io
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from markupsafe import Markup
+
+from tileknn.storage.rows import Array
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+INK, MUTED, GRAY = "#1c2430", "#5b6675", "#b9c0ca"
+BLUE, ORANGE = "#2f6db5", "#e0762b"
+PALETTE = (
+    BLUE,
+    ORANGE,
+    "#2e9c6a",
+    "#cf3f4f",
+    "#8a63c7",
+    "#8c5e3c",
+    "#ea8fc6",
+    "#e3c229",
+    "#4cc3d9",
+    "#9cc454",
+)
+
+_STYLE: dict[str, Any] = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "tileknn",  # Otherwise the ids in an SVG are random.
+    "font.family": "DejaVu Sans",  # Only measured: it comes with Matplotlib, and is wider than the page's.
+    "font.size": 9,
+    "text.color": INK,
+    "axes.labelcolor": MUTED,
+    "axes.edgecolor": GRAY,
+    "axes.titlesize": 9.5,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "axes.axisbelow": True,
+    "axes.formatter.limits": (-4, 7),
+    "grid.color": "#eceff3",
+    "xtick.color": GRAY,
+    "ytick.color": GRAY,
+    "xtick.labelcolor": MUTED,
+    "ytick.labelcolor": MUTED,
+    "legend.frameon": False,
+}
+_STYLE_LOCK = threading.Lock()  # Matplotlib's settings belong to the whole process.
+
+
+@cache
+def _import_quietly() -> None:
+    """Without a writable home, Matplotlib makes do with a temporary folder, and says so at length."""
+    logger = logging.getLogger("matplotlib")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        import matplotlib.figure
+        import matplotlib.style  # noqa: F401
+    finally:
+        logger.setLevel(level)
+
+
+@contextmanager
+def drawing(width: float, height: float) -> Iterator[Figure]:
+    """A figure of this many inches, to be drawn and saved within the block."""
+    with _STYLE_LOCK:
+        _import_quietly()
+        from matplotlib import figure, style
+
+        with style.context(_STYLE, after_reset=True):
+            yield figure.Figure((width, height), layout="constrained")
+
+
+def svg_address(figure: Figure) -> str:
+    stream = io.BytesIO()
+    figure.savefig(
+        stream, format="svg", dpi=160, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    )
+    return _address("svg+xml", stream.getvalue().replace(b"'DejaVu Sans'", b"system-ui, sans-serif"))
+
+
+def png_address(pixels: Array) -> str:
+    """`pixels` are height × width × 3 bytes."""
+    _import_quietly()
+    from matplotlib.image import imsave
+
+    stream = io.BytesIO()
+    imsave(stream, pixels, format="png", origin="upper", metadata={"Software": None})  # type: ignore[dict-item]
+    return _address("png", stream.getvalue())
+
+
+def _address(kind: str, content: bytes) -> str:
+    return Markup("data:image/{};base64,{}").format(kind, base64.b64encode(content).decode())

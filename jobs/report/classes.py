@@ -1,0 +1,95 @@
+"""Tables about classes: their scores, their confusions, and how often each was predicted."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tileknn.jobs.report.reading import pieces
+from tileknn.storage.dataset import OK
+from tileknn.storage.labels import label_text
+from tileknn.storage.rows import Array
+from tileknn.storage.store import Store
+
+CLASSES_SHOWN = 26
+_MATRIX_CLASSES_OF_MANY = 16
+_PAIRS_SHOWN = 10
+# Pairs are counted in a square array, so only among the classes with the most mistakes.
+_CLASSES_COUNTED = 1024
+
+PerClass = Mapping[str, Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Confusion:
+    labels: list[str]
+    counts: list[list[int]]  # True × predicted. With only some classes, a last column holds the others.
+    pairs: list[tuple[str, str, int]]  # The most frequent mistakes: true, predicted, rows.
+    classes_counted: int
+
+
+def listed_classes(per_class: PerClass) -> list[str]:
+    """All classes, or of many those with the lowest F1, the largest first among equals."""
+    if len(per_class) <= CLASSES_SHOWN:
+        return list(per_class)
+    ranked = sorted(per_class, key=lambda label: (per_class[label]["f1"], -per_class[label]["support"]))
+    return ranked[:_PAIRS_SHOWN]
+
+
+def confusion(result: Store) -> Confusion:
+    scores = result.manifest["summary"]["scores"]
+    per_class = scores["per_class"]
+    if "confusion" in scores:
+        labels, counts = list(per_class), np.array(scores["confusion"])
+    else:
+        labels = _most_mistaken(per_class)
+        counts = _count_pairs(result, labels)
+    mistakes = counts.copy()
+    np.fill_diagonal(mistakes, 0)
+    order = np.argsort(-mistakes, axis=None, kind="stable")[: _MATRIX_CLASSES_OF_MANY**2]
+    pairs = [divmod(int(cell), len(labels)) for cell in order if mistakes.flat[cell]]
+    named = [(labels[true], labels[taken], int(counts[true, taken])) for true, taken in pairs[:_PAIRS_SHOWN]]
+    if len(per_class) <= CLASSES_SHOWN:
+        return Confusion(labels, counts.tolist(), named, len(labels))
+    # In the order of the pairs, so that classes which are taken for each other stand side by side.
+    shown = list(dict.fromkeys(rank for pair in pairs for rank in pair))[:_MATRIX_CLASSES_OF_MANY]
+    rows = [counts[rank, shown].tolist() for rank in shown]
+    for rank, row in zip(shown, rows, strict=True):
+        row.append(per_class[labels[rank]]["support"] - sum(row))
+    return Confusion([labels[rank] for rank in shown], rows, named, len(labels))
+
+
+def _most_mistaken(per_class: PerClass) -> list[str]:
+    def mistakes(label: str) -> float:
+        one = per_class[label]
+        right = one["recall"] * one["support"]
+        predicted = right / one["precision"] if right else 0
+        return float(one["support"] - right + max(0, predicted - right))
+
+    kept = set(sorted(per_class, key=mistakes, reverse=True)[:_CLASSES_COUNTED])
+    return [label for label in per_class if label in kept]
+
+
+def _count_pairs(result: Store, labels: list[str]) -> Array:
+    rank_of = {label: rank for rank, label in enumerate(labels)}
+
+    def ranks(values: Array) -> Array:
+        listed = values.tolist()
+        found = {value: rank_of.get(label_text(value), -1) for value in set(listed)}
+        return np.fromiter(map(found.__getitem__, listed), np.int64, len(listed))
+
+    counts = np.zeros((len(labels) + 1,) * 2, np.int64)  # The rank -1 lands in a margin that is cut off.
+    for piece in pieces(result, ("truth", "prediction", "correct")):
+        judged = piece["correct"] >= 0
+        np.add.at(counts, (ranks(piece["truth"][judged]), ranks(piece["prediction"][judged])), 1)
+    return counts[:-1, :-1]
+
+
+def predicted_classes(result: Store) -> list[tuple[Any, int]]:
+    """Each label that was given and its rows, the most frequent first."""
+    counts: Counter[Any] = Counter()
+    for piece in pieces(result, ("prediction", "status")):
+        counts.update(piece["prediction"][piece["status"] == OK].tolist())
+    return sorted(counts.items(), key=lambda item: (-item[1], item[0]))

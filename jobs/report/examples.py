@@ -1,0 +1,123 @@
+"""The notable rows, each beside its nearest neighbors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tileknn.jobs.report.pictures import pixel_columns, thumbnails
+from tileknn.jobs.report.reading import fetch
+from tileknn.pipeline.outcomes import Outcomes
+from tileknn.storage.dataset import OK, Dataset
+from tileknn.storage.rows import Array, take
+from tileknn.storage.store import Store
+
+_NEIGHBORS_SHOWN = 5
+_COLUMNS_SHOWN = 6
+_CASES_AS_TABLES = 5
+
+
+@dataclass
+class Member:
+    """A query row or one of its neighbors."""
+
+    name: str
+    outcome: Any  # Its label or target; None if unknown.
+    distance: float | None = None
+    picture: str | None = None
+    values: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Case:
+    row: Member
+    neighbors: list[Member]
+    status: str
+    prediction: Any
+    confidence: float | None
+
+
+@dataclass(frozen=True)
+class Examples:
+    cases: list[Case]
+    columns: list[str]  # The names of each member's `values`.
+
+
+def known_outcomes(result: Store, dataset: Dataset | None, rows: Array) -> list[Any]:
+    """The rows' labels or targets, whichever the result is about; None where there is none."""
+    if result.kind == "search":
+        roles: tuple[str, ...] = ("label", "target")
+    else:
+        roles = ("label",) if "classes" in result.arrays else ("target",)
+    for role in roles:
+        if dataset is not None and role in dataset.columns:
+            outcomes = Outcomes.of(dataset, role)
+            found = outcomes.at(rows)
+            known = found >= 0 if role == "label" else ~np.isnan(found)
+            return _where_known(outcomes.labels(found), known)
+    return [None] * len(rows)
+
+
+def stored_truth(result: Store, positions: Array) -> list[Any]:
+    """None for a row that has no truth, and for one of a classifier's that was not judged."""
+    truth = take(result.arrays["truth"], positions)
+    known = take(result.arrays["correct"], positions) >= 0 if "correct" in result.arrays else ~np.isnan(truth)
+    return _where_known(truth, known)
+
+
+def _where_known(values: Array, known: Array) -> list[Any]:
+    return [value if is_known else None for value, is_known in zip(values.tolist(), known, strict=True)]
+
+
+def examples(result: Store, train: Dataset | None, query: Dataset | None, positions: Array) -> Examples:
+    pixels = pixel_columns(result.manifest["image_shape"] or (query and query.layout.image_shape))
+    if pixels is None or train is None:
+        positions = positions[:_CASES_AS_TABLES]
+    stored = {
+        name: take(result.arrays[name], positions)
+        for name in ("indices", "distances", "neighbor_id", "id", "status", "prediction", "confidence")
+        if name in result.arrays
+    }
+    rows, indices = result.manifest["first_row"] + positions, stored["indices"][:, :_NEIGHBORS_SHOWN]
+    truth = (
+        stored_truth(result, positions) if "truth" in result.arrays else known_outcomes(result, query, rows)
+    )
+    queries = list(map(Member, _names(stored.get("id"), rows), truth))
+    neighbors = list(
+        map(
+            Member,
+            _names(stored["neighbor_id"][:, :_NEIGHBORS_SHOWN] if "neighbor_id" in stored else None, indices),
+            known_outcomes(result, train, indices.ravel()),
+            stored["distances"][:, :_NEIGHBORS_SHOWN].ravel().tolist(),
+        )
+    )
+    names: list[str] = []
+    if train is not None and query is not None:
+        columns = np.arange(min(train.layout.width, _COLUMNS_SHOWN)) if pixels is None else pixels.ravel()
+        values = np.vstack(
+            [fetch(query.features, rows, columns), fetch(train.features, indices.ravel(), columns)]
+        )
+        if pixels is None:
+            names = list(train.layout.feature_names or map("column {}".format, columns))[: len(columns)]
+            for member, row in zip(queries + neighbors, values.tolist(), strict=True):
+                member.values = row
+        else:
+            pictures = thumbnails(values.reshape(-1, *pixels.shape))
+            for member, picture in zip(queries + neighbors, pictures, strict=True):
+                member.picture = picture
+    each = indices.shape[1]
+    cases = [_case(stored, place, row, neighbors[place * each :][:each]) for place, row in enumerate(queries)]
+    return Examples(cases, names)
+
+
+def _names(ids: Array | None, rows: Array) -> list[str]:
+    return list(map("row {}".format, rows.flat) if ids is None else map(str, ids.flat))
+
+
+def _case(stored: Mapping[str, Array], place: int, row: Member, neighbors: list[Member]) -> Case:
+    status = stored["status"][place]
+    prediction, confidence = (
+        stored[name].item(place) if name in stored else None for name in ("prediction", "confidence")
+    )
+    return Case(row, neighbors, status, prediction if status == OK else None, confidence)

@@ -1,0 +1,116 @@
+"""The top and the foot of the page: what was run, on what, and its headline figures."""
+
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+import numpy as np
+
+from tileknn.jobs.report.digest import Digest
+from tileknn.jobs.report.grid import spread
+from tileknn.jobs.report.wording import SCORE_NAMES, counted, number, percent, score
+from tileknn.jobs.settings import MODEL, OPTIONS, VALIDATION
+from tileknn.storage.store import Store
+
+_SCORE_NOTES = {
+    "balanced_accuracy": "every class counts the same",
+    "macro_f1": "precision and recall together",
+    "rmse": "root mean squared error",
+    "mae": "mean absolute error",
+    "r2": "share of the variance explained",
+}
+
+
+class Headline(NamedTuple):
+    name: str
+    value: str
+    note: str
+
+
+def title(result: Store) -> str:
+    if result.kind == "predict":
+        return "Classification" if "classes" in result.arrays else "Regression"
+    return "Cross-validation" if result.kind == "cv" else "Neighbor search"
+
+
+def input_names(result: Store) -> dict[str, str]:
+    """Without folders, hosts or signed parameters, since a page gets sent on."""
+    names = {}
+    for part, described in result.manifest["inputs"].items():
+        if paths := described["paths"]:
+            first = urlsplit(paths[0]).path if "://" in paths[0] else paths[0]
+            more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
+            names[part] = PurePosixPath(first).name + more
+    return names
+
+
+def headlines(result: Store, digest: Digest) -> list[Headline]:
+    summary = result.manifest["summary"]
+    if result.kind == "cv":
+        return _validation_headlines(summary)
+    rows, unanswered = summary["rows"], summary["unanswered"]
+    found = _score_headlines(summary.get("scores", {}))
+    note = f"{unanswered:,} without an answer" if unanswered else "all answered" if rows else "none to answer"
+    found.append(Headline("Rows", f"{rows:,}", note))
+    if "scores" not in summary and digest.searched:
+        if "confidence" in digest.sample:
+            share = percent(digest.sample["confidence"].mean())
+            found.append(Headline("Mean confidence", share, "the winner's share of the vote"))
+        median = number(np.quantile(digest.sample["distance"], 0.5))
+        found.append(Headline("Median distance", median, "of a row's mean to its neighbors"))
+        if drift := summary.get("drift"):
+            moved = len(drift["moved"])
+            note = f"largest shift {number(drift['largest'])}"
+            found.append(Headline("Drift", counted(moved, "column") if moved else "None", note))
+    return found
+
+
+def _score_headlines(scores: Mapping[str, Any]) -> list[Headline]:
+    notes = dict(_SCORE_NOTES)
+    if "accuracy" in scores:
+        notes["accuracy"] = f"{scores['correct']:,} of {scores['rows']:,} right"
+    return [
+        Headline(shown, score(scores[name], name), notes[name])
+        for name, shown in SCORE_NAMES.items()
+        if name in scores
+    ]
+
+
+def _validation_headlines(summary: Mapping[str, Any]) -> list[Headline]:
+    best, plateau, scoring = summary["best"], summary["within_one_standard_error"], summary["scoring"]
+    folds = len(best["folds"])
+    over = f"over {folds} folds" if folds > 1 else "(standard error)"
+    return [
+        Headline(
+            SCORE_NAMES[scoring], score(best["mean"], scoring), f"± {score(spread(best), scoring)} {over}"
+        ),
+        Headline("Best k", f"{best['k']:,}", f"{best['metric']}, {best['weights']} weights"),
+        Headline("Largest k as good", f"{plateau['k']:,}", "within one standard error"),
+        Headline(
+            "Settings tried", f"{len(summary['results']):,}", f"on {counted(_validated(summary), 'row')}"
+        ),
+    ]
+
+
+def _validated(summary: Mapping[str, Any]) -> int:
+    return int(summary["rows"] - summary["unanswered"])
+
+
+def listed_settings(result: Store) -> dict[str, str]:
+    """The settings that shaped the answer, without those that had no part in it."""
+    settings = result.manifest["settings"]
+    idle = {
+        "p": "minkowski" not in settings["metric"],
+        "temperature": "softmax" not in settings.get("weights", ()),
+        "ties": "classes" not in result.arrays,
+        "class_weight": "classes" not in result.arrays,
+        "folds": settings.get("holdout") is not None,
+        "proba": True,
+    }
+    return {
+        name.replace("_", "-"): ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+        for name, value in settings.items()
+        if name in OPTIONS and OPTIONS[name].group in (MODEL, VALIDATION)
+        if value is not None and not idle.get(name)
+    }

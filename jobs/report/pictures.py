@@ -1,0 +1,42 @@
+"""Rows that are images, as small PNG files."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tileknn.jobs.report.canvas import png_address
+from tileknn.storage.rows import Array
+
+_LONGEST_SIDE = 64
+_COLOR_CHANNELS = (3, 4)  # A fourth is taken for opacity, and left out.
+
+
+def pixel_columns(image_shape: Sequence[int] | None) -> Array | None:
+    """The column behind each pixel of a thumbnail, as height × width × 1 or 3; None if it is no image."""
+    shape = [length for length in image_shape or () if length > 1]
+    if len(shape) == 2:
+        shape.append(1)
+    if len(shape) != 3:
+        return None
+    if shape[2] in (1, *_COLOR_CHANNELS):
+        height, width, channels = shape
+        strides = width * channels, channels, 1
+    elif shape[0] in _COLOR_CHANNELS:
+        channels, height, width = shape
+        strides = width, 1, height * width
+    else:
+        return None
+    shrink = max(1, max(height, width) / _LONGEST_SIDE)
+    rows, columns = (
+        np.linspace(0, side - 1, max(1, round(side / shrink))).round() for side in (height, width)
+    )
+    axes = np.ix_(rows.astype(np.int64), columns.astype(np.int64), np.arange(min(channels, 3)))
+    return np.asarray(sum(axis * stride for axis, stride in zip(axes, strides, strict=True)))
+
+
+def thumbnails(pixels: Array) -> list[str]:
+    """Images × height × width × channels. One scale serves all, so that brightness can be compared;
+    it comes from the values, since a dtype does not tell their range."""
+    low, high = pixels.min() / 2, pixels.max() / 2  # Halved, so that their difference cannot overflow.
+    levels = np.rint((pixels / 2 - low) / ((high - low) or 1) * 255).astype(np.uint8)
+    return [png_address(np.broadcast_to(image, (*image.shape[:2], 3))) for image in levels]

@@ -1,0 +1,113 @@
+"""Histograms, and a regression's predictions against the truth. Each returns its picture's address."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tileknn.jobs.report.canvas import BLUE, INK, MUTED, ORANGE, drawing, svg_address
+from tileknn.jobs.report.digest import Columns
+from tileknn.storage.rows import Array
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_HALF, _WHOLE = (4.9, 2.9), (10.4, 2.9)  # Inches, for half the page's width and for all of it.
+_POINTS = 3000
+_TAIL = 0.002
+
+
+def distance_plot(sample: Columns, typical: Sequence[float] | None, *, wide: bool) -> str:
+    """`typical` holds the percentiles, from 0 to 100, of the training rows' own mean distance."""
+    distances = sample["distance"]
+    with drawing(*(_WHOLE if wide else _HALF)) as figure:
+        axes = figure.subplots()
+        edges = _edges(distances, () if typical is None else (typical[0], typical[99]))
+        _histogram(axes, distances, edges, "Mean distance to the neighbors", sample.get("correct"))
+        if typical is not None:
+            below = np.interp(edges, typical, np.linspace(0, 1, len(typical)))
+            below[[0, -1]] = 0, 1
+            axes.stairs(np.diff(below), edges, color=INK, linewidth=1.2, label="Training rows")
+            axes.axvline(typical[99], color=MUTED, linestyle=":", label="Their 99th percentile")
+        _legend(axes)
+        return svg_address(figure)
+
+
+def confidence_plot(sample: Columns) -> str:
+    with drawing(*_HALF) as figure:
+        axes = figure.subplots()
+        # Centered on the multiples of 5%, since shares of a few votes would otherwise fall on the edges.
+        edges = np.linspace(-0.025, 1.025, 22)
+        _histogram(axes, sample["confidence"], edges, "The winner's share of the vote", sample.get("correct"))
+        axes.xaxis.set_major_formatter("{x:.0%}")
+        _legend(axes)
+        return svg_address(figure)
+
+
+def f1_plot(scores: Sequence[float]) -> str:
+    with drawing(_WHOLE[0], 2.2) as figure:
+        axes = figure.subplots()
+        _histogram(axes, np.array(scores), np.linspace(0, 1, 51), "F1")
+        axes.set_ylabel("Share of classes")
+        return svg_address(figure)
+
+
+def prediction_plot(predictions: Array) -> str:
+    with drawing(*_WHOLE) as figure:
+        _histogram(figure.subplots(), predictions, _edges(predictions), "Predicted value")
+        return svg_address(figure)
+
+
+def regression_plot(truth: Array, predictions: Array) -> str:
+    with drawing(_WHOLE[0], 4.2) as figure:
+        against, spread = figure.subplots(1, 2)
+        true, predicted = truth[:_POINTS], predictions[:_POINTS]
+        ends = min(true.min(), predicted.min()), max(true.max(), predicted.max())
+        against.plot(ends, ends, color=MUTED, linewidth=1, linestyle="--")
+        size, opacity = (24, 0.7) if len(true) < 500 else (10, 0.4)
+        against.scatter(true, predicted, s=size, color=BLUE, alpha=opacity, linewidths=0, rasterized=True)
+        against.set(xlabel="True", ylabel="Predicted")
+        against.grid(axis="x")
+        errors = predictions - truth
+        _histogram(spread, errors, _edges(errors, (0,)), "Predicted − true")
+        spread.axvline(0, color=MUTED, linewidth=1, linestyle="--")
+        return svg_address(figure)
+
+
+def _edges(values: Array, also: Sequence[float] = ()) -> Array:
+    """Bins that leave out the far tails, so that one wild row does not squeeze the rest into one bar."""
+    low = min((np.quantile(values, _TAIL, method="lower"), *also))
+    high = max((np.quantile(values, 1 - _TAIL, method="higher"), *also))
+    if high - low <= 1e-9 * max(abs(low), abs(high)):
+        margin = abs(high) / 10 or 1
+        return np.linspace(low - margin, high + margin, 22)
+    return np.linspace(low, high, int(np.clip(1.5 * len(values) ** 0.5, 10, 50)) + 1)
+
+
+def _histogram(axes: Axes, values: Array, edges: Array, name: str, correct: Array | None = None) -> None:
+    """The outermost bars take in what lies beyond them."""
+    bins = np.clip(np.searchsorted(edges, values, "right") - 1, 0, len(edges) - 2)
+    layers: list[tuple[str | None, str, Array]] = [(None, BLUE, bins)]
+    if correct is not None and (correct >= 0).any():
+        kinds = ("Wrong", ORANGE, 0), ("Right", BLUE, 1), ("Not judged", "#b9c0ca", -1)
+        layers = [(label, color, bins[correct == code]) for label, color, code in kinds]
+    below, width = np.zeros(len(edges) - 1), edges[1] - edges[0]
+    for label, color, members in layers:
+        if len(members):
+            shares = np.bincount(members, minlength=len(below)) / len(values)
+            filled = shares > 0
+            centers = edges[:-1][filled] + width / 2
+            axes.bar(centers, shares[filled], 0.9 * width, below[filled], color=color, label=label)
+            below += shares
+    axes.set(xlabel=name, ylabel="Share of rows", xlim=(edges[0] - width / 2, edges[-1] + width / 2))
+    axes.use_sticky_edges = False
+    axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
+    axes.locator_params(nbins=6, steps=[1, 2, 5, 10])
+    axes.set_ylim(bottom=0, auto=True)
+
+
+def _legend(axes: Axes) -> None:
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0, handlelength=1.2)

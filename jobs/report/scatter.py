@@ -1,0 +1,140 @@
+"""A sample of the rows, flattened to two dimensions and colored by what they are."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tileknn.jobs.report.canvas import GRAY, PALETTE, drawing, svg_address
+from tileknn.jobs.report.digest import Columns
+from tileknn.jobs.report.examples import known_outcomes, stored_truth
+from tileknn.jobs.report.reading import bytes_per_row, fetch
+from tileknn.pipeline.picks import scramble, spread_sample
+from tileknn.storage.dataset import OK, Dataset
+from tileknn.storage.rows import Array, Rows, take
+from tileknn.storage.store import Store
+
+_POINTS = 2000
+_COLUMNS = 800
+# Two thousand scattered rows would touch two thousand chunks, which may be a whole large dataset.
+_READ_BYTES = 2**30
+_LEAST_CHUNKS = 16
+_MOST_RINGS = 0.25  # Of the points. More would hide the colors.
+
+
+@dataclass(frozen=True)
+class Scatter:
+    address: str
+    points: int
+    colored_by: str | None
+    legend: list[tuple[Any, str]]  # Label and color.
+    has_gray: bool
+    has_rings: bool
+    columns: int  # How many the projection saw.
+
+
+def scatter(result: Store, query: Dataset, sample: Columns) -> Scatter:
+    first_row, width = result.manifest["first_row"], query.layout.width
+    chosen = _affordable(query.features, first_row + sample["position"])
+    positions = sample["position"][chosen]
+    columns = spread_sample(width, _COLUMNS)
+    values = fetch(query.features, first_row + positions, columns)
+    settings = {**result.manifest["settings"], **result.manifest["summary"].get("best", {})}
+    points, axis_names = _flattened(values, positions, settings)
+    colored_by, outcomes = _outcomes(result, query, positions)
+    by_class = "classes" in result.arrays or (result.kind == "search" and "label" in query.columns)
+    wrong = sample["correct"][chosen] == 0 if "correct" in sample else np.zeros(len(chosen), bool)
+    has_rings = bool(0 < wrong.mean() <= _MOST_RINGS)
+    known = np.array([outcome is not None for outcome in outcomes])
+    colors = _class_colors(outcomes) if by_class else {}
+    colored = np.array([outcome in colors for outcome in outcomes]) if by_class else known
+    shown = [outcome for outcome, has_color in zip(outcomes, colored, strict=True) if has_color]
+    # As one bitmap, the points take a fraction of the bytes that as many SVG shapes would.
+    dots: dict[str, Any] = {"s": 34 if len(points) < 300 else 16, "linewidths": 0, "rasterized": True}
+    with drawing(10.4, 4.8) as figure:
+        axes = figure.subplots()
+        axes.scatter(*points[~colored].T, color=GRAY if shown else PALETTE[0], alpha=0.6, **dots)
+        if by_class:
+            axes.scatter(*points[colored].T, color=[colors[label] for label in shown], alpha=0.85, **dots)
+        elif shown:
+            marks = axes.scatter(*points[colored].T, c=shown, cmap="viridis", **dots)
+            figure.colorbar(marks, aspect=35, pad=0.015).outline.set_visible(False)
+        if has_rings:
+            rings = dots | {"s": 3 * dots["s"], "linewidths": 0.7}
+            axes.scatter(*points[wrong].T, facecolors="none", edgecolors="#1c2430", **rings)
+        axes.set(xlabel=axis_names[0], ylabel=axis_names[1])
+        axes.grid(visible=False)
+        if width == 1:
+            axes.set_yticks([])
+        elif width > 2:
+            axes.set(xticks=[], yticks=[])  # A component has no unit that a reader could use.
+        address = svg_address(figure)
+    has_gray = bool(shown) and not colored.all()
+    legend = list(colors.items())
+    return Scatter(
+        address, len(points), colored_by if shown else None, legend, has_gray, has_rings, len(columns)
+    )
+
+
+def _affordable(features: Rows, rows: Array) -> Array:
+    """The places of the first `rows` that lie in as many evenly spread chunks as may be read."""
+    chunks = rows // features.chunk_rows
+    distinct = np.unique(chunks)
+    most = max(_LEAST_CHUNKS, _READ_BYTES // (features.chunk_rows * bytes_per_row(features)))
+    return np.flatnonzero(np.isin(chunks, distinct[spread_sample(len(distinct), most)]))[:_POINTS]
+
+
+def _outcomes(result: Store, query: Dataset, positions: Array) -> tuple[str, list[Any]]:
+    if result.kind == "search":
+        rows = result.manifest["first_row"] + positions
+        return "class" if "label" in query.columns else "target", known_outcomes(result, query, rows)
+    noun = "class" if "classes" in result.arrays else "value"
+    if "scores" in result.manifest["summary"]:
+        return f"true {noun}", stored_truth(result, positions)
+    predictions, statuses = (
+        take(result.arrays[name], positions).tolist() for name in ("prediction", "status")
+    )
+    answers = zip(predictions, statuses, strict=True)
+    return f"predicted {noun}", [prediction if status == OK else None for prediction, status in answers]
+
+
+def _class_colors(labels: list[Any]) -> dict[Any, str]:
+    frequent = Counter(label for label in labels if label is not None).most_common(len(PALETTE))
+    return dict(zip(sorted(label for label, _ in frequent), PALETTE, strict=False))
+
+
+def _flattened(values: Array, positions: Array, settings: Mapping[str, Any]) -> tuple[Array, list[str]]:
+    """Points × 2, and the names of the axes."""
+    if values.shape[1] == 1:
+        return np.column_stack([values, scramble(positions, 1) / 2.0**64]), ["The only feature", ""]
+    if values.shape[1] == 2:
+        return values, ["First feature", "Second feature"]
+    values = _as_searched(values, settings["scale"], settings["metric"])
+    values -= values.mean(axis=0)
+    variances, directions = np.linalg.eigh(values.T @ values)
+    leading = directions[:, :-3:-1]
+    # An eigenvector's sign is arbitrary, and differs between builds of LAPACK.
+    leading = leading * np.sign(leading[np.abs(leading).argmax(axis=0), [0, 1]])
+    shares = np.abs(variances[:-3:-1]) / (variances.sum() or 1)
+    names = [
+        f"{ordinal} principal component ({share:.0%} of the variance)"
+        for ordinal, share in zip(("First", "Second"), shares, strict=True)
+    ]
+    return values @ leading, names
+
+
+def _as_searched(values: Array, scale: str, metric: str) -> Array:
+    """Scaled as the search scaled them, but by the sample's own statistics."""
+    values /= np.abs(values).max() or 1  # So that no square overflows.
+    if scale != "none":
+        values -= values.min(axis=0)
+        spread = values.std(axis=0) if scale == "standard" else values.max(axis=0)
+        values /= np.where(spread > 0, spread, 1)
+        if scale == "standard":
+            values -= values.mean(axis=0)
+    if metric == "cosine":
+        lengths = np.linalg.norm(values, axis=1, keepdims=True)
+        values /= np.where(lengths > 0, lengths, 1)
+    return values

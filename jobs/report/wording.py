@@ -1,0 +1,63 @@
+"""Users' text and numbers, as the page spells them."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from tileknn.storage.labels import label_text
+
+SCORE_NAMES = {
+    "accuracy": "Accuracy",
+    "balanced_accuracy": "Balanced accuracy",
+    "macro_f1": "Macro F1",
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "r2": "R²",
+}
+SHARE_SCORES = ("accuracy", "balanced_accuracy")
+
+# Controls, lone surrogates, and the codes that reorder the text around them. Joiners and wide spaces
+# stay, unlike in a terminal: Persian, Indic scripts, Japanese and emoji need them.
+_UNSHOWABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def legible(text: str, most: int = 800) -> str:
+    """Long text loses its middle, because names that start alike often differ at the end."""
+    if len(text) > most:
+        text = f"{text[: most * 2 // 3]}…{text[-(most // 3 - 1) :]}"
+    return _UNSHOWABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def class_name(label: Any, class_names: Sequence[str] | None) -> str:
+    text = label_text(label)
+    if class_names and text.isdecimal() and len(text) < 10 and int(text) < len(class_names):
+        return class_names[int(text)]
+    return text
+
+
+def number(value: float) -> str:
+    """Four significant digits, or all those before the point."""
+    text = f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value + 0.0:.4g}"
+    return text.replace("-", "−")
+
+
+def percent(share: float, decimals: int = 1) -> str:
+    """Only none reads as 0%, and only all as 100%."""
+    step = 10.0 ** -(decimals + 2)
+    if 0 < share < step / 2:
+        return f"<{step:.{decimals}%}"
+    if 1 - step / 2 <= share < 1:
+        return f">{1 - step:.{decimals}%}"
+    return f"{share:.{decimals}%}"
+
+
+def score(value: float, scoring: str) -> str:
+    if scoring in SHARE_SCORES:
+        return percent(value, 2)
+    return (
+        f"{value:.4f}".replace("-", "−") if scoring in ("macro_f1", "r2") and value > -10 else number(value)
+    )
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
