@@ -20,11 +20,6 @@ from tileknn.pipeline.kernels.tiles import tiles_for
 _LARGEST_TOTAL = 2**31 - 1
 
 
-def fits_byte_filter(features: int, metric: Metric) -> bool:
-    largest_term = {"euclidean": 255**2, "manhattan": 255, "chebyshev": 0}.get(metric.name)
-    return largest_term is not None and features * largest_term <= _LARGEST_TOTAL
-
-
 class ByteFilter:
     """Manhattan and chebyshev are the tile's own total. For euclidean, with 128 taken from every byte,
 

@@ -11,7 +11,9 @@ from tileknn.pipeline.kernels.metric import Metric
 # 127^2 times this still fits in an int32.
 MOST_FILTERED_FEATURES = 2**17
 PROJECTED_FEATURES = range(48, 4097)
+PROJECTED_WIDTHS = (16, 32, 64, 96, 128, 192)
 MOST_TREE_FEATURES = 10
+_SURELY_TREE_FEATURES = 6
 # A filter takes at most this many rows at once, and encodes them in chunks of about this many values.
 PIECE_ROWS = 2**16
 CHUNK_VALUES = 2**18
@@ -21,16 +23,24 @@ SAMPLE_VALUES = 2**20
 
 @dataclass(frozen=True)
 class Costs:
+    """A scan allocates at most fixed_bytes + queries × query_row_bytes + slab rows × train_row_bytes."""
+
     query_row_bytes: int
     train_row_bytes: int
     fixed_bytes: int
-    slab_rows: int
-    pair_seconds: float
-    split_training: bool
+    slab_rows: int  # The slab at which a scan is fastest.
+    pair_seconds: float  # Roughly, for one query and one training row on one core.
+    split_training: bool  # Whether workers had better share the training rows than the queries.
+
+
+def fits_byte_filter(features: int, metric: Metric) -> bool:
+    """Whether the largest total for two rows of bytes is an int32."""
+    largest_term = {"euclidean": 255**2, "manhattan": 255, "chebyshev": 0}.get(metric.name)
+    return largest_term is not None and features * largest_term < 2**31
 
 
 def queue_length(k: int) -> int:
-    """Sorting a queue costs its length a row, and merging it costs k over its length. A small k needs none."""
+    """Sorting a queue costs its length a row, and merging it k over its length. A small k needs none."""
     return 0 if k <= 32 else 8 * round(k**0.5 / 5)
 
 
@@ -43,12 +53,50 @@ def working_dtype(query_dtype: DTypeLike, train_dtype: DTypeLike) -> np.dtype[An
 
 
 def costs(features: int, query_dtype: DTypeLike, train_dtype: DTypeLike, metric: Metric, k: int) -> Costs:
-    size = working_dtype(query_dtype, train_dtype).itemsize
+    """The byte counts hold on every path and CPU, so they add up what any of them may keep."""
+    dtype = working_dtype(query_dtype, train_dtype)
+    filtered = metric.name != "minkowski" and features <= MOST_FILTERED_FEATURES
+    exact = dtype == np.uint8 and fits_byte_filter(features, metric)
+
+    # Bytes for each value of a row.
+    narrowed = 1
+    rescued = 8 if metric.name == "cosine" and dtype == np.float64 else 0
+    codes = 2 if filtered else 0
+    blas = 4 if filtered and not exact and metric.name in ("euclidean", "cosine") else 0
+    tree = 19 if features <= MOST_TREE_FEATURES else 0
+    converted = 0 if np.dtype(train_dtype) == dtype else dtype.itemsize
+    thinned = dtype.itemsize + 1 if filtered else 0
+    query_value = dtype.itemsize + narrowed + rescued + codes + blas + tree
+    train_value = converted + narrowed + rescued + max(codes, blas) + thinned + tree
+
+    places = 16 * (k + queue_length(k))
+    fixed = 2**20 + places + 40 * features
+    projected = 0
+    if filtered:
+        # Survivors, products and BLAS's own buffers; a chunk and a last panel; the frame's sample.
+        fixed += 6 * 2**20 + 10 * max(CHUNK_VALUES, 64 * features)
+        fixed += 56 * max(min(256 * features, SAMPLE_VALUES // 8), 2 * features)
+    if filtered and features in PROJECTED_FEATURES:
+        widest = min(PROJECTED_WIDTHS[-1], features // 3)
+        projected = 2 * widest
+        fixed += (dtype.itemsize + 16) * min(2048 * features, SAMPLE_VALUES) + 40 * features * widest
+
+    few = features <= MOST_TREE_FEATURES
     return Costs(
-        query_row_bytes=(size + 8) * features + 32 * k + 128,
-        train_row_bytes=(size + 8) * features + 128,
-        fixed_bytes=16 * 2**20,
-        slab_rows=2**20 if features <= MOST_TREE_FEATURES else min(max(64, 2**22 // features), PIECE_ROWS),
-        pair_seconds=2e-10 + features * 3e-12,
-        split_training=features <= 6,
+        query_row_bytes=query_value * features + projected + places + 16 * k + 256,
+        train_row_bytes=train_value * features + (80 if few else 160),
+        fixed_bytes=fixed,
+        slab_rows=2**20 if few else min(max(1, 2**16 // features) * 64, PIECE_ROWS),
+        pair_seconds=1e-9 * _pair_nanoseconds(features, metric, k),
+        split_training=features <= _SURELY_TREE_FEATURES,
     )
+
+
+def _pair_nanoseconds(features: int, metric: Metric, k: int) -> float:
+    if features <= _SURELY_TREE_FEATURES:
+        return (10 + k) * 1.75**features * (2e-4 if metric.name == "minkowski" else 3e-5)
+    if metric.name == "minkowski":
+        return 4 + features * (0.15 if float(metric.p).is_integer() else 1.5)
+    if features > MOST_FILTERED_FEATURES:
+        return 0.15 * features
+    return 0.1 + 0.002 * k + features * {"manhattan": 0.006, "chebyshev": 0.01}.get(metric.name, 0.004)

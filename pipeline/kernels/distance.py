@@ -106,7 +106,7 @@ def _power_ceiling(limit: float, p: float) -> float:
 
 
 class Formula(NamedTuple):
-    """A total above `ceiling(limit, p)` finishes as a distance above the limit, and so need not be finished."""
+    """A total above `ceiling(limit, p)` would finish as a distance above the limit."""
 
     terms: sums.Terms
     finish: Callable[..., float]

@@ -12,7 +12,7 @@ _COMMON = 4  # Copies in the sample.
 
 
 def without_surplus(train: Rows, numbers: NDArray[np.int64], k: int) -> tuple[Rows, NDArray[np.int64]]:
-    """A row with k identical rows before it is in no top k. Only rows that a sample shows often are sought."""
+    """A row with k identical rows before it is in no top k. Only rows common in a sample are sought."""
     values = train.values
     sample = spaced(len(values), _SAMPLE_ROWS)
     hashes = [hash(values[row].tobytes()) for row in sample]

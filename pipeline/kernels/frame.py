@@ -47,7 +47,7 @@ class Frame:
 
     @classmethod
     def around(cls, sample: Floats, metric: Metric) -> "Frame":
-        """Centered on the mean of the rows near the median: outliers must not cost the others their precision."""
+        """Centered on the mean of the rows near the median, so that outliers cost the others no precision."""
         median = np.sort(sample, axis=0)[len(sample) // 2]
         offsets = sample - median
         spreads = np.abs(offsets).max(axis=1)

@@ -13,12 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels import pace, projection
-from tileknn.pipeline.kernels.byte_filter import ByteFilter, fits_byte_filter
+from tileknn.pipeline.kernels.byte_filter import ByteFilter
 from tileknn.pipeline.kernels.costs import (
     MOST_FILTERED_FEATURES,
     PIECE_ROWS,
     PROJECTED_FEATURES,
     SAMPLE_VALUES,
+    fits_byte_filter,
 )
 from tileknn.pipeline.kernels.duplicates import without_surplus
 from tileknn.pipeline.kernels.filters import Filter, sift_piece
@@ -66,12 +67,14 @@ class Ladder:
         if self._rungs is None:
             self._rungs = self._first_rungs(train)
         k, thinned = self._selection.k, False
+        enough_to_judge = min(len(numbers), _TRIAL_ROWS)
         while len(numbers):
             if self.struggled and not thinned:
                 before, thinned = len(numbers), True
                 train, numbers = without_surplus(train, numbers, k)
                 self._seen += before - len(numbers)
-            if self._may_project and self._rungs and self._seen >= max(3 * _TRIAL_ROWS, 100 * k):
+            settled = self._seen >= max(3 * _TRIAL_ROWS, 100 * k)
+            if self._may_project and self._rungs and settled and len(numbers) >= enough_to_judge:
                 self._may_project = False
                 self._rungs[:0] = self._projected_rungs(train, self._rungs[0].pace)
             done = self._add_piece(
@@ -102,6 +105,7 @@ class Ladder:
         queries, metric, features, scratch = self._queries, self._metric, self._features, self._scratch
         if metric.name == "minkowski" or features > MOST_FILTERED_FEATURES:
             return []
+        options: list[tuple[pace.Pace, Callable[[], Filter]]]
         if queries.values.dtype == np.uint8 and fits_byte_filter(features, metric):
             options = [
                 (pace.tiles(features, metric, exact=True), lambda: ByteFilter(queries, metric, scratch))

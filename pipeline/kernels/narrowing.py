@@ -26,8 +26,9 @@ def as_bytes(array: NDArray[Any], offset: int, scratch: Scratch) -> NDArray[np.u
     if (np.clip(np.rint(first), -offset, 255 - offset) != first).any():
         return None
     narrow = scratch.array("narrow", array.shape, np.uint8)
-    if (array.dtype, offset) in ((np.bool_, 0), (np.int8, 128)):
-        return np.add(array, np.uint8(offset), out=narrow, dtype=np.uint8, casting="unsafe")
+    if array.dtype == (np.int8 if offset else np.bool_):
+        np.add(array, np.uint8(offset), out=narrow, dtype=np.uint8, casting="unsafe")
+        return narrow
     values = contiguous(array, working_dtype(array.dtype, np.float32))
     return narrow if _narrow(values.reshape(-1), offset, narrow.reshape(-1)) else None
 

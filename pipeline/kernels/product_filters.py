@@ -89,7 +89,7 @@ class QuantizedFilter:
 
 @bare_kernel
 def _quantize(vectors: Vectors, bias: int, codes: NDArray[Any], facts: Floats) -> None:
-    """A row of `facts` gets the step and the sums of the squared codes, the squared misses and the codes."""
+    """A row of `facts` gets the step and the sums of squared codes, squared misses and codes."""
     # A pass of its own, so that no row waits for its divisions.
     for row in range(len(vectors)):
         largest = np.int32(0)
@@ -113,7 +113,7 @@ def _quantize(vectors: Vectors, bias: int, codes: NDArray[Any], facts: Floats) -
 class BlasFilter:
     """v is the float32 vector itself, and r its drift.
 
-    A float32 inner product of n terms, summed in any order, is off by at most 1.01 n roundings of |v_q| |v_x|.
+    A float32 inner product of n terms, in any order, is off by at most 1.01 n roundings of |v_q| |v_x|.
     That costs each squared length 1.01 n roundings of slack, and its own computation as many again.
     """
 
@@ -126,15 +126,17 @@ class BlasFilter:
         self._queries, self._drifts = frame.vectors(queries, scratch)
         self._squares = _squared_lengths(self._queries)
 
+    def _rows(self, count: int) -> Vectors:
+        return self._scratch.array("panels", (count, self._frame.width), np.float32)
+
     def load(self, train: Rows) -> None:
         count = len(train.values)
         padded = -(-count // _BLAS_PANEL) * _BLAS_PANEL
-        vectors = self._scratch.array("panels", (padded, self._frame.width), np.float32)
+        vectors = self._rows(padded)
         drifts = np.zeros(padded)
         for part, chunk in self._frame.chunks(train, drifts[:count], self._scratch):
             vectors[part] = chunk
         vectors[count:] = 0
-        self._panels = vectors.reshape(-1, _BLAS_PANEL, self._frame.width)
         self._row_terms = _row_side(_squared_lengths(vectors), drifts, self._slack)
 
     def survivors(
@@ -142,12 +144,13 @@ class BlasFilter:
     ) -> Iterator[Survivors]:
         query_terms = _query_side(self._squares, self._frame.reach(limits) + self._drifts, self._slack)
         width = self._frame.width
+        loaded = self._rows(len(self._row_terms[0])).reshape(-1, _BLAS_PANEL, width)
         group = max(1, CHUNK_VALUES // (_BLAS_PANEL * max(width, _BLAS_QUERIES)))
         records = self._scratch.array("survivors", (_BLAS_QUERIES * group, 2), np.int64)
         for start in range(0, len(panels), group):
             chosen = panels[start : start + group]
             train = self._scratch.array("centered", (len(chosen), _BLAS_PANEL, width), np.float32)
-            np.take(self._panels, chosen, axis=0, out=train, mode="clip")  # The default mode copies twice.
+            np.take(loaded, chosen, axis=0, out=train, mode="clip")  # The default mode copies twice.
             for first in range(0, len(self._queries), _BLAS_QUERIES):
                 queries = self._queries[first : first + _BLAS_QUERIES]
                 products = self._scratch.array(
@@ -184,9 +187,7 @@ def _sift_products(
             start, mask = chosen[slot] * _BLAS_PANEL, 0
             for lane in range(_BLAS_PANEL):
                 row, product = np.uint64(start + lane), products[query, np.uint64(slot * _BLAS_PANEL + lane)]
-                mask |= (
-                    np.int64(bases[row] + widening * residuals[row] - (product + product) <= limit) << lane
-                )
+                mask |= (bases[row] + widening * residuals[row] - (product + product) <= limit) << lane
             records[found, 0], records[found, 1] = (first + query) << 32 | start, mask
             found += mask != 0
     return found

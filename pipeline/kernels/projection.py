@@ -7,14 +7,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tileknn.pipeline.kernels.costs import PROJECTED_WIDTHS
 from tileknn.pipeline.kernels.frame import Vectors
-
-_WIDTHS = (16, 32, 64, 96, 128, 192)
 
 
 def bases(sample: Vectors, order: float) -> Iterator[Vectors]:
     """Candidates of growing width, each features × width."""
-    widths = [width for width in _WIDTHS if 3 * width <= sample.shape[1] and 2 * width <= len(sample)]
+    widths = [
+        width for width in PROJECTED_WIDTHS if 3 * width <= sample.shape[1] and 2 * width <= len(sample)
+    ]
     if not widths:
         return
     # Rows of one length give an outlier no more say than any other row.
@@ -29,14 +30,14 @@ def bases(sample: Vectors, order: float) -> Iterator[Vectors]:
 
 
 def _dimensions(sample: Vectors) -> float:
-    """Roughly how many directions the rows use: in d dimensions, the mean squared cosine of two rows is 1 / d."""
+    """How many directions the rows use: in d dimensions, the mean squared cosine of two rows is 1 / d."""
     step = max(2, len(sample) // 64)
     a, b = sample[::step], sample[step // 2 :: step]
     return float(np.square(a).sum() * np.square(b).sum() / (np.square(a @ b.T).sum() + np.float32(2.0**-50)))
 
 
 def _principal_components(sample: Vectors, widths: list[int]) -> Iterator[Vectors]:
-    """|M d| <= s |d|, where s^2 is the largest eigenvalue of M M', which no row sum of |M M'| is below."""
+    """|M d| <= s |d|, where s^2 is the largest eigenvalue of M M', at most the largest row sum of |M M'|."""
     # Two rounds of subspace iteration, from rows of the sample.
     components = sample[:: len(sample) // widths[-1]][: widths[-1]].T
     for _ in range(2):
@@ -61,7 +62,7 @@ def _orthonormal(columns: Vectors) -> Vectors:
 
 
 def _column_sums(sample: Vectors, widths: list[int]) -> Iterator[Vectors]:
-    """Each column goes into one sum, with a sign, and |a ± b| <= |a| + |b|. Little is lost if they move together."""
+    """Each column goes into one sum, with a sign, and |a ± b| <= |a| + |b|. Like columns lose little."""
     features = sample.shape[1]
     columns = sample / (np.linalg.norm(sample, axis=0) + np.float32(2.0**-50))
     for width in widths[-3:]:

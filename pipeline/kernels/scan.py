@@ -1,4 +1,4 @@
-"""One block of queries against a stream of training slabs. The path taken changes the time, never the result."""
+"""One block of queries against a stream of training slabs. The path changes the time, never the result."""
 
 from typing import Any
 

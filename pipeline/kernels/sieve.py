@@ -38,11 +38,18 @@ class Sieve:
     def begin(self, train: NDArray[Any]) -> None:
         """Make room for the codes of a piece of training rows."""
         width = self.tile.width
-        panels = -(-len(train) // width)
+        self._panel_count = -(-len(train) // width)
         refined = min(max(_REFINED_BYTES // (width * train[0].nbytes), _FEWEST_PANELS), _MOST_PANELS)
         self._group = min(max(1, _GROUP_BYTES // (width * self._query_words[0].nbytes)), refined)
-        self._panels = self._scratch.array("panels", (panels, self._words, self.tile.width), self._word)
-        self._row_terms = self._scratch.array("row terms", (panels, ROW_TERMS, self.tile.width), np.int32)
+
+    # These two are looked up each time, so that a resting sieve keeps no outgrown buffer alive.
+    @property
+    def _panels(self) -> NDArray[Any]:
+        return self._scratch.array("panels", (self._panel_count, self._words, self.tile.width), self._word)
+
+    @property
+    def _row_terms(self) -> NDArray[np.int32]:
+        return self._scratch.array("row terms", (self._panel_count, ROW_TERMS, self.tile.width), np.int32)
 
     def blank_codes(self, rows: int) -> NDArray[Any]:
         """Somewhere to write the codes of training rows before they are put in place."""
@@ -55,7 +62,7 @@ class Sieve:
         _interleaver(self.tile.width)(codes.view(self._word), self._panels[start // self.tile.width :])
 
     def put_row_terms(self, *terms: NDArray[Any]) -> None:
-        padded = np.zeros(len(self._panels) * self.tile.width, np.int32)
+        padded = np.zeros(self._panel_count * self.tile.width, np.int32)
         for place, term in enumerate(terms):
             padded[: len(term)] = term.view(np.int32)
             self._row_terms[:, place] = padded.reshape(-1, self.tile.width)
@@ -80,7 +87,7 @@ def _interleaver(width: int) -> Callable[[NDArray[Any], NDArray[Any]], None]:
             panel, lane = first // np.uint64(width), first % np.uint64(width)
             for word in range(np.uint64(words.shape[1])):
                 for row in range(np.uint64(8)):
-                    panels[panel, word, lane + row] = words[min(first + row, last), word]
+                    panels[panel, word, lane + row] = words[np.minimum(first + row, last), word]
 
     return interleave
 

@@ -22,7 +22,9 @@ from tileknn.pipeline.kernels.vectors import (
     apply,
     constant,
     halve,
+    join,
     load,
+    pick,
     shaped,
     spread,
     unpack,
@@ -60,13 +62,17 @@ def whole_powers(builder: Builder, differences: list[Value], p: Value) -> list[V
 
 def fractional_powers(builder: Builder, differences: list[Value], p: Value) -> list[Value]:
     """2^(p log2 |d|) from two series, because the C library's pow takes one number at a time."""
-    powers = []
-    for base in magnitudes(builder, differences, p):
-        power = _exp2(builder, builder.fmul(_log2(builder, base), _like(builder, p, base)))
-        # For p >= 1 the power of a subnormal is below anything that a sum in the safe range can feel.
-        is_tiny = builder.fcmp_ordered("<", base, constant(base, 2.0**-1022))
-        powers.append(builder.select(is_tiny, constant(base, 0.0), power))
-    return powers
+    # As one long vector, so that the steps of the long chains interleave.
+    scalar = differences[0].type == FLOAT64
+    parts = [spread(builder, each, 1) if scalar else each for each in differences]
+    base = apply(builder, "fabs", join(builder, parts))
+    power = _exp2(builder, builder.fmul(_log2(builder, base), _like(builder, p, base)))
+    # For p >= 1 the power of a subnormal is below anything that a sum in the safe range can feel.
+    is_tiny = builder.fcmp_ordered("<", base, constant(base, 2.0**-1022))
+    power = builder.select(is_tiny, constant(base, 0.0), power)
+    if scalar:
+        return [builder.extract_element(power, INT64(n)) for n in range(len(parts))]
+    return [pick(builder, power, range(n * LANES, (n + 1) * LANES)) for n in range(len(parts))]
 
 
 def _polynomial(builder: Builder, x: Value, coefficients: list[float]) -> Value:

@@ -36,7 +36,7 @@ def refine(
     limits: NDArray[np.float64],
     selection: Selection,
 ) -> tuple[int, int]:
-    """Offer each survivor to its query. Returns how many were below the filter's `limits`, and how many not."""
+    """Offer each survivor to its query. Returns how many were below `limits`, and how many not."""
     values = train.values
     whole = values.dtype == np.uint8 and metric.name != "cosine" and values.shape[1] in BYTE_SUM_FEATURES
     batch = np.zeros(_BATCH, np.uint64), np.zeros(_BATCH, np.uint64), np.empty(_BATCH)
@@ -55,7 +55,7 @@ def _unpack(survivors: Survivors, record: int, rows: int, askers: Places, asked:
             count += np.uint64(row < rows)
             mask &= mask - 1
         record += 1
-    return record, np.int64(count)
+    return record, int(np.int64(count))
 
 
 @functools.cache
@@ -97,7 +97,7 @@ def _refiner(metric: Metric, whole: bool) -> Callable[..., tuple[int, int]]:
                 kept += np.uint64(distance <= limits[query])
                 useful += distance < limits[query]
             for place in range(kept):
-                offer(selection, np.int64(askers[place]), distances[place], numbers[asked[place]])
+                offer(selection, int(np.int64(askers[place])), distances[place], numbers[asked[place]])
             seen += count
         return useful, seen - useful
 

@@ -155,16 +155,16 @@ define <64 x i8> @probe(<64 x i8> %a, <64 x i8> %b) {
 }
 """
 _PROBES = {
-    "avx2": ("x86_64", _SUM_OF_BYTES, r"vpaddb\s.*[yz]mm"),
-    "avx512bw": ("x86_64", _SUM_OF_BYTES, r"vpaddb\s.*zmm"),
-    "avx512vnni": ("x86_64", _PRODUCT_OF_BYTES.replace("EXTEND", "sext"), r"vpdpbusd"),
-    "avxvnni": ("x86_64", _PRODUCT_OF_BYTES.replace("EXTEND", "sext"), r"\{vex\}\s+vpdpbusd"),
+    "avx2": (("x86_64",), _SUM_OF_BYTES, r"vpaddb\s.*[yz]mm"),
+    "avx512bw": (("x86_64",), _SUM_OF_BYTES, r"vpaddb\s.*zmm"),
+    "avx512vnni": (("x86_64",), _PRODUCT_OF_BYTES.replace("EXTEND", "sext"), r"vpdpbusd"),
+    "avxvnni": (("x86_64",), _PRODUCT_OF_BYTES.replace("EXTEND", "sext"), r"\{vex\}\s+vpdpbusd"),
     "dotprod": (("aarch64", "arm64"), _PRODUCT_OF_BYTES.replace("EXTEND", "zext"), r"udot"),
 }
 
 
 def _implies(triple: str, cpu: str, features: str, feature: str) -> bool:
-    """A CPU's name implies features that no list spells out, and only the code that LLVM emits tells which."""
+    """A CPU's name implies features that no list spells out. Only the code that LLVM emits tells which."""
     architecture, source, instruction = _PROBES[feature]
     if not triple.startswith(architecture):
         return False

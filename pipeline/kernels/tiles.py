@@ -18,12 +18,12 @@ from tileknn.pipeline.kernels.targets import Step, Target, largest_gaps
 from tileknn.pipeline.kernels.vectors import (
     FLOAT32,
     INT8,
-    INT32,
     INT64,
     Builder,
     Value,
     apply,
     constant,
+    join,
     load,
     recast,
     shaped,
@@ -154,17 +154,9 @@ def emit_tile(
             offsets = [INT64(term * tile.width + n * tile.lanes) for term in range(ROW_TERMS)]
             row = [load(builder, row_terms, offset, tile.lanes) for offset in offsets]
             kept.append(tile.test(builder, builder.load(total), terms, row))
-        mask = builder.bitcast(_join(builder, kept), ir.IntType(tile.width))
+        mask = builder.bitcast(join(builder, kept), ir.IntType(tile.width))
         masks.append(builder.zext(mask, INT64) if tile.width < 64 else mask)
     return masks
-
-
-def _join(builder: Builder, parts: list[Value]) -> Value:
-    if len(parts) == 1:
-        return parts[0]
-    lower, upper = _join(builder, parts[: len(parts) // 2]), _join(builder, parts[len(parts) // 2 :])
-    lanes = 2 * lower.type.count
-    return builder.shuffle_vector(lower, upper, ir.VectorType(INT32, lanes)(list(range(lanes))))
 
 
 def tile_intrinsic(tile: Tile) -> Any:

@@ -51,6 +51,15 @@ def spread(builder: Builder, scalar: Value, lanes: int) -> Value:
     return pick(builder, single, [0] * lanes)
 
 
+def join(builder: Builder, parts: list[Value]) -> Value:
+    """One long vector of a power of two of equal ones."""
+    if len(parts) == 1:
+        return parts[0]
+    lower, upper = join(builder, parts[: len(parts) // 2]), join(builder, parts[len(parts) // 2 :])
+    lanes = 2 * lower.type.count
+    return builder.shuffle_vector(lower, upper, ir.VectorType(INT32, lanes)(list(range(lanes))))
+
+
 def recast(builder: Builder, vector: Value, element: Any) -> Value:
     """The same bits of an integer vector, cut into lanes of another width."""
     bits = vector.type.count * vector.type.element.width

@@ -1,0 +1,38 @@
+"""Run under another Numba target: checks every tile and the true distance, and names the target."""
+
+import numpy as np
+
+from tests.pipeline.kernels import test_filters
+from tests.pipeline.kernels.samples import (
+    CHEBYSHEV,
+    EUCLIDEAN,
+    MANHATTAN,
+    assert_right,
+    hostile,
+    hostile_bytes,
+    plain,
+    scan,
+)
+from tileknn.pipeline.kernels.targets import current_target
+
+
+def main():
+    for metric in (EUCLIDEAN, MANHATTAN, CHEBYSHEV):
+        for levels, features in [((0, 255), 64), (range(256), 131), ((254, 255), 5)]:
+            train, queries = hostile_bytes(levels, 0, 150, 13, features)
+            test_filters.assert_is_exact(
+                test_filters.byte_filter(train, queries, metric), train, queries, metric
+            )
+        train, queries = hostile_bytes(range(256), 0, 300, 40, 131)
+        assert_right(scan(train, queries, 5, metric).result(), train, queries, metric)
+        for kind in ("normal", "on a line", "outliers", "near ties"):
+            train, queries = hostile(kind, 0, 150, 13, 67, np.float32)
+            made = test_filters.float_filter("8-bit", train, queries, metric)
+            test_filters.assert_drops_no_neighbor(made, train, queries, metric)
+    test_filters.test_the_byte_filter_is_exact_at_its_widest()
+    assert_right(plain(train, queries, 5, EUCLIDEAN), train, queries, EUCLIDEAN)
+    print(current_target().name)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""Every target is compiled to assembly, and run too if this CPU can execute it."""
+
+import os
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import pytest
+from llvmlite import ir
+
+from tileknn.pipeline.kernels.targets import TARGETS, current_target, target_for
+from tileknn.pipeline.kernels.tiles import emit_tile, tiles_for
+
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+# A CPU for each target, and the instructions of its products and of its differences.
+CPUS = {
+    "AVX-512 VNNI": (X86, "cascadelake", r"vpdpbusd\s.*zmm", r"vpsadbw\s.*zmm"),
+    "AVX-512": (X86, "skylake-avx512", r"vpmaddwd\s.*zmm", r"vpsadbw\s.*zmm"),
+    "AVX-VNNI": (X86, "alderlake", r"vpdpbusd\s.*ymm", r"vpsadbw\s.*ymm"),
+    "AVX2": (X86, "haswell", r"vpmaddwd\s.*ymm", r"vpsadbw\s.*ymm"),
+    "NEON": (ARM, "neoverse-n1", r"sdot\s", r"udot\s"),
+    "generic": (X86, "x86-64", r"pmadd|pmul", r"pmaxub\s"),
+}
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+
+
+def assembly(tile, triple, cpu):
+    module = ir.Module()
+    module.triple = triple
+    words, terms, integer = (
+        ir.IntType(8 * tile.word_bytes).as_pointer(),
+        ir.IntType(32).as_pointer(),
+        ir.IntType(64),
+    )
+    signature = ir.FunctionType(ir.VoidType(), [words, terms, words, terms, integer, integer.as_pointer()])
+    function = ir.Function(module, signature, "tile")
+    builder = ir.IRBuilder(function.append_basic_block())
+    *inputs, masks = function.args
+    for query, mask in enumerate(emit_tile(builder, tile, *inputs)):
+        builder.store(mask, builder.gep(masks, [integer(query)]))
+    builder.ret_void()
+
+    machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu)
+    parsed = llvm.parse_assembly(str(module))
+    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2))
+    passes.getModulePassManager().run(parsed, passes)
+    return machine.emit_assembly(parsed)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=repr)
+def test_a_target_is_chosen_for_its_cpu_and_compiles_to_its_instructions(target):
+    triple, cpu, products, differences = CPUS[target.name]
+    assert target_for(triple, cpu, "") is target
+    for tile, instruction in zip(
+        tiles_for(target), [products, products, differences, r"maxub|umax"], strict=True
+    ):
+        assert len(re.findall(instruction, assembly(tile, triple, cpu))) >= tile.height * tile.vectors
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "features", "name"),
+    [
+        (X86, "cascadelake", "-avx512vnni", "AVX-512"),
+        (X86, "x86-64", "+avx2", "AVX2"),
+        (X86, "sandybridge", "", "generic"),
+        (ARM, "cortex-a53", "", "generic"),
+        ("arm64-apple-darwin", "apple-m1", "", "NEON"),
+        ("powerpc64le-unknown-linux-gnu", "pwr9", "", "generic"),
+    ],
+)
+def test_listed_features_outrank_the_name(triple, cpu, features, name):
+    assert target_for(triple, cpu, features).name == name
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=repr)
+def test_a_target_gives_the_oracles_bits(target):
+    if target is current_target():
+        pytest.skip("all the other tests run on this target")
+    host = llvm.get_host_cpu_features()
+    if not all(host.get(feature) for feature in target.features):
+        pytest.skip("this CPU cannot execute it")
+    # The oldest CPU with just these features, so that no other instruction slips in.
+    cpu = "x86-64" if platform.machine() in ("x86_64", "AMD64") else "generic"
+    features = ",".join(f"+{feature}" for feature in target.features)
+    done = subprocess.run(
+        [sys.executable, "-W", "error", "-m", "tests.pipeline.kernels.on_target"],
+        env=os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features},
+        cwd=Path(__file__).parents[3],
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout.strip() == target.name, done.stderr
