@@ -14,6 +14,7 @@ from tileknn.jobs.fitting import FitJob
 from tileknn.jobs.importing import ImportJob
 from tileknn.jobs.outputs import checked_output
 from tileknn.jobs.querying import QueryJob
+from tileknn.jobs.resources import naming_the_ceiling
 from tileknn.jobs.result import Result
 from tileknn.jobs.runner import carry_out
 from tileknn.jobs.settings import GRID, Settings
@@ -65,6 +66,11 @@ def fit(train: Any, **options: Any) -> Result:
 def perform(command: str, train: Any, query: Any, options: Mapping[str, Any], **how: bool) -> Result:
     """Any of the above by its command's name. `how` goes to `carry_out`."""
     settings = Settings.parse(command, options)
+    with naming_the_ceiling(settings):
+        return _dispatch(command, settings, train, query, how)
+
+
+def _dispatch(command: str, settings: Settings, train: Any, query: Any, how: dict[str, bool]) -> Result:
     if command == "import":
         return carry_out(
             ImportJob(settings, train),
@@ -92,7 +98,7 @@ def _validate(settings: Settings, train: Any, how: Mapping[str, bool]) -> Result
     if earlier.get("inputs", {}).get("train", {}).get("fingerprint") != source.files_fingerprint:
         model.finished("", overwrite=settings.overwrite)
     result = carry_out(job, **how)
-    best = {name: (result.summary["best"][name],) for name in GRID}
+    best: dict[str, Any] = {name: (result.summary["best"][name],) for name in GRID}
     fitting = replace(
         settings,
         **best,

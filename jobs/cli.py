@@ -70,9 +70,9 @@ def command(name: str) -> Callable[[Command], Command]:
         def run(as_json: bool, **arguments: Any) -> None:
             raise typer.Exit(_conclude(lambda: function(**arguments), as_json=as_json))
 
-        run.__signature__ = inspect.Signature(
-            [*parameters, _keyword("as_json", Annotated[bool, as_json], False)]
-        )  # type: ignore[attr-defined]
+        signature = inspect.Signature([*parameters, _keyword("as_json", Annotated[bool, as_json], False)])
+        run.__annotations__ = {}
+        run.__signature__ = signature  # type: ignore[attr-defined]
         app.command(name, help=function.__doc__)(run)
         return function
 
@@ -121,14 +121,14 @@ def _demo(
 
 
 @command("import")
-def _import(sources: Annotated[list[str], typer.Argument(metavar="SOURCE...")], **options: Any) -> Summary:
+def _import(sources: Annotated[list[str], typer.Argument(metavar="SOURCE")], **options: Any) -> Summary:
     """Stream files into a chunked, checksummed dataset."""
     return _perform("import", sources, None, options)
 
 
 @command("search")
 def _search(
-    train: Train, query: Annotated[str | None, typer.Argument(metavar="[QUERY]")] = None, **options: Any
+    train: Train, query: Annotated[str | None, typer.Argument(metavar="QUERY")] = None, **options: Any
 ) -> Summary:
     """Find the k nearest rows. Without QUERY: each row among all the others."""
     return _perform("search", train, query, options)

@@ -6,7 +6,8 @@ import os
 import queue
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+import uuid
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -19,12 +20,14 @@ from dask.task_spec import Task
 from distributed import Client, KilledWorker, LocalCluster
 
 import tileknn
-from tileknn.errors import InputError, RunError, TileknnError
+from tileknn.errors import RunError, SetupError, TileknnError
+from tileknn.jobs.inputs import Input
 from tileknn.jobs.settings import Settings
 from tileknn.pipeline import executor
 from tileknn.pipeline.graph import Graph, Key
 from tileknn.pipeline.plan import Capacity
 from tileknn.storage.fingerprint import fingerprint_files
+from tileknn.storage.folder import Folder
 from tileknn.storage.location import Location, redact
 
 # Dask pauses a worker that passes this share of its limit.
@@ -55,7 +58,7 @@ class Witness:
 
     version: str
     token: Location  # A file in the workspace, new for each start.
-    inputs: tuple[tuple[tuple[Location, ...], str], ...]  # Those read in place, with their fingerprints.
+    inputs: tuple[tuple[Location, str], ...]  # Those read in place, with their fingerprints.
 
 
 @functools.lru_cache(maxsize=16)
@@ -64,16 +67,16 @@ def _check(witness: Witness) -> None:
 
     worker = f"Worker {get_worker().address}"
     if _version() != witness.version:
-        raise InputError(_other_version(worker, _version(), witness.version))
+        raise SetupError(_other_version(worker, _version(), witness.version))
     remedy = "Use a path or URL that every worker shares"
     if not witness.token.exists():
-        raise InputError(
+        raise SetupError(
             f"{worker} cannot see {witness.token.parent}. {remedy} for the output (without one, for "
             "--scratch)."
         )
-    for locations, fingerprint in witness.inputs:
-        if not all(one.exists() for one in locations) or fingerprint_files(locations) != fingerprint:
-            raise InputError(f"{worker} cannot see {locations[0]}, or sees other data there. {remedy}.")
+    for location, fingerprint in witness.inputs:
+        if not location.exists() or fingerprint_files([location]) != fingerprint:
+            raise SetupError(f"{worker} cannot see {location}, or sees other data there. {remedy}.")
 
 
 def _other_version(worker: str, theirs: str, ours: str) -> str:
@@ -107,7 +110,7 @@ class Cluster:
         while True:
             if self._client.status != "running":
                 raise RunError("The connection to the Dask scheduler was lost.")
-            if workers := self._client.sync(self._client.scheduler.identity, n_workers=-1)["workers"]:
+            if workers := self._client.scheduler_info(n_workers=-1).get("workers"):
                 return dict(workers)
             if time.monotonic() > deadline:
                 raise _NoWorkers(
@@ -130,21 +133,27 @@ class Cluster:
             return Capacity(processes, threads, asked or threads * 2**31, elastic=False)
         return Capacity(processes, threads, limit, False, "dask worker --memory-limit", _USABLE_SHARE)
 
-    def admit(self, token: Location, inputs: tuple[tuple[tuple[Location, ...], str], ...]) -> None:
-        self._witness = Witness(_version(), token, inputs)
+    def admit(self, workspace: Folder, inputs: Iterable[Input]) -> None:
+        """Make sure that the workers can do this run's work."""
+        assert workspace.location is not None
+        token = workspace.location / f"started-{uuid.uuid4().hex}"
+        token.write(b"")
+        in_place = [one.locations[0] for one in inputs if one.source.in_place is not None and one.locations]
+        self._witness = Witness(_version(), token, tuple((one, fingerprint_files([one])) for one in in_place))
         self._workers()
         # Tasks check again, for workers that join later. This one also reaches those that could not
         # even unpickle a task.
         ask = functools.partial(eval, "__import__('tileknn').__version__")
         for worker, version in self._client.run(ask, on_error="return").items():
             if isinstance(version, ImportError | AttributeError):
-                raise InputError(
+                raise SetupError(
                     f"Worker {worker} cannot import tileknn. Install version {tileknn.__version__} there."
                 )
             if isinstance(version, str) and version != tileknn.__version__:
-                raise InputError(_other_version(f"Worker {worker}", version, tileknn.__version__))
+                raise SetupError(_other_version(f"Worker {worker}", version, tileknn.__version__))
 
     def run(self, graph: Graph, workers: int, on_result: Callable[[Key, Any], None]) -> None:
+        assert self._witness is not None
         guarded = {
             key: Task(key, functools.partial(_guarded, self._witness, task.func), *task.args)
             for key, task in graph.items()
@@ -211,7 +220,7 @@ def connect(settings: Settings, local: Capacity) -> Iterator[Cluster]:
 def _join(where: str) -> Client:
     is_file = os.path.isfile(where)
     if not is_file and not where.rpartition(":")[2].isdigit():
-        raise InputError(
+        raise SetupError(
             f"--cluster {redact(where)} is neither 'local', an address like tcp://host:8786, nor a "
             "scheduler file that exists."
         )
@@ -220,6 +229,6 @@ def _join(where: str) -> Client:
     except OSError as error:
         raise RunError(f"Cannot reach the Dask scheduler at {redact(where)}: {redact(str(error))}") from None
     except (ValueError, TypeError, KeyError, RuntimeError) as error:
-        raise InputError(
+        raise SetupError(
             f"--cluster {redact(where)}: {error} Check the address and Dask's TLS configuration."
         ) from None

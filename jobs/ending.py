@@ -1,9 +1,12 @@
 """How a job ended: the gates that judge its summary, its failure, and its exit code."""
 
+import logging
 import signal
+from collections.abc import Mapping
 from typing import Any
 
 from tileknn.jobs.settings import Settings
+from tileknn.jobs.text import printable
 
 TRIPPED = "gate_tripped"
 
@@ -27,6 +30,11 @@ def apply_gates(summary: dict[str, Any], settings: Settings) -> None:
         )
     if tripped:
         summary |= {"status": TRIPPED, "gates": tripped, "warnings": summary["warnings"] + tripped}
+
+
+def log_warnings(summary: Mapping[str, Any]) -> None:
+    for warning in summary["warnings"]:
+        logging.getLogger("tileknn").warning("%s", printable(warning))
 
 
 def exit_code(summary: dict[str, Any]) -> int:

@@ -56,7 +56,7 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
         Settings.parse("search", self._options())
         if is_lazy(X):  # Its values are checked as they are read.
             self.n_features_in_ = Input(X, Request(), "train").layout.width
-            vars(self).pop("feature_names_in_", None)
+            self.__dict__.pop("feature_names_in_", None)
         self._training = X if is_lazy(X) else validate_data(self, X)
         self.n_samples_fit_ = self._training.shape[0]
 

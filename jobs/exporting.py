@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from tileknn.errors import InputError
+from tileknn.jobs.ending import log_warnings
 from tileknn.jobs.outputs import checked_output, export_run, export_store
-from tileknn.jobs.runner import local_capacity, log_warnings, stream_memory
+from tileknn.jobs.resources import local_capacity, stream_memory
 from tileknn.jobs.settings import Settings
 from tileknn.storage.location import Location
 from tileknn.storage.store import Store, open_store

@@ -5,7 +5,8 @@ from typing import Any
 
 from tileknn.jobs.inputs import Input, training_request
 from tileknn.jobs.planning import describe_plan, feature_bytes
-from tileknn.jobs.runner import Run, stream_memory
+from tileknn.jobs.resources import stream_memory
+from tileknn.jobs.run import Run
 from tileknn.jobs.settings import Settings
 from tileknn.jobs.training import Training, describe_skipped, metric_of, outcome_role, recipe_of, require_rows
 from tileknn.pipeline.drift import typical_work

@@ -6,7 +6,8 @@ from typing import Any
 from tileknn.errors import InputError
 from tileknn.jobs.inputs import Input, training_request
 from tileknn.jobs.planning import feature_bytes
-from tileknn.jobs.runner import Run, stream_memory
+from tileknn.jobs.resources import stream_memory
+from tileknn.jobs.run import Run
 from tileknn.jobs.settings import Settings
 from tileknn.pipeline.plan import Capacity
 from tileknn.storage.dataset import Dataset

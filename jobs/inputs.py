@@ -14,7 +14,7 @@ from tileknn.storage.dataset import Dataset
 from tileknn.storage.fingerprint import digest_of, fingerprint_content, fingerprint_files
 from tileknn.storage.folder import Folder
 from tileknn.storage.location import Location
-from tileknn.storage.readers.registry import open_source, source_locations
+from tileknn.storage.readers.registry import inner_paths, open_source, source_locations
 from tileknn.storage.readers.source import ROLES, Layout, Request, Source
 from tileknn.storage.readers.stored import StoredSource
 from tileknn.storage.rows import MemoryRows
@@ -120,28 +120,16 @@ class Input:
         return fingerprint_files(self.locations)
 
     def fingerprint(self) -> str:
-        parts = [
-            *(self._given if isinstance(self._given, list | tuple) else [self._given]),
-            *self._request.roles.values(),
-        ]
-        on_disk = self.locations and all(
-            isinstance(part, str | int | os.PathLike | Location) or source_locations(part, Request())
-            for part in parts
-        )
-        # The array's name matters too: two arrays of one file share its fingerprint.
-        inner = [self.source.name.rpartition(location.name)[2] for location in self.locations[:1]]
-        content = (
-            None
-            if on_disk
-            else [fingerprint_content(self.source), self.store and self.store.manifest["settings"]]
-        )
-        return digest_of([self.files_fingerprint, inner, repr(self.layout.roles.keys()), content])
-
-    def check_unchanged(self) -> None:
-        if fingerprint_files(self.locations) != self.files_fingerprint:
-            raise InputError(
-                f"{self.source.name} changed while it was being read. Run the job again once it is complete."
+        inner = inner_paths(self._given, self._request) if self.locations else None
+        if inner is None:
+            return digest_of(
+                [fingerprint_content(self.source), self.store and self.store.manifest["settings"]]
             )
+        return digest_of([self.files_fingerprint, inner, sorted(self.layout.roles)])
+
+    @property
+    def changed(self) -> bool:
+        return fingerprint_files(self.locations) != self.files_fingerprint
 
     def description(self) -> dict[str, Any]:
         """For a manifest: no credentials, and enough for a report to find the rows again."""

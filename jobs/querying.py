@@ -9,7 +9,8 @@ from tileknn.errors import InputError
 from tileknn.jobs.findings import describe_answers, describe_drift
 from tileknn.jobs.inputs import Input, query_request, training_request
 from tileknn.jobs.planning import describe_plan
-from tileknn.jobs.runner import Run, stream_memory
+from tileknn.jobs.resources import stream_memory
+from tileknn.jobs.run import Run
 from tileknn.jobs.settings import Settings
 from tileknn.jobs.training import (
     RAW_METRIC,
@@ -55,7 +56,7 @@ class QueryJob:
         elif settings.max_drift is not None or settings.query_id is not None:
             raise InputError("--max-drift and --query-id need a QUERY. Give one, or remove the option.")
         self.inputs = [self._train] if self._query is None else [self._train, self._query]
-        # For arrays it would cost two more passes, as much as a small search itself, so there it is asked for.
+        # For arrays only on request: its two passes can cost as much as a small search.
         self._watches_drift = self._query is not None and (
             self._fitted is not None or layout.feature_names is not None or settings.max_drift is not None
         )

@@ -13,7 +13,7 @@ from tileknn.jobs.inputs import Input, query_request, training_request
 from tileknn.jobs.outputs import checked_output
 from tileknn.jobs.progress import Silent
 from tileknn.jobs.report.page import render_page
-from tileknn.jobs.runner import stream_memory
+from tileknn.jobs.resources import stream_memory
 from tileknn.jobs.settings import INPUT, OPTIONS, Settings
 from tileknn.storage.dataset import Dataset
 from tileknn.storage.folder import Folder

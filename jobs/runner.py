@@ -2,32 +2,26 @@
 
 import errno
 import functools
-import logging
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from dask.system import CPU_COUNT
-
-from tileknn.errors import InputError, RunError
+from tileknn.errors import InputError, RunError, SetupError
 from tileknn.jobs import machine
-from tileknn.jobs.ending import apply_gates
-from tileknn.jobs.inputs import Input
+from tileknn.jobs.ending import apply_gates, log_warnings
 from tileknn.jobs.outputs import checked_output, export_run, export_store, result_of_store, result_of_table
 from tileknn.jobs.progress import show_progress
+from tileknn.jobs.resources import local_capacity, stream_memory
 from tileknn.jobs.result import Result
-from tileknn.jobs.settings import Settings
-from tileknn.jobs.text import printable
+from tileknn.jobs.run import Job, Run
 from tileknn.pipeline.engine import Engine
 from tileknn.pipeline.executor import Threads
-from tileknn.pipeline.plan import Capacity, Sizes
+from tileknn.pipeline.plan import Sizes
 from tileknn.storage.dataset import Dataset
-from tileknn.storage.fingerprint import digest_of, fingerprint_files
+from tileknn.storage.fingerprint import digest_of
 from tileknn.storage.folder import Folder
 from tileknn.storage.location import Location, redact
 from tileknn.storage.output import Output
@@ -37,239 +31,166 @@ from tileknn.storage.store import FORMAT_VERSION, Store, open_store
 if TYPE_CHECKING:
     from tileknn.jobs.cluster import Cluster
 
-# What a reader or a writer needs at the least.
-_STREAM_BYTES = 2**27
-
-
-@dataclass
-class Run:
-    """What a job has to build with."""
-
-    engine: Engine
-    folder: Folder
-    shared: bool  # Whether other processes do the work.
-    manifest: dict[str, Any]
-    datasets: dict[str, Dataset] = field(default_factory=dict)
-
-    @functools.cached_property
-    def result(self) -> Folder:
-        return self.folder / "result"
-
-    def dataset(self, source: Input, folder: Folder | None = None) -> Dataset:
-        folder = folder or self.folder / source.part
-        self.datasets[source.part] = source.dataset(folder, self.engine.observer, shared=self.shared)
-        return self.datasets[source.part]
-
-
-class Job(Protocol):
-    command: str
-    settings: Settings
-    inputs: Sequence[Input]
-
-    def identity(self) -> dict[str, Any]:
-        """All but the inputs that shapes the output."""
-
-    def plan(self, capacity: Capacity) -> dict[str, Any]:
-        """Refuse what cannot work, and size the rest, without reading any rows."""
-
-    def build(self, run: Run) -> Store:
-        """The output, sealed in `run.result`. Its manifest's `summary` must not depend on the plan."""
-
-
-def ceiling(settings: Settings) -> int:
-    return settings.memory or machine.memory_limit() // 2
-
-
-def stream_memory(settings: Settings) -> int:
-    """For a reader or a writer. Not all that is spare, since a batch is written while the next is read."""
-    return max(_STREAM_BYTES, Capacity(1, 1, ceiling(settings)).spare_bytes * 2 // 3)
-
-
-def local_capacity(settings: Settings) -> Capacity:
-    workers = settings.workers or CPU_COUNT
-    if settings.cluster == "local":
-        return Capacity(
-            workers, 1, settings.memory or ceiling(settings) // workers, least_bytes=_STREAM_BYTES
-        )
-    return Capacity(1, workers, ceiling(settings), least_bytes=_STREAM_BYTES)
-
 
 def carry_out(job: Job, *, keep_arrays: bool = True, replace_own: bool = False) -> Result:
     """`keep_arrays`: without an output, hand the arrays back in memory.
     `replace_own`: an earlier output of ours may be replaced without `overwrite`."""
-    started, settings = time.perf_counter(), job.settings
-    sources = [location for one in job.inputs for location in one.locations]
-    output = checked_output(settings.output, job.command, sources)
-    report = checked_output(settings.report, "report", sources)
-    if report is not None:
-        report.check_replaceable(overwrite=settings.overwrite)
-    with _explained(), ExitStack() as stack:
-        connection = functools.cache(lambda: _connect(settings, stack))
-        remote = settings.client is not None or settings.cluster not in (None, "local")
-        if settings.dry_run:
-            plan = job.plan(connection().capacity() if remote else local_capacity(settings))
-            return Result(
-                _summary(
-                    job, {"status": "planned", "rows": plan["rows"], "plan": plan}, started, 0, plan["tasks"]
-                ),
-                {},
-            )
-        if not remote:
-            job.plan(local_capacity(settings))
-        manifest = (
-            _manifest(job, output)
-            if output or report or remote or settings.cluster
-            else {"kind": job.command, "settings": job.identity()}
+    try:
+        with ExitStack() as stack:
+            runner = _Runner(job, stack)
+            if job.settings.dry_run:
+                return runner.dry_run()
+            return runner.already_done(replace_own) or runner.compute(keep_arrays)
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some space, and the" if full else "The"
+        raise RunError(f"{redact(str(error))}. {remedy} same command resumes the job.") from error
+
+
+class _Runner:
+    def __init__(self, job: Job, stack: ExitStack) -> None:
+        self._job, self._settings, self._stack = job, job.settings, stack
+        self._started = time.perf_counter()
+        sources = [location for one in job.inputs for location in one.locations]
+        self._output = checked_output(job.settings.output, job.command, sources)
+        self._report = checked_output(job.settings.report, "report", sources)
+        if self._report is not None:
+            self._report.check_replaceable(overwrite=job.settings.overwrite)
+        self._remote = job.settings.client is not None or job.settings.cluster not in (None, "local")
+        # What cannot work is refused before anything is read, started or written.
+        if not self._remote and not job.settings.dry_run:
+            job.plan(local_capacity(job.settings))
+
+    @functools.cached_property
+    def _cluster(self) -> "Cluster | None":
+        if not self._remote and self._settings.cluster is None:
+            return None
+        from tileknn.jobs.cluster import connect
+
+        cluster = self._stack.enter_context(connect(self._settings, local_capacity(self._settings)))
+        if self._remote:
+            self._job.plan(cluster.capacity())
+        return cluster
+
+    @functools.cached_property
+    def _manifest(self) -> dict[str, Any]:
+        job = self._job
+        manifest: dict[str, Any] = {"kind": job.command, "settings": job.identity()}
+        if self._output is None and self._report is None:  # Nothing is kept that could be mistaken later.
+            return manifest
+        run = digest_of([FORMAT_VERSION, manifest, [one.fingerprint() for one in job.inputs]])
+        if self._output is not None:
+            run = export_run(run, self._output, raw_text=self._settings.raw_text)
+        return manifest | {"run": run, "inputs": {one.part: one.description() for one in job.inputs}}
+
+    def dry_run(self) -> Result:
+        cluster = self._cluster if self._remote else None
+        plan = self._job.plan(local_capacity(self._settings) if cluster is None else cluster.capacity())
+        return Result(
+            self._summary({"status": "planned", "rows": plan["rows"], "plan": plan}, 0, plan["tasks"]), {}
         )
-        if output is not None:
-            stack.enter_context(output.claim())
-            overwrite = settings.overwrite or (replace_own and output.manifest() is not None)
-            done = output.finished(manifest["run"], overwrite=overwrite)
-            # A table holds too little for a report, so a missing report means doing the work again.
-            if done is not None and (output.is_store or report is None or report.is_of(manifest["run"])):
-                return _already_done(job, output, report, done, started)
-        cluster = connection() if remote or settings.cluster else None
-        if cluster is not None and remote:
-            job.plan(cluster.capacity())
-        folder = stack.enter_context(_workspace(job, output, manifest, shared=cluster is not None))
+
+    def already_done(self, replace_own: bool) -> Result | None:
+        """Also takes the output's lock, for the rest of the run."""
+        output, report = self._output, self._report
+        if output is None:
+            return None
+        self._stack.enter_context(output.claim())
+        run = self._manifest["run"]
+        done = output.finished(
+            run, overwrite=self._settings.overwrite or (replace_own and output.manifest() is not None)
+        )
+        report_due = report is not None and not report.is_of(run)
+        # A table holds too little for a report, so a missing report means doing the work again.
+        if done is None or (report_due and not output.is_store):
+            return None
+        output.clear()
+        chunks = done.get("chunks", 1)
+        summary = self._summary(done["summary"] | {"already_done": True}, chunks, chunks)
+        if not output.is_store:
+            return result_of_table(summary, output, done)
+        store = open_store(output.location)
+        if report_due:
+            self._write_report(store, None)
+        return result_of_store(summary, store)
+
+    def compute(self, keep_arrays: bool) -> Result:
+        settings, output, cluster = self._settings, self._output, self._cluster
+        folder = self._stack.enter_context(self._scratch() if output is None else self._workspace(output))
         if cluster is not None:
-            _admit(cluster, job, folder)
+            cluster.admit(folder, self._job.inputs)
         with show_progress(quiet=settings.quiet) as observer:
             executor = cluster or Threads(local_capacity(settings))
             engine = Engine(executor, observer, Sizes(settings.block_rows, settings.span_rows))
-            run = Run(engine, folder, cluster is not None, manifest)
-            store = job.build(run)
-        if "run" in manifest:
-            for one in job.inputs:
-                one.check_unchanged()
-        if report is not None:
-            _write_report(store, report, run.datasets)
-        stored = store.manifest["summary"] | ({"kernels": sorted(engine.kernels)} if engine.tasks else {})
-        summary = functools.partial(_summary, job, started=started, reused=engine.reused, total=engine.tasks)
-        if output is None:
-            return (
-                result_of_store(summary(stored), _in_memory(store))
-                if keep_arrays
-                else Result(summary(stored), {})
+            run = Run(engine, folder, cluster is not None, self._manifest)
+            store = self._job.build(run)
+        if output is not None and (changed := [one for one in self._job.inputs if one.changed]):
+            output.discard(self._manifest["run"])
+            raise InputError(
+                f"{changed[0].source.name} changed while it was being read. Run the job again once it is "
+                "complete."
             )
+        self._write_report(store, run.datasets)
+
+        def summary(stored: Mapping[str, Any]) -> dict[str, Any]:
+            kernels = {"kernels": sorted(engine.kernels)} if engine.tasks else {}
+            return self._summary({**stored, **kernels}, engine.reused, engine.tasks)
+
+        if output is None:
+            arrays = {name: MemoryRows(store.whole(name)) for name in store.arrays if keep_arrays}
+            return result_of_store(summary(store.manifest["summary"]), Store(store.manifest, arrays))
         assert store.location is not None
         if output.is_store:
             output.publish_store(store.location)
             output.clear()
-            return result_of_store(summary(stored), open_store(output.location))
+            return result_of_store(summary(store.manifest["summary"]), open_store(output.location))
         table = export_store(
             store, output, folder, raw_text=settings.raw_text, memory=stream_memory(settings)
         )
         output.clear()
-        return result_of_table(summary(stored | table["summary"]), output, table)
+        return result_of_table(summary(table["summary"]), output, table)
 
-
-def _manifest(job: Job, output: Output | None) -> dict[str, Any]:
-    identity = job.identity()
-    run = digest_of([FORMAT_VERSION, job.command, identity, [one.fingerprint() for one in job.inputs]])
-    run = run if output is None else export_run(run, output, raw_text=job.settings.raw_text)
-    return {
-        "kind": job.command,
-        "run": run,
-        "settings": identity,
-        "inputs": {one.part: one.description() for one in job.inputs},
-    }
-
-
-def _already_done(
-    job: Job, output: Output, report: Output | None, manifest: dict[str, Any], started: float
-) -> Result:
-    output.clear()
-    chunks = manifest.get("chunks", 1)
-    summary = _summary(job, manifest["summary"] | {"already_done": True}, started, chunks, chunks)
-    if not output.is_store:
-        return result_of_table(summary, output, manifest)
-    store = open_store(output.location)
-    if report is not None and not report.is_of(manifest["run"]):
-        _write_report(store, report, None)
-    return result_of_store(summary, store)
-
-
-def _write_report(store: Store, report: Output, datasets: Mapping[str, Dataset] | None) -> None:
-    from tileknn.jobs.reporting import write_report
-
-    write_report(store, report, datasets)
-
-
-def _connect(settings: Settings, stack: ExitStack) -> "Cluster":
-    from tileknn.jobs.cluster import connect
-
-    return stack.enter_context(connect(settings, local_capacity(settings)))
-
-
-def _admit(cluster: "Cluster", job: Job, folder: Folder) -> None:
-    assert folder.location is not None
-    token = folder.location / f"started-{uuid.uuid4().hex}"
-    token.write(b"")
-    in_place = [one for one in job.inputs if one.source.in_place is not None and one.locations]
-    cluster.admit(
-        token, tuple((tuple(one.locations[:1]), fingerprint_files(one.locations[:1])) for one in in_place)
-    )
-
-
-@contextmanager
-def _workspace(
-    job: Job, output: Output | None, manifest: Mapping[str, Any], *, shared: bool
-) -> Iterator[Folder]:
-    if output is not None:
-        resumed = (output.workspace / manifest["run"]).exists()
+    @contextmanager
+    def _workspace(self, output: Output) -> Iterator[Folder]:
+        run = self._manifest["run"]
+        resumed = (output.workspace / run).exists()
         try:
-            yield output.folder(manifest["run"])
-        except InputError:
-            if not resumed:  # Mended input makes another run, so nothing here would be used again.
-                output.discard(manifest["run"])
+            yield output.folder(run)
+        except InputError as error:
+            # Mended data makes another run, which could use nothing here. A mended setup resumes.
+            if not resumed and not (isinstance(error, SetupError) and output.has_checkpoints(run)):
+                output.discard(run)
             raise
-    elif shared or not all(one.in_memory for one in job.inputs):
-        scratch = Location.of(job.settings.scratch or tempfile.gettempdir()) / f"tileknn-{uuid.uuid4().hex}"
+
+    @contextmanager
+    def _scratch(self) -> Iterator[Folder]:
+        if self._cluster is None and all(one.in_memory for one in self._job.inputs):
+            yield Folder()
+            return
+        scratch = Location.of(self._settings.scratch or tempfile.gettempdir()) / f"tileknn-{uuid.uuid4().hex}"
         scratch.make_folder(private=True)
         try:
             yield Folder(scratch)
         finally:
             scratch.remove()
-    else:
-        yield Folder()
 
+    def _write_report(self, store: Store, datasets: Mapping[str, Dataset] | None) -> None:
+        if self._report is not None:
+            from tileknn.jobs.reporting import write_report
 
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        remedy = (
-            "Free some space, and the" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "The"
-        )
-        raise RunError(f"{redact(str(error))}. {remedy} same command resumes the job.") from error
+            write_report(store, self._report, datasets)
 
-
-def _in_memory(store: Store) -> Store:
-    if store.location is None:
-        return store
-    return Store(store.manifest, {name: MemoryRows(np.array(store.whole(name))) for name in store.arrays})
-
-
-def log_warnings(summary: Mapping[str, Any]) -> None:
-    for warning in summary["warnings"]:
-        logging.getLogger("tileknn").warning("%s", printable(warning))
-
-
-def _summary(job: Job, stored: Mapping[str, Any], started: float, reused: int, total: int) -> dict[str, Any]:
-    settings = job.settings
-    summary = {"status": "ok", "command": job.command, "warnings": [], **stored}
-    summary["warnings"] = [
-        *(warning for one in job.inputs for warning in one.source.warnings),
-        *summary["warnings"],
-    ]
-    apply_gates(summary, settings)
-    log_warnings(summary)
-    return summary | {
-        "output": settings.output and redact(settings.output),
-        "report": settings.report and redact(settings.report),
-        "blocks": {"total": total, "reused": reused},
-        "seconds": time.perf_counter() - started,
-        "peak_memory": machine.peak_memory(),
-    }
+    def _summary(self, stored: Mapping[str, Any], reused: int, total: int) -> dict[str, Any]:
+        settings = self._settings
+        summary = {"status": "ok", "command": self._job.command, **stored}
+        reading = [warning for one in self._job.inputs for warning in one.source.warnings]
+        summary["warnings"] = [*reading, *stored.get("warnings", ())]
+        apply_gates(summary, settings)
+        log_warnings(summary)
+        return summary | {
+            "output": settings.output and redact(settings.output),
+            "report": settings.report and redact(settings.report),
+            "blocks": {"total": total, "reused": reused},
+            "seconds": time.perf_counter() - self._started,
+            "peak_memory": machine.peak_memory(),
+        }

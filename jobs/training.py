@@ -10,7 +10,7 @@ import numpy as np
 
 from tileknn.errors import InputError
 from tileknn.jobs.inputs import Input
-from tileknn.jobs.runner import Run
+from tileknn.jobs.run import Run
 from tileknn.jobs.settings import MODEL, OPTIONS, Settings, spelled
 from tileknn.pipeline.drift import typical_distances
 from tileknn.pipeline.fitting import Recipe, fit_transform

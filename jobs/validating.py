@@ -16,7 +16,8 @@ from tileknn.jobs.inputs import Input, training_request
 from tileknn.jobs.planning import describe_plan
 from tileknn.jobs.querying import result_arrays, result_manifest
 from tileknn.jobs.ranking import choose, result_row
-from tileknn.jobs.runner import Run, stream_memory
+from tileknn.jobs.resources import stream_memory
+from tileknn.jobs.run import Run
 from tileknn.jobs.settings import Settings
 from tileknn.jobs.training import (
     RAW_METRIC,

@@ -23,17 +23,19 @@ UNUSUAL_QUANTILE = 0.99
 
 
 def column_shifts(training: Statistics, batch: Statistics) -> Array:
-    """Per column: the joint change of mean and standard deviation, in the training set's standard
-    deviations, less what chance explains in samples of these sizes."""
+    """Per column: the joint change of mean and standard deviation, less what chance explains in samples
+    of these sizes, in units of the training set's standard deviation."""
+    rows, extent = 1 / (1 / batch.rows + 1 / training.rows), training.high - training.low
     with np.errstate(all="ignore"):
-        mean_change = np.abs(batch.mean - training.mean)
-        change = np.hypot(mean_change, batch.std - training.std)
+        # One rare value moves a mean by up to extent / rows, and a deviation by up to extent / √rows.
+        moved = np.abs(batch.mean - training.mean)
+        mean_change = np.maximum(0, moved - 4 * training.std / np.sqrt(rows) - extent / rows)
+        std_change = np.maximum(0, np.abs(batch.std - training.std) - extent / np.sqrt(rows))
         # A column that is nearly always one value has a tiny deviation, and its rare others are no drift.
-        unit = np.maximum(training.std, (training.high - training.low) / 20)
-        # For a constant column there is no unit: the measure is the root of the share of rows that differ.
-        shifts = np.where(unit > 0, change / unit, mean_change / np.hypot(mean_change, batch.std))
-    chance = 3.5 * np.sqrt(1 / batch.rows + 1 / training.rows)
-    return np.maximum(0, np.nan_to_num(shifts, posinf=np.finfo(float).max) - chance)  # type: ignore[no-any-return]
+        shifts = np.hypot(mean_change, std_change) / np.maximum(training.std, extent / 20)
+        # A constant column has no unit: its measure is the root of the share of rows that differ.
+        differing = np.maximum(0, moved / np.hypot(moved, batch.std) - 1 / np.sqrt(rows))
+    return np.nan_to_num(np.where(extent > 0, shifts, differing))
 
 
 @dataclass(frozen=True)

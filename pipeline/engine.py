@@ -101,7 +101,7 @@ class Engine:
                 return
             results: dict[Key, T] = {}
             while left := {key: task for key, task in graph.items() if key not in results}:
-                self._attempt(left, len(left), results.__setitem__)  # type: ignore[arg-type]
+                self._attempt(left, len(left), results.__setitem__)
             yield from (results.pop(key) for key in graph)
 
     def _attempt(self, graph: Graph, workers: int, on_result: Callable[[Key, Any], None]) -> bool:

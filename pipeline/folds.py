@@ -78,11 +78,11 @@ class _Dealer:
 
 def _chosen_before(places: Array, share: Fraction) -> Array:
     """Choosing `share` of a line at even steps, how many are chosen ahead of each place."""
-    return (places * share.numerator + share.denominator // 2) // share.denominator
+    return np.asarray((places * share.numerator + share.denominator // 2) // share.denominator)
 
 
 def _is_chosen(places: Array, share: Fraction) -> Array:
-    return _chosen_before(places + 1, share) > _chosen_before(places, share)  # type: ignore[no-any-return]
+    return _chosen_before(places + 1, share) > _chosen_before(places, share)
 
 
 def assign_folds(view: View, outcomes: Outcomes, whole: Survey, scheme: Scheme, folder: Folder) -> Folds:
@@ -152,14 +152,12 @@ def _share_out_groups(
         class_of[bundles[new]] = ranks[first[new]]
         sizes[bundles] += counts
     used = np.flatnonzero(sizes)
-    shares, folds = scheme.shares, range(len(scheme.shares))
+    shares = scheme.shares
     by_class, totals = [[0] * len(shares) for _ in range(classes)], [0] * len(shares)
     fold_of_bundle = np.zeros(_BUNDLES, np.int64)
     for bundle in used[np.lexsort((scramble(used, scheme.seed), -sizes[used]))].tolist():
         held, size = by_class[class_of[bundle]], int(sizes[bundle])
-        fold = min(
-            folds, key=lambda fold, held=held: (held[fold] / shares[fold], totals[fold] / shares[fold])
-        )  # type: ignore[misc]
+        *_, fold = min((held[n] / share, totals[n] / share, n) for n, share in enumerate(shares))
         held[fold] += size
         totals[fold] += size
         fold_of_bundle[bundle] = fold

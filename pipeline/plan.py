@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tileknn.errors import InputError
+from tileknn.errors import SetupError
 from tileknn.pipeline.kernels.costs import Costs, costs
 from tileknn.pipeline.view import View
 from tileknn.storage.chunks import row_bytes
@@ -44,12 +44,15 @@ class Capacity:
         spare = self.spare_bytes
         threads = min(self.threads, max(1, spare // least_task_bytes)) if self.elastic else self.threads
         if spare < (needed := max(threads * least_task_bytes, self.least_bytes)):
-            least = (BASELINE_BYTES + _SLACK * (needed + 1)) / self.usable_share
-            raise InputError(
+            raise SetupError(
                 f"A memory ceiling of {self.ceiling / 1e6:.0f}MB is too small for this job. "
-                f"The least that works is {self.setting} {math.ceil(least / 1e6)}MB."
+                f"The least that works is {self.setting_for(needed)}."
             )
         return self.processes * threads, spare // threads
+
+    def setting_for(self, spare_bytes: int) -> str:
+        least = (BASELINE_BYTES + _SLACK * (spare_bytes + 1)) / self.usable_share
+        return f"{self.setting} {math.ceil(least / 1e6)}MB"
 
     def narrowed(self, least_task_bytes: int) -> "Capacity":
         return replace(self, threads=self.share(least_task_bytes)[0] // self.processes)

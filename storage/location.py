@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeVar, cast
 
-from tileknn.errors import InputError, RunError
+from tileknn.errors import InputError, RunError, SetupError
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
@@ -102,7 +102,7 @@ class Location:
         except final as error:
             raise type(error)(str(self)) from None
         except PermissionError:
-            raise InputError(f"{self}: access denied. Check the credentials in the environment.") from None
+            raise SetupError(f"{self}: access denied. Check the credentials in the environment.") from None
         except Exception as error:  # Each driver has its own exceptions.
             raise RunError(f"{self}: {type(error).__name__}: {redact(str(error))}") from None
 

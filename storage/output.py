@@ -127,6 +127,9 @@ class Output:
         """Named after the run, so that a worker left over from another one writes elsewhere."""
         return Folder(self.workspace) / run
 
+    def has_checkpoints(self, run: str) -> bool:
+        return any(entry.name.endswith((".topk", ".done")) for entry in (self.workspace / run).files())
+
     def discard(self, name: str) -> None:
         with suppress(OSError):  # A leftover worker may still be writing there.
             (self.workspace / name).remove()

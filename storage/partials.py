@@ -45,9 +45,8 @@ def _check_words(records: Array, first_row: int) -> Array:
     """Each row has its own check, so that a smaller block can read a slice. The factors are odd, so
     any flipped bit changes the sum; the row number catches zeroed and shifted data."""
     factors = (2 * np.arange(records.shape[1] - 1, dtype=np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15)
-    return np.einsum("ij,j->i", records[:, :-1], factors) + np.arange(
-        first_row + 1, first_row + 1 + len(records), dtype=np.uint64
-    )  # type: ignore[no-any-return]
+    sums: Array = np.einsum("ij,j->i", records[:, :-1], factors)
+    return sums + np.arange(first_row + 1, first_row + 1 + len(records), dtype=np.uint64)
 
 
 def save_partial(folder: Folder, partial: Partial, distances: Array, indices: Array, status: Array) -> None:

@@ -17,7 +17,11 @@ from tileknn.storage.readers.source import Batch, Source
 from tileknn.storage.rows import Array, MemoryRows, Rows, ranges
 
 _PLACES_KEPT = 20
-_COLUMN_DTYPES = {"label": np.dtype(np.int32), "target": np.dtype(np.float64), "status": np.dtype(np.uint8)}
+_COLUMN_DTYPES: dict[str, np.dtype[Any]] = {
+    "label": np.dtype(np.int32),
+    "target": np.dtype(np.float64),
+    "status": np.dtype(np.uint8),
+}
 
 
 class _Appender:

@@ -17,6 +17,10 @@ class InputError(TileknnError, ValueError):
     exit_code = 2
 
 
+class SetupError(InputError):
+    """The fault is in the memory, the workers or the credentials, and not in the data."""
+
+
 class DamagedChunkError(InputError):
     """A chunk of a store is missing, cut off or altered."""
 

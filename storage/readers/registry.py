@@ -83,13 +83,26 @@ def _open_source(given: Any, request: Request) -> Source:
 
 def source_locations(given: Any, request: Request) -> list[Location]:
     """Every file or Zarr store that `open_source` would read. What is in memory is left out."""
+    return list(
+        dict.fromkeys(location for part in _all_parts(given, request) for location in _locations(part))
+    )
+
+
+def inner_paths(given: Any, request: Request) -> list[str] | None:
+    """Which arrays of those files are meant, in order. None if some part is in memory."""
+    parts = _all_parts(given, request)
+    if not all(map(_locations, parts)):
+        return None
+    return [part.inner if isinstance(part, Part) else part.path for part in parts]
+
+
+def _all_parts(given: Any, request: Request) -> list[Any]:
+    """Those of the features, then those of the roles."""
     parts = _parts(given)
-    found = [location for part in parts for location in _locations(part)]
     for role, value in request.roles.items():
         if not _is_name(value) or _may_be_file(role, parts[0], request):
-            for part in role_parts(value) if isinstance(value, _PATH) else [value]:
-                found += _locations(part)
-    return list(dict.fromkeys(found))
+            parts += role_parts(value) if isinstance(value, _PATH) else [] if _is_name(value) else [value]
+    return parts
 
 
 def _parts(given: Any) -> list[Any]:

@@ -1,0 +1,156 @@
+"""Inputs and outputs on a real S3 server: SeaweedFS where it is installed, and otherwise moto's."""
+
+import functools
+import http.server
+import json
+import os
+import shutil
+import sys
+import threading
+import uuid
+from pathlib import Path
+
+import numpy as np
+import pytest
+import s3fs
+import zarr
+
+import tileknn
+from tests.commands import chunks, cli, contents, process, refusal, start, summary, wait_for, write_blobs
+from tests.end_to_end.servers import accepts, free_ports, running
+
+
+def seaweed_command(folder, port):
+    credentials = [
+        {"accessKey": os.environ["AWS_ACCESS_KEY_ID"], "secretKey": os.environ["AWS_SECRET_ACCESS_KEY"]}
+    ]
+    identity = {"name": "test", "credentials": credentials, "actions": ["Admin", "Read", "List", "Write"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    ports = [f"-{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+    numbers = dict(zip(ports, free_ports(len(ports)), strict=True)) | {"-s3.port": port}
+    command = [
+        "weed",
+        "server",
+        f"-dir={folder}",
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+        "-s3",
+        "-s3.ip.bind=127.0.0.1",
+    ]
+    command += [f"-s3.config={folder}/s3.json", "-master.volumeSizeLimitMB=64", "-volume.max=100"]
+    command += ["-s3.port.iceberg=0", "-master.telemetry=false"]
+    return command + [f"{flag}={number}" for flag, number in numbers.items()]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder, (port,) = tmp_path_factory.mktemp("s3"), free_ports(1)
+    moto = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port]
+    with (
+        running(seaweed_command(folder, port) if shutil.which("weed") else moto, cwd=folder),
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
+        wait_for(lambda: accepts(port))
+        s3fs.S3FileSystem.clear_instance_cache()
+        s3 = s3fs.S3FileSystem(use_listings_cache=False)
+        s3.mkdir("tests")
+        yield s3
+
+
+@pytest.fixture
+def prefix(server):
+    return f"s3://tests/{uuid.uuid4().hex}"
+
+
+def download(server, url):
+    folder = Path(uuid.uuid4().hex)
+    server.get(url, str(folder), recursive=True)
+    return folder
+
+
+def test_from_s3_to_s3_through_a_kill_on_a_cluster(job, server, prefix):
+    for name in ("train", "query"):
+        cli(f"import {name}.zarr -o {prefix}/{name}.zarr")
+    line = f"predict {prefix}/train.zarr {prefix}/query.zarr -o {prefix}/out.zarr"
+    with start(f"{line} --block-rows 64 --span-rows 5000") as killed:
+        wait_for(lambda: killed.poll() is not None or server.glob(f"{prefix}/.out.zarr.tileknn/*/receipts/*"))
+        killed.kill()
+    assert not server.exists(f"{prefix}/out.zarr")
+    out, errors = process(f"{line} --cluster local --json")
+    result = download(server, f"{prefix}/out.zarr")
+    assert json.loads(out)["blocks"]["reused"] and chunks(result) == job.expected
+    assert summary(line)["already_done"] and not server.find(f"{prefix}/.out.zarr.tileknn")
+    assert "dummy-" not in out + errors + str(contents(result))
+    assert "--overwrite" in refusal(f"{line} -k 1 --rows :10")
+    cli(f"{line} -k 1 --rows :10 --overwrite")
+    assert zarr.open_array(download(server, f"{prefix}/out.zarr") / "indices", mode="r").shape == (10, 1)
+    server.rm(f"{prefix}/train.zarr/features/c.0.0")
+    assert "features/c.0.0 is missing" in refusal(f"info {prefix}/train.zarr --verify")
+
+
+def test_tables_others_stores_and_appends(here, server, prefix):
+    write_blobs("rows.csv", 60)
+    zarr.create_array("theirs.zarr", data=np.random.default_rng(0).normal(size=(50, 3)), chunks=(20, 2))
+    for name in ("rows.csv", "theirs.zarr"):
+        server.put(name, f"{prefix}/{name}", recursive=True)
+    for place in (".", prefix):
+        cli(f"predict {place}/*.csv {place}/theirs.zarr --label kind -o {place}/out/scored.csv")
+    assert server.cat(f"{prefix}/out/scored.csv") == Path("out/scored.csv").read_bytes()
+    assert summary(f"predict {prefix}/*.csv {prefix}/theirs.zarr --label kind -o {prefix}/out/scored.csv")[
+        "already_done"
+    ]
+    assert "did not write" in refusal(f"search rows.csv --label kind -o {prefix}/theirs.zarr --overwrite")
+    cli(f"import rows.csv --label kind -o {prefix}/data.zarr")
+    assert summary(f"import rows.csv --append -o {prefix}/data.zarr")["rows"] == 120
+    cli(f"info {prefix}/data.zarr --verify")
+
+
+class Flaky(http.server.SimpleHTTPRequestHandler):
+    """Fails the first two requests for each chunk."""
+
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        if "/c." in self.path and self.server.requests.count(self.path) <= 2:
+            self.send_error(503)
+        else:
+            super().do_GET()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def web(here):
+    with http.server.ThreadingHTTPServer(
+        ("127.0.0.1", 0), functools.partial(Flaky, directory=here)
+    ) as server:
+        server.requests = []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_passing_errors_are_retried_and_never_become_fill_values(web):
+    rows = np.arange(1.0, 9.0)
+    zarr.create_array(
+        "theirs.zarr", data=rows, chunks=(4,), chunk_key_encoding={"name": "default", "separator": "."}
+    )
+    tileknn.import_data(rows, output="ours.zarr")
+    for name in ("theirs", "ours"):
+        url = f"http://127.0.0.1:{web.server_port}/{name}.zarr"
+        assert tileknn.search(url, [0], k=8, missing_chunks="fill").distances.tolist() == [rows.tolist()]
+    assert web.requests.count("/theirs.zarr/c.0") >= 3
+
+
+def test_credentials_in_a_url_reach_no_manifest_log_or_message(web, here):
+    np.save("rows.npy", np.eye(8))
+    site = f"http://user:hunter2@127.0.0.1:{web.server_port}"
+    Path("job.toml").write_text(
+        f'command = "search"\ntrain = "{site}/rows.npy?signature=hunter2"\noutput = "out.zarr"'
+    )
+    shown = (
+        cli("run job.toml --json").output
+        + cli(f"search {site}/gone.npy?signature=hunter2 -o other.zarr", 2).output
+    )
+    assert "hunter2" not in shown + str(contents("out.zarr")) + Path("job.log.jsonl").read_text()

@@ -1,0 +1,94 @@
+import pickle
+import sys
+
+import dask.array
+import numpy as np
+import pytest
+import zarr
+from sklearn import neighbors
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from tests.commands import blobs
+from tileknn import KNeighborsClassifier, KNeighborsRegressor, NearestNeighbors
+
+
+@parametrize_with_checks([KNeighborsClassifier(), KNeighborsRegressor(), NearestNeighbors()])
+@pytest.mark.filterwarnings("default")
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"weights": "distance", "p": 1}, {"metric": "cosine"}, {"p": 3, "n_jobs": -1}]
+)
+def test_they_stand_in_for_scikit_learns(options):
+    (rows, labels), queries = blobs(120), blobs(50, seed=1)[0]
+    ours, theirs = (
+        kind(4, **options).fit(rows, labels)
+        for kind in (KNeighborsClassifier, neighbors.KNeighborsClassifier)
+    )
+    assert np.array_equal(pickle.loads(pickle.dumps(ours)).predict(queries), theirs.predict(queries))
+    assert ours.predict_proba(queries) == pytest.approx(theirs.predict_proba(queries))
+    assert np.array_equal(ours.kneighbors(return_distance=False), theirs.kneighbors(return_distance=False))
+    for mode in ("connectivity", "distance"):
+        assert ours.kneighbors_graph(queries, 2, mode).toarray() == pytest.approx(
+            theirs.kneighbors_graph(queries, 2, mode).toarray()
+        )
+    ours, theirs = (
+        kind(4, **options).fit(rows, rows[:, :2])
+        for kind in (KNeighborsRegressor, neighbors.KNeighborsRegressor)
+    )
+    assert ours.predict(queries) == pytest.approx(theirs.predict(queries))
+
+
+@pytest.mark.parametrize("name", ["KNeighborsClassifier", "KNeighborsRegressor", "NearestNeighbors"])
+def test_they_take_all_of_scikit_learns_parameters(name):
+    assert getattr(neighbors, name)().get_params().items() <= globals()[name]().get_params().items()
+
+
+def test_pipeline_and_grid_search():
+    rows, labels = blobs(90)
+    scores = [
+        GridSearchCV(make_pipeline(StandardScaler(), kind()), {"kneighborsclassifier__n_neighbors": [1, 6]})
+        .fit(rows, labels)
+        .cv_results_["mean_test_score"]
+        for kind in (KNeighborsClassifier, neighbors.KNeighborsClassifier)
+    ]
+    assert np.array_equal(*scores)
+
+
+def test_arrays_in_memory_never_touch_the_disk():
+    rows, labels = blobs(3000)
+    KNeighborsClassifier().fit(rows, labels).predict(rows)  # Kernels are cached on first use.
+    writes, watching = [], [True]
+
+    def watch(event, arguments):
+        if watching and (event == "os.mkdir" or (event == "open" and "r" not in (arguments[1] or ""))):
+            writes.append(arguments[0])
+
+    sys.addaudithook(watch)
+    KNeighborsClassifier().fit(rows, labels).predict(rows)
+    watching.clear()
+    assert writes == []
+
+
+def test_zarr_and_dask_inputs_are_not_loaded_whole(tmp_path, monkeypatch):
+    rows, labels = blobs(500)
+    expected = KNeighborsClassifier().fit(rows, labels).predict(rows)
+    lazy = [
+        zarr.create_array(tmp_path / "x.zarr", data=rows, chunks=(50, 4)),
+        dask.array.from_array(rows, chunks=50),
+    ]
+    for source in lazy:
+        monkeypatch.setattr(type(source), "__array__", lambda *_, **__: pytest.fail("loaded whole"))
+        fitted = pickle.loads(
+            pickle.dumps(
+                KNeighborsClassifier().fit(
+                    source, dask.array.from_array(labels) if source is lazy[0] else labels
+                )
+            )
+        )
+        assert np.array_equal(fitted.predict(source), expected)
