@@ -90,7 +90,7 @@ def drawing(width: float, height: float) -> Iterator[Figure]:
 def svg_address(figure: Figure) -> str:
     stream = io.BytesIO()
     figure.savefig(
-        stream, format="svg", dpi=160, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        stream, format="svg", dpi=144, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
     )
     return _address("svg+xml", stream.getvalue().replace(b"'DejaVu Sans'", b"system-ui, sans-serif"))
 

@@ -6,12 +6,13 @@ from enum import Enum
 import numpy as np
 
 from tileknn.jobs.report.reading import pieces
+from tileknn.pipeline.answers import mean_distance
 from tileknn.pipeline.picks import scramble
 from tileknn.storage.rows import Array
 from tileknn.storage.store import Store
 
 SAMPLE_ROWS = 100_000
-_NOTABLE_ROWS = 8
+_NOTABLE_ROWS = 6
 
 Columns = dict[str, Array]
 
@@ -64,8 +65,7 @@ def digest(result: Store) -> Digest:
     notable, searched = _what_is_notable(result), 0
     sample, shortlist = _Shortlist(SAMPLE_ROWS), _Shortlist(_NOTABLE_ROWS)
     for piece in pieces(result, ("distances", *numbers)):
-        distances = piece.pop("distances")
-        piece["distance"] = distances @ np.full(distances.shape[1], 1 / distances.shape[1])
+        piece["distance"] = mean_distance(piece.pop("distances"))
         has_neighbors = np.isfinite(piece["distance"])
         searched += int(has_neighbors.sum())
         # A hash of the position draws the same sample however the result is chunked.

@@ -15,7 +15,7 @@ from tileknn.storage.store import Store
 
 _NEIGHBORS_SHOWN = 5
 _COLUMNS_SHOWN = 6
-_CASES_AS_TABLES = 5
+_CASES_AS_TABLES = 4
 
 
 @dataclass
@@ -71,8 +71,10 @@ def _where_known(values: Array, known: Array) -> list[Any]:
 
 
 def examples(result: Store, train: Dataset | None, query: Dataset | None, positions: Array) -> Examples:
-    pixels = pixel_columns(result.manifest["image_shape"] or (query and query.layout.image_shape))
-    if pixels is None or train is None:
+    pixels = (
+        None if query is None else pixel_columns(result.manifest["image_shape"] or query.layout.image_shape)
+    )
+    if pixels is None:
         positions = positions[:_CASES_AS_TABLES]
     stored = {
         name: take(result.arrays[name], positions)

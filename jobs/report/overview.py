@@ -18,7 +18,7 @@ _SCORE_NOTES = {
     "macro_f1": "precision and recall together",
     "rmse": "root mean squared error",
     "mae": "mean absolute error",
-    "r2": "share of the variance explained",
+    "r2": "variance explained",
 }
 
 

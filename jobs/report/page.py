@@ -79,7 +79,6 @@ def _environment(class_names: list[str] | None) -> Environment:
         autoescape=True,
         undefined=StrictUndefined,
         finalize=_legible,
-        trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters |= {

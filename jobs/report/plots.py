@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tileknn.jobs.report.canvas import BLUE, INK, MUTED, ORANGE, drawing, svg_address
+from tileknn.jobs.report.canvas import BLUE, GRAY, INK, MUTED, ORANGE, drawing, svg_address
 from tileknn.jobs.report.digest import Columns
 from tileknn.storage.rows import Array
 
@@ -91,7 +91,7 @@ def _histogram(axes: Axes, values: Array, edges: Array, name: str, correct: Arra
     bins = np.clip(np.searchsorted(edges, values, "right") - 1, 0, len(edges) - 2)
     layers: list[tuple[str | None, str, Array]] = [(None, BLUE, bins)]
     if correct is not None and (correct >= 0).any():
-        kinds = ("Wrong", ORANGE, 0), ("Right", BLUE, 1), ("Not judged", "#b9c0ca", -1)
+        kinds = ("Wrong", ORANGE, 0), ("Right", BLUE, 1), ("Not judged", GRAY, -1)
         layers = [(label, color, bins[correct == code]) for label, color, code in kinds]
     below, width = np.zeros(len(edges) - 1), edges[1] - edges[0]
     for label, color, members in layers:
@@ -102,10 +102,8 @@ def _histogram(axes: Axes, values: Array, edges: Array, name: str, correct: Arra
             axes.bar(centers, shares[filled], 0.9 * width, below[filled], color=color, label=label)
             below += shares
     axes.set(xlabel=name, ylabel="Share of rows", xlim=(edges[0] - width / 2, edges[-1] + width / 2))
-    axes.use_sticky_edges = False
     axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
-    axes.locator_params(nbins=6, steps=[1, 2, 5, 10])
-    axes.set_ylim(bottom=0, auto=True)
+    axes.locator_params(nbins=7, steps=[1, 2, 5, 10])
 
 
 def _legend(axes: Axes) -> None:

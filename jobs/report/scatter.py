@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tileknn.jobs.report.canvas import GRAY, PALETTE, drawing, svg_address
+from tileknn.jobs.report.canvas import GRAY, INK, PALETTE, drawing, svg_address
 from tileknn.jobs.report.digest import Columns
 from tileknn.jobs.report.examples import known_outcomes, stored_truth
 from tileknn.jobs.report.reading import bytes_per_row, fetch
@@ -21,7 +21,7 @@ _COLUMNS = 800
 # Two thousand scattered rows would touch two thousand chunks, which may be a whole large dataset.
 _READ_BYTES = 2**30
 _LEAST_CHUNKS = 16
-_MOST_RINGS = 0.25  # Of the points. More would hide the colors.
+_MOST_RINGS = 100  # More would hide the colors.
 
 
 @dataclass(frozen=True)
@@ -46,24 +46,24 @@ def scatter(result: Store, query: Dataset, sample: Columns) -> Scatter:
     colored_by, outcomes = _outcomes(result, query, positions)
     by_class = "classes" in result.arrays or (result.kind == "search" and "label" in query.columns)
     wrong = sample["correct"][chosen] == 0 if "correct" in sample else np.zeros(len(chosen), bool)
-    has_rings = bool(0 < wrong.mean() <= _MOST_RINGS)
+    has_rings = bool(0 < wrong.sum() <= _MOST_RINGS)
     known = np.array([outcome is not None for outcome in outcomes])
     colors = _class_colors(outcomes) if by_class else {}
     colored = np.array([outcome in colors for outcome in outcomes]) if by_class else known
     shown = [outcome for outcome, has_color in zip(outcomes, colored, strict=True) if has_color]
     # As one bitmap, the points take a fraction of the bytes that as many SVG shapes would.
-    dots: dict[str, Any] = {"s": 34 if len(points) < 300 else 16, "linewidths": 0, "rasterized": True}
+    dots: dict[str, Any] = {"s": 30 if len(points) < 1000 else 16, "linewidths": 0, "rasterized": True}
     with drawing(10.4, 4.8) as figure:
         axes = figure.subplots()
         axes.scatter(*points[~colored].T, color=GRAY if shown else PALETTE[0], alpha=0.6, **dots)
         if by_class:
             axes.scatter(*points[colored].T, color=[colors[label] for label in shown], alpha=0.85, **dots)
         elif shown:
-            marks = axes.scatter(*points[colored].T, c=shown, cmap="viridis", **dots)
+            marks = axes.scatter(points[colored, 0], points[colored, 1], c=shown, cmap="viridis", **dots)
             figure.colorbar(marks, aspect=35, pad=0.015).outline.set_visible(False)
         if has_rings:
-            rings = dots | {"s": 3 * dots["s"], "linewidths": 0.7}
-            axes.scatter(*points[wrong].T, facecolors="none", edgecolors="#1c2430", **rings)
+            rings: dict[str, Any] = dots | {"s": 3 * dots["s"], "linewidths": 0.7}
+            axes.scatter(*points[wrong].T, facecolors="none", edgecolors=INK, **rings)
         axes.set(xlabel=axis_names[0], ylabel=axis_names[1])
         axes.grid(visible=False)
         if width == 1:

@@ -19,6 +19,7 @@ SHARE_SCORES = ("accuracy", "balanced_accuracy")
 # Controls, lone surrogates, and the codes that reorder the text around them. Joiners and wide spaces
 # stay, unlike in a terminal: Persian, Indic scripts, Japanese and emoji need them.
 _UNSHOWABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_POSITION = re.compile(r"0|[1-9][0-9]{0,9}")
 
 
 def legible(text: str, most: int = 800) -> str:
@@ -30,7 +31,7 @@ def legible(text: str, most: int = 800) -> str:
 
 def class_name(label: Any, class_names: Sequence[str] | None) -> str:
     text = label_text(label)
-    if class_names and text.isdecimal() and len(text) < 10 and int(text) < len(class_names):
+    if class_names and _POSITION.fullmatch(text) and int(text) < len(class_names):
         return class_names[int(text)]
     return text
 
