@@ -157,7 +157,8 @@ class _Delimited(Source):
                 yield faults.settle(batch, self.request)
         # Spreadsheets leave such lines, but so does pandas for a row of NaN, and positions then shift.
         if self.judge.first_empty_line and self.request.like and "id" not in self.layout.roles:
-            note = f"{self.name}: lines of empty cells, such as line {self.judge.first_empty_line}, count as no rows."
+            line = self.judge.first_empty_line
+            note = f"{self.name}: lines with only separators, such as line {line}, are not counted as rows."
             self.warnings = tuple(dict.fromkeys([*self.warnings, note]))
 
     def _finish(self, block: Block, parsed: tuple[Batch, Array] | None) -> Iterator[Batch]:
@@ -186,6 +187,7 @@ class _Delimited(Source):
         batch.features = np.require(batch.features, requirements="W")
         batch.features[doubtful] = again.features
         for role, values in again.columns.items():
+            batch.columns[role] = np.require(batch.columns[role], requirements="W")
             batch.columns[role][doubtful] = values
         batch.bad_rows = [row._replace(position=int(doubtful[row.position])) for row in again.bad_rows]
         return True
@@ -248,7 +250,7 @@ class _Delimited(Source):
         for role, at in self.selection.roles.items():
             column = table[str(at)]
             if role == "target":
-                batch.columns[role] = np.array(column)
+                batch.columns[role] = column.to_numpy()
                 lacking = ~(np.abs(batch.columns[role]) < MAX_EXACT_INTEGER)
                 doubtful |= (
                     lacking if role in self.selection.required else lacking & column.is_valid().to_numpy()

@@ -46,7 +46,7 @@ def split_records(lines: Iterable[tuple[int, bytes]], separator: str, padded: bo
         for number, line in lines:
             numbers.append(number)
             text = line.decode()
-            yield text.replace("\t", " ").strip() if separator == " " or text.isspace() else text
+            yield text.replace("\t", " ").strip() if separator == " " else text
 
     csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_LINE_BYTES))
     for cells in csv.reader(texts(), delimiter=separator, skipinitialspace=padded):

@@ -1,5 +1,7 @@
 """What the table readers say about rows that they cannot take."""
 
+import errno
+
 from tileknn.errors import InputError
 from tileknn.storage.limits import MAX_EXACT_INTEGER
 from tileknn.storage.readers.source import Batch, Request
@@ -13,6 +15,13 @@ RAGGED = "ragged row"
 
 def shown(text: str) -> str:
     return repr(text if len(text) <= 40 else text[:40] + "…")
+
+
+def is_passing(error: Exception) -> bool:
+    """Whether the disk or the network failed, and not the file. Parsers raise OSError too, but without a
+    number, or with the one for a seek to where a damaged file points."""
+    number = getattr(error, "errno", None)
+    return isinstance(error, ConnectionError | TimeoutError) or number not in (None, errno.EINVAL)
 
 
 def settle(batch: Batch, request: Request) -> Batch:

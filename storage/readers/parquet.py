@@ -13,12 +13,16 @@ import pyarrow.parquet as pq
 from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.ahead import map_ahead
+from tileknn.storage.readers.faults import is_passing
 from tileknn.storage.readers.selection import Columns
 from tileknn.storage.readers.source import Batch, Request, Source
 from tileknn.storage.readers.typed import TypedTable
 
 _BUFFER_BYTES = 2**16
 _PAGE_BYTES = 2**20  # The size at which most writers end a page.
+_VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8}
+_TEXT_BYTES = 64
+_LEVEL_BYTES = 4  # Each value in a list is decoded with two levels that give its place.
 
 
 def open_parquet(location: Location, request: Request) -> Source:
@@ -44,7 +48,7 @@ class _Parquet(Source):
                 [schema.field(at).type for at in order],
                 request,
                 first_values=lambda at: self._first_values(file, at, schema.field(order[at]).type),
-                has_nulls=lambda at: _may_have_nulls(file.metadata, self.leaves[at][0]),
+                has_nulls=lambda at: self._has_nulls(file, at),
             )
         self.layout, self.warnings = self.table.layout, self.table.selection.warnings
 
@@ -59,7 +63,7 @@ class _Parquet(Source):
                     stream, pre_buffer=False, buffer_size=_BUFFER_BYTES, page_checksum_verification=True
                 )
             except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-                if getattr(error, "errno", None):  # The disk's fault, not the file's.
+                if is_passing(error):
                     raise
                 raise self._damaged(str(error).strip()) from None
 
@@ -84,6 +88,13 @@ class _Parquet(Source):
                 break
         return pa.concat_arrays(found)
 
+    def _has_nulls(self, file: pq.ParquetFile, at: int) -> bool:
+        if file.schema.column(self.leaves[at][0]).max_definition_level == 0:
+            return False
+        return any(
+            values.null_count for (values,) in self._scan(file, range(file.num_row_groups), [at], 2**18)
+        )
+
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
         read = 0
         with self._open() as file:
@@ -107,18 +118,31 @@ class _Parquet(Source):
     def _read_group(self, file: pq.ParquetFile, group: int) -> Iterator[list[pa.Array]]:
         used, memory = self.table.used, self.request.memory
         metadata = file.metadata.row_group(group)
+        # From the schema: asking for a column's own metadata makes Arrow abort if the footer is damaged.
+        widths = [_VALUE_BYTES.get(file.schema.column(self.leaves[at][0]).physical_type) for at in used]
+        lengths = [self.table.lengths.get(at) for at in used]
         sizes = [
-            sum(metadata.column(leaf).total_uncompressed_size for leaf in self.leaves[at]) for at in used
+            metadata.num_rows * (length or 1) * ((width or _TEXT_BYTES) + _LEVEL_BYTES * bool(length))
+            for width, length in zip(widths, lengths, strict=True)
         ]
-        row_bytes = max(self.table.row_bytes, sum(sizes) // max(1, metadata.num_rows))
-        # Lists take twice their size while they are decoded, and several batches are under way at once.
-        rows = max(1, min(max(2**22, len(used) * 2**15), memory // 24) // row_bytes)
+        # Text and lists may be longer than that.
+        decoded = (
+            sum(sizes) if all(widths) and not any(lengths) else max(sum(sizes), metadata.total_byte_size)
+        )
+        row_bytes = max(self.table.row_bytes, decoded // max(1, metadata.num_rows))
+        # Several batches are under way at once, each in Arrow's form and in ours.
+        rows = max(1, min(max(2**23, len(used) * 2**15), memory // 24) // row_bytes)
+        # The fastest way, a column to a thread. One group's last rows are converted while the next is read.
+        if 2 * decoded + 4 * max(sizes) * min(len(used), pa.cpu_count()) <= memory * 2 // 3:
+            leaves = [leaf for at in used for leaf in self.leaves[at]]
+            whole = file.reader.read_row_group(group, leaves, use_threads=self.location.is_local)
+            return (batch.columns for batch in whole.to_batches(rows))
         # Each column being read holds a dictionary and a page, stored and unpacked.
-        costs = [3 * size + _BUFFER_BYTES for size in sizes]
-        if sum(costs) > memory // 3:
+        costs = [4 * size + _BUFFER_BYTES for size in sizes]
+        if sum(costs) > memory // 2:
             most = self._measure(file, group, used[sizes.index(max(sizes))])
             costs = [min(cost, most) for cost in costs]
-        if sum(costs) <= memory // 3:
+        if sum(costs) <= memory // 2:
             return self._scan(file, [group], used, rows)
         at_once = max(1, memory // 3 // max(costs))
         return self._spill(
@@ -170,11 +194,3 @@ def _index_names(schema: pa.Schema) -> set[str]:
         return {name for name in columns if isinstance(name, str)}
     except (KeyError, TypeError, ValueError):
         return set()
-
-
-def _may_have_nulls(metadata: pq.FileMetaData, leaf: int) -> bool:
-    if metadata.schema.column(leaf).max_definition_level == 0:
-        return False
-    groups = (metadata.row_group(group) for group in range(metadata.num_row_groups))
-    statistics = (group.column(leaf).statistics for group in groups if group.num_rows)
-    return any(one is None or not one.has_null_count or one.null_count for one in statistics)

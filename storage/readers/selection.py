@@ -46,7 +46,9 @@ class Columns:
 
     def name(self, position: int) -> str:
         """What `find` takes for this column."""
-        return (self.names and self.names[position]) or str(position)
+        if self.names and self.names[position]:
+            return self.names[position]
+        return str(position - self.count if str(position) in self._by_name else position)
 
     def title(self, position: int) -> str:
         return repr(self.names[position]) if self.names and self.names[position] else str(position)
@@ -216,8 +218,8 @@ def _find_features(
             features = _without_truth(free, features, roles, guessed, request)
         left_out = sorted(unnamed.union(range(columns.count, len(columns.names or ()))) - taken)
         warnings.extend(
-            f"{columns.table}: column {columns.title(position)} is nameless or a row index, so it is no feature. "
-            f'To use it for ids, pass --id "{columns.name(position)}".'
+            f"{columns.table}: column {columns.title(position)} is nameless or a row index, so it is no "
+            f'feature. To use it for ids, pass --id "{columns.name(position)}".'
             for position in left_out[:3]
         )
         features = _one_list(columns, features, lists, like)

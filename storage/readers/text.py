@@ -17,6 +17,7 @@ import pyarrow as pa
 from tileknn.errors import InputError
 from tileknn.storage.limits import MAX_LINE_BYTES
 from tileknn.storage.location import Location
+from tileknn.storage.readers.faults import is_passing
 
 PIECE_BYTES = 2**18
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]  # Where several fit, the first is taken.
@@ -64,8 +65,6 @@ class Text:
     def _detect(self, piece: bytes) -> str:
         from charset_normalizer import from_bytes
 
-        while len(piece) == PIECE_BYTES or (piece and len(piece) > PIECE_BYTES - 256 and piece[-1] > 127):
-            piece = piece[:-4]  # Not in the middle of a character.
         matches = from_bytes(piece, cp_isolation=_ENCODINGS, threshold=np.inf, preemptive_behaviour=False)
         fitting = [match.encoding for match in matches]
         if not fitting:
@@ -93,10 +92,13 @@ class Text:
             try:
                 stream = stack.enter_context(self._decompress(stored))
                 while piece := stream.read(PIECE_BYTES):
+                    # A piece that ended inside a character would not pass for UTF-8.
+                    while piece[-1] > 127 and len(piece) < PIECE_BYTES + 4096 and (more := stream.read(4)):
+                        piece += more
                     self.stored_bytes_read = stored.tell()
                     yield piece
             except _DAMAGE as error:
-                if getattr(error, "errno", None) not in (None, 22):  # The disk's fault, not the file's.
+                if is_passing(error):
                     raise
                 raise InputError(f"{self.location} is cut off or damaged ({error}). Get it again.") from None
         yield b""

@@ -1,6 +1,7 @@
 """Tables whose columns have types (Parquet, pandas): from Arrow's record batches to ours."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -20,13 +21,13 @@ _Report = Callable[[Array, str, Callable[[int], str] | None], None]
 
 
 def _plain_type(kind: pa.DataType) -> pa.DataType:
-    if isinstance(kind, pa.BaseExtensionType):
+    if isinstance(kind, pa.BaseExtensionType) and _is_list(kind.storage_type):  # A tensor.
         return _plain_type(kind.storage_type)
     return _plain_type(kind.value_type) if pa.types.is_dictionary(kind) else kind
 
 
 def _plain(column: pa.Array) -> pa.Array:
-    if isinstance(column, pa.ExtensionArray):
+    if isinstance(column, pa.ExtensionArray) and _is_list(column.storage.type):
         return _plain(column.storage)
     return _plain(column.dictionary_decode()) if isinstance(column, pa.DictionaryArray) else column
 
@@ -186,6 +187,7 @@ class TypedTable:
             report(np.flatnonzero(column.is_null()), faults.MISSING, None)
         if role in self.text_roles:
             column = _as_text(column).fill_null("")
+            column.validate(full=True)  # Arrow takes a file's word that its text is UTF-8.
             if required:
                 empty = pc.binary_length(pc.utf8_trim_whitespace(column)).to_numpy() == 0
                 report(np.flatnonzero(empty), faults.EMPTY, None)
@@ -224,13 +226,16 @@ def _spread(values: Array, owners: Array, rows: int) -> Array:
 def _as_text(column: pa.Array) -> pa.Array:
     if pa.types.is_boolean(column.type):
         return pc.if_else(column, "True", "False")
+    if not isinstance(column, pa.ExtensionArray):  # The cast would spell a UUID's bytes.
+        with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            return column.cast(pa.large_string())
+    return pa.array([_spell(value) for value in column.to_pylist()], pa.large_string())
+
+
+def _spell(value: object) -> str | None:
+    if not isinstance(value, bytes):
+        return None if value is None else str(value)
     try:
-        text = column.cast(pa.large_string())
-        text.validate(full=True)
-        return text
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # Raw bytes such as UUIDs, lists, structs.
-        values = column.to_pylist()
-        spelled = [
-            one if one is None else one.hex() if isinstance(one, bytes) else str(one) for one in values
-        ]
-        return pa.array(spelled, pa.large_string())
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.hex()
