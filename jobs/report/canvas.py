@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from markupsafe import Markup
 
 from tileknn.storage.rows import Array
@@ -85,6 +86,11 @@ def drawing(width: float, height: float) -> Iterator[Figure]:
 
         with style.context(_STYLE, after_reset=True):
             yield figure.Figure((width, height), layout="constrained")
+
+
+def plottable(values: Array) -> Array:
+    """Matplotlib's own arithmetic overflows near the ends of float64, which some data use as markers."""
+    return np.clip(values, -1e300, 1e300)
 
 
 def svg_address(figure: Figure) -> str:

@@ -9,13 +9,13 @@ import numpy as np
 
 from tileknn.jobs.report.reading import pieces
 from tileknn.storage.dataset import OK
-from tileknn.storage.labels import label_text
+from tileknn.storage.labels import Vocabulary
 from tileknn.storage.rows import Array
 from tileknn.storage.store import Store
 
 CLASSES_SHOWN = 26
 _MATRIX_CLASSES_OF_MANY = 16
-_PAIRS_SHOWN = 10
+_LISTED_OF_MANY = 12
 # Pairs are counted in a square array, so only among the classes with the most mistakes.
 _CLASSES_COUNTED = 1024
 
@@ -35,7 +35,7 @@ def listed_classes(per_class: PerClass) -> list[str]:
     if len(per_class) <= CLASSES_SHOWN:
         return list(per_class)
     ranked = sorted(per_class, key=lambda label: (per_class[label]["f1"], -per_class[label]["support"]))
-    return ranked[:_PAIRS_SHOWN]
+    return ranked[:_LISTED_OF_MANY]
 
 
 def confusion(result: Store) -> Confusion:
@@ -50,7 +50,8 @@ def confusion(result: Store) -> Confusion:
     np.fill_diagonal(mistakes, 0)
     order = np.argsort(-mistakes, axis=None, kind="stable")[: _MATRIX_CLASSES_OF_MANY**2]
     pairs = [divmod(int(cell), len(labels)) for cell in order if mistakes.flat[cell]]
-    named = [(labels[true], labels[taken], int(counts[true, taken])) for true, taken in pairs[:_PAIRS_SHOWN]]
+    listed = len(listed_classes(per_class))  # The two tables stand side by side.
+    named = [(labels[true], labels[taken], int(counts[true, taken])) for true, taken in pairs[:listed]]
     if len(per_class) <= CLASSES_SHOWN:
         return Confusion(labels, counts.tolist(), named, len(labels))
     # In the order of the pairs, so that classes which are taken for each other stand side by side.
@@ -65,7 +66,7 @@ def _most_mistaken(per_class: PerClass) -> list[str]:
     def mistakes(label: str) -> float:
         one = per_class[label]
         right = one["recall"] * one["support"]
-        predicted = right / one["precision"] if right else 0
+        predicted = right / one["precision"] if right else 0  # A precision of 0 does not tell.
         return float(one["support"] - right + max(0, predicted - right))
 
     kept = set(sorted(per_class, key=mistakes, reverse=True)[:_CLASSES_COUNTED])
@@ -73,17 +74,12 @@ def _most_mistaken(per_class: PerClass) -> list[str]:
 
 
 def _count_pairs(result: Store, labels: list[str]) -> Array:
-    rank_of = {label: rank for rank, label in enumerate(labels)}
-
-    def ranks(values: Array) -> Array:
-        listed = values.tolist()
-        found = {value: rank_of.get(label_text(value), -1) for value in set(listed)}
-        return np.fromiter(map(found.__getitem__, listed), np.int64, len(listed))
-
-    counts = np.zeros((len(labels) + 1,) * 2, np.int64)  # The rank -1 lands in a margin that is cut off.
+    vocabulary, others = Vocabulary(labels), len(labels)
+    counts = np.zeros((others + 1, others + 1), np.int64)
     for piece in pieces(result, ("truth", "prediction", "correct")):
         judged = piece["correct"] >= 0
-        np.add.at(counts, (ranks(piece["truth"][judged]), ranks(piece["prediction"][judged])), 1)
+        codes = (vocabulary.encode(piece[name][judged]) for name in ("truth", "prediction"))
+        np.add.at(counts, tuple(np.minimum(one, others) for one in codes), 1)
     return counts[:-1, :-1]
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tileknn.jobs.report.canvas import INK, PALETTE, drawing, svg_address
-from tileknn.jobs.report.wording import SCORE_NAMES, SHARE_SCORES
+from tileknn.jobs.report.wording import SCORE_NAMES, SHARE_SCORES, scaling
 from tileknn.pipeline.scores import LOWER_IS_BETTER
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def grid_plot(summary: Mapping[str, Any]) -> str:
         places = list(figure.subplots(down, across, sharey=True, squeeze=False).flat)
         for axes, ((metric, scale), lines) in zip(places, panels.items(), strict=False):
             _draw_lines(axes, lines, _TICKS_ACROSS_PAGE // across)
-            axes.set_title(f"{metric}, {'unscaled' if scale == 'none' else scale + ' scaling'}")
+            axes.set_title(f"{metric}, {scaling(scale)}")
             if (metric, scale) == (best["metric"], best["scale"]):
                 ring: dict[str, Any] = {"markersize": 13, "fillstyle": "none", "markeredgewidth": 1.6}
                 axes.plot(best["k"], best["mean"], "o", color=INK, label=f"best: k = {best['k']}", **ring)
@@ -60,10 +60,11 @@ def grid_plot(summary: Mapping[str, Any]) -> str:
 
 
 def _draw_lines(axes: Axes, lines: Mapping[str, Sequence[Setting]], most_ticks: int) -> None:
-    for (weights, settings), color in zip(lines.items(), PALETTE, strict=False):
+    # Weightings often score the same, and then a dashed line lets the one beneath show.
+    for (weights, settings), color, dashes in zip(lines.items(), PALETTE, ("-", "--", ":"), strict=False):
         ks, means = (np.array([setting[name] for setting in settings]) for name in ("k", "mean"))
         spreads = np.array(list(map(spread, settings)))
-        axes.plot(ks, means, "o-", color=color, markersize=4, linewidth=1.5, label=f"{weights} weights")
+        axes.plot(ks, means, f"o{dashes}", color=color, markersize=3.5, label=f"{weights} weights")
         if len(ks) > 1:
             axes.fill_between(ks, means - spreads, means + spreads, color=color, alpha=0.13, linewidth=0)
         else:

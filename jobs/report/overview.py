@@ -9,7 +9,7 @@ import numpy as np
 
 from tileknn.jobs.report.digest import Digest
 from tileknn.jobs.report.grid import spread
-from tileknn.jobs.report.wording import SCORE_NAMES, counted, number, percent, score
+from tileknn.jobs.report.wording import SCORE_NAMES, counted, number, percent, scaling, score
 from tileknn.jobs.settings import MODEL, OPTIONS, VALIDATION
 from tileknn.storage.store import Store
 
@@ -58,7 +58,7 @@ def headlines(result: Store, digest: Digest) -> list[Headline]:
             share = percent(digest.sample["confidence"].mean())
             found.append(Headline("Mean confidence", share, "the winner's share of the vote"))
         median = number(np.quantile(digest.sample["distance"], 0.5))
-        found.append(Headline("Median distance", median, "of a row's mean to its neighbors"))
+        found.append(Headline("Median distance", median, "from a row to its neighbors"))
         if drift := summary.get("drift"):
             moved = len(drift["moved"])
             note = f"largest shift {number(drift['largest'])}"
@@ -79,22 +79,17 @@ def _score_headlines(scores: Mapping[str, Any]) -> list[Headline]:
 
 def _validation_headlines(summary: Mapping[str, Any]) -> list[Headline]:
     best, plateau, scoring = summary["best"], summary["within_one_standard_error"], summary["scoring"]
-    folds = len(best["folds"])
+    folds, validated = len(best["folds"]), summary["rows"] - summary["unanswered"]
+    setting = f"{best['metric']}, {best['weights']} weights, {scaling(best['scale'])}"
     over = f"over {folds} folds" if folds > 1 else "(standard error)"
     return [
         Headline(
             SCORE_NAMES[scoring], score(best["mean"], scoring), f"± {score(spread(best), scoring)} {over}"
         ),
-        Headline("Best k", f"{best['k']:,}", f"{best['metric']}, {best['weights']} weights"),
+        Headline("Best k", f"{best['k']:,}", setting),
         Headline("Largest k as good", f"{plateau['k']:,}", "within one standard error"),
-        Headline(
-            "Settings tried", f"{len(summary['results']):,}", f"on {counted(_validated(summary), 'row')}"
-        ),
+        Headline("Settings tried", f"{len(summary['results']):,}", f"on {counted(validated, 'row')}"),
     ]
-
-
-def _validated(summary: Mapping[str, Any]) -> int:
-    return int(summary["rows"] - summary["unanswered"])
 
 
 def listed_settings(result: Store) -> dict[str, str]:

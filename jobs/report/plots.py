@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tileknn.jobs.report.canvas import BLUE, GRAY, INK, MUTED, ORANGE, drawing, svg_address
+from tileknn.jobs.report.canvas import BLUE, GRAY, INK, MUTED, ORANGE, drawing, plottable, svg_address
 from tileknn.jobs.report.digest import Columns
 from tileknn.storage.rows import Array
 
@@ -21,7 +21,7 @@ _TAIL = 0.002
 
 def distance_plot(sample: Columns, typical: Sequence[float] | None, *, wide: bool) -> str:
     """`typical` holds the percentiles, from 0 to 100, of the training rows' own mean distance."""
-    distances = sample["distance"]
+    distances = plottable(sample["distance"])
     with drawing(*(_WHOLE if wide else _HALF)) as figure:
         axes = figure.subplots()
         edges = _edges(distances, () if typical is None else (typical[0], typical[99]))
@@ -55,12 +55,14 @@ def f1_plot(scores: Sequence[float]) -> str:
 
 
 def prediction_plot(predictions: Array) -> str:
+    predictions = plottable(predictions)
     with drawing(*_WHOLE) as figure:
         _histogram(figure.subplots(), predictions, _edges(predictions), "Predicted value")
         return svg_address(figure)
 
 
 def regression_plot(truth: Array, predictions: Array) -> str:
+    truth, predictions = plottable(truth), plottable(predictions)
     with drawing(_WHOLE[0], 4.2) as figure:
         against, spread = figure.subplots(1, 2)
         true, predicted = truth[:_POINTS], predictions[:_POINTS]

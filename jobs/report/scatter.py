@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tileknn.jobs.report.canvas import GRAY, INK, PALETTE, drawing, svg_address
+from tileknn.jobs.report.canvas import GRAY, INK, PALETTE, drawing, plottable, svg_address
 from tileknn.jobs.report.digest import Columns
 from tileknn.jobs.report.examples import known_outcomes, stored_truth
 from tileknn.jobs.report.reading import bytes_per_row, fetch
@@ -40,7 +40,7 @@ def scatter(result: Store, query: Dataset, sample: Columns) -> Scatter:
     chosen = _affordable(query.features, first_row + sample["position"])
     positions = sample["position"][chosen]
     columns = spread_sample(width, _COLUMNS)
-    values = fetch(query.features, first_row + positions, columns)
+    values = plottable(fetch(query.features, first_row + positions, columns))
     settings = {**result.manifest["settings"], **result.manifest["summary"].get("best", {})}
     points, axis_names = _flattened(values, positions, settings)
     colored_by, outcomes = _outcomes(result, query, positions)
@@ -59,7 +59,9 @@ def scatter(result: Store, query: Dataset, sample: Columns) -> Scatter:
         if by_class:
             axes.scatter(*points[colored].T, color=[colors[label] for label in shown], alpha=0.85, **dots)
         elif shown:
-            marks = axes.scatter(points[colored, 0], points[colored, 1], c=shown, cmap="viridis", **dots)
+            marks = axes.scatter(
+                points[colored, 0], points[colored, 1], c=plottable(np.array(shown)), cmap="viridis", **dots
+            )
             figure.colorbar(marks, aspect=35, pad=0.015).outline.set_visible(False)
         if has_rings:
             rings: dict[str, Any] = dots | {"s": 3 * dots["s"], "linewidths": 0.7}

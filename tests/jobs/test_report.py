@@ -166,7 +166,7 @@ CLASSIFIED = {"confusion", "classes", "examples", "distances", "scatter"}
         (
             TRAIN * 1e300,
             np.vstack([BLANK, QUERY * 1e300]),
-            {"target": TRAIN[:, 0] * 1e300, "metric": "chebyshev", "bad_rows": "skip"},
+            {"target": np.sign(TRAIN[:, 0]) * 1.7e308, "k": 1, "metric": "chebyshev", "bad_rows": "skip"},
             {"predicted", "examples", "distances", "scatter", "statuses"},
         ),
         (

@@ -96,9 +96,9 @@ def test_the_sample_is_spread_evenly_and_ignores_chunking(large):
 
 @pytest.mark.parametrize("classes", [40, 1500])
 def test_of_many_classes_the_matrix_shows_the_most_confused(here, classes):
-    names = np.array([f"c{label}" for label in range(classes)])
-    places = np.concatenate([np.arange(classes), np.random.default_rng(0).integers(20, 40, 600)])
-    truth = names[np.concatenate([np.arange(classes), np.random.default_rng(1).integers(20, 40, 600)])]
+    names = np.array([f"c{label:04}" for label in range(classes)])
+    places = np.concatenate([np.arange(classes), np.random.default_rng(0).integers(-20, 0, 600)])
+    truth = names[np.concatenate([np.arange(classes), np.random.default_rng(1).integers(-20, 0, 600)])]
     train = np.arange(classes, dtype=float)[:, None]
     result, page = page_of(tileknn.predict, train, train[places], label=names, truth=truth, k=1)
     pairs = Counter(zip(truth, result.prediction, strict=True))
@@ -109,4 +109,4 @@ def test_of_many_classes_the_matrix_shows_the_most_confused(here, classes):
         assert counts[:-1] == [pairs[true, row[0]] for row in matrix]
         assert sum(counts) == (truth == true).sum()
     frequent = sorted((count for (true, taken), count in pairs.items() if true != taken), reverse=True)
-    assert [int(row[2]) for row in page.table("pairs")] == frequent[:10]
+    assert [int(row[2]) for row in page.table("pairs")] == frequent[:12]
