@@ -23,6 +23,7 @@ from tileknn.storage.readers.ahead import map_ahead
 from tileknn.storage.readers.dialect import Dialect, Record, find_dialect, split_records
 from tileknn.storage.readers.judge import Judge
 from tileknn.storage.readers.numerals import MISSING_WORDS, Notation, find_notation, is_number, is_text
+from tileknn.storage.readers.raw import TooLittleMemoryError
 from tileknn.storage.readers.selection import Columns, select_columns
 from tileknn.storage.readers.source import Batch, Layout, Request, Source
 from tileknn.storage.readers.text import Block, Text, line_too_long
@@ -80,10 +81,7 @@ def _check_width(location: Location, line: bytes, number: int, memory: int) -> N
             f"{location}, line {number} has {cells:,} columns, and the limit is {MAX_FEATURES:,} features."
         )
     if cells > _WIDE and cells * _COLUMN_BYTES > memory:
-        raise InputError(
-            f"{location}, line {number} has {cells:,} columns, too many to read as text in this much memory. "
-            "Raise --memory, or save the rows as .npy or Zarr."
-        )
+        raise TooLittleMemoryError(str(location), cells * _COLUMN_BYTES, memory)
 
 
 class _Empty(Source):

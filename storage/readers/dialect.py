@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from tileknn.errors import InputError
@@ -24,6 +24,12 @@ class Record(NamedTuple):
     line: int
     cells: list[str]
     last_line: int
+
+
+class _Score(NamedTuple):
+    headed: bool
+    digits: int
+    length: int
 
 
 @dataclass(frozen=True)
@@ -110,10 +116,11 @@ def _usual_length(records: Sequence[Record]) -> int:
 
 
 def _comments(records: Sequence[Record]) -> int:
-    """How many of the first records are remarks: '# ' and then words, or '#' and no number."""
+    """How many of the first records are remarks. An id may start with '#' too, but numbers follow it."""
     for index, (_, cells, _) in enumerate(records):
-        remark = cells[0].startswith("#") and not any(map(is_number, cells[1:_JUDGED_CELLS]))
-        if not remark and not (cells[0] + " ").startswith("# "):
+        others = cells[1:_JUDGED_CELLS]
+        allowed = len(others) // 2 if cells[0].startswith("# ") else 0
+        if cells[0] != "#" and (not cells[0].startswith("#") or sum(map(is_number, others)) > allowed):
             return index
     return len(records)
 
@@ -127,19 +134,21 @@ def _is_padded(records: Sequence[Record]) -> bool:
 
 
 def _find_separator(lines: Sequence[tuple[int, bytes]]) -> str:
-    """The one that makes numbers of the most text: 1,5;2,5 has two numbers, not three cells."""
+    """One that gives a header as wide as the rows, and then the one that makes numbers of the most text:
+    1,5;2,5 has two numbers, not three cells."""
     scores = {}
     for separator in _SEPARATORS + " ":
         if any(separator.encode() in line for _, line in lines):
             records = _filled_records(lines, separator, padded=True)
             length = _usual_length(records) if records else 0
-            rows = [record.cells for record in records if len(record.cells) == length][-20:]
+            rows = [record.cells[:_JUDGED_CELLS] for record in records if len(record.cells) == length]
             if length > 1:
-                digits = sum(len(cell) for row in rows for cell in row[:_JUDGED_CELLS] if is_number(cell))
-                scores[separator] = (digits, length)
+                digits = sum(len(cell) for row in rows[-20:] for cell in row if is_number(cell))
+                headed = digits > 0 and not any(map(is_number, rows[0]))
+                scores[separator] = _Score(headed, digits, length)
     # Spaces are in titles and labels too, so they count only where nothing else separates numbers.
-    spaces = scores.pop(" ", (0, 0))[0]
-    if spaces and not any(digits for digits, _ in scores.values()):
+    spaces = scores.pop(" ", None)
+    if spaces and spaces.digits and not any(score.digits for score in scores.values()):
         return " "
     return max(scores, key=scores.__getitem__, default=",")
 
@@ -158,8 +167,8 @@ def _find_header(
 
     def is_title(cells: list[str]) -> bool:
         """Words at the start of a row that is mostly empty, such as `Exported,2024,,,`."""
-        if len(cells) == 1 and length == 2 and separator == ",":
-            return False  # Or else the header of a single column with decimal commas.
+        if len(cells) == 1 and all(is_number(separator.join(row)) for row in below):
+            return False  # Or else the header of a single column, of numbers such as 1,5.
         filled = _filled_length(cells)
         if len(cells) < length:
             return is_text(cells[0]) and filled <= max(1, length // 2)
@@ -232,9 +241,19 @@ def _is_header(table: str, record: Record, rows: Sequence[Record], numeric: Sequ
         for at, cell in islice(enumerate(cells), 10 * _JUDGED_CELLS)
     )
     alone = len(cells) == 1 and bool(rows) and all("." in row.cells[0] for row in rows)
-    if not recurs and (words or (counting and (len(numbers) > 1 or alone))):
+    scale = bool(rows) and _is_scale(cells) and not _is_scale(rows[0].cells)
+    if not recurs and (words or scale or (counting and (len(numbers) > 1 or alone))):
         raise InputError(
             f"{table}, line {record.line}: {shown(','.join(cells[:20]))} may be a header or a row of data. "
             "Say which with --header or --no-header."
         )
     return False
+
+
+def _is_scale(cells: Sequence[str]) -> bool:
+    """Whether the numbers among the cells climb evenly, as years and wavelengths in a header do."""
+    numbers = [cell.strip() for cell in cells if is_number(cell)]
+    if len(numbers) < 2 or not all(re.fullmatch(r"[1-9]\d{2,4}", number) for number in numbers):
+        return False
+    steps = {int(later) - int(earlier) for earlier, later in pairwise(numbers)}
+    return steps == {1} or (len(steps) == 1 and min(steps) > 0 and len(numbers) > 2)

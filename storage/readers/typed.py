@@ -16,6 +16,8 @@ from tileknn.storage.readers.selection import Columns, select_columns
 from tileknn.storage.readers.source import BadRow, Batch, Request
 from tileknn.storage.rows import Array
 
+_BAD_ROW_BYTES = 384
+
 # Rows, what is wrong with them, and a note on each where one helps.
 _Report = Callable[[Array, str, Callable[[int], str] | None], None]
 
@@ -90,6 +92,7 @@ class TypedTable:
             )
         }
         self.row_bytes = width * dtype.itemsize + row_bytes((len(selection.roles),), TEXT)
+        self.row_bytes += _BAD_ROW_BYTES * request.skip_bad_rows  # Every row may be one.
 
     def _list_length(self, at: int, first_values: Callable[[int], pa.Array]) -> int:
         like, columns = self.request.like, self.selection.columns

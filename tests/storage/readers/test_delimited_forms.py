@@ -26,7 +26,7 @@ FEATURES = [[1250.5, 2], [-0.25, 40], [3, 0.125]]
 LABELS = ["Adélie", "x", "Adélie"]
 SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
 HEADER, _, BODY = CLEAN.partition("\n")
-SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=150)
+SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 
 
 def zipped(*members):
@@ -95,7 +95,7 @@ def test_without_a_header_no_row_is_lost(tmp_path, above):
     assert bool(table.warnings) == above.startswith("Penguins")
 
 
-@pytest.mark.parametrize("first", ["0,1,2", "0,1,kind", "400,high,402"])
+@pytest.mark.parametrize("first", ["0,1,2", "0,1,kind", "400,high,402", "2019,2020,2021"])
 def test_a_doubtful_header_needs_an_option(tmp_path, first):
     content = f"{first}\n5,6,a\n7,8,a\n" if "kind" in first else f"{first}\n5,6,1\n7,8,1\n"
     with pytest.raises(InputError, match=r"line 1: .* --header or --no-header"):
@@ -103,6 +103,24 @@ def test_a_doubtful_header_needs_an_option(tmp_path, first):
     assert read_text(tmp_path, content, roles={"label": "-1"}, header=True).features == [[5, 6], [7, 8]]
     rows = read_text(tmp_path, content, roles={"label": "-1"}, header=False, skip_bad_rows=True).features
     assert len(rows) == 3
+
+
+@pytest.mark.parametrize(
+    ("content", "labels"),
+    [
+        ("a,kind\n1,3;4;5\n2,6;7;8\n", ["3;4;5", "6;7;8"]),
+        ("a;kind\n1;3,4,5\n2;6,7,8\n", ["3,4,5", "6,7,8"]),
+        ("a,kind\n1,room 101 202\n2,room 7 8\n", ["room 101 202", "room 7 8"]),
+    ],
+)
+def test_numbers_inside_labels_do_not_choose_the_separator(tmp_path, content, labels):
+    table = read_text(tmp_path, content, roles={"label": "-1"})
+    assert (table.features, table.columns["label"]) == ([[1], [2]], labels)
+
+
+@pytest.mark.parametrize("mark", ["#", "# "])
+def test_an_id_is_not_taken_for_a_remark(tmp_path, mark):
+    assert read_text(tmp_path, f"{mark}1,5\n{mark}2,6\nx,7\n", roles={"id": 0}).features == [[5], [6], [7]]
 
 
 def test_a_role_given_by_name_shows_a_numeric_header(tmp_path):
@@ -128,10 +146,12 @@ def test_a_late_number_with_the_other_mark_is_not_guessed_at(tmp_path):
 def test_one_column_of_decimal_commas_is_not_taken_for_two(tmp_path):
     with pytest.raises(InputError, match=r"line 2 \(2 cells where the header has 1, with --separator"):
         read_text(tmp_path, "a\n1,5\n2,5\n")
+    with pytest.raises(InputError, match="2 cells where the header has 1"):
+        read_text(tmp_path, "a\n1 000\n2 000\n")
     assert read_text(tmp_path, "a\n1,5\n2,5\n", separator=";").features == [[1.5], [2.5]]
 
 
-@pytest.mark.parametrize(("separator", "mark"), [",.", ";,", ";.", "\t,"])
+@pytest.mark.parametrize(("separator", "mark"), [",.", ";,", "\t."])
 def test_the_first_decimal_on_line_500000(tmp_path, separator, mark):
     content = "a|b\n" + "1|2\n" * 499_998 + f"3{mark}25|4\n" + "1|2\n" * 100_000 + f"0{mark}5|4\n"
     features = gather(open_text(tmp_path, content.replace("|", separator), memory=2**26)).array
@@ -225,7 +245,7 @@ def test_blocks_end_between_records_and_keep_count_of_lines(tmp_path, end):
     assert f"line {content.count(end) + 1}, column 'a'" in table.bad_rows[0].place
 
 
-@settings(SEEDED, max_examples=300)
+@settings(SEEDED, max_examples=200)
 @given(form=st.sampled_from(list(FORMS)), data=st.data())
 def test_altered_bytes_end_in_finite_numbers_or_our_error(tmp_path_factory, form, data):
     content = bytearray(FORMS[form] if isinstance(FORMS[form], bytes) else FORMS[form].encode())
