@@ -18,8 +18,8 @@ from tileknn.storage.rows import Array
 
 _BAD_ROW_BYTES = 384
 
-# Rows, what is wrong with them, and a note on each where one helps.
-_Report = Callable[[Array, str, Callable[[int], str] | None], None]
+_Note = Callable[[int], str] | None
+_Report = Callable[[Array, str, _Note], None]  # Rows, what is wrong with them, and a note on each.
 
 
 def _plain_type(kind: pa.DataType) -> pa.DataType:
@@ -120,7 +120,7 @@ class TypedTable:
             return f"{selection.columns.table}, row {first_row + row} (counted from 0), column {title}"
 
         def reporter(at: int) -> _Report:
-            def report(positions: Array, status: str, note: Callable[[int], str] | None) -> None:
+            def report(positions: Array, status: str, note: _Note) -> None:
                 for row in positions[: None if self.request.skip_bad_rows else 1].tolist():
                     if row not in bad:
                         bad[row] = BadRow(row, status, place(row, at) + (f" ({note(row)})" if note else ""))
