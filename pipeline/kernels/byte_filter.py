@@ -57,7 +57,7 @@ class ByteFilter:
     def load(self, train: Rows) -> None:
         count, features = train.values.shape
         squares = np.zeros(count, np.int32)
-        self._sieve.begin(train.values)
+        self._sieve.begin(count)
         for part in chunk_slices(count, features):
             codes = self._sieve.blank_codes(part.stop - part.start)
             self._encode(train.values[part], self._sieve.tile.bias, codes, squares[part])

@@ -27,7 +27,7 @@ from numba.core.runtime import rtsys
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_PIPELINE = Path(__file__).resolve().parent.parent
+_KERNELS = Path(__file__).resolve().parent
 
 
 def kernel(function: Function) -> Function:
@@ -86,7 +86,7 @@ def _cache_folders() -> list[Path]:
     """Where entries may be, in order of preference. Never a shared temporary folder: entries are code."""
     if config.CACHE_DIR:
         return [Path(config.CACHE_DIR, "tileknn")]
-    folders = [_PIPELINE / "kernels" / "__pycache__" / "compiled"]
+    folders = [_KERNELS / "__pycache__" / "compiled"]
     user = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     return [*folders, user / "tileknn"] if user.is_absolute() else folders
 
@@ -94,14 +94,12 @@ def _cache_folders() -> list[Path]:
 class _DiskCache(NullCache):  # type: ignore[misc]
     def __init__(self, function: Callable[..., Any]) -> None:
         self._name = f"{function.__module__}.{function.__qualname__}"
-        # A kernel may call those of its own folder and of this one. The sources are read now, while they
-        # are still the ones that were imported.
+        # A kernel may call those of this folder, and one in the folder above may call its neighbors too. The
+        # sources are read now, while they are still the ones that were imported.
         source = Path(function.__code__.co_filename).resolve()
-        own = source.parent if source.is_relative_to(_PIPELINE / "kernels") else source
+        own = source.parent if source.parent == _KERNELS.parent else source
         try:
-            self._sources: str | None = _source_digest(_PIPELINE / "kernels") + _source_digest(own)
-            if source.parent == _PIPELINE:
-                self._sources += _source_digest(_PIPELINE)
+            self._sources: str | None = _source_digest(_KERNELS) + _source_digest(own)
         except OSError:
             self._sources = None
 

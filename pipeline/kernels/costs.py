@@ -16,7 +16,7 @@ MOST_TREE_FEATURES = 10
 _SURELY_TREE_FEATURES = 6
 # A filter takes at most this many rows at once, and encodes them in chunks of about this many values.
 PIECE_ROWS = 2**16
-CHUNK_VALUES = 2**18
+CHUNK_VALUES = 2**19
 # In the sample to which a projection is fitted.
 SAMPLE_VALUES = 2**20
 
@@ -74,7 +74,7 @@ def costs(features: int, query_dtype: DTypeLike, train_dtype: DTypeLike, metric:
     projected = 0
     if filtered:
         # Survivors, products and BLAS's own buffers; a chunk and a last panel; the frame's sample.
-        fixed += 6 * 2**20 + 10 * max(CHUNK_VALUES, 64 * features)
+        fixed += 7 * 2**20 + 10 * max(CHUNK_VALUES, 64 * features)
         fixed += 56 * max(min(256 * features, SAMPLE_VALUES // 8), 2 * features)
     if filtered and features in PROJECTED_FEATURES:
         widest = min(PROJECTED_WIDTHS[-1], features // 3)

@@ -17,6 +17,7 @@ from tileknn.pipeline.kernels.survivors import Survivors, refine
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 _FEWEST_FINDS = 1000
+_MANY_QUERIES = 512
 
 
 class Filter(Protocol):
@@ -56,6 +57,8 @@ def sift_piece(
     order = np.argsort(np.arange(panels) * _GOLDEN_RATIO % 1)
     # A stage should find about this many new neighbors: more come from stale limits, fewer do not pay for it.
     aim = max(count * k / 2, _FEWEST_FINDS)
+    # With few queries, a stage costs more to set up than a flood of survivors would.
+    leap = 8 if count >= _MANY_QUERIES else 64
     done, size, late_panels, late_waste = 0, max(1, panels // 64), 0, 0
     while done < panels:
         stage = np.sort(order[done : done + size])
@@ -67,5 +70,5 @@ def sift_piece(
         done += len(stage)
         if 2 * done > panels:
             late_panels, late_waste = late_panels + len(stage), late_waste + wasted
-        size = max(done // 4, 1, min(int(len(stage) * aim / (found + 1)), 8 * done))
+        size = max(done // 4, 1, min(int(len(stage) * aim / (found + 1)), leap * done))
     return late_waste / (count * late_panels * chosen.panel_rows)

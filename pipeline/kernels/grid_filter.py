@@ -53,7 +53,7 @@ class GridFilter:
     def load(self, train: Rows) -> None:
         count = len(train.values)
         misses, drifts = np.empty(count), np.empty(count)
-        self._sieve.begin(train.values)
+        self._sieve.begin(count)
         for part, vectors in self._frame.chunks(train, drifts, self._scratch):
             codes = self._sieve.blank_codes(len(vectors))
             _snap(vectors, self._lows, self._steps_per_unit, codes, misses[part])

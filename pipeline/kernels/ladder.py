@@ -2,7 +2,7 @@
 
 The rungs run from the cheapest and bluntest filter to the plain scan. A filter starts on a small piece of
 rows, and its pieces grow while it does well. If the rows that it lets through in vain cost more than the
-next rung would, it rests until the scan has seen four times as many rows and its limits are tighter.
+next rung would, it rests, and longer each time in a row, since limits tighten and later rows may differ.
 """
 
 import functools
@@ -33,6 +33,7 @@ from tileknn.pipeline.kernels.scratch import Scratch
 from tileknn.pipeline.kernels.selection import Selection
 
 _TRIAL_ROWS = 512
+_FIRST_REST_ROWS = 4 * _TRIAL_ROWS
 _FITTING_NANOSECONDS = 3e7
 
 
@@ -42,7 +43,16 @@ class _Rung:
     build: Callable[[], Filter]
     prefix: str = ""
     piece_rows: int = _TRIAL_ROWS
+    rest_rows: int = _FIRST_REST_ROWS
     rests_until: int = 0
+
+    def passed(self, rows: int) -> None:
+        self.piece_rows = min(max(self.piece_rows, 4 * rows), PIECE_ROWS)
+        self.rest_rows = max(self.rest_rows - rows, _FIRST_REST_ROWS)
+
+    def failed(self, seen: int) -> None:
+        self.piece_rows, self.rests_until = _TRIAL_ROWS, seen + self.rest_rows
+        self.rest_rows *= 3
 
     @functools.cached_property
     def filter(self) -> Filter:
@@ -61,7 +71,11 @@ class Ladder:
         self._survivor = pace.survivor(self._features, metric, queries.values.itemsize)
         self._rungs: list[_Rung] | None = None
         self._may_project = self._features in PROJECTED_FEATURES
-        self.struggled = False
+        self._found_copies = False
+
+    @property
+    def struggling(self) -> bool:
+        return any(rung.rests_until > self._seen for rung in self._rungs or ())
 
     def add(self, train: Rows, numbers: NDArray[np.int64], paths: set[str]) -> None:
         if self._rungs is None:
@@ -69,9 +83,10 @@ class Ladder:
         k, thinned = self._selection.k, False
         enough_to_judge = min(len(numbers), _TRIAL_ROWS)
         while len(numbers):
-            if self.struggled and not thinned:
+            if not thinned and (self.struggling or self._found_copies):
                 before, thinned = len(numbers), True
                 train, numbers = without_surplus(train, numbers, k)
+                self._found_copies = len(numbers) < before
                 self._seen += before - len(numbers)
             settled = self._seen >= max(3 * _TRIAL_ROWS, 100 * k)
             if self._may_project and self._rungs and settled and len(numbers) >= enough_to_judge:
@@ -95,10 +110,11 @@ class Ladder:
         wasted = sift_piece(rung.filter, self._queries, piece, numbers[:rows], self._metric, self._selection)
         paths.add(rung.prefix + rung.filter.name)
         self._seen += rows
+        wasted *= self._seen / (self._seen + rows)  # Early on, the next piece meets much tighter limits.
         if rung.pace + wasted * self._survivor > (awake[1].pace if len(awake) > 1 else self._plain):
-            rung.piece_rows, rung.rests_until, self.struggled = _TRIAL_ROWS, 4 * self._seen, True
+            rung.failed(self._seen)
         else:
-            rung.piece_rows = min(max(rung.piece_rows, 4 * rows), PIECE_ROWS)
+            rung.passed(rows)
         return rows
 
     def _first_rungs(self, train: Rows) -> list[_Rung]:
@@ -149,6 +165,8 @@ class Ladder:
                 share = _share_passing(_quantized(few, narrow, sample, scratch), tried, limits)
                 if (total := cost + share * tightening * self._survivor) < to_beat:
                     best, to_beat = (cost, narrow), total
+                elif best is not None:
+                    break
         if best is None:
             return []
         cost, narrow = best

@@ -71,7 +71,7 @@ class QuantizedFilter:
     def load(self, train: Rows) -> None:
         count = len(train.values)
         facts, drifts = np.empty((count, 4)), np.empty(count)
-        self._sieve.begin(train.values)
+        self._sieve.begin(count)
         for part, vectors in self._frame.chunks(train, drifts, self._scratch):
             codes = self._sieve.blank_codes(len(vectors))
             _quantize(vectors, self._sieve.tile.bias, codes, facts[part])

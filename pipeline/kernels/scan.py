@@ -102,6 +102,6 @@ class Scan:
             # 256 levels a feature tell few rows apart when the features are few.
             blurred = 0.03**features * pace.survivor(features, self._metric, 8)
             scanning = pace.tiles(features, self._metric).per_pair(count) + blurred
-        if self._ladder is not None and self._ladder.struggled:
+        if self._ladder is not None and self._ladder.struggling:
             scanning = pace.plain(features, self._metric).pair
         return pace.tree(features, self._metric, self._k, rows).per_pair(count) < scanning

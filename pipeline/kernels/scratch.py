@@ -12,12 +12,17 @@ _CACHE_LINE = 64
 class Scratch:
     def __init__(self) -> None:
         self._buffers: dict[str, NDArray[np.uint8]] = {}
+        self._arrays: dict[str, NDArray[Any]] = {}
 
     def array(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """An array with arbitrary contents that starts on a cache line. It replaces the last of that name."""
+        last = self._arrays.get(name)
+        if last is not None and last.shape == shape and last.dtype == dtype:
+            return last
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if name not in self._buffers or len(self._buffers[name]) < size:
-            self._buffers.pop(name, None)
+        if last is None or len(self._buffers[name]) < size:
+            last = self._arrays[name] = self._buffers[name] = np.empty(0, np.uint8)  # Free the old one first.
             raw = np.empty(size + _CACHE_LINE, np.uint8)
             self._buffers[name] = raw[-raw.ctypes.data % _CACHE_LINE :]
-        return self._buffers[name][:size].view(dtype).reshape(shape)
+        self._arrays[name] = self._buffers[name][:size].view(dtype).reshape(shape)
+        return self._arrays[name]

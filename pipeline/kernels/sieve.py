@@ -12,11 +12,12 @@ from tileknn.pipeline.kernels.scratch import Scratch
 from tileknn.pipeline.kernels.survivors import Survivors
 from tileknn.pipeline.kernels.tiles import QUERY_TERMS, ROW_TERMS, Tile, tile_intrinsic
 
-# All queries pass over a group of panels of this size while it sits in the second-level cache.
-_GROUP_BYTES = 256 * 1024
-# The survivors of a group are refined together, so its own rows should fit there too.
-_REFINED_BYTES = 512 * 1024
-_FEWEST_PANELS, _MOST_PANELS = 4, 256
+# A band of queries sits in the second-level cache while all panels pass; a group of panels sits in the first
+# while the band passes.
+_BAND_BYTES = 256 * 1024
+_GROUP_BYTES = 24 * 1024
+_FEWEST_STRIPS, _MOST_STRIPS, _MOST_PANELS = 8, 256, 16
+# Over twice what one band can find in one group.
 _RECORDS = 2**16
 
 
@@ -35,12 +36,9 @@ class Sieve:
         self.query_codes = self._query_words.view(self._code)[:queries]
         self.query_terms = self._query_terms[:queries].T
 
-    def begin(self, train: NDArray[Any]) -> None:
-        """Make room for the codes of a piece of training rows."""
-        width = self.tile.width
-        self._panel_count = -(-len(train) // width)
-        refined = min(max(_REFINED_BYTES // (width * train[0].nbytes), _FEWEST_PANELS), _MOST_PANELS)
-        self._group = min(max(1, _GROUP_BYTES // (width * self._query_words[0].nbytes)), refined)
+    def begin(self, rows: int) -> None:
+        """Make room for a piece of that many rows."""
+        self._panel_count = -(-rows // self.tile.width)
 
     # These two are looked up each time, so that a resting sieve keeps no outgrown buffer alive.
     @property
@@ -71,9 +69,12 @@ class Sieve:
         """Each batch is overwritten by the next."""
         records = self._scratch.array("survivors", (_RECORDS, 2), np.int64)
         codes = self._query_words, self._query_terms, self._count, self._panels, self._row_terms
+        row_bytes = self._query_words[0].nbytes
+        band = min(max(_BAND_BYTES // (self.tile.height * row_bytes), _FEWEST_STRIPS), _MOST_STRIPS)
+        group = min(max(_GROUP_BYTES // (self.tile.width * row_bytes), 1), _MOST_PANELS)
         position = 0
         while position >= 0:
-            position, found = _sifter(self.tile)(*codes, panels, self._group, position, records)
+            position, found = _sifter(self.tile)(*codes, panels, band, group, position, records)
             yield records[:found]
 
 
@@ -104,25 +105,27 @@ def _sifter(tile: Tile) -> Callable[..., tuple[int, int]]:
         panels: NDArray[Any],
         row_terms: NDArray[np.int32],
         chosen: NDArray[np.intp],
+        band: int,
         group: int,
         resume: int,
         records: Survivors,
     ) -> tuple[int, int]:
         """Returns where to resume once `records` is emptied, or -1 at the end, and how many it holds."""
         found = 0
-        strips = len(query_words) // height
-        for position in range(resume, (len(chosen) + group - 1) // group * strips):
-            if found + group * height > len(records):
+        strips, groups = len(query_words) // height, (len(chosen) + group - 1) // group
+        for position in range(resume, (strips + band - 1) // band * groups):
+            if found + band * height * group > len(records):
                 return position, found
-            start, first = position // strips * group, position % strips * height
-            for slot in range(start, min(start + group, len(chosen))):
-                panel = chosen[slot]
-                masks = masks_of(query_words, query_terms, first, panels, row_terms, panel)
-                for query in range(height):
-                    # Always written and only sometimes kept, which leaves no branch to mispredict.
-                    records[np.uint64(found), 0] = (first + query) << 32 | panel * width
-                    records[np.uint64(found), 1] = masks[query]
-                    found += (masks[query] != 0) & (first + query < queries)
+            top, start = position // groups * band, position % groups * group
+            for first in range(top * height, min(top + band, strips) * height, height):
+                for slot in range(start, min(start + group, len(chosen))):
+                    panel = chosen[slot]
+                    masks = masks_of(query_words, query_terms, first, panels, row_terms, panel)
+                    for query in range(height):
+                        # Always written and only sometimes kept, which leaves no branch to mispredict.
+                        records[np.uint64(found), 0] = (first + query) << 32 | panel * width
+                        records[np.uint64(found), 1] = masks[query]
+                        found += (masks[query] != 0) & (first + query < queries)
         return -1, found
 
     return sift

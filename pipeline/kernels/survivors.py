@@ -24,7 +24,7 @@ Places = NDArray[np.uint64]
 
 _BATCH = 512
 _PAIRS_AHEAD = 4
-_PREFETCHED_BYTES = 512
+_PREFETCHED_BYTES = 256
 
 
 def refine(

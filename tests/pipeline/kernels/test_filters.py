@@ -182,3 +182,12 @@ def test_a_flood_of_survivors_comes_in_batches_and_none_is_lost():
     counts = [np.bitwise_count(batch[:, 1].view(np.uint64)).sum() for batch in batches]
     assert len(counts) > 1
     assert sum(counts) == 6400 * 700
+
+
+@examples(3)
+@given(SEEDS)
+def test_the_blas_filter_allows_for_roundings_that_all_point_one_way(seed):
+    """A long sum of equal terms is rounded in the same direction again and again."""
+    levels = np.random.default_rng(seed).uniform(-1, 1, (12, 1))
+    rows = np.repeat(levels, 60_000, axis=1).astype(np.float32)
+    assert_drops_no_neighbor(float_filter("blas", rows, rows, EUCLIDEAN), rows, rows, EUCLIDEAN)

@@ -1,0 +1,73 @@
+"""The two promises of a frame, on which every float filter builds, against exact arithmetic."""
+
+from dataclasses import replace
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.oracle import all_distances
+from tests.pipeline.kernels.samples import (
+    CHEBYSHEV,
+    EUCLIDEAN,
+    FILTERED,
+    MANHATTAN,
+    SEEDS,
+    SPOILERS,
+    by_name,
+    examples,
+    hostile,
+)
+from tileknn.pipeline.kernels import projection
+from tileknn.pipeline.kernels.frame import Frame
+from tileknn.pipeline.kernels.rows import prepare
+from tileknn.pipeline.kernels.scratch import Scratch
+
+exactly = np.vectorize(lambda value: Fraction(float(value)), otypes=[object])
+
+
+def norm_is_at_most(vector, order, bound):
+    if order == 2:
+        return sum(vector * vector) <= Fraction(bound) ** 2
+    return (sum if order == 1 else max)(abs(vector)) <= Fraction(bound)
+
+
+def images(frame, rows):
+    moved = (exactly(rows) - exactly(frame.center)) * Fraction(frame.gain)
+    return np.clip(moved, -(2**40), 2**40)
+
+
+@pytest.mark.parametrize("metric", [EUCLIDEAN, MANHATTAN, CHEBYSHEV], ids=by_name)
+@examples(40)
+@given(st.sampled_from(list(SPOILERS)), SEEDS, st.booleans())
+def test_a_vector_is_within_its_drift_of_the_exact_one(metric, kind, seed, projected):
+    sample, rows = hostile(kind, seed, 20, 2, 48)
+    frame = Frame.around(sample, metric)
+    expected = images(frame, rows)
+    if projected:
+        other, _ = hostile("low rank", 0, 200, 0, 48, np.float32)
+        frame = replace(frame, basis=next(projection.bases(other, frame.order)))
+        expected = expected @ exactly(frame.basis)
+    vectors, drifts = frame.vectors(prepare(rows, rows.dtype, metric), Scratch())
+    for miss, drift in zip(exactly(vectors) - expected, drifts, strict=True):
+        assert norm_is_at_most(miss, frame.order, drift)
+
+
+@pytest.mark.parametrize("metric", FILTERED, ids=by_name)
+@pytest.mark.parametrize("kind", SPOILERS)
+def test_a_pair_is_within_the_reach_of_its_own_true_distance(metric, kind):
+    train, queries = hostile(kind, 0, 12, 2, 9)
+    limits = all_distances(train, queries, metric.name)[1]
+    train, queries = (prepare(rows, rows.dtype, metric) for rows in (train, queries))
+    train, queries = (rows.values * rows.scales[:, None] for rows in (train, queries))
+    frame = Frame.around(train, metric)
+    for gap, reach in zip(images(frame, train) - images(frame, queries[1]), frame.reach(limits), strict=True):
+        assert norm_is_at_most(gap, frame.order, reach)
+
+
+def test_the_drift_covers_what_underflows():
+    frame, row = Frame(EUCLIDEAN, np.zeros(3), 1.0), np.full((1, 3), 1e-30)
+    vectors, drifts = frame.vectors(prepare(row, row.dtype, EUCLIDEAN), Scratch())
+    assert norm_is_at_most((exactly(vectors) - exactly(row))[0], 2, drifts[0])
