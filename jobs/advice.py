@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tileknn.jobs.findings import some_of
 from tileknn.jobs.settings import Settings
+from tileknn.jobs.text import some_of
 from tileknn.pipeline.folds import Folds, Scheme
 from tileknn.pipeline.kernels.distance import pairwise
 from tileknn.pipeline.outcomes import Outcomes
@@ -77,11 +77,11 @@ def _dominant_column(evidence: Evidence) -> str | None:
     share = 1 / ((deviations / deviations[column]) ** 2).sum()
     if share < _DOMINANT_SHARE:
         return None
-    names = evidence.space.dataset.layout.feature_names
+    names, scale = evidence.space.dataset.layout.feature_names, evidence.best["scale"]
+    remedy = "Unless that is meant, use --scale standard" if scale == "none" else f"Keep --scale {scale}"
     return (
         f"Without scaling, column {names[column] if names else column!r} dominates the distance: it has "
-        f"{share:.0%} of the "
-        "variance. Unless that is meant, use --scale standard."
+        f"{share:.0%} of the variance. {remedy}."
     )
 
 

@@ -9,7 +9,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -193,28 +193,36 @@ class _NoWorkers(TileknnError):
 
 
 @contextmanager
+def local_cluster(processes: int) -> Iterator[LocalCluster]:
+    """Dask's defaults would serve a dashboard on every interface."""
+    with (
+        dask.config.set(_LOCAL_CONFIG),
+        LocalCluster(
+            n_workers=processes,
+            threads_per_worker=1,
+            memory_limit=0,  # The plan keeps to the ceiling; Dask's monitor would pause workers below it.
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            worker_dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+            silence_logs=logging.CRITICAL,
+            local_directory=tempfile.gettempdir(),
+        ) as cluster,
+    ):
+        yield cluster
+
+
+@contextmanager
 def connect(settings: Settings, local: Capacity) -> Iterator[Cluster]:
     """`local` is the size of `--cluster local`."""
-    with ExitStack() as stack:
-        if settings.client is not None:
-            yield Cluster(settings.client, settings, None)
-        elif settings.cluster == "local":
-            stack.enter_context(dask.config.set(_LOCAL_CONFIG))
-            cluster = LocalCluster(
-                n_workers=local.processes,
-                threads_per_worker=1,
-                memory_limit=0,  # The plan keeps to the ceiling; Dask's monitor would pause workers below it.
-                host="127.0.0.1",
-                dashboard_address="127.0.0.1:0",
-                worker_dashboard_address="127.0.0.1:0",
-                scheduler_kwargs={"dashboard": False},
-                silence_logs=logging.CRITICAL,
-                local_directory=tempfile.gettempdir(),
-            )
-            stack.enter_context(cluster)
-            yield Cluster(stack.enter_context(Client(cluster, set_as_default=False)), settings, local.ceiling)
-        else:
-            yield Cluster(stack.enter_context(_join(str(settings.cluster))), settings, None)
+    if settings.client is not None:
+        yield Cluster(settings.client, settings, None)
+    elif settings.cluster == "local":
+        with local_cluster(local.processes) as cluster, Client(cluster, set_as_default=False) as client:
+            yield Cluster(client, settings, local.ceiling)
+    else:
+        with _join(str(settings.cluster)) as client:
+            yield Cluster(client, settings, None)
 
 
 def _join(where: str) -> Client:

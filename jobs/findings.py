@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from tileknn.jobs.text import some_of
 from tileknn.pipeline.answers import Answering
 from tileknn.pipeline.drift import NOTABLE_SHIFT, UNUSUAL_QUANTILE, column_shifts
 from tileknn.pipeline.scores import Tally, summarize
@@ -12,12 +13,6 @@ from tileknn.pipeline.view import NOT_VALIDATED, status_texts
 from tileknn.storage.readers.source import Layout
 
 _COLUMNS_LISTED = 20
-
-
-def some_of(names: list[str], most: int = 5) -> str:
-    return ", ".join(map(repr, names[:most])) + (
-        f" and {len(names) - most} more" if len(names) > most else ""
-    )
 
 
 def describe_answers(summary: dict[str, Any], answering: Answering, tally: Tally) -> None:

@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from itertools import islice
 from typing import Any, Protocol, TypeVar
 
@@ -47,10 +48,10 @@ class Engine:
         ledgers = [Ledger.read(search) for search in searches]
         jobs = self._plan(searches, ledgers)
         for job in jobs:
-            self.tasks += job.plan.tasks
-            self.reused += _share(
-                job.plan.tasks, job.ledger.pairs_done, job.ledger.queries * job.ledger.training_rows
-            )
+            # Earlier work may have been cut otherwise, so it is counted in this plan's tasks, rounded up.
+            done = Fraction(job.ledger.pairs_done, max(1, job.ledger.queries * job.ledger.training_rows))
+            self.reused += (reused := math.ceil(job.plan.tasks * done))
+            self.tasks += reused + math.ceil(job.plan.tasks * (1 - done))
         self._begin(stage, ledgers)
 
         def note(key: Key, result: Scanned | Finished) -> None:
@@ -124,8 +125,3 @@ class Engine:
             time.sleep(0.1 * 2**self._failures)
             return False
         return True
-
-
-def _share(tasks: int, part: int, whole: int) -> int:
-    """Some work done shows as at least one task, and only all of it as all."""
-    return tasks if part == whole else min(tasks - 1, math.ceil(tasks * part / whole))

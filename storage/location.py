@@ -141,7 +141,9 @@ class Location:
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
         if not self.is_local:
             return bytes(
-                self.remotely(lambda filesystem, path: filesystem.cat_file(path, start or None, stop))
+                self.remotely(
+                    lambda filesystem, path: filesystem.cat_file(path, start=start or None, end=stop)
+                )
             )
         with open(self.url, "rb") as file:
             file.seek(start)

@@ -1,0 +1,58 @@
+"""`--memory` is a ceiling on the peak that the kernel reports."""
+
+import re
+
+import numpy as np
+import pytest
+import zarr
+
+from benchmarks.process import tileknn
+from tests.commands import refusal
+
+pytestmark = pytest.mark.usefixtures("here")
+
+
+def within_the_least(line):
+    """Run under the least ceiling that the refusal names. Returns that ceiling."""
+    ceiling = int(re.search(r"--memory (\d+)MB", refusal(f"{line} --memory 1MB"))[1]) * 10**6
+    assert tileknn(*line.split(), "--memory", ceiling).peak <= ceiling
+    return ceiling
+
+
+def write_rows(path, rows, width):
+    values = np.lib.format.open_memmap(path, "w+", np.float32, (rows, width))
+    for start in range(0, rows, 2**15):
+        values[start : start + 2**15] = np.random.default_rng(start).random(
+            (min(2**15, rows - start), width), np.float32
+        )
+    return values
+
+
+def test_features_larger_than_the_ceiling():
+    size = write_rows("large.npy", 600_000, 256).nbytes
+    write_rows("small.npy", 100, 256)
+    np.save("labels.npy", np.arange(600_000) % 7)
+    assert within_the_least("import large.npy --label labels.npy -o large.zarr") < size
+    assert within_the_least("predict large.zarr small.npy --scale standard -o few.csv") < size
+    assert within_the_least("search small.npy large.zarr --metric cosine -o many.zarr") < size
+
+
+def test_a_result_larger_than_the_ceiling():
+    write_rows("train.npy", 500, 4)
+    write_rows("query.npy", 200_000, 4)
+    assert within_the_least("search train.npy query.npy -k 200 -o out.zarr") < 200_000 * 200 * 16
+    within_the_least("export out.zarr -o out.parquet")
+
+
+def test_a_store_in_tall_column_chunks():
+    values = write_rows("rows.npy", 600_000, 256)
+    array = zarr.create_array(
+        "tall.zarr", shape=values.shape, dtype=values.dtype, chunks=(600_000, 4), compressors=None
+    )
+    array[...] = values
+    np.save("query.npy", values[[5, 599_999]])
+    assert (
+        tileknn("search", "tall.zarr", "query.npy", "-k", 1, "-o", "out.zarr", "--memory", "600MB").peak
+        <= 6e8
+    )
+    assert zarr.open_array("out.zarr/indices", mode="r")[:, 0].tolist() == [5, 599_999]
