@@ -6,20 +6,13 @@ the values themselves. Without `output=`, nothing is left on disk.
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
-from tileknn.errors import InputError
-from tileknn.jobs.fitting import FitJob
-from tileknn.jobs.importing import ImportJob
-from tileknn.jobs.outputs import checked_output
-from tileknn.jobs.querying import QueryJob
 from tileknn.jobs.resources import naming_the_ceiling
 from tileknn.jobs.result import Result
+from tileknn.jobs.run import Job
 from tileknn.jobs.runner import carry_out
-from tileknn.jobs.settings import GRID, Settings
-from tileknn.jobs.validating import ValidationJob
-from tileknn.storage.location import Location
+from tileknn.jobs.settings import Settings
 
 
 def import_data(source: Any, *more_sources: Any, **options: Any) -> Result:
@@ -63,49 +56,36 @@ def fit(train: Any, **options: Any) -> Result:
     return perform("fit", train, None, options)
 
 
-def perform(command: str, train: Any, query: Any, options: Mapping[str, Any], **how: bool) -> Result:
-    """Any of the above by its command's name. `how` goes to `carry_out`."""
+def perform(
+    command: str,
+    train: Any,
+    query: Any,
+    options: Mapping[str, Any],
+    *,
+    keep_arrays: bool = True,
+    replace_own: bool = False,
+) -> Result:
+    """Any of the above by its command's name. The last two parameters are `carry_out`'s."""
     settings = Settings.parse(command, options)
     with naming_the_ceiling(settings):
-        return _dispatch(command, settings, train, query, how)
+        if command == "cv":
+            from tileknn.jobs.keeping import validate_and_keep
+
+            return validate_and_keep(settings, train, keep_arrays=keep_arrays)
+        job = _job(command, settings, train, query)
+        return carry_out(job, keep_arrays=keep_arrays, replace_own=replace_own or settings.append)
 
 
-def _dispatch(command: str, settings: Settings, train: Any, query: Any, how: dict[str, bool]) -> Result:
+def _job(command: str, settings: Settings, train: Any, query: Any) -> Job:
+    """Only the job in hand is imported: an import needs no Numba."""
     if command == "import":
-        return carry_out(
-            ImportJob(settings, train),
-            **how | {"replace_own": settings.append or how.get("replace_own", False)},
-        )
+        from tileknn.jobs.importing import ImportJob
+
+        return ImportJob(settings, train)
     if command == "fit":
-        return carry_out(FitJob(settings, train), **how)
-    if command == "cv":
-        return _validate(settings, train, how)
-    if command == "predict" and query is None:
-        raise InputError("predict needs a QUERY. To score the training rows themselves, use cv.")
-    return carry_out(QueryJob(command, settings, train, query), **how)
+        from tileknn.jobs.fitting import FitJob
 
+        return FitJob(settings, train)
+    from tileknn.jobs.querying import QueryJob
 
-def _validate(settings: Settings, train: Any, how: Mapping[str, bool]) -> Result:
-    job = ValidationJob(settings, train)
-    (source,) = job.inputs
-    model = checked_output(
-        settings.save_model, "fit", [*source.locations, *map(Location.of, filter(None, [settings.output]))]
-    )
-    if model is None or settings.dry_run:
-        return carry_out(job, **how)
-    # Refused now rather than after the search, unless it may be this very run's own model.
-    earlier = model.manifest() or {}
-    if earlier.get("inputs", {}).get("train", {}).get("fingerprint") != source.files_fingerprint:
-        model.finished("", overwrite=settings.overwrite)
-    result = carry_out(job, **how)
-    best: dict[str, Any] = {name: (result.summary["best"][name],) for name in GRID}
-    fitting = replace(
-        settings,
-        **best,
-        output=settings.save_model,
-        report=None,
-        proba=False,
-        given=settings.given - {"p", "temperature"},
-    )
-    result.summary["model"] = carry_out(FitJob(fitting, train), **how).summary["output"]
-    return result
+    return QueryJob(command, settings, train, query)

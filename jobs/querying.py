@@ -41,6 +41,8 @@ from tileknn.storage.store import Store
 class QueryJob:
     def __init__(self, command: str, settings: Settings, train: Any, query: Any) -> None:
         """Without a query, each training row is searched for among the others."""
+        if command == "predict" and query is None:
+            raise InputError("predict needs a QUERY. To score the training rows themselves, use cv.")
         self.command, memory = command, stream_memory(settings)
         self._train = Input(train, training_request(settings, memory), "train")
         self._fitted = Fitted.of(self._train.store)

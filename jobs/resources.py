@@ -11,15 +11,15 @@ from tileknn.jobs.settings import Settings
 from tileknn.pipeline.plan import BASELINE_BYTES, Capacity
 from tileknn.storage.readers.raw import TooLittleMemoryError
 
-# What a reader or a writer needs at the least.
-_LEAST_STREAM_BYTES = 2**27
+_LEAST_STREAM_BYTES = 2**26
 # One batch is written while the next is read, so a reader cannot have all that is spare.
 _STREAM_SHARE = 2 / 3
 
 
 def _whole_machine(settings: Settings) -> Capacity:
     ceiling = machine.memory_limit() // 2 if settings.memory is None else settings.memory
-    return Capacity(1, settings.workers or CPU_COUNT, ceiling, least_bytes=_LEAST_STREAM_BYTES)
+    least_bytes = int(_LEAST_STREAM_BYTES / _STREAM_SHARE)
+    return Capacity(1, settings.workers or CPU_COUNT, ceiling, least_bytes=least_bytes)
 
 
 def local_capacity(settings: Settings) -> Capacity:

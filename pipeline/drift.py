@@ -35,7 +35,7 @@ def column_shifts(training: Statistics, batch: Statistics) -> Array:
         shifts = np.hypot(mean_change, std_change) / np.maximum(training.std, extent / 20)
         # A constant column has no unit: its measure is the root of the share of rows that differ.
         differing = np.maximum(0, moved / np.hypot(moved, batch.std) - 1 / np.sqrt(rows))
-    return np.nan_to_num(np.where(extent > 0, shifts, differing))
+    return np.asarray(np.nan_to_num(np.where(extent > 0, shifts, differing)))
 
 
 @dataclass(frozen=True)

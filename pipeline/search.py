@@ -8,8 +8,6 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from tileknn.errors import InputError
-from tileknn.pipeline.kernels.scan import Scan
-from tileknn.pipeline.kernels.topk import TopK, merge
 from tileknn.pipeline.picks import Pick
 from tileknn.pipeline.plan import Work, work_of
 from tileknn.pipeline.scores import Tally, tally_to_json
@@ -80,6 +78,10 @@ def scan_span(
     search: Search, slab_rows: int, partial: Partial, seed: Partial | None, *_after: object
 ) -> Scanned:
     """Carry `seed`, the top-k so far, to the end of the partial's span, and checkpoint it."""
+    # Numba is loaded by the first task, so that commands without a search start sooner.
+    from tileknn.pipeline.kernels.scan import Scan
+    from tileknn.pipeline.kernels.topk import TopK
+
     block = partial.block
     added = Range(partial.span.start if seed is None else seed.span.stop, partial.span.stop)
     if search.partials.has(partial.name):
@@ -103,6 +105,8 @@ def scan_span(
 
 def finish_block(search: Search, block: Range, partials: Sequence[Partial], *_after: object) -> Finished:
     """Merge, vote, write, and only then leave the receipt that marks the block as done."""
+    from tileknn.pipeline.kernels.topk import TopK, merge
+
     distances, indices, status = load_partial(search.partials, partials[0], block, search.kept)
     others = (
         TopK(*load_partial(search.partials, partial, block, search.kept)[:2]) for partial in partials[1:]

@@ -1,0 +1,26 @@
+"""The benchmarks still run. Their times are never judged here."""
+
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.timing import ROOT
+from benchmarks.workloads import FASHION
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("kills", "| worker | 1 | 1 |"),
+        ("scale --only large", "equal the oracle's"),
+        ("choosing", "GridSearchCV"),
+        ("ingest", "| Parquet |"),
+    ],
+)
+def test_tiny(name, expected):
+    if name == "choosing" and not FASHION.exists():
+        pytest.skip("needs Debian's dataset-fashion-mnist")
+    command = [sys.executable, "-m", f"benchmarks.{name.split()[0]}", *name.split()[1:], "--tiny"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and expected in done.stdout, done.stderr

@@ -1,0 +1,40 @@
+import os
+import pty
+import subprocess
+import sys
+from contextlib import suppress
+
+from tests.commands import TILEKNN, names, summary, write_blobs
+
+
+def test_help_imports_nothing_heavy():
+    shown = subprocess.run(
+        [sys.executable, "-X", "importtime", *TILEKNN[1:], "predict", "--help"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    imported = {line.rpartition("|")[2].strip() for line in shown.stderr.splitlines()}
+    assert "--metric" in shown.stdout and "typer" in imported
+    assert not imported & {"numpy", "numba", "dask", "zarr", "pyarrow", "sklearn"}
+
+
+def test_demo(here):
+    assert summary("demo")["scores"]["accuracy"] > 0.95
+    assert "report.html" in names("tileknn-demo") and summary("demo")["already_done"]
+
+
+def test_a_terminal_gets_a_bar(here):
+    write_blobs("rows.csv", 50)
+    screen, terminal = pty.openpty()
+    command = [*TILEKNN, *["predict", "rows.csv", "rows.csv", "--label", "kind", "-o", "out.csv"]]
+    with subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=terminal, env=os.environ | {"TERM": "xterm"}
+    ) as running:
+        os.close(terminal)
+        shown = b""
+        with suppress(OSError):  # How Linux says that the terminal has closed.
+            while chunk := os.read(screen, 4096):
+                shown += chunk
+    os.close(screen)
+    assert running.returncode == 0 and "━" in shown.decode() and "of 50 rows" in shown.decode()

@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+import zarr
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from tileknn.errors import RunError
+from tileknn.storage.folder import Folder
+from tileknn.storage.location import Location, redact
+from tileknn.storage.partials import Partial, Range, load_partial, save_partial
+from tileknn.storage.rows import take
+from tileknn.storage.store import open_store
+
+shapes = st.tuples(st.integers(0, 30)) | st.tuples(st.integers(0, 30), st.integers(1, 4))
+numbers = arrays.arrays(st.sampled_from(["?", "u1", "i2", "i8", "u8", "f2", "f4", "f8"]), shapes)
+texts = arrays.arrays(object, shapes, elements=st.text(st.characters(codec="utf-8", min_codepoint=1)))
+
+
+@given(numbers | texts, st.integers(1, 9), st.data())
+def test_what_we_write_reads_back_here_and_in_zarr(tmp_path_factory, values, chunk_rows, data):
+    folder = Folder(Location.of(tmp_path_factory.mktemp("store")))
+    name = "features" if values.ndim == 2 else "id"
+    array = folder.array(name, values.shape, values.dtype, chunk_rows)
+    assert array.write(0, values) == array.stored_digest(0, len(values))
+    folder.seal({"kind": "dataset"}, {name: array})
+    stored = open_store(folder.location).arrays[name]
+    start = data.draw(st.integers(0, len(values)))
+    positions = np.arange(len(values))[::-2]
+    np.testing.assert_array_equal(stored.read(start, len(values)), values[start:], strict=True)
+    np.testing.assert_array_equal(take(stored, positions), values[positions])
+    np.testing.assert_array_equal(
+        zarr.open_group(folder.location.url, mode="r")[name][...].astype(values.dtype), values
+    )
+
+
+def test_any_flipped_bit_of_a_checkpoint_is_found(tmp_path):
+    folder, partial = Folder(Location.of(tmp_path)), Partial(Range(4, 6), Range(0, 9))
+    save_partial(folder, partial, np.array([[0.0], [2.5]]), np.array([[0], [7]]), np.zeros(2, np.uint8))
+    assert [one.tolist() for one in load_partial(folder, partial, Range(5, 6), 1)] == [[[2.5]], [[7]], [0]]
+    stored = int.from_bytes(folder.read(partial.name), "little")
+    for bit in range(512):
+        folder.write(partial.name, (stored ^ 1 << bit).to_bytes(64, "little"))
+        with pytest.raises(RunError):
+            load_partial(folder, partial, partial.block, 1)
+
+
+def test_redaction():
+    assert redact("at https://me:p@ss@host/a.npy?X-Amz-Signature=s&b=c now") == "at https://host/a.npy now"
+    assert redact("s3://bucket/me@home/part-?.csv") == "s3://bucket/me@home/part-?.csv"
