@@ -9,13 +9,15 @@ import io
 import os
 import shutil
 import statistics
-import subprocess
 import sys
-import sysconfig
-import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
+
+from benchmarks.process import measure, scratch, tileknn
 
 FEATURES = 64
 PART_ROWS = 250_000
@@ -28,11 +30,6 @@ ARROW_READS = {
 
 def make_source(kind: str, path: Path, size: int, rows: int) -> None:
     """One random part of `rows` rows, repeated up to `size` bytes."""
-    import numpy as np
-    import pyarrow as pa
-    import pyarrow.csv
-    import pyarrow.parquet
-
     random = np.random.default_rng(0)
     columns = {f"f{index}": random.standard_normal(rows, np.float32) for index in range(FEATURES)}
     table, part = pa.table({**columns, "y": random.integers(0, 10, rows)}), io.BytesIO()
@@ -48,33 +45,18 @@ def make_source(kind: str, path: Path, size: int, rows: int) -> None:
             (path / f"part-{index}.parquet").write_bytes(part.getbuffer())
 
 
-def measure(command: list[str]) -> tuple[float, int]:
-    """Wall-clock seconds, and the peak resident bytes that the kernel reports."""
-    os.sync()  # So that no run pays for what the one before it wrote.
-    started = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        sys.exit(f"Exit code {process.returncode} from: {' '.join(command)}")
-    return time.perf_counter() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
 def compare(kind: str, folder: Path, size: int, rows: int, repeats: int) -> str:
     source, output = folder / ("rows.csv" if kind == "CSV" else "parts"), folder / "rows.zarr"
-    # In another process, since a child's reported peak starts from its parent's size.
-    with ProcessPoolExecutor(1) as pool:
-        pool.submit(make_source, kind, source, size, rows).result()
+    make_source(kind, source, size, rows)
     stored = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-    tileknn = shutil.which("tileknn", path=sysconfig.get_path("scripts")) or "tileknn"
     arrow, ours = [], []
     for _ in range(repeats):
-        arrow.append(measure([sys.executable, "-c", ARROW_READS[kind], str(source)]))
-        options = ["-o", str(output), "--label", "y", "--memory", MEMORY, "--quiet"]
-        ours.append(measure([tileknn, "import", str(source), *options]))
+        os.sync()  # So that no run pays for what was written before it.
+        arrow.append(measure(sys.executable, "-c", ARROW_READS[kind], source))
+        ours.append(tileknn("import", source, "-o", output, "--label", "y", "--memory", MEMORY))
         shutil.rmtree(output)
-    arrow_seconds, our_seconds = (statistics.median(seconds for seconds, _ in runs) for runs in (arrow, ours))
-    arrow_peak, our_peak = (max(peak for _, peak in runs) / 1e6 for runs in (arrow, ours))
+    arrow_seconds, our_seconds = (statistics.median(run.seconds for run in runs) for runs in (arrow, ours))
+    arrow_peak, our_peak = (max(run.peak for run in runs) / 1e6 for runs in (arrow, ours))
     return (
         f"| {kind} | {stored / 1e9:.2f} GB | {arrow_seconds:.1f} s | {our_seconds:.1f} s "
         f"| {our_seconds / arrow_seconds:.2f}× | {arrow_peak:,.0f} MB | {our_peak:,.0f} MB |"
@@ -84,17 +66,13 @@ def compare(kind: str, folder: Path, size: int, rows: int, repeats: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="2 MB and one run, to see that it works")
-    parser.add_argument("--folder", default=tempfile.gettempdir(), help="where to put the files")
     options = parser.parse_args()
     size, rows, repeats = (2 * 10**6, 1000, 1) if options.tiny else (2 * 10**9, PART_ROWS, 3)
-    free = shutil.disk_usage(options.folder).free
-    if free < 3 * size:
-        sys.exit(f"{options.folder} has {free / 1e9:.1f} GB free; {3 * size / 1e9:.1f} GB are needed.")
     print(f"| Source | Size | Arrow reads | `import --memory {MEMORY}` | Ratio | Arrow's peak | Our peak |")
     print("| --- | --- | --- | --- | --- | --- | --- |")
     for kind in ARROW_READS:
-        with tempfile.TemporaryDirectory(dir=options.folder, prefix="tileknn-ingest-") as folder:
-            print(compare(kind, Path(folder), size, rows, repeats), flush=True)
+        with scratch(3 * size) as folder:
+            print(compare(kind, folder, size, rows, repeats), flush=True)
 
 
 if __name__ == "__main__":

@@ -253,7 +253,13 @@ class ValidationJob:
             },
         )
         row_bytes = 2 * sink.row_bytes + fold_row_bytes(winners[0].search.k)
-        block_rows = sink.chunk_rows * max(1, 2**24 // (row_bytes * sink.chunk_rows))
+        workers, task_bytes = run.engine.executor.capacity().share(
+            sink.chunk_rows * row_bytes + whole.fixed_bytes
+        )
+        most_rows = min(
+            (min(task_bytes, 2**28) - whole.fixed_bytes) // row_bytes, math.ceil(len(dataset) / workers)
+        )
+        block_rows = sink.chunk_rows * max(1, most_rows // sink.chunk_rows)
         blocks = ranges(0, len(dataset), block_rows)
         tasks = (
             partial(assemble_block, whole, folds.numbers, validated, sink, Range(*block)) for block in blocks
