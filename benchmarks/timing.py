@@ -22,7 +22,7 @@ CORES = 2
 ROOT = Path(__file__).resolve().parent.parent
 RUNS = 3
 # A peer that needs longer than this is timed on a share of the queries.
-_RUN_SECONDS = 5.0
+_RUN_SECONDS = 4.0
 _PROBE_SECONDS = 0.4
 # A peer that a probe shows to be this much slower than the best is not timed again.
 _OUT_OF_THE_RACE = 1.6
@@ -96,7 +96,7 @@ def measure(workload: Workload, cut: int, folder: Path) -> dict[str, Any]:
         peers = {peer: _probe(ask, total) for peer, ask in theirs.items()}
         best = min(seconds for seconds, _ in peers.values())
         shares = {
-            peer: min(total, max(256, int(total * _RUN_SECONDS / seconds) // 512 * 512))
+            peer: min(total, max(128, int(total * _RUN_SECONDS / seconds) // 256 * 256))
             for peer, (seconds, _) in peers.items()
             if seconds <= _OUT_OF_THE_RACE * best
         }

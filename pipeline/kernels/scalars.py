@@ -10,10 +10,10 @@ from tileknn.pipeline.kernels.vectors import INT8, INT32, Builder, Value, apply,
 
 
 def _lowest_bit(_: Any, mask: Any) -> Any:
-    """The position of the lowest set bit; `mask` must not be 0."""
+    """The position of the lowest set bit, or 64 if there is none."""
 
     def generate(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
-        return builder.cttz(values[0], ir.IntType(1)(1))
+        return builder.cttz(values[0], ir.IntType(1)(0))
 
     return types.int64(types.int64), generate
 

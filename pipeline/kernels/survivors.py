@@ -50,10 +50,11 @@ def _unpack(survivors: Survivors, record: int, rows: int, askers: Places, asked:
     while record < len(survivors) and count < _BATCH - 64:
         head, mask = survivors[np.uint64(record), 0], survivors[np.uint64(record), 1]
         while mask:
-            row = (head & 0xFFFFFFFF) + lowest_bit(mask)
-            askers[count], asked[count] = head >> 32, row
-            count += np.uint64(row < rows)
-            mask &= mask - 1
+            for _ in range(4):  # Few masks have more bits, so the loop around this one is easy to predict.
+                row = (head & 0xFFFFFFFF) + lowest_bit(mask)
+                askers[count], asked[count] = head >> 32, row
+                count += np.uint64((mask != 0) & (row < rows))
+                mask &= mask - 1
         record += 1
     return record, int(np.int64(count))
 
