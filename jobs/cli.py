@@ -1,6 +1,7 @@
 """The command line. It imports nothing heavy until a command runs."""
 
 import inspect
+import io
 import json
 import logging
 import signal
@@ -187,11 +188,12 @@ def _report(result: Stored, output: File, overwrite: Overwrite = False) -> Summa
 def _info(
     path: Annotated[str, typer.Argument(metavar="PATH")],
     verify: Annotated[bool, typer.Option("--verify", help="Read and check every chunk.")] = False,
+    **options: Any,
 ) -> Summary:
     """Show what a dataset, model, result or source holds."""
     from tileknn.jobs.info import info
 
-    return info(path, verify=verify)
+    return info(path, options, verify=verify)
 
 
 def _print_version(wanted: bool) -> None:
@@ -210,6 +212,8 @@ def _top(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A scheduler's locale may lack a label's letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("warning: %(message)s"))
     logging.getLogger("tileknn").addHandler(handler)

@@ -54,11 +54,17 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
 
     def _keep(self, X: Any) -> None:
         Settings.parse("search", self._options())
-        if is_lazy(X):  # Its values are checked as they are read.
-            self.n_features_in_ = Input(X, Request(), "train").layout.width
-            self.__dict__.pop("feature_names_in_", None)
-        self._training = X if is_lazy(X) else validate_data(self, X)
-        self.n_samples_fit_ = self._training.shape[0]
+        if not is_lazy(X):
+            self._training = validate_data(self, X)
+            self.n_samples_fit_ = len(self._training)
+            return
+        source = Input(X, Request(), "train").source  # Its values are checked as they are read.
+        self._training, self.n_samples_fit_, self.n_features_in_ = (
+            X,
+            source.estimate_rows(),
+            source.layout.width,
+        )
+        self.__dict__.pop("feature_names_in_", None)
 
     def kneighbors(self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True) -> Any:
         """Distances and indices, queries × neighbors. Without `X`: of each training row among the others."""

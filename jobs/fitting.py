@@ -3,12 +3,20 @@
 from dataclasses import replace
 from typing import Any
 
-from tileknn.jobs.inputs import Input, training_request
+from tileknn.jobs.inputs import Input, own_store, reading_options, training_request
 from tileknn.jobs.planning import describe_plan, feature_bytes
 from tileknn.jobs.resources import stream_memory
 from tileknn.jobs.run import Run
 from tileknn.jobs.settings import Settings
-from tileknn.jobs.training import Training, describe_skipped, metric_of, outcome_role, recipe_of, require_rows
+from tileknn.jobs.training import (
+    Training,
+    describe_skipped,
+    metric_of,
+    outcome_role,
+    recipe_of,
+    require_rows,
+    with_model_defaults,
+)
 from tileknn.pipeline.drift import typical_work
 from tileknn.pipeline.plan import Capacity
 from tileknn.pipeline.view import View
@@ -20,6 +28,7 @@ class FitJob:
     command = "fit"
 
     def __init__(self, settings: Settings, train: Any) -> None:
+        settings = with_model_defaults(settings, own_store(train))
         settings.check_pairs()
         self._train = Input(train, training_request(settings, stream_memory(settings)), "train")
         self.settings, self.inputs = settings, [self._train]
@@ -29,7 +38,7 @@ class FitJob:
         self._outcome = outcome_role(settings, layout, self._train.source.name) if predicts else None
 
     def identity(self) -> dict[str, Any]:
-        return self.settings.with_defaults(self._train.imported_with).identity(self.command)
+        return self.settings.with_defaults(reading_options(self._train.store)).identity(self.command)
 
     def plan(self, capacity: Capacity) -> dict[str, Any]:
         settings, dataset = self.settings, self._train.sketch()
@@ -51,6 +60,8 @@ class FitJob:
             other = "target" if self._outcome == "label" else "label"
             roles = {role: name for role, name in dataset.layout.roles.items() if role != other}
             dataset = replace(dataset, layout=replace(dataset.layout, roles=roles))
+        if run.result.location is None:  # The caller may go on to change the array.
+            dataset = replace(dataset, features=MemoryRows(dataset.features.read(0, len(dataset)).copy()))
         training = Training(run, dataset, self.settings, self._outcome, None)
         fitted = training.fitted_arrays()
         summary = {

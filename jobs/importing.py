@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from tileknn.errors import InputError
-from tileknn.jobs.inputs import Input, training_request
+from tileknn.jobs.inputs import Input, reading_options, request_like, training_request
 from tileknn.jobs.planning import feature_bytes
 from tileknn.jobs.resources import stream_memory
 from tileknn.jobs.run import Run
@@ -12,6 +12,7 @@ from tileknn.jobs.settings import Settings
 from tileknn.pipeline.plan import Capacity
 from tileknn.storage.dataset import Dataset
 from tileknn.storage.location import Location
+from tileknn.storage.readers.source import ROLES
 from tileknn.storage.staging import sketch, stage
 from tileknn.storage.store import Store, open_store
 
@@ -25,11 +26,8 @@ class ImportJob:
         if settings.append:
             earlier = self._earlier()
             roles, layout = request.roles, Dataset.from_store(earlier, "").layout
-            self.settings = settings = settings.with_defaults(
-                {name: earlier.manifest["settings"].get(name) for name in ("features", "drop")}
-            )
             request = replace(
-                training_request(settings, request.memory), roles={**layout.roles, **roles}, like=layout
+                request_like(earlier, settings, request.memory), roles={**layout.roles, **roles}, like=layout
             )
             if added := roles.keys() - layout.roles.keys():
                 raise InputError(
@@ -48,7 +46,12 @@ class ImportJob:
         return store
 
     def identity(self) -> dict[str, Any]:
-        return self.settings.identity(self.command) | {"append": self.settings.append}
+        if not self.settings.append:
+            return self.settings.identity(self.command)
+        # The dataset's own roles, so that spelling them out again does not make this another append.
+        earlier = self._earlier()
+        identity = self.settings.with_defaults(reading_options(earlier)).identity(self.command)
+        return identity | {role: earlier.manifest["settings"][role] for role in ROLES} | {"append": True}
 
     def plan(self, capacity: Capacity) -> dict[str, Any]:
         capacity.share(1)
@@ -92,4 +95,11 @@ class ImportJob:
                 "of "
                 f"every search: {'; '.join(dataset.skipped_places[:10])}."
             )
-        return run.result.seal(run.manifest | dataset.manifest() | {"summary": summary}, dataset.arrays())
+        sources = [self._input.files_fingerprint] if self._input.locations else []
+        before = self._earlier().manifest["sources"] if self.settings.append else []
+        if sources and sources[0] in before:
+            summary["warnings"].append(
+                f"{source.name} was imported into this dataset before, so its rows are now there twice."
+            )
+        manifest = run.manifest | dataset.manifest() | {"sources": before + sources, "summary": summary}
+        return run.result.seal(manifest, dataset.arrays())

@@ -1,13 +1,15 @@
 """`info`: what a dataset, model, result or source holds."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from tileknn.errors import InputError
+from tileknn.jobs.inputs import Input, training_request
+from tileknn.jobs.resources import stream_memory
+from tileknn.jobs.settings import Settings
 from tileknn.storage.chunks import TEXT
 from tileknn.storage.location import Location
 from tileknn.storage.output import Output
-from tileknn.storage.readers.registry import open_source
-from tileknn.storage.readers.source import Request
 from tileknn.storage.store import Store, open_store, read_manifest
 
 _SHOWN = (
@@ -23,7 +25,7 @@ _SHOWN = (
 )
 
 
-def info(path: str, *, verify: bool) -> dict[str, Any]:
+def info(path: str, options: Mapping[str, Any], *, verify: bool) -> dict[str, Any]:
     location = Location.of(path)
     summary = {"status": "ok", "command": "info", "path": str(location), "warnings": []}
     if read_manifest(location) is not None:
@@ -33,7 +35,7 @@ def info(path: str, *, verify: bool) -> dict[str, Any]:
         raise InputError(f"{location} is unfinished. If no run is writing it, the same command resumes it.")
     if (manifest := output.manifest()) is not None:  # Finding it has checked the whole file.
         return summary | _shown(manifest)
-    return summary | _of_source(path, verify=verify)
+    return summary | _of_source(path, Settings.parse("info", options), verify=verify)
 
 
 def _shown(manifest: Any) -> dict[str, Any]:
@@ -59,8 +61,8 @@ def _of_store(store: Store, *, verify: bool) -> dict[str, Any]:
     return facts | ({"verified_chunks": store.verify()} if verify else {})
 
 
-def _of_source(path: str, *, verify: bool) -> dict[str, Any]:
-    source = open_source(path, Request())
+def _of_source(path: str, settings: Settings, *, verify: bool) -> dict[str, Any]:
+    source = Input(path, training_request(settings, stream_memory(settings)), "source").source
     layout = source.layout
     facts = {"kind": "source", "features": layout.width, "dtype": layout.dtype.name}
     facts |= {

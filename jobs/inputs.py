@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,13 +15,32 @@ from tileknn.storage.fingerprint import digest_of, fingerprint_content, fingerpr
 from tileknn.storage.folder import Folder
 from tileknn.storage.location import Location
 from tileknn.storage.readers.registry import inner_paths, open_source, source_locations
-from tileknn.storage.readers.source import ROLES, Layout, Request, Source
+from tileknn.storage.readers.source import ROLES, Layout, Request
 from tileknn.storage.readers.stored import StoredSource
+from tileknn.storage.readers.window import Window
 from tileknn.storage.rows import MemoryRows
 from tileknn.storage.staging import sketch, stage
 from tileknn.storage.store import Store, open_store, read_manifest
 
+EVERY_ROW = (0, None)
 _COLUMN_OPTIONS = ("features", "drop")
+_TEXT_OPTIONS = ("header", "separator", "decimal", "encoding")
+
+
+def _stored_options(store: Store | None, names: Iterable[str]) -> dict[str, Any]:
+    settings = {} if store is None else store.manifest["settings"]
+    return {name: settings[name] for name in names if settings.get(name) is not None}
+
+
+def reading_options(store: Store | None) -> dict[str, Any]:
+    """How a dataset's or model's files were read."""
+    return _stored_options(store, (*_COLUMN_OPTIONS, *_TEXT_OPTIONS))
+
+
+def request_like(store: Store | None, settings: Settings, memory: int) -> Request:
+    """For a later file, which is read as the store's were unless it shows that it differs."""
+    request = training_request(settings.with_defaults(_stored_options(store, _COLUMN_OPTIONS)), memory)
+    return replace(request, usual=_stored_options(store, _TEXT_OPTIONS))
 
 
 def training_request(settings: Settings, memory: int) -> Request:
@@ -32,13 +51,13 @@ def training_request(settings: Settings, memory: int) -> Request:
         skip_bad_rows=settings.bad_rows == "skip",
         fill_missing_chunks=settings.missing_chunks == "fill",
         memory=memory,
-        **{name: getattr(settings, name) for name in ("header", "separator", "decimal", "encoding")},
+        **{name: getattr(settings, name) for name in _TEXT_OPTIONS},
     )
 
 
 def query_request(settings: Settings, training: "Input", outcome: str | None, memory: int) -> Request:
     """A query is read as the training set was. It may have the same roles, and need have none."""
-    request = training_request(settings.with_defaults(training.imported_with), memory)
+    request = request_like(training.store, settings, memory)
     named = {outcome or "": settings.truth, "id": settings.query_id}
     named = {role: value for role, value in named.items() if value is not None}
     inherited = {
@@ -58,53 +77,67 @@ def is_lazy(given: Any) -> bool:
     return type(given).__module__.partition(".")[0] in ("dask", "xarray", "zarr")
 
 
-def _own_store(given: Any) -> Store | None:
-    if isinstance(given, Result):
-        if given.store is None:
-            raise InputError("That result holds no rows to search. Pass a dataset or a model.")
-        return given.store
-    if isinstance(given, str | os.PathLike) and read_manifest(Location.of(given)) is not None:
+def _is_path(given: Any) -> bool:
+    return isinstance(given, str | os.PathLike | Location)
+
+
+def _unwrapped(given: Any) -> Any:
+    """A lone path out of its list, and what a job returned as its location or its store."""
+    if (
+        isinstance(given, list | tuple)
+        and given
+        and all(_is_path(one) or isinstance(one, Result) for one in given)
+    ):
+        return _unwrapped(given[0]) if len(given) == 1 else list(map(_unwrapped, given))
+    if not isinstance(given, Result):
+        return given
+    if given.store is None:
+        raise InputError("That result holds no rows to search. Pass a dataset or a model.")
+    return given.store.location or given.store
+
+
+def own_store(given: Any) -> Store | None:
+    """The store, if this is one of ours, given alone."""
+    given = _unwrapped(given)
+    if _is_path(given) and read_manifest(Location.of(given)) is not None:
         return open_store(Location.of(given))
-    return None
+    return given if isinstance(given, Store) else None
 
 
 class Input:
-    def __init__(self, given: Any, request: Request, part: str) -> None:
-        """`part` is "train" or "query"."""
-        given = (
-            given[0]
-            if isinstance(given, list) and len(given) == 1 and isinstance(given[0], str | os.PathLike)
-            else given
-        )
-        self.part, self.store = part, _own_store(given)
-        if self.store is not None:
-            given = self.store.location
-            files = {
-                role: Location.of(name)
-                for role, name in request.roles.items()
-                if isinstance(name, str)
-                and role not in request.optional
-                and "." in name
-                and Location.of(name).exists()
-            }
-            request = replace(request, roles={**request.roles, **files})
-        self._given, self._request = given, request
-        self.source: Source
-        if self.store is not None and given is None:
-            self.source, self.locations = StoredSource(self.store, request), []
-        else:
-            self.source, self.locations = open_source(given, request), source_locations(given, request)
+    def __init__(
+        self, given: Any, request: Request, part: str, rows: tuple[int, int | None] = EVERY_ROW
+    ) -> None:
+        """`part` is "train", "query" or "source". Only `rows` will be used."""
+        # Readers of tables and datasets take every text for a column's name.
+        files = {
+            role: Location.of(name)
+            for role, name in request.roles.items()
+            if isinstance(name, str)
+            and role not in request.optional
+            and "." in name
+            and Location.of(name).exists()
+        }
+        self.part, self.store = part, own_store(given)
+        self._given, self._request = _unwrapped(given), replace(request, roles={**request.roles, **files})
+        self.source = open_source(self._given, self._request)
+        if rows != EVERY_ROW and self.source.in_place is None:
+            self.source = Window(
+                open_source(self._given, replace(self._request, skip_bad_rows=True)), rows, request
+            )
+        self.locations = source_locations(self._given, self._request)
         if self.source.name == "the array":
             self.source.name = f"the {part} array"
 
     @property
-    def layout(self) -> Layout:
-        return self.source.layout
+    def paths(self) -> list[Location] | None:
+        """As given, with globs and folders not expanded. None if the rows come from memory."""
+        parts = self._given if isinstance(self._given, list | tuple) else [self._given]
+        return list(map(Location.of, parts)) if all(map(_is_path, parts)) else None
 
     @property
-    def imported_with(self) -> dict[str, Any]:
-        settings = {} if self.store is None else self.store.manifest["settings"]
-        return {name: settings.get(name) for name in _COLUMN_OPTIONS}
+    def layout(self) -> Layout:
+        return self.source.layout
 
     @property
     def stored(self) -> StoredSource | None:
@@ -133,12 +166,7 @@ class Input:
 
     def description(self) -> dict[str, Any]:
         """For a manifest: no credentials, and enough for a report to find the rows again."""
-        paths = self._given if isinstance(self._given, list | tuple) else [self._given]
-        named = all(isinstance(path, str | os.PathLike | Location) for path in paths)
-        return {
-            "paths": [str(Location.of(path)) for path in paths] if named else None,
-            "fingerprint": self.files_fingerprint,
-        }
+        return {"paths": self.paths and list(map(str, self.paths)), "fingerprint": self.files_fingerprint}
 
     def sketch(self) -> Dataset:
         return (

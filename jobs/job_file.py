@@ -45,6 +45,18 @@ def read_table(path: Path) -> dict[str, Any]:
     return dict(zip(keys, table.values(), strict=True))
 
 
+def log_path(table: dict[str, Any], job: Path) -> Path:
+    """The suffix keeps a slip from appending to a file of data."""
+    log = job.parent / str(table.get("log", job.with_suffix(".log.jsonl")))
+    if (
+        log.suffix not in (".jsonl", ".ndjson", ".json", ".log")
+        or log.is_dir()
+        or "://" in str(table.get("log"))
+    ):
+        raise InputError(f"{job}: log must be a local file whose name ends in .jsonl or .log.")
+    return log
+
+
 def parse_job(table: dict[str, Any]) -> JobFile:
     options = dict(table)
     command = options.pop("command", "predict")
@@ -65,9 +77,8 @@ def parse_job(table: dict[str, Any]) -> JobFile:
                 if key in OPTIONS
                 else f"Unknown key {key!r}.{suggestion(key, known)}"
             )
-        if key in (*_INPUTS[command], "log") and not all(
-            isinstance(one, str) for one in (value if isinstance(value, list) and key != "log" else [value])
-        ):
+        paths = value if isinstance(value, list) else [value]
+        if key in _INPUTS[command] and not all(isinstance(one, str) for one in paths):
             raise InputError(f"{key} is {value!r}, but must be a path in quotes.")
     required = {"search": ("train", "output"), "cv": ("train",)}.get(command, (*_INPUTS[command], "output"))
     if missing := [key for key in required if key not in options]:

@@ -76,8 +76,20 @@ def export_store(
     return output.publish_file(folder, write)
 
 
+def _check_not_replaced(output: Output, manifest: Mapping[str, Any]) -> None:
+    if not output.is_of(manifest["run"]):
+        raise InputError(
+            f"{output.location} has been replaced or removed since this result was made. Run the job again."
+        )
+
+
 def result_of_store(summary: dict[str, Any], store: Store) -> Result:
-    return Result(summary, {name: partial(store.whole, name) for name in store.arrays}, store)
+    def read(name: str) -> Array:
+        if store.location is not None:
+            _check_not_replaced(Output(store.location, is_store=True), store.manifest)
+        return store.whole(name)
+
+    return Result(summary, {name: partial(read, name) for name in store.arrays}, store)
 
 
 def result_of_table(summary: dict[str, Any], output: Output, manifest: Mapping[str, Any]) -> Result:
@@ -87,6 +99,7 @@ def result_of_table(summary: dict[str, Any], output: Output, manifest: Mapping[s
     def read(name: str) -> Array:
         from tileknn.storage.writers.readback import read_back
 
+        _check_not_replaced(output, manifest)
         dtype = np.dtype(dtypes[name])
         return read_back(
             output.location,

@@ -44,9 +44,11 @@ class QueryJob:
         if command == "predict" and query is None:
             raise InputError("predict needs a QUERY. To score the training rows themselves, use cv.")
         self.command, memory = command, stream_memory(settings)
-        self._train = Input(train, training_request(settings, memory), "train")
+        self._train = Input(
+            train, replace(training_request(settings, memory), drop_is_shared=query is not None), "train"
+        )
         self._fitted = Fitted.of(self._train.store)
-        self.settings = settings = with_model_settings(settings, self._train, self._fitted)
+        self.settings = settings = with_model_settings(settings, self._train)
         settings.check_pairs()
         layout = self._train.layout
         self._outcome = (
@@ -54,7 +56,8 @@ class QueryJob:
         )
         self._query = None
         if query is not None:
-            self._query = Input(query, query_request(settings, self._train, self._outcome, memory), "query")
+            request = query_request(settings, self._train, self._outcome, memory)
+            self._query = Input(query, request, "query", settings.rows)
         elif settings.max_drift is not None or settings.query_id is not None:
             raise InputError("--max-drift and --query-id need a QUERY. Give one, or remove the option.")
         self.inputs = [self._train] if self._query is None else [self._train, self._query]
@@ -165,6 +168,7 @@ def result_manifest(
         "chunks": -(-summary["rows"] // sink.chunk_rows),
         "class_names": training.layout.class_names,
         "image_shape": training.layout.image_shape,
+        "longest_text": sink.answering.longest_text,
         "summary": summary,
     }
 

@@ -5,11 +5,12 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, BinaryIO
 
 from tileknn.errors import InputError
 from tileknn.jobs.exporting import open_result
-from tileknn.jobs.inputs import Input, query_request, training_request
+from tileknn.jobs.inputs import EVERY_ROW, Input, query_request, training_request
 from tileknn.jobs.outputs import checked_output
 from tileknn.jobs.progress import Silent
 from tileknn.jobs.report.page import render_page
@@ -78,12 +79,12 @@ def _inputs(manifest: Mapping[str, Any]) -> Iterator[Input]:
     settings = Settings().with_defaults(
         {name: value for name, value in reading.items() if value != "(values)"}
     )
-    request = training_request(settings, stream_memory(settings))
+    request = replace(training_request(settings, stream_memory(settings)), drop_is_shared=True)
     for part in sorted(manifest["inputs"], reverse=True):  # The training set, then the query.
         described = manifest["inputs"][part]
         if described["paths"] is None:
             raise InputError(f"the {part} rows were in memory. Pass report= to the job itself.")
-        one = Input(described["paths"], request, part)
+        one = Input(described["paths"], request, part, settings.rows if part == "query" else EVERY_ROW)
         if one.files_fingerprint != described["fingerprint"]:
             raise InputError(f"{one.source.name} has changed since the result was made.")
         yield one

@@ -31,10 +31,12 @@ from tileknn.storage.store import FORMAT_VERSION, Store, open_store
 if TYPE_CHECKING:
     from tileknn.jobs.cluster import Cluster
 
+_KINDS = {"import": "dataset", "fit": "model"}
+
 
 def carry_out(job: Job, *, keep_arrays: bool = True, replace_own: bool = False) -> Result:
     """`keep_arrays`: without an output, hand the arrays back in memory.
-    `replace_own`: an earlier output of ours may be replaced without `overwrite`."""
+    `replace_own`: an earlier output of the same command may be replaced without `overwrite`."""
     try:
         with ExitStack() as stack:
             runner = _Runner(job, stack)
@@ -53,7 +55,11 @@ class _Runner:
         self._started = time.perf_counter()
         sources = [location for one in job.inputs for location in one.locations]
         self._output = checked_output(job.settings.output, job.command, sources)
-        self._report = checked_output(job.settings.report, "report", sources)
+        self._report = checked_output(
+            job.settings.report, "report", [*sources, *(one.location for one in filter(None, [self._output]))]
+        )
+        for written in filter(None, (self._output, self._report)):
+            written.keep_out_of(path for one in job.inputs for path in one.paths or ())
         if self._report is not None:
             self._report.check_replaceable(overwrite=job.settings.overwrite)
         self._remote = job.settings.client is not None or job.settings.cluster not in (None, "local")
@@ -98,7 +104,12 @@ class _Runner:
         self._stack.enter_context(output.claim())
         run = self._manifest["run"]
         done = output.finished(
-            run, overwrite=self._settings.overwrite or (replace_own and output.manifest() is not None)
+            run,
+            overwrite=self._settings.overwrite
+            or (
+                replace_own
+                and (output.manifest() or {}).get("kind") == _KINDS.get(self._job.command, self._job.command)
+            ),
         )
         report_due = report is not None and not report.is_of(run)
         # A table holds too little for a report, so a missing report means doing the work again.
@@ -168,7 +179,12 @@ class _Runner:
             yield Folder()
             return
         scratch = Location.of(self._settings.scratch or tempfile.gettempdir()) / f"tileknn-{uuid.uuid4().hex}"
-        scratch.make_folder(private=True)
+        try:
+            scratch.make_folder(private=True)
+        except (NotADirectoryError, PermissionError) as error:
+            raise InputError(
+                f"Cannot write in {scratch.parent}: {error.strerror}. Choose another --scratch."
+            ) from None
         try:
             yield Folder(scratch)
         finally:

@@ -16,9 +16,10 @@ from tileknn.errors import InputError, TileknnError
 from tileknn.jobs import machine
 from tileknn.jobs.api import perform
 from tileknn.jobs.ending import TRIPPED, exit_code, failure
-from tileknn.jobs.job_file import STEM, JobFile, parse_job, read_table
+from tileknn.jobs.job_file import STEM, JobFile, log_path, parse_job, read_table
 from tileknn.jobs.text import printable
 from tileknn.storage.location import Location, redact
+from tileknn.storage.output import Output
 from tileknn.storage.readers.paths import find
 
 Summary = dict[str, Any]
@@ -30,6 +31,7 @@ _BULKY = ("results", "per_class", "confusion", "columns")
 def run_job_file(name: str, *, quiet: bool, dry_run: bool) -> Summary:
     path, started = Path(name).absolute(), time.perf_counter()
     table = read_table(path)
+    log = log_path(table, path)
     record: Summary = {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": "run",
@@ -52,8 +54,7 @@ def run_job_file(name: str, *, quiet: bool, dry_run: bool) -> Summary:
         record |= _totals(files, skipped_gates=STEM not in str(table.get("output"))) | stopped
         record |= {"seconds": time.perf_counter() - started, "peak_memory": machine.peak_memory()}
         if not (dry_run or table.get("dry_run")):
-            log = table.get("log")
-            _append(Path(log) if isinstance(log, str) else path.with_suffix(".log.jsonl"), record)
+            _append(log, record)
     return record
 
 
@@ -64,6 +65,8 @@ def _run_each(job: JobFile, options: Summary) -> Iterator[Summary]:
         ).summary
         return
     patterns = job.query if isinstance(job.query, list) else [job.query]
+    for key in options.keys() & {"output", "report"}:
+        Output(Location.of(options[key]), is_store=False).keep_out_of(map(Location.of, patterns))
     queries = list(dict.fromkeys(query for pattern in patterns for query in _inbox(Location.of(pattern))))
     stems = Counter(map(_stem, queries))
     for query in queries:

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from tileknn.jobs.parsing import Parser, as_given, flag, list_of, number, one_of
 from tileknn.storage.limits import MAX_NEIGHBORS
 
 _EVERY = "import search predict fit cv"
+_READING = f"{_EVERY} info"
 _SEARCHING = "search predict fit cv"
 _VOTING = "predict fit cv"
 _QUERYING = "search predict"
@@ -56,35 +58,35 @@ class Settings:
     """`k`, `metric`, `weights` and `scale` are tuples. They hold several values only for `cv`."""
 
     # fmt: off
-    label: Any = _option(None, INPUT, _EVERY, "X", as_given,
+    label: Any = _option(None, INPUT, _READING, "X", as_given,
         "The classes: a column's name or position, an array in the group, or a file.")
-    target: Any = _option(None, INPUT, _EVERY, "X", as_given,
+    target: Any = _option(None, INPUT, _READING, "X", as_given,
         "The numbers to regress, given like --label.")
-    id: Any = _option(None, INPUT, _EVERY, "X", as_given,
+    id: Any = _option(None, INPUT, _READING, "X", as_given,
         "Row ids, carried to the output.")
-    group: Any = _option(None, INPUT, _EVERY, "X", as_given,
+    group: Any = _option(None, INPUT, _READING, "X", as_given,
         "Groups that must not straddle folds.")
     truth: Any = _option(None, INPUT, "predict", "X", as_given,
         "QUERY's true labels or targets, if not in a column named like TRAIN's.")
     query_id: Any = _option(None, INPUT, _QUERYING, "X", as_given,
         "QUERY's ids, if not in a column named like TRAIN's.")
-    features: tuple[str, ...] | None = _option(None, INPUT, _EVERY, "A,B", list_of(parsing.text),
+    features: tuple[str, ...] | None = _option(None, INPUT, _READING, "A,B", list_of(parsing.text),
         "The feature columns, or the array in a group (all that have no other role).")
-    drop: tuple[str, ...] = _option((), INPUT, _EVERY, "A,B", list_of(parsing.text),
+    drop: tuple[str, ...] = _option((), INPUT, _READING, "A,B", list_of(parsing.text),
         "Columns to ignore.")
     rows: tuple[int, int | None] = _option((0, None), INPUT, _QUERYING, "START:STOP", parsing.row_range,
         "Only these query rows, counting from 0.")
-    bad_rows: str = _option("fail", INPUT, _EVERY, "fail|skip", one_of("fail", "skip"),
+    bad_rows: str = _option("fail", INPUT, _READING, "fail|skip", one_of("fail", "skip"),
         "What NaN, infinity, an empty cell, a ragged row or a zero vector under cosine does (fail).")
-    missing_chunks: str = _option("fail", INPUT, _EVERY, "fail|fill", one_of("fail", "fill"),
+    missing_chunks: str = _option("fail", INPUT, _READING, "fail|fill", one_of("fail", "fill"),
         "What an absent chunk in another program's Zarr store means (fail).")
-    header: bool | None = _option(None, INPUT, _EVERY, None, flag,
+    header: bool | None = _option(None, INPUT, _READING, None, flag,
         "Whether a text table's first line names its columns (told from the file).")
-    separator: str | None = _option(None, INPUT, _EVERY, "CHAR", parsing.text,
+    separator: str | None = _option(None, INPUT, _READING, "CHAR", parsing.text,
         "Between a text table's cells: a character, tab or space (told from the file).")
-    decimal: str | None = _option(None, INPUT, _EVERY, "point|comma", parsing.text,
+    decimal: str | None = _option(None, INPUT, _READING, "point|comma", parsing.text,
         "A text table's decimal mark (told from the file).")
-    encoding: str | None = _option(None, INPUT, _EVERY, "NAME", parsing.text,
+    encoding: str | None = _option(None, INPUT, _READING, "NAME", parsing.text,
         "A text table's encoding (told from the file).")
 
     k: tuple[int, ...] = _option((5,), MODEL, _SEARCHING, "N", list_of(whole(1, MAX_NEIGHBORS)),
@@ -215,7 +217,7 @@ _ROLES = ("label", "target", "id", "group", "truth", "query_id")
 _EXCLUSIVE = (("label", "target"), ("folds", "holdout"), ("cluster", "client"), ("append", "overwrite"))
 _BY_COMMAND = {
     command: {name: option for name, option in OPTIONS.items() if command in option.commands.split()}
-    for command in (*_EVERY.split(), "export")
+    for command in (*_READING.split(), "export")
 }
 
 
@@ -246,9 +248,8 @@ def _plain(name: str, value: Any, command: str) -> Any:
         from tileknn.storage.location import redact
 
         # Files and values are covered by the input's fingerprint.
-        return (
-            redact(str(value)) if isinstance(value, str | int) or hasattr(value, "__fspath__") else "(values)"
-        )
+        named = isinstance(value, str | int | os.PathLike)
+        return redact(str(value)).removeprefix("./") if named else "(values)"
     if name in GRID and command != "cv":
         return value[0]
     return (list(value) or None) if isinstance(value, tuple) else "inf" if value == math.inf else value

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +25,7 @@ from tileknn.storage.dataset import Dataset
 from tileknn.storage.model import Fitted
 from tileknn.storage.readers.source import Layout
 from tileknn.storage.rows import Array
+from tileknn.storage.store import Store
 
 _PLAIN_METRICS = {1: "manhattan", 2: "euclidean", math.inf: "chebyshev"}
 _TRANSFORM_OPTIONS = ("scale", "min_variance", "pca")
@@ -72,13 +73,25 @@ def voting_of(settings: Settings, weights: str, outcomes: Outcomes, class_counts
     return Voting(weights, settings.temperature, settings.ties, counts)
 
 
-def with_model_settings(settings: Settings, train: Input, fitted: Fitted | None) -> Settings:
-    """A model's settings are the defaults. Its transform cannot be changed without fitting again."""
-    if fitted is None:
+def with_model_defaults(settings: Settings, store: Store | None, but: Collection[str] = ()) -> Settings:
+    """For a job that fits anew to a model's rows, which may include bad ones."""
+    if store is None or store.kind != "model":
         return settings
-    stored = {name: value for name, value in fitted.settings.items() if OPTIONS[name].group == MODEL}
-    wanted = settings.with_defaults(stored)
-    own = Settings().with_defaults(stored)
+    stored = store.manifest["settings"]
+    return settings.with_defaults(
+        {
+            name: stored[name]
+            for name in stored
+            if (OPTIONS[name].group == MODEL or name == "bad_rows") and name not in but
+        }
+    )
+
+
+def with_model_settings(settings: Settings, train: Input) -> Settings:
+    """For a job that uses a model as it is. Its transform cannot be changed without fitting again."""
+    if train.store is None or train.store.kind != "model":
+        return settings
+    wanted, own = (with_model_defaults(one, train.store, but=["bad_rows"]) for one in (settings, Settings()))
     changed = [name for name in _TRANSFORM_OPTIONS if getattr(wanted, name) != getattr(own, name)]
     if changed or train.stored is None:
         what = spelled(changed[0]) if changed else "columns"
@@ -188,6 +201,10 @@ class Training:
 
     @property
     def skipped(self) -> Mapping[str, Any] | None:
+        if self._skip and self._metric.name == "cosine" and (self._recipe or self._fitted):
+            return skipped_rows(
+                self.dataset, survey(self._run.engine, self.view, None, self._run.folder, "zeros")
+            )
         if self._fitted is not None:
             return self._fitted.skipped
         return skipped_rows(self.dataset, self.survey) if self._skip or self.dataset.skipped else None

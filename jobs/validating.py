@@ -12,7 +12,7 @@ import numpy as np
 from tileknn.errors import InputError
 from tileknn.jobs.advice import Evidence, advise
 from tileknn.jobs.findings import describe_answers
-from tileknn.jobs.inputs import Input, training_request
+from tileknn.jobs.inputs import Input, own_store, training_request
 from tileknn.jobs.planning import describe_plan
 from tileknn.jobs.querying import result_arrays, result_manifest
 from tileknn.jobs.ranking import choose, result_row
@@ -28,16 +28,18 @@ from tileknn.jobs.training import (
     require_rows,
     skipped_rows,
     voting_of,
+    with_model_defaults,
 )
 from tileknn.pipeline.answers import Answering, Predicting, ResultSink
 from tileknn.pipeline.fitting import fit_transform
 from tileknn.pipeline.folds import Folds, Scheme, assign_folds
+from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.outcomes import Outcomes, Truth
 from tileknn.pipeline.plan import Capacity, result_chunk_rows, work_of
 from tileknn.pipeline.scores import CLASS_SCORES, TARGET_SCORES, Tally, add_tallies
 from tileknn.pipeline.search import Search
 from tileknn.pipeline.survey import survey
-from tileknn.pipeline.validation import Cell, FoldSink, Validated, assemble_block, fold_row_bytes
+from tileknn.pipeline.validation import Cell, FoldSink, Scoring, Validated, assemble_block, fold_row_bytes
 from tileknn.pipeline.view import Mask, View
 from tileknn.storage.partials import Range
 from tileknn.storage.rows import ranges
@@ -60,6 +62,8 @@ class ValidationJob:
     command = "cv"
 
     def __init__(self, settings: Settings, train: Any) -> None:
+        varied = ("k", "weights", "min_confidence", "max_distance_quantile")
+        settings = with_model_defaults(settings, store := own_store(train), but=varied)
         self._train = Input(train, training_request(settings, stream_memory(settings)), "train")
         self.inputs, layout = [self._train], self._train.layout
         self._outcome = outcome_role(settings, layout, self._train.source.name)
@@ -68,7 +72,7 @@ class ValidationJob:
         scorings = CLASS_SCORES if self._outcome == "label" else TARGET_SCORES
         is_table = layout.feature_names is not None or (layout.untyped and layout.image_shape is None)
         grid = {"k": DEFAULT_K, "weights": ("uniform", "distance"), "scoring": scorings[0]}
-        if is_table and not self._scheme.leave_one_out:
+        if is_table and not self._scheme.leave_one_out and (store is None or store.kind != "model"):
             grid["scale"] = ("none", "standard")
         settings = settings.with_defaults(grid)
         self.settings = settings = replace(settings, k=tuple(sorted(settings.k)))
@@ -126,10 +130,10 @@ class ValidationJob:
 
     def build(self, run: Run) -> Store:
         settings, dataset = self.settings, run.dataset(self._train)
-        whole, outcomes = (
-            View(dataset, RAW_METRIC, settings.bad_rows == "skip"),
-            Outcomes.of(dataset, self._outcome),
-        )
+        # A zero vector is left out of every setting, so that all are compared on the same rows.
+        raw_cosine = "cosine" in settings.metric and "none" in settings.scale and settings.pca is None
+        whole = View(dataset, Metric("cosine") if raw_cosine else RAW_METRIC, settings.bad_rows == "skip")
+        outcomes = Outcomes.of(dataset, self._outcome)
         found = survey(run.engine, whole, outcomes, run.folder, "training-survey")
         require_rows(1, found.rows, dataset.name, exclude_self=True)
         folds = assign_folds(whole, outcomes, found, self._scheme, run.folder)
@@ -186,6 +190,8 @@ class ValidationJob:
     ) -> Iterator[_FoldSearch]:
         settings, loo = self.settings, self._scheme.leave_one_out
         parts = _PARTS_OF_LONE_FOLD if self._scheme.validated == 1 else 1
+        scoring = Scoring(outcomes, settings.scoring != "accuracy", parts)
+        searches = self._scheme.validated * len(settings.scale) * len(settings.metric)
         for fold in range(self._scheme.validated):
             training, pick = (
                 replace(whole, mask=Mask(folds.numbers, fold, inside=loo)),
@@ -206,9 +212,7 @@ class ValidationJob:
                 for metric in settings.metric:
                     view = replace(training, metric=metric_of(metric, settings.p), transform=transform)
                     folder = run.folder / f"{metric}-{scale}-{fold}"
-                    sink = FoldSink.into(
-                        folder, outcomes, list(cells.values()), parts, len(pick), whole.width
-                    )
+                    sink = FoldSink.into(folder, scoring, list(cells.values()), len(pick), whole.width)
                     search = Search(
                         replace(view, mask=None),
                         pick,
@@ -218,6 +222,7 @@ class ValidationJob:
                         sink,
                         folder / "partials",
                         folder / "receipts",
+                        scoring.tally_bytes(len(cells), searches),
                     )
                     yield _FoldSearch((metric, scale), search, cells)
 

@@ -1,5 +1,6 @@
 """From a block's neighbors to its rows of the result."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -86,8 +87,14 @@ class Answering:
         return columns
 
     @property
+    def longest_text(self) -> int:
+        return max(self.queries.longest_text, self.training.longest_text)
+
+    @property
     def stored_row_bytes(self) -> int:
-        return sum(row_bytes(shape, dtype) for shape, dtype in self.columns().values())
+        columns = self.columns().values()
+        texts = sum(math.prod(shape) for shape, dtype in columns if dtype == TEXT)
+        return sum(row_bytes(shape, dtype) for shape, dtype in columns) + texts * 2 * self.longest_text
 
     @property
     def row_bytes(self) -> int:

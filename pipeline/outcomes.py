@@ -54,5 +54,17 @@ class Truth:
 
     @staticmethod
     def beside(training: Outcomes, outcomes: Outcomes) -> "Truth":
-        ranks = {name: rank for rank, name in enumerate(dict.fromkeys(training.names + outcomes.names))}
-        return Truth(outcomes, list(ranks), np.array([*(ranks[name] for name in outcomes.names), -1]))
+        ours, theirs = training.names, outcomes.names
+        # A table with a gap in its whole numbers is often saved with 1.0 for 1.
+        if any(one.classes is not None and one.classes.dtype.kind in "if" for one in (training, outcomes)):
+            by_number = {_as_number(name): name for name in ours} | {name: name for name in ours}
+            theirs = [by_number.get(name, by_number.get(_as_number(name), name)) for name in theirs]
+        ranks = {name: rank for rank, name in enumerate(dict.fromkeys(ours + theirs))}
+        return Truth(outcomes, list(ranks), np.array([*(ranks[name] for name in theirs), -1]))
+
+
+def _as_number(name: str) -> str:
+    try:
+        return label_text(float(name)) if "." in name else name
+    except ValueError:
+        return name

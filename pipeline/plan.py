@@ -7,14 +7,15 @@ from typing import NamedTuple
 from tileknn.errors import SetupError
 from tileknn.pipeline.kernels.costs import Costs, costs
 from tileknn.pipeline.view import View
-from tileknn.storage.chunks import row_bytes
-from tileknn.storage.folder import CHUNK_BYTES
+from tileknn.storage.chunks import TEXT, row_bytes
+from tileknn.storage.folder import CHUNK_BYTES, chunk_rows_for
 from tileknn.storage.rows import power_of_two_below
 
 # The interpreter with every library loaded and the kernels compiled.
 BASELINE_BYTES = 340 * 10**6
 # The allocator does not give every freed page back at once.
 _SLACK = 1.2
+_CLASS_BYTES = 500
 _TASK_SECONDS = 3.0
 _READ_SECONDS_PER_BYTE = 1e-9
 # Threads and extra tasks cost about this much, so shorter work is not split.
@@ -101,6 +102,14 @@ def work_of(
     features = training.dataset.features
     checkpoint_bytes = 3 * 16 * (k + 1)  # As read, as arrays, as written.
     scanning = queries.width * queries.dtype.itemsize + kernel.query_row_bytes
+    # Labels, ids, statuses and fold numbers are read a chunk at a time.
+    longest_text = max(queries.dataset.longest_text, training.dataset.longest_text)
+    column_bytes = 2 * CHUNK_BYTES + 3 * chunk_rows_for((), TEXT) * longest_text
+    # A class has a name, a rank, tallies and scores.
+    classes = sum(
+        len(view.dataset.classes) for view in (queries, training) if view.dataset.classes is not None
+    )
+    column_bytes += classes * (_CLASS_BYTES + 2 * longest_text)
     return Work(
         queries=count,
         training_rows=max(1, len(training.dataset)),
@@ -108,8 +117,7 @@ def work_of(
         training_chunk_rows=features.chunk_rows,
         query_bytes=checkpoint_bytes + max(scanning, result_row_bytes),
         training_bytes=max(training.row_bytes + kernel.train_row_bytes, queries.row_bytes),
-        # Labels, ids, statuses and fold numbers are read a chunk at a time.
-        fixed_bytes=kernel.fixed_bytes + max(training.fixed_bytes, queries.fixed_bytes) + 2 * CHUNK_BYTES,
+        fixed_bytes=kernel.fixed_bytes + max(training.fixed_bytes, queries.fixed_bytes) + column_bytes,
         stored_row_bytes=row_bytes(features.shape[1:], features.dtype),
         costs=kernel,
     )

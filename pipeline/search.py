@@ -1,7 +1,7 @@
 """One search, and its two kinds of task. Both are idempotent, and read what they need themselves."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple, Protocol
 
@@ -50,6 +50,7 @@ class Search:
     sink: Sink
     partials: Folder
     receipts: Folder
+    tally_bytes: int = 0  # If its tallies are more than a few numbers for each class.
 
     @property
     def kept(self) -> int:
@@ -58,9 +59,11 @@ class Search:
 
     @property
     def work(self) -> Work:
-        return work_of(
-            self.queries, len(self.pick), self.training, self.kept, self.sink.chunk_rows, self.sink.row_bytes
+        sink = self.sink
+        work = work_of(
+            self.queries, len(self.pick), self.training, self.kept, sink.chunk_rows, sink.row_bytes
         )
+        return replace(work, fixed_bytes=work.fixed_bytes + self.tally_bytes)
 
 
 class Scanned(NamedTuple):

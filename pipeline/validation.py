@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tileknn.pipeline.answers import Answering, ResultSink, make_arrays, neighbor_columns, with_gaps
+from tileknn.pipeline.graph import WAVE_STEPS
 from tileknn.pipeline.outcomes import Outcomes
 from tileknn.pipeline.picks import InFold
 from tileknn.pipeline.plan import result_chunk_rows
@@ -27,45 +28,53 @@ class Cell(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Scoring:
+    outcomes: Outcomes
+    by_class: bool  # Accuracy needs no counts by class, which are large where classes are many.
+    parts: int  # A lone fold is tallied in several parts, whose scatter gives a standard error.
+
+    def count(self, truth: Array, prediction: Array, part: Array, chunk_rows: int) -> Array:
+        if self.outcomes.classes is None:
+            return sum_errors(truth, prediction, part, chunk_rows)
+        counts = count_classes(truth[part], prediction[part], len(self.outcomes.classes))
+        return counts if self.by_class else counts.sum(axis=1, keepdims=True)
+
+    def tally_bytes(self, cells: int, searches: int) -> int:
+        """Each search's total, and a wave's results in their several forms."""
+        classes = len(self.outcomes.names) if self.by_class else 1
+        return (searches + WAVE_STEPS) * cells * self.parts * 3 * 8 * classes
+
+
+@dataclass(frozen=True)
 class FoldSink:
     """Keeps a fold's neighbors at the largest k, and tallies each cell from a prefix of them."""
 
-    outcomes: Outcomes
+    scoring: Scoring
     cells: Sequence[Cell]
-    parts: int  # A lone fold is tallied in several parts, whose scatter gives a standard error.
     arrays: Mapping[str, WritableRows]
     chunk_rows: int
     row_bytes: int
 
     @staticmethod
-    def into(
-        folder: Folder, outcomes: Outcomes, cells: Sequence[Cell], parts: int, rows: int, width: int
-    ) -> "FoldSink":
+    def into(folder: Folder, scoring: Scoring, cells: Sequence[Cell], rows: int, width: int) -> "FoldSink":
         k = max(cell.k for cell in cells)
         chunk_rows = result_chunk_rows(rows, width, 16 * k)
         arrays = make_arrays(
             folder, neighbor_columns(k) | {"status": ((), np.dtype(np.uint8))}, rows, chunk_rows
         )
-        return FoldSink(outcomes, cells, parts, arrays, chunk_rows, fold_row_bytes(k))
+        return FoldSink(scoring, cells, arrays, chunk_rows, fold_row_bytes(k))
 
     def digest(self, found: Found) -> tuple[dict[str, Array], Tally]:
         usable = found.status == 0
-        neighbors, truth = self.outcomes.at(found.indices), self.outcomes.at(found.rows)
-        parts = [usable & (found.rows % self.parts == part) for part in range(self.parts)]
+        scoring = self.scoring
+        neighbors, truth = scoring.outcomes.at(found.indices), scoring.outcomes.at(found.rows)
+        parts = [usable & (found.rows % scoring.parts == part) for part in range(scoring.parts)]
         tallies = []
         for k, voting in self.cells:
             prediction = with_gaps(
                 voting.vote(found.distances[:, :k], neighbors[:, :k]).prediction, usable, 0
             )
-            if self.outcomes.classes is None:
-                tallies.append([sum_errors(truth, prediction, part, self.chunk_rows) for part in parts])
-            else:
-                tallies.append(
-                    [
-                        count_classes(truth[part], prediction[part], len(self.outcomes.classes))
-                        for part in parts
-                    ]
-                )
+            tallies.append([scoring.count(truth, prediction, part, self.chunk_rows) for part in parts])
         columns = {
             "indices": with_gaps(found.indices, usable, -1),
             "distances": with_gaps(found.distances, usable, np.nan),

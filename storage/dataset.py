@@ -30,6 +30,7 @@ class Dataset:
     statuses: tuple[str, ...] = (OK,)
     skipped_places: tuple[str, ...] = ()  # Where the first few bad rows stood in the source.
     skipped: int = 0
+    longest_text: int = 0  # The UTF-8 bytes of the longest id, label or group.
 
     def __len__(self) -> int:
         return self.features.shape[0]
@@ -54,9 +55,11 @@ class Dataset:
             "roles": dict(layout.roles),
             "class_names": layout.class_names,
             "untyped": layout.untyped,
+            "array_path": layout.array_path,
             "statuses": self.statuses,
             "skipped": self.skipped,
             "skipped_places": self.skipped_places,
+            "longest_text": self.longest_text,
         }
 
     @staticmethod
@@ -78,6 +81,7 @@ class Dataset:
                 manifest["roles"],
                 class_names,
                 manifest["untyped"],
+                manifest["array_path"],
             ),
             features,
             {role: store.arrays[array] for role, array in _ARRAY_NAMES.items() if array in store.arrays},
@@ -85,4 +89,5 @@ class Dataset:
             tuple(manifest["statuses"]),
             tuple(manifest["skipped_places"]),
             manifest["skipped"],
+            manifest["longest_text"],
         )

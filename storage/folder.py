@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tileknn.storage.chunks import ChunkedRows, checksum, row_bytes
+from tileknn.storage.chunks import TEXT, ChunkedRows, checksum, row_bytes
 from tileknn.storage.location import Location
 from tileknn.storage.rows import Array, MemoryRows, Rows, WritableRows, power_of_two_below, ranges
 from tileknn.storage.store import Store, seal
@@ -17,7 +17,8 @@ CHUNK_BYTES = 2**22
 
 
 def chunk_rows_for(row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
-    return power_of_two_below(min(2**18, CHUNK_BYTES // max(1, row_bytes(row_shape, dtype))))
+    most_rows = 2**12 if dtype == TEXT else 2**18  # Text may be far longer than is usual.
+    return power_of_two_below(min(most_rows, CHUNK_BYTES // max(1, row_bytes(row_shape, dtype))))
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any, BinaryIO
 
 import xxhash
@@ -18,7 +19,7 @@ from tileknn.errors import DamagedChunkError, InputError, OutputLockedError
 from tileknn.storage.folder import Folder
 from tileknn.storage.location import Location
 from tileknn.storage.publish import publish_file, publish_store
-from tileknn.storage.store import FORMAT_VERSION, open_store, read_manifest
+from tileknn.storage.store import FORMAT_VERSION, METADATA, open_store, read_manifest
 
 _LOCK = "lock"
 _PUBLISHING = "publishing"
@@ -42,11 +43,31 @@ class Output:
         return self.location.parent / f".{self.location.name}.tileknn.json"
 
     def keep_apart_from(self, inputs: Iterable[Location]) -> None:
+        if read_manifest(self.location.parent) is not None:
+            raise InputError(
+                f"The output {self.location} would alter the store {self.location.parent}. Choose another "
+                "output."
+            )
         for location in inputs:
             if self.location.contains(location) or location.contains(self.location):
                 raise InputError(
                     f"The output {self.location} would overwrite or alter the input {location}. "
                     "Choose another output."
+                )
+
+    def keep_out_of(self, patterns: Iterable[Location]) -> None:
+        """An output in an input's folder or glob would be taken for input by the next run."""
+        steps = self.location.url.split("/")
+        for pattern in patterns:
+            wanted = pattern.url.split("/")
+            matches = len(steps) >= len(wanted) and all(map(fnmatchcase, steps, wanted))
+            if (
+                matches
+                or pattern.contains(self.location)
+                or ("**" in wanted and fnmatchcase(self.location.url, pattern.url.replace("**/", "*")))
+            ):
+                raise InputError(
+                    f"The output {self.location} lies among the input {pattern}. Choose another folder."
                 )
 
     @contextmanager
@@ -112,6 +133,13 @@ class Output:
                 f"{self.location} is a folder that tileknn did not write, so it is never replaced. "
                 "Choose another output."
             )
+        if manifest is not None and self.is_store:
+            ours = {METADATA, *manifest["arrays"]}
+            if others := [name for name in self.location.names() if name not in ours and name[0] != "."]:
+                raise InputError(
+                    f"{self.location} holds {others[0]}, which tileknn did not write, so it is not replaced. "
+                    "Move that out of it."
+                )
         if not overwrite:
             raise InputError(
                 f"{self.location} exists, and did not come from these inputs and settings. "
@@ -120,8 +148,8 @@ class Output:
         return None
 
     def check_replaceable(self, *, overwrite: bool) -> None:
-        """For what can be made again at will: any earlier one of ours may be replaced."""
-        self.finished("", overwrite=overwrite or self.manifest() is not None)
+        """For a report, which can be made again at will: an earlier one may be replaced."""
+        self.finished("", overwrite=overwrite or (self.manifest() or {}).get("kind") == "report")
 
     def folder(self, run: str) -> Folder:
         """Named after the run, so that a worker left over from another one writes elsewhere."""

@@ -12,7 +12,8 @@ from tileknn.errors import InputError
 from tileknn.storage.chunks import TEXT, ChunkedRows
 from tileknn.storage.dataset import OK, Dataset
 from tileknn.storage.folder import Folder, chunk_rows_for
-from tileknn.storage.labels import Vocabulary, label_text
+from tileknn.storage.labels import NO_LABEL, Vocabulary, label_text
+from tileknn.storage.limits import MAX_CLASSES, MAX_TEXT_BYTES
 from tileknn.storage.readers.source import Batch, Source
 from tileknn.storage.rows import Array, MemoryRows, Rows, ranges
 
@@ -90,7 +91,7 @@ class _DatasetWriter:
     ) -> None:
         self._source, self._folder = source, folder
         self._layout = source.layout
-        self._rows = self._skipped = 0
+        self._rows = self._skipped = self._longest_text = 0
         self._statuses, self._places = [OK], list[str]()
         self._vocabulary = Vocabulary()
         self._columns: dict[str, _Appender] = {}
@@ -112,7 +113,7 @@ class _DatasetWriter:
         self._features.start_with(earlier.features)
         for role, rows in earlier.columns.items():
             self._column(role, rows.dtype).start_with(rows)
-        self._rows, self._skipped = len(earlier), earlier.skipped
+        self._rows, self._skipped, self._longest_text = len(earlier), earlier.skipped, earlier.longest_text
         self._statuses, self._places = list(earlier.statuses), list(earlier.skipped_places)
         self._vocabulary = Vocabulary(() if earlier.classes is None else earlier.classes.tolist())
 
@@ -126,8 +127,10 @@ class _DatasetWriter:
             assert batch.features is not None
             self._features.add(batch.features)
         for role, values in batch.columns.items():
+            if values.dtype == TEXT:
+                self._measure_text(role, values)
             if role == "label":
-                values = self._vocabulary.encode(values)
+                values = self._encode(values, [bad.position for bad in batch.bad_rows])
             elif role != "target":
                 values = self._as_names(role, values)
             self._column(role, values.dtype).add(values)
@@ -135,6 +138,37 @@ class _DatasetWriter:
         if batch.bad_rows or "status" in self._columns:
             self._add_statuses(batch, rows)
         self._rows += rows
+
+    def _encode(self, labels: Array, bad_rows: list[int]) -> Array:
+        """A bad row's label, which may be a repeated header, makes no class."""
+        codes, good = np.full(len(labels), NO_LABEL, np.int32), np.ones(len(labels), bool)
+        good[bad_rows] = False
+        codes[good] = self._vocabulary.encode(labels[good])
+        if codes.max(initial=0) >= MAX_CLASSES:
+            raise InputError(
+                f"{self._source.name} has over {MAX_CLASSES:,} different labels, which is the limit. Check "
+                "--label: for numbers use --target, and for names of rows --id."
+            )
+        return codes
+
+    def _measure_text(self, role: str, values: Array) -> None:
+        distinct = set(values.tolist()) if role == "label" else values.tolist()
+        try:
+            longest = max(map(len, map(str.encode, map(str, distinct))), default=0)
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"{self._source.name}: the {role} {error.object!a} is not valid Unicode. Mend it."
+            ) from None
+        if longest > MAX_TEXT_BYTES:
+            row = self._rows + next(
+                row for row, text in enumerate(values) if len(str(text).encode()) == longest
+            )
+            raise InputError(
+                f"{self._source.name}, row {row} (counting from 0): the {role} has {longest:,} bytes, and "
+                "the "
+                f"limit is {MAX_TEXT_BYTES:,}. Check --{role}."
+            )
+        self._longest_text = max(self._longest_text, longest)
 
     def _as_names(self, role: str, values: Array) -> Array:
         """Ids and groups are whole numbers or text, as the first of them were."""
@@ -186,6 +220,7 @@ class _DatasetWriter:
             tuple(self._statuses),
             tuple(self._places),
             self._skipped,
+            self._longest_text,
         )
 
 

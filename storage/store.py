@@ -11,7 +11,7 @@ import numpy as np
 from tileknn.errors import InputError
 from tileknn.storage.chunks import TEXT, ChunkedRows
 from tileknn.storage.location import Location
-from tileknn.storage.rows import Rows, ranges
+from tileknn.storage.rows import Array, Rows, ranges
 
 FORMAT_VERSION = 1
 METADATA = "zarr.json"
@@ -44,7 +44,7 @@ class Store:
         """dataset, model, search, predict or cv."""
         return str(self.manifest["kind"])
 
-    def whole(self, name: str) -> Any:
+    def whole(self, name: str) -> Array:
         return self.arrays[name].read(0, self.arrays[name].shape[0])
 
     def verify(self) -> int:
@@ -76,7 +76,16 @@ def open_store(location: Location) -> Store:
     if manifest is None:
         fault = "is no finished tileknn dataset, model or result" if location.exists() else "does not exist"
         raise InputError(f"{location} {fault}. Check the path.")
-    return Store(manifest, {name: _open_array(location / name) for name in manifest["arrays"]}, location)
+    arrays = {name: _open_array(location / name) for name in manifest["arrays"]}
+    rows = manifest.get("summary", manifest).get("rows")
+    for name, array in arrays.items():
+        if _dimensions(name)[0] == "row" and rows not in (None, array.shape[0]):
+            raise InputError(
+                f"{location / name} has {array.shape[0]:,} rows, but was written with {rows:,}. Restore it "
+                "from "
+                "a copy; to add rows, use import --append."
+            )
+    return Store(manifest, arrays, location)
 
 
 def _open_array(location: Location) -> ChunkedRows:
@@ -114,6 +123,10 @@ def seal(location: Location, manifest: Mapping[str, Any], arrays: Mapping[str, R
     return Store(manifest, arrays, location)
 
 
+def _dimensions(name: str) -> tuple[str, ...]:
+    return _DIMENSIONS.get(name, ("feature",) if name.startswith("feature_") else ("row",))
+
+
 def _array_metadata(name: str, array: Rows) -> dict[str, Any]:
     """Spelled out, so that the stored bytes are the same under every release of Zarr."""
     text = array.dtype == TEXT
@@ -129,6 +142,6 @@ def _array_metadata(name: str, array: Rows) -> dict[str, Any]:
         # A plain Zarr reader shows a lost chunk as this, so it should not look like an answer.
         "fill_value": {"O": "", "f": "NaN", "i": -1, "b": False}.get(array.dtype.kind, 0),
         "codecs": [serializer, {"name": "crc32c"}],
-        "dimension_names": _DIMENSIONS.get(name, ["feature" if name.startswith("feature_") else "row"]),
+        "dimension_names": _dimensions(name),
         "attributes": {},
     }

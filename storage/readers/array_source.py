@@ -168,7 +168,7 @@ def _pick_columns(array: RawArray, request: Request) -> tuple[list[int] | None, 
 def _positions(array: RawArray, request: Request, option: str, given: tuple[str, ...]) -> list[int]:
     positions = [as_position(one) for one in given]
     # In a query, names were meant for the training set; the width check has the last word.
-    if None in positions and request.like is None:
+    if None in positions and request.like is None and not (option == "drop" and request.drop_is_shared):
         raise InputError(
             f"--{option} {given[positions.index(None)]}: the columns of {array.name} have no names. Give "
             "positions, such as 0 or -1."

@@ -105,8 +105,7 @@ class WithColumns(Source):
     ) -> None:
         self._source, self._columns, self._request = source, columns, request
         self.name, self.in_place = source.name, source.in_place
-        self._warnings = tuple(warning for array in columns.values() for warning in array.warnings)
-        self.warnings = source.warnings + self._warnings
+        self.warnings = source.warnings
         for role, array in columns.items():
             if not array.shape or array.width != 1:
                 raise InputError(
@@ -142,7 +141,7 @@ class WithColumns(Source):
             start += count
             yield batch
         self._check_lengths(start)
-        self.warnings = self._source.warnings + self._warnings
+        self.warnings = self._source.warnings
         for cursor in cursors.values():
             cursor.finish()
 

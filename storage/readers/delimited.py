@@ -40,9 +40,13 @@ _ARROW_NULLS = sorted({spelling for word in MISSING_WORDS for spelling in (word,
 
 
 def open_delimited(location: Location, request: Request) -> Source:
-    text = Text(location, request.encoding)
+    text = Text(location, request.encoding, request.usual.get("encoding"))
     head, whole_bytes = _read_head(text, request.memory)
-    dialect = find_dialect(str(location), head, request)
+    try:
+        dialect = find_dialect(str(location), head, request)
+    except InputError:
+        unnamed = {name: value for name, value in request.usual.items() if getattr(request, name) is None}
+        dialect = find_dialect(str(location), head, request := replace(request, **unnamed))
     if dialect and dialect.width:
         return _Delimited(text, dialect, request, head, whole_bytes)
     if request.like is None:
@@ -137,7 +141,9 @@ class _Delimited(Source):
     def _find_notation(self, records: Iterable[Record]) -> Notation | None:
         whole = (record for record in records if len(record.cells) >= self.dialect.width)
         cells = ((record.line, record.cells[at]) for record in whole for at in self.numeric)
-        return find_notation(self.name, cells, self.dialect.separator)
+        return find_notation(
+            self.name, cells, self.dialect.separator, _DECIMALS.get(self.request.usual.get("decimal", ""))
+        )
 
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
         dialect = self.dialect

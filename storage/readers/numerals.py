@@ -58,8 +58,11 @@ class Notation:
         return int(whole[1]) if whole else float(cell)
 
 
-def find_notation(table: str, cells: Iterable[tuple[int, str]], separator: str) -> Notation | None:
-    """The notation that `cells` (each with its line) show; None if they have neither mark."""
+def find_notation(
+    table: str, cells: Iterable[tuple[int, str]], separator: str, usual: str | None
+) -> Notation | None:
+    """The notation that `cells` (each with its line) show; None if they have neither mark.
+    The `usual` decimal mark settles a doubt."""
     votes = {".": 0, ",": 0}
     doubtful: dict[str, tuple[int, str]] = {}  # Such as 1,234, by the mark in it.
     for line, cell in cells:
@@ -74,6 +77,8 @@ def find_notation(table: str, cells: Iterable[tuple[int, str]], separator: str) 
         return Notation(decimal, grouped=other in doubtful and not votes[other])
     # Semicolons come from places where 1.234 may well be a whole number.
     if "," in doubtful or (doubtful and separator == ";"):
+        if usual is not None:
+            return Notation(usual, grouped=True)
         line, cell = doubtful.get(",") or doubtful["."]
         raise InputError(
             f"{table}, line {line}: {shown(cell)} may have a decimal mark or a thousands separator, and no "

@@ -59,6 +59,10 @@ def _find_exactly(location: Location) -> list[Part]:
         if location.is_folder():
             return [_zarr_part(location)] if _is_zarr(location) else _folder_parts(location)
         exists = location.exists()
+        if location.is_local and os.path.exists(location.url) and not os.path.isfile(location.url):
+            raise InputError(
+                f"{location} is a pipe or a device, and cannot be read twice. Save it as a file."
+            )
         # A web server shows a folder as a page, or not at all.
         if not location.is_local and (not exists or ".zarr" in str(location)) and _is_zarr(location):
             return [_zarr_part(location)]

@@ -25,7 +25,6 @@ class RawArray(ABC):
     masked: bool = False  # Whether blocks are masked arrays, with the missing values masked.
     class_names: tuple[str, ...] | None = None
     untyped: bool = False  # As in `Layout`.
-    warnings: tuple[str, ...] = ()
 
     @property
     def width(self) -> int:

@@ -25,6 +25,8 @@ from tileknn.storage.readers.roles import (
     role_parts,
 )
 from tileknn.storage.readers.source import Request, Source
+from tileknn.storage.readers.stored import StoredSource
+from tileknn.storage.store import Store
 
 _PATH = (str, os.PathLike, Location)
 
@@ -116,7 +118,7 @@ def _parts(given: Any) -> list[Any]:
 
 def _is_whole_source(item: Any) -> bool:
     """Rather than one row of a nested list."""
-    return isinstance(item, _PATH) or _is_zarr(item) or getattr(item, "ndim", 0) > 1
+    return isinstance(item, (*_PATH, Store)) or _is_zarr(item) or getattr(item, "ndim", 0) > 1
 
 
 def _is_zarr(value: Any) -> bool:
@@ -124,9 +126,9 @@ def _is_zarr(value: Any) -> bool:
 
 
 def _is_table(part: Any) -> bool:
-    return (
-        not part.format.holds_arrays if isinstance(part, Part) else is_instance(part, "pandas", "DataFrame")
-    )
+    if isinstance(part, Part):
+        return not part.format.holds_arrays
+    return isinstance(part, Store) or is_instance(part, "pandas", "DataFrame")
 
 
 def _is_name(value: Any) -> bool:
@@ -179,6 +181,8 @@ def _open_part(part: Any, name: str, request: Request) -> Source:
     if isinstance(part, Part):
         source: Source = part.format.open(part.location, request)
         return source
+    if isinstance(part, Store):
+        return StoredSource(part, request)
     from tileknn.storage.readers.frame import open_frame
 
     return open_frame(part, request)

@@ -27,15 +27,32 @@ def open_in_container(container: Container, inner: str, request: Request) -> Sou
             if array is None:
                 raise _unknown_role(container, role, str(given))
             columns[role] = array
-        elif array is not None and array.shape[:1] == features.shape[:1]:
-            columns[role] = array
-        elif array is not None:  # Training and query rows often share one file.
+        elif array is None:
+            continue
+        elif array.shape[:1] != features.shape[:1]:  # Training and query rows often share one file.
             warnings.append(f"{array.name} differs in length from {features.name}, so it is not its {role}.")
+        elif _is_the_training_sets(container, path, str(given), array, request):
+            warnings.append(
+                f"{array.name} is the training set's {role}, so it is not taken for that of {features.name}. "
+                f"Name the query's own with {'--query-id' if role == 'id' else '--truth'}."
+            )
+        else:
+            columns[role] = array
     memory = request.memory - memory_for(columns, request.memory)
     source: Source = ArraySource(features, replace(request, roles=positions, memory=memory))
-    source.warnings = tuple(warnings)
+    source.warnings, source.layout = tuple(warnings), replace(source.layout, array_path=path)
     names = {role: str(request.roles[role]) for role in columns}
     return WithColumns(source, columns, names, request) if columns else source
+
+
+def _is_the_training_sets(
+    container: Container, path: str, name: str, array: RawArray, request: Request
+) -> bool:
+    training = request.like.array_path if request.like else ""
+    if training in ("", path) or container.array(training) is None:
+        return False
+    theirs = find_beside(container, training, name)
+    return theirs is not None and theirs.name == array.name
 
 
 def find_beside(container: Container, features_path: str, name: str) -> RawArray | None:

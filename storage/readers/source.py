@@ -23,6 +23,10 @@ class Request:
     optional: frozenset[str] = frozenset()
     features: tuple[str, ...] | None = None
     drop: tuple[str, ...] = ()
+    # The same four as an earlier file of this kind needed them. They only settle what this one leaves open.
+    usual: Mapping[str, Any] = field(default_factory=dict)
+    # Whether `drop` may also name columns that only the query has.
+    drop_is_shared: bool = False
     # The layout to match: the training set's for a query, the dataset's for an append.
     like: "Layout | None" = None
     skip_bad_rows: bool = False
@@ -47,6 +51,7 @@ class Layout:
     roles: Mapping[str, str] = field(default_factory=dict)  # The roles found → the column's name.
     class_names: tuple[str, ...] | None = None  # Display names of the integer labels 0, 1, 2…
     untyped: bool = False  # The format has only text, so the label "7" may stand for a number.
+    array_path: str = ""  # The features' path, where they are one array of a container.
 
 
 class BadRow(NamedTuple):

@@ -9,7 +9,7 @@ from tileknn.errors import InputError
 from tileknn.storage.dataset import Dataset
 from tileknn.storage.location import Location
 from tileknn.storage.readers.array_source import as_position
-from tileknn.storage.readers.source import BadRow, Batch, Request, Source
+from tileknn.storage.readers.source import ROLES, BadRow, Batch, Request, Source
 from tileknn.storage.rows import Array, ranges
 from tileknn.storage.store import Store, open_store
 
@@ -32,12 +32,14 @@ class StoredSource(Source):
         self.dataset = Dataset.from_store(store, self.name)
         self.rows, stored = len(self.dataset), self.dataset.layout
         self._positions = {_plain(name): position for position, name in enumerate(stored.feature_names or ())}
+        self._imported = store.manifest.get("settings", {})
+        self._is_complete = request.like is not None and request.like.width == stored.width
         # Role → a stored role's name, or a feature's position.
         self._roles: dict[str, str | int] = {role: role for role in stored.roles}
         for role, name in request.roles.items():
             if (found := self._find(role, name, optional=role in request.optional)) is not None:
                 self._roles[role] = found
-        self._picked = self._pick(request, store.manifest.get("settings", {}))
+        self._picked = self._pick(request)
         whole = self._picked == list(range(stored.width))
         self.layout = replace(
             stored,
@@ -58,53 +60,73 @@ class StoredSource(Source):
         self.in_place = self.dataset.features if whole else None
         self.as_it_is = whole and all(role == at for role, at in self._roles.items())
 
-    def _column(self, name: object) -> int | None:
-        position, width = as_position(name), self.dataset.layout.width
-        in_range = position is not None and -width <= position < width
-        return self._positions.get(
-            _plain(name), position % width if position is not None and in_range else None
-        )
+    def _column(self, option: str, name: object) -> int | None:
+        position, layout = as_position(name), self.dataset.layout
+        if _plain(name) in self._positions or position is None:
+            return self._positions.get(_plain(name))
+        # The same position would mean one column here, and another in a query file.
+        options = ("features", "drop", *ROLES)
+        taken = [
+            one
+            for one in options
+            if self._imported.get(one) and (one not in ROLES or as_position(self._imported[one]) is not None)
+        ]
+        if taken or (layout.feature_names and layout.roles):
+            raise InputError(
+                f"--{option} {name}: the import of {self.name} took columns out, so a position is ambiguous. "
+                "Give a name, or import again with this option."
+            )
+        return position % layout.width if -layout.width <= position < layout.width else None
 
     def _find(self, role: str, name: object, *, optional: bool) -> str | int | None:
         stored = self.dataset.layout.roles
         if _plain(name) in self._positions:
             return self._positions[_plain(name)]
-        # A position counted the columns of the file that this was imported from.
         if role in stored and (
             optional
-            or as_position(name) is not None
-            or _plain(name) in (_plain(stored[role]), role, f"{role}s")
+            or _plain(name) in map(_plain, (stored[role], self._imported.get(role), role, f"{role}s"))
         ):
             return role
-        found = next((other for other in stored if _plain(stored[other]) == _plain(name)), None)
-        if found is None and not optional and self._column(name) is None:
+        other = next((other for other in stored if _plain(stored[other]) == _plain(name)), None)
+        if other is not None or (optional and self._is_complete):
+            return other
+        column = None if optional and as_position(name) is None else self._column(role, name)
+        if column is None and not optional:
             held = (
                 ", ".join(f"--{other} {stored[other]}" for other in stored)
                 or "no --label, --target, --id or --group"
             )
             raise InputError(f"--{role} {name}: {self.name} has no such column. It was imported with {held}.")
-        return found if found is not None or optional else self._column(name)
+        return column
 
-    def _pick(self, request: Request, imported: dict[str, object]) -> list[int]:
+    def _pick(self, request: Request) -> list[int]:
         def columns(option: str, names: tuple[str, ...]) -> list[int]:
-            found = [self._column(name) for name in names]
+            found = [self._column(option, name) for name in names]
             if None in found:
-                raise InputError(f"{self.name} has no feature {names[found.index(None)]!r}. Check {option}.")
+                raise InputError(
+                    f"{self.name} has no feature {names[found.index(None)]!r}. Check its columns and "
+                    f"--{option}."
+                )
             return [column for column in found if column is not None]
 
-        like = request.like
-        if like is not None and like.feature_names and self._positions:
-            return columns("that it has the training set's columns", like.feature_names)
-        everything = list(range(self.dataset.layout.width))
-        if like is not None and like.width == len(everything):
-            return everything
+        if request.like is not None and request.like.feature_names and self._positions:
+            return columns("features", request.like.feature_names)
         # What the import did is not done a second time.
         features, drop = (
-            () if list(names or ()) == imported.get(option) else names or ()
+            () if list(names or ()) == self._imported.get(option) else names or ()
             for option, names in (("features", request.features), ("drop", request.drop))
         )
-        taken = {*columns("--drop", drop), *self._roles.values()}
-        picked = [column for column in columns("--features", features) or everything if column not in taken]
+        everything = list(range(self.dataset.layout.width))
+        if self._is_complete:  # Nothing can be left out, but the order may differ.
+            return (
+                columns("features", features)
+                if {*map(as_position, features)} == {*everything}
+                else everything
+            )
+        if (request.drop_is_shared or request.like) and not self._positions:
+            drop = tuple(name for name in drop if as_position(name) is not None)
+        taken = {*columns("drop", drop), *self._roles.values()}
+        picked = [column for column in columns("features", features) or everything if column not in taken]
         if not picked:
             raise InputError(f"No column of {self.name} is left as a feature. Check --features and --drop.")
         return picked

@@ -32,8 +32,10 @@ class Block(NamedTuple):
 
 
 class Text:
-    def __init__(self, location: Location, encoding: str | None) -> None:
+    def __init__(self, location: Location, encoding: str | None, usual: str | None = None) -> None:
+        """`usual` takes Windows-1252's place, for text that is not Unicode."""
         self.location, self.encoding = location, encoding
+        self._candidates = [*_ENCODINGS[:-1], codecs.lookup(usual or _ENCODINGS[-1]).name.replace("-", "_")]
         self.stored_bytes_read = 0
         try:
             "".encode(encoding or "utf-8")
@@ -65,14 +67,16 @@ class Text:
     def _detect(self, piece: bytes) -> str:
         from charset_normalizer import from_bytes
 
-        matches = from_bytes(piece, cp_isolation=_ENCODINGS, threshold=np.inf, preemptive_behaviour=False)
+        matches = from_bytes(
+            piece, cp_isolation=self._candidates, threshold=np.inf, preemptive_behaviour=False
+        )
         fitting = [match.encoding for match in matches]
         if not fitting:
             raise InputError(
                 f"{self.location} is not text in UTF-8, UTF-16 or Windows-1252. If it is a table in another "
                 "encoding, name that with --encoding."
             )
-        return min(fitting, key=_ENCODINGS.index).replace("ascii", "utf_8").replace("_", "-")
+        return min(fitting, key=self._candidates.index).replace("ascii", "utf_8").replace("_", "-")
 
     def _refuse_binary(self, head: bytes) -> None:
         if head.startswith(b"\xd0\xcf\x11\xe0"):

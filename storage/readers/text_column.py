@@ -32,19 +32,20 @@ class TextColumn(RawArray):
             if value:  # Blank lines at the end are no values.
                 lines, first_recurs = number, first_recurs or value == first
                 rest_are_numbers = rest_are_numbers and bool(_NUMBER.fullmatch(value))
-        self._header_lines = int(rows is not None and lines == rows + 1)
-        self.shape = (lines - self._header_lines,)
-        # One value too many or too few passes the count, and would move every value by a row.
+        # One value too many or too few would pass the count, and move every value by a row.
         is_number = bool(_NUMBER.fullmatch(first))
+        self._header_lines = int(rows is not None and lines == rows + 1)
         if self._header_lines and (first_recurs or is_number):
-            self._warn(first, "a header, as there is one line more than rows", "a value")
-        elif not self._header_lines and lines > 1 and rest_are_numbers and not (is_number or first_recurs):
-            self._warn(first, "a value, as there are no more lines than rows", "a header")
+            self._refuse(first, "a value, and then there is one more than", rows)
+        if lines == rows and lines > 1 and rest_are_numbers and not (is_number or first_recurs):
+            self._refuse(first, "a header, and then there is one value fewer than", rows)
+        self.shape = (lines - self._header_lines,)
 
-    def _warn(self, first: str, taken_for: str, looks_like: str) -> None:
-        self.warnings = (
-            f"{self.name}: line 1 ({first[:40]!r}) was taken for {taken_for}, but it looks like "
-            f"{looks_like}. If it is one, every value is off by a row.",
+    def _refuse(self, first: str, looks_like: str, rows: int | None) -> None:
+        raise InputError(
+            f"{self.name}: line 1 ({first[:40]!r}) looks like {looks_like} the {rows:,} rows. Give one "
+            "value a "
+            "row, under a header that is a word of its own, or save the values as .npy."
         )
 
     def place(self, row: int) -> str:

@@ -25,7 +25,7 @@ def write_export(result: Store, stream: BinaryIO, suffix: str, *, raw_text: bool
     if suffix == ".parquet":
         from tileknn.storage.writers.parquet import write_parquet
 
-        write_parquet(result, stream)
+        write_parquet(result, stream, memory)
     elif suffix == ".ivecs":
         write_ivecs(result, stream, memory)
     else:

@@ -11,6 +11,7 @@ from tileknn.storage.store import Store
 from tileknn.storage.writers.slices import slices
 
 PROBA_PREFIX = "proba_"
+_USUAL_TEXT_BYTES = 64
 _SEARCH_ARRAYS = ("id", "status", "indices", "neighbor_id", "distances")
 _PREDICT_ARRAYS = ("id", "status", "prediction", "confidence", "proba", "fold")
 
@@ -25,7 +26,8 @@ class ResultTable:
         self.schema = self._lines(nothing, 0).schema
 
     def batches(self, lines: int) -> Iterator[pa.RecordBatch]:
-        """Batches of about that many lines, and at least one query."""
+        """Batches of about that many lines (fewer where text is long), and at least one query."""
+        lines //= 1 + self.result.manifest.get("longest_text", 0) // _USUAL_TEXT_BYTES
         step = max(1, lines // (self.arrays["indices"].shape[1] if self.is_search else 1))
         first_row = self.result.manifest["first_row"]
         for parts in zip(*(slices(array, step) for array in self.arrays.values()), strict=True):

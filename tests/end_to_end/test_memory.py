@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 import zarr
 
@@ -56,3 +57,27 @@ def test_a_store_in_tall_column_chunks():
         <= 6e8
     )
     assert zarr.open_array("out.zarr/indices", mode="r")[:, 0].tolist() == [5, 599_999]
+
+
+def test_long_ids():
+    ids = [f"{row:02000}" for row in range(30_000)]
+    pd.DataFrame({"id": ids, "x": np.arange(30_000.0)}).to_parquet("rows.parquet")
+    assert (
+        tileknn(
+            *[
+                "search",
+                "rows.parquet",
+                "--id",
+                "id",
+                "-k",
+                "20",
+                "--rows",
+                ":10000",
+                "-o",
+                "out.parquet",
+                "--memory",
+                "500MB",
+            ]
+        ).peak
+        <= 5e8
+    )

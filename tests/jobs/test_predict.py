@@ -28,7 +28,7 @@ def test_class_scores_equal_scikit_learns():
     assert scores["balanced_accuracy"] == pytest.approx(metrics.balanced_accuracy_score(truth, predicted))
     assert scores["macro_f1"] == pytest.approx(metrics.f1_score(truth, predicted, average="macro"))
     assert scores["confusion"] == metrics.confusion_matrix(truth, predicted).tolist()
-    expected = metrics.precision_recall_fscore_support(truth, predicted, zero_division=0)
+    expected = metrics.precision_recall_fscore_support(truth, predicted, average=None, zero_division=0)
     for name, values in zip(("precision", "recall", "f1", "support"), expected, strict=True):
         assert [one[name] for one in scores["per_class"].values()] == pytest.approx(values)
     assert "lacks: '3'" in result.summary["warnings"][0]

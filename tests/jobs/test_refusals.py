@@ -96,7 +96,7 @@ def test_inputs_and_others_folders_are_never_overwritten(here):
     (here / "notes.zarr/thesis.txt").write_text("years of work")
     before = contents(here)
     for output in ("data.zarr", "link.zarr", "data.zarr/inner.zarr"):
-        assert "the input" in refusal(f"search data.zarr -o {output} --overwrite")
+        assert "alter the" in refusal(f"search data.zarr -o {output} --overwrite")
     for output in ("notes.zarr", "nan.zarr"):
         assert "did not write" in refusal(f"search data.zarr -o {output} --overwrite")
     assert "must end in" in refusal("search data.zarr -o out.xlsx")

@@ -185,6 +185,6 @@ def test_bad_text_files(tmp_path, content, message):
 
 
 @pytest.mark.parametrize("content", ["a\nb\na\nb\n", "label\n1\n2\n"])
-def test_a_first_line_that_belies_the_count_is_warned_of(tmp_path, content):
+def test_a_first_line_that_belies_the_count_is_refused(tmp_path, content):
     (tmp_path / "y.txt").write_text(content)
-    assert "off by a row" in read(X, roles={"label": str(tmp_path / "y.txt")}).source.warnings[0]
+    assert "y.txt: line 1" in refusal(X, roles={"label": str(tmp_path / "y.txt")})

@@ -160,13 +160,15 @@ def annotated(request, tmp_path):
         with warnings.catch_warnings(action="ignore"):
             import anndata
             import pandas
+            import zarr
 
             columns = {
                 "kind": pandas.Categorical(["T", "B", None, "T"]),
                 "count": pandas.array([5, None, 7, 8], "Int64"),
             }
             cells = anndata.AnnData(matrix, pandas.DataFrame(columns, list("abcd")), obsm={"X_pca": X[:, :2]})
-            getattr(cells, f"write_{request.param}")(path)
+            with zarr.config.set({"array.write_empty_chunks": True}):  # A mask may be all false.
+                getattr(cells, f"write_{request.param}")(path)
         return path
 
     return save
