@@ -7,6 +7,7 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ RUNS = 3
 # A peer that needs longer than this is timed on a share of the queries.
 _RUN_SECONDS = 4.0
 _PROBE_SECONDS = 0.4
+# A peer's idle threads spin for a while, on the cores that the next one needs.
+_SPIN_SECONDS = 0.3
 # A peer that a probe shows to be this much slower than the best is not timed again.
 _OUT_OF_THE_RACE = 1.6
 
@@ -102,6 +105,7 @@ def measure(workload: Workload, cut: int, folder: Path) -> dict[str, Any]:
         }
         runs: dict[str, list[float]] = {name: [] for name in ["tileknn", *shares]}
         for _ in range(RUNS):
+            time.sleep(_SPIN_SECONDS)
             seconds, paths = ours(total)
             runs["tileknn"].append(seconds)
             for peer, share in shares.items():
@@ -118,7 +122,7 @@ def measure(workload: Workload, cut: int, folder: Path) -> dict[str, Any]:
         "k": workload.k,
         "seconds": seconds,
         "paths": paths,
-        "peers": {peer: {"seconds": time, "share": count / total} for peer, (time, count) in peers.items()},
+        "peers": {peer: {"seconds": taken, "share": count / total} for peer, (taken, count) in peers.items()},
         "fastest": fastest,
         "ratio": peers[fastest][0] / seconds,
         "target": workload.target,

@@ -98,7 +98,8 @@ def scan_span(
     if len(queries.values):
         so_far = None if seed is None else TopK(distances[usable], indices[usable])
         scan = Scan(queries.values, search.kept, search.training.metric, so_far, expected_rows=added.rows)
-        for slab in search.training.slabs(*added, slab_rows):
+        # A span that fits one slab is not cut in two, which would cost a second tree.
+        for slab in search.training.slabs(*added, slab_rows if added.rows > slab_rows else added.stop):
             scan.add(slab.values, slab.usable_rows)
         distances[usable], indices[usable] = scan.result()
         kernels = scan.paths

@@ -9,6 +9,7 @@ import numpy as np
 from tileknn.errors import InputError
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.transform import Transform
+from tileknn.storage.ahead import map_ahead_if_waiting
 from tileknn.storage.chunks import TEXT
 from tileknn.storage.dataset import Dataset
 from tileknn.storage.limits import MAX_EXACT_INTEGER
@@ -23,6 +24,7 @@ _STATUSES = {
     TOO_FAR: "unknown: too far",
     NOT_VALIDATED: "not validated",
 }
+_READS_HELD = 3  # The last one, this one, and the next if it is read ahead.
 
 
 def status_texts(dataset: Dataset, codes: Array) -> Array:
@@ -77,9 +79,11 @@ class View:
     def row_bytes(self) -> int:
         """What a slab costs for each row: as read, as narrowed, as screened, as transformed."""
         features = self.dataset.features
-        copies = 1 + (self.mask is not None) + (self.skip_bad_rows or "status" in self.dataset.columns)
+        copies = (
+            _READS_HELD + (self.mask is not None) + (self.skip_bad_rows or "status" in self.dataset.columns)
+        )
         transformed = 0 if self.transform is None else 8 * (features.shape[1] + 2 * self.width)
-        return (copies + 1) * features.shape[1] * features.dtype.itemsize + transformed + 48
+        return copies * features.shape[1] * features.dtype.itemsize + transformed + 48
 
     @property
     def fixed_bytes(self) -> int:
@@ -87,30 +91,33 @@ class View:
         chunk_bytes = features.chunk_rows * features.shape[1] * features.dtype.itemsize
         return (
             features.read_overhead
-            + 2 * chunk_bytes
+            + _READS_HELD * chunk_bytes
             + (0 if self.transform is None else self.transform.nbytes)
         )
 
     def slabs(self, start: int, stop: int, slab_rows: int, only: Array | None = None) -> Iterator[Slab]:
         """The rows of this view from `start` to `stop` (or those at the ascending positions `only`),
         cut at the multiples of `slab_rows`. A chunk larger than a slab is still read only once."""
-        features = self.dataset.features
-        for first, last in ranges(start, stop, -(-features.chunk_rows // slab_rows) * slab_rows):
-            if only is not None:
-                rows = only[slice(*np.searchsorted(only, (first, last)))]
-            else:
-                rows = np.arange(first, last) if self.mask is None else self.mask.rows(first, last)
-            if not len(rows):
-                continue
-            first, last = int(rows[0]), int(rows[-1]) + 1
-            values = features.read(first, last)
-            stored = self.dataset.columns.get("status")
-            status = np.zeros(last - first, np.uint8) if stored is None else stored.read(first, last).copy()
-            for low, high in ranges(first, last, slab_rows):
+        reads = ranges(start, stop, -(-self.dataset.features.chunk_rows // slab_rows) * slab_rows)
+        asked = (self._rows_within(*read, only) for read in reads)
+        for rows, status, values in map_ahead_if_waiting(self._read, filter(len, asked)):
+            first = int(rows[0])
+            for low, high in ranges(first, first + len(values), slab_rows):
                 wanted = rows[slice(*np.searchsorted(rows, (low, high)))]
                 if len(wanted):
                     places = slice(low - first, high - first) if len(wanted) == high - low else wanted - first
                     yield self._prepare(wanted, status[places], values[places])
+
+    def _rows_within(self, start: int, stop: int, only: Array | None) -> Array:
+        if only is not None:
+            return only[slice(*np.searchsorted(only, (start, stop)))]
+        return np.arange(start, stop) if self.mask is None else self.mask.rows(start, stop)
+
+    def _read(self, rows: Array) -> tuple[Array, Array, Array]:
+        """With the status codes and features of everything from the first of `rows` to the last."""
+        start, stop, stored = int(rows[0]), int(rows[-1]) + 1, self.dataset.columns.get("status")
+        status = np.zeros(stop - start, np.uint8) if stored is None else stored.read(start, stop).copy()
+        return rows, status, self.dataset.features.read(start, stop)
 
     def gather(self, rows: Array, slab_rows: int) -> Slab:
         """One slab of the rows at ascending positions."""

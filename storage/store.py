@@ -1,6 +1,7 @@
 """Our Zarr groups (datasets, models and results): their manifest, their metadata, their arrays."""
 
 import json
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -60,15 +61,25 @@ class Store:
 def read_manifest(location: Location) -> dict[str, Any] | None:
     """The manifest, if tileknn wrote and finished what is there."""
     try:
-        manifest = json.loads((location / METADATA).read())["attributes"]["tileknn"]
+        manifest = dict(json.loads((location / METADATA).read())["attributes"]["tileknn"])
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, KeyError, TypeError):
         return None
-    if manifest["format_version"] > FORMAT_VERSION:
+    version = manifest.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(
-            f"{location} has format version {manifest['format_version']}, and this tileknn reads up to "
-            f"{FORMAT_VERSION}. Upgrade tileknn."
+            f"{location} has format version {version}, and this tileknn reads up to {FORMAT_VERSION}. "
+            "Upgrade tileknn."
         )
-    return dict(manifest)
+    if manifest.pop("checksum", None) != _checksum(manifest):
+        raise InputError(
+            f"The manifest in {location / METADATA} is damaged or was edited. Restore it from a copy, or "
+            "delete that store and make it again."
+        )
+    return manifest
+
+
+def _checksum(manifest: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
 
 
 def open_store(location: Location) -> Store:
@@ -113,7 +124,7 @@ def seal(location: Location, manifest: Mapping[str, Any], arrays: Mapping[str, R
     group = {
         "zarr_format": 3,
         "node_type": "group",
-        "attributes": {"tileknn": manifest},
+        "attributes": {"tileknn": manifest | {"checksum": _checksum(manifest)}},
         # xarray looks for this, and warns where it is absent.
         "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": members},
     }

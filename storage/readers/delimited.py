@@ -16,10 +16,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from tileknn.errors import InputError
+from tileknn.storage.ahead import map_ahead
 from tileknn.storage.limits import MAX_EXACT_INTEGER, MAX_FEATURES, MAX_LINE_BYTES
 from tileknn.storage.location import Location
 from tileknn.storage.readers import faults
-from tileknn.storage.readers.ahead import map_ahead
 from tileknn.storage.readers.dialect import Dialect, Record, find_dialect, split_records
 from tileknn.storage.readers.judge import Judge
 from tileknn.storage.readers.numerals import MISSING_WORDS, Notation, find_notation, is_number, is_text

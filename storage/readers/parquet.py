@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tileknn.errors import InputError
+from tileknn.storage.ahead import map_ahead
 from tileknn.storage.location import Location
-from tileknn.storage.readers.ahead import map_ahead
 from tileknn.storage.readers.faults import is_passing
 from tileknn.storage.readers.selection import Columns
 from tileknn.storage.readers.source import Batch, Request, Source

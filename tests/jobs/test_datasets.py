@@ -56,12 +56,13 @@ def test_a_damaged_chunk_is_named(chunk, damage):
     cli("info data.zarr --verify")
 
 
-def test_a_newer_format_is_refused():
+@pytest.mark.parametrize(("key", "expected"), [("format_version", "Upgrade tileknn"), ("rows", "damaged")])
+def test_a_newer_format_and_an_altered_manifest_are_refused(key, expected):
     tileknn.import_data(np.eye(6), output="data.zarr")
     metadata = json.loads(Path("data.zarr/zarr.json").read_text())
-    metadata["attributes"]["tileknn"]["format_version"] += 1
+    metadata["attributes"]["tileknn"][key] += 1
     Path("data.zarr/zarr.json").write_text(json.dumps(metadata))
-    assert "Upgrade tileknn" in refusal("info data.zarr")
+    assert expected in refusal("info data.zarr")
 
 
 def test_append_adds_rows_and_classes_and_a_failed_one_changes_nothing():

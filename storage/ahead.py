@@ -1,5 +1,6 @@
 """Work done ahead on threads, with a bound on how much of it is held."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -7,6 +8,8 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_NOTABLE_WAIT_SECONDS = 0.02
 
 
 def map_ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
@@ -27,3 +30,18 @@ def map_ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: in
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+
+def map_ahead_if_waiting(read: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map`, which runs one item ahead from the time that it finds itself waiting for a disk or a
+    network. From the page cache, a second thread would only take a core from the other tasks."""
+    remaining = iter(items)
+    waited = worked = 0.0
+    for item in remaining:
+        wall, cpu = time.perf_counter(), time.thread_time()
+        result = read(item)
+        worked += time.thread_time() - cpu
+        waited += time.perf_counter() - wall
+        yield result
+        if waited - worked > max(worked / 2, _NOTABLE_WAIT_SECONDS):
+            yield from map_ahead(read, remaining, threads=1)
