@@ -115,9 +115,8 @@ def second_worker(folder: Path, rows: int, queries: int, repeats: int) -> None:
         def timed(client: Client, count: int) -> float:
             shutil.rmtree(folder / "out.zarr", ignore_errors=True)
             options = {"k": K, "rows": (0, count), "output": folder / "out.zarr", "client": client}
-            return library.search(folder / "train10.zarr", folder / "query.zarr", **options).summary[
-                "seconds"
-            ]
+            result = library.search(folder / "train10.zarr", folder / "query.zarr", **options)
+            return result.summary["seconds"]
 
         for client in (first, second):  # Loads the kernels.
             timed(client, 100)

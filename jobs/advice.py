@@ -64,8 +64,7 @@ def _twins(evidence: Evidence) -> str | None:
         return None
     return (
         f"Identical rows straddle folds: {evidence.twins} validated rows have a duplicate among their "
-        "training "
-        "rows, which flatters small k. Remove the duplicates, or keep them together with --group."
+        "training rows, which flatters small k. Remove the duplicates, or keep them together with --group."
     )
 
 
@@ -110,7 +109,6 @@ def _lost_contrast(evidence: Evidence) -> str | None:
         return None
     return (
         f"Distances have lost their contrast: their standard deviation is {contrast:.1%} of their mean, so "
-        "the "
-        "nearest rows are barely nearer than any others (the curse of dimensionality). Use --pca, or choose "
-        "fewer --features."
+        "the nearest rows are barely nearer than any others (the curse of dimensionality). Use --pca, or "
+        "choose fewer --features."
     )

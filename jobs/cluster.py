@@ -179,9 +179,8 @@ class Cluster:
                     raise RunError(f"The cluster lost a task: {error}") from None
                 if isinstance(result, Exception):
                     raise result
-                futures.pop(
-                    key
-                ).release()  # A result that is still held is computed again if its worker dies.
+                # A result that is still held is computed again if its worker dies.
+                futures.pop(key).release()
                 on_result(key, result)
         finally:
             for future in futures.values():

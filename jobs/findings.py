@@ -78,7 +78,6 @@ def describe_drift(
         if unusual > max(3, 10 * (1 - UNUSUAL_QUANTILE) * rows):
             summary["warnings"].append(
                 f"Drift in neighbor distances: {unusual / rows:.0%} of the rows are farther from their "
-                "neighbors than "
-                f"{UNUSUAL_QUANTILE:.0%} of the training rows are. They may be of a kind that training "
-                "never saw."
+                f"neighbors than {UNUSUAL_QUANTILE:.0%} of the training rows are. They may be of a kind "
+                "that training never saw."
             )

@@ -12,6 +12,7 @@ from tileknn.jobs.settings import Settings
 from tileknn.pipeline.plan import Capacity
 from tileknn.storage.dataset import Dataset
 from tileknn.storage.location import Location
+from tileknn.storage.output import Output
 from tileknn.storage.readers.source import ROLES
 from tileknn.storage.staging import sketch, stage
 from tileknn.storage.store import Store, open_store
@@ -40,7 +41,11 @@ class ImportJob:
     def _earlier(self) -> Store:
         if self.settings.output is None:
             raise InputError("--append needs the dataset to add to: give it with -o.")
-        store = open_store(Location.of(self.settings.output))
+        output = Output(Location.of(self.settings.output), is_store=True)
+        if output.manifest() is None and output.workspace.exists():
+            with output.claim():  # Completes an append that died while it was being moved into place.
+                pass
+        store = open_store(output.location)
         if store.kind != "dataset":
             raise InputError(f"{store.location} is not a dataset, so nothing can be appended. Check -o.")
         return store
@@ -92,8 +97,7 @@ class ImportJob:
             summary["skipped"] = dataset.skipped
             summary["warnings"].append(
                 f"{dataset.skipped} bad rows keep their places, marked in status_code, and will be left out "
-                "of "
-                f"every search: {'; '.join(dataset.skipped_places[:10])}."
+                f"of every search: {'; '.join(dataset.skipped_places[:10])}."
             )
         sources = [self._input.files_fingerprint] if self._input.locations else []
         before = self._earlier().manifest["sources"] if self.settings.append else []

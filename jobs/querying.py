@@ -11,6 +11,7 @@ from tileknn.jobs.inputs import Input, query_request, training_request
 from tileknn.jobs.planning import describe_plan
 from tileknn.jobs.resources import stream_memory
 from tileknn.jobs.run import Run
+from tileknn.jobs.sealing import seal_result
 from tileknn.jobs.settings import Settings
 from tileknn.jobs.training import (
     RAW_METRIC,
@@ -34,7 +35,6 @@ from tileknn.pipeline.view import View
 from tileknn.pipeline.vote import Voting
 from tileknn.storage.dataset import Dataset
 from tileknn.storage.model import Fitted
-from tileknn.storage.rows import MemoryRows, Rows
 from tileknn.storage.store import Store
 
 
@@ -151,30 +151,7 @@ class QueryJob:
             raw = replace(query_view, metric=RAW_METRIC, transform=None)
             batch = survey(run.engine, raw, None, run.folder, "query-survey", (pick.start, pick.stop))
             describe_drift(summary, dataset.layout, training.statistics, batch.statistics, tally)
-        manifest = run.manifest | result_manifest(dataset, sink, pick.start, summary)
-        if answering.unusual_distance is not None:
-            manifest["typical_distances"] = [
-                quantile(training.typical_distances, share / 100) for share in range(101)
-            ]
-        return run.result.seal(manifest, result_arrays(sink))
-
-
-def result_manifest(
-    training: Dataset, sink: ResultSink, first_row: int, summary: dict[str, Any]
-) -> dict[str, Any]:
-    return {
-        "first_row": first_row,
-        "training_rows": len(training),
-        "chunks": -(-summary["rows"] // sink.chunk_rows),
-        "class_names": training.layout.class_names,
-        "image_shape": training.layout.image_shape,
-        "longest_text": sink.answering.longest_text,
-        "summary": summary,
-    }
-
-
-def result_arrays(sink: ResultSink) -> dict[str, Rows]:
-    arrays: dict[str, Rows] = dict(sink.arrays)
-    if (predicting := sink.answering.predicting) is not None and predicting.outcomes.classes is not None:
-        arrays["classes"] = MemoryRows(predicting.outcomes.classes)
-    return arrays
+        if answering.unusual_distance is None:
+            return seal_result(run, sink, summary, pick.start)
+        percentiles = [quantile(training.typical_distances, share / 100) for share in range(101)]
+        return seal_result(run, sink, summary, pick.start, typical_distances=percentiles)

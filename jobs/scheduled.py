@@ -36,16 +36,14 @@ def run_job_file(name: str, *, quiet: bool, dry_run: bool) -> Summary:
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": "run",
         "job": str(path),
+        "settings": {key: _loggable(value) for key, value in table.items()},
     }
-    record["settings"] = json.loads(redact(json.dumps(table, default=str)))
     files: list[Summary] = []
     with contextlib.chdir(path.parent):
         try:
             job = parse_job(table)
-            forced = {"quiet": quiet or job.options.get("quiet", False)} | (
-                {"dry_run": True} if dry_run else {}
-            )
-            for summary in _run_each(job, job.options | forced):
+            flags = {flag: True for flag, given in (("quiet", quiet), ("dry_run", dry_run)) if given}
+            for summary in _run_each(job, {"quiet": False} | job.options | flags):
                 files.append(summary)
             stopped = {}
         except (TileknnError, OSError, KeyboardInterrupt) as error:
@@ -58,11 +56,16 @@ def run_job_file(name: str, *, quiet: bool, dry_run: bool) -> Summary:
     return record
 
 
+def _loggable(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_loggable, value))
+    return value if isinstance(value, int | float) else redact(str(value))
+
+
 def _run_each(job: JobFile, options: Summary) -> Iterator[Summary]:
     if not job.per_file:
-        yield {"input": redact(str(job.query or job.train))} | perform(
-            job.command, job.train, job.query, options, keep_arrays=False
-        ).summary
+        result = perform(job.command, job.train, job.query, options, keep_arrays=False)
+        yield {"input": redact(str(job.query or job.train))} | result.summary
         return
     patterns = job.query if isinstance(job.query, list) else [job.query]
     for key in options.keys() & {"output", "report"}:

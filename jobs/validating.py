@@ -3,21 +3,18 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial, reduce
 from itertools import product
 from typing import Any
 
-import numpy as np
-
-from tileknn.errors import InputError
 from tileknn.jobs.advice import Evidence, advise
 from tileknn.jobs.findings import describe_answers
+from tileknn.jobs.grid import scheme_of, usable_k, with_default_grid
 from tileknn.jobs.inputs import Input, own_store, training_request
 from tileknn.jobs.planning import describe_plan
-from tileknn.jobs.querying import result_arrays, result_manifest
 from tileknn.jobs.ranking import choose, result_row
 from tileknn.jobs.resources import stream_memory
 from tileknn.jobs.run import Run
+from tileknn.jobs.sealing import seal_result
 from tileknn.jobs.settings import Settings
 from tileknn.jobs.training import (
     RAW_METRIC,
@@ -32,20 +29,17 @@ from tileknn.jobs.training import (
 )
 from tileknn.pipeline.answers import Answering, Predicting, ResultSink
 from tileknn.pipeline.fitting import fit_transform
-from tileknn.pipeline.folds import Folds, Scheme, assign_folds
+from tileknn.pipeline.folds import Folds, assign_folds
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.outcomes import Outcomes, Truth
 from tileknn.pipeline.plan import Capacity, result_chunk_rows, work_of
-from tileknn.pipeline.scores import CLASS_SCORES, TARGET_SCORES, Tally, add_tallies
+from tileknn.pipeline.scores import Tally
 from tileknn.pipeline.search import Search
 from tileknn.pipeline.survey import survey
-from tileknn.pipeline.validation import Cell, FoldSink, Scoring, Validated, assemble_block, fold_row_bytes
+from tileknn.pipeline.validation import Cell, FoldSink, Scoring, Validated, assemble, fold_row_bytes
 from tileknn.pipeline.view import Mask, View
-from tileknn.storage.partials import Range
-from tileknn.storage.rows import ranges
 from tileknn.storage.store import Store
 
-DEFAULT_K = (1, 3, 5, 7, 9, 11, 15, 21, 31, 51)
 _PARTS_OF_LONE_FOLD = 5
 
 Space = tuple[str, str]  # A metric and a scaling.
@@ -67,31 +61,9 @@ class ValidationJob:
         self._train = Input(train, training_request(settings, stream_memory(settings)), "train")
         self.inputs, layout = [self._train], self._train.layout
         self._outcome = outcome_role(settings, layout, self._train.source.name)
-        folds = None if settings.folds == "loo" else int(settings.folds)
-        self._scheme = Scheme(folds, settings.holdout, settings.sample, settings.seed)
-        scorings = CLASS_SCORES if self._outcome == "label" else TARGET_SCORES
-        is_table = layout.feature_names is not None or (layout.untyped and layout.image_shape is None)
-        grid = {"k": DEFAULT_K, "weights": ("uniform", "distance"), "scoring": scorings[0]}
-        if is_table and not self._scheme.leave_one_out and (store is None or store.kind != "model"):
-            grid["scale"] = ("none", "standard")
-        settings = settings.with_defaults(grid)
-        self.settings = settings = replace(settings, k=tuple(sorted(settings.k)))
-        settings.check_pairs()
-        if settings.scoring not in scorings:
-            raise InputError(
-                f"--scoring {settings.scoring} does not apply to --{self._outcome}. Use one of "
-                f"{', '.join(scorings)}."
-            )
-        if self._scheme.leave_one_out and any(recipe_of(settings, scale) for scale in settings.scale):
-            raise InputError(
-                "With --folds loo, --scale, --pca and --min-variance would have to be fitted again for every "
-                "row. Use k folds instead, such as --folds 10."
-            )
-        if self._scheme.leave_one_out and "group" in layout.roles:
-            raise InputError(
-                "--folds loo would leave a row's own group among its neighbors. Use k folds with --group, "
-                "such as --folds 10."
-            )
+        from_model = store is not None and store.kind == "model"
+        self.settings = with_default_grid(settings, layout, self._outcome, from_model=from_model)
+        self._scheme = scheme_of(settings)
 
     def identity(self) -> dict[str, Any]:
         return self.settings.identity(self.command)
@@ -137,7 +109,7 @@ class ValidationJob:
         found = survey(run.engine, whole, outcomes, run.folder, "training-survey")
         require_rows(1, found.rows, dataset.name, exclude_self=True)
         folds = assign_folds(whole, outcomes, found, self._scheme, run.folder)
-        ks = self._usable_k(folds, dataset.name)
+        ks = usable_k(settings, folds, dataset.name)
         searches = list(self._searches(run, whole, outcomes, folds, ks))
         tallies: dict[Space, list[Tally]] = {}
         for one, tally in zip(searches, run.engine.search([one.search for one in searches]), strict=True):
@@ -167,23 +139,7 @@ class ValidationJob:
         summary["warnings"] += advise(
             Evidence(replace(settings, k=ks), self._scheme, best, found, folds, outcomes, twins, space)
         )
-        return run.result.seal(run.manifest | result_manifest(dataset, sink, 0, summary), result_arrays(sink))
-
-    def _usable_k(self, folds: Folds, name: str) -> tuple[int, ...]:
-        """The default grid shrinks to fit; a grid that was asked for must fit."""
-        sizes = folds.class_counts.sum(axis=1)
-        most = int(sizes.sum() - (1 if self._scheme.leave_one_out else sizes[: self._scheme.validated].max()))
-        ks = (
-            self.settings.k
-            if "k" in self.settings.given
-            else tuple(k for k in DEFAULT_K if k <= max(1, most // 2))
-        )
-        if ks[-1] > most:
-            raise InputError(
-                f"k is {ks[-1]}, but a fold of {name} leaves only {most} training rows. Use -k {most} or "
-                "less, or more --folds."
-            )
-        return ks
+        return seal_result(run, sink, summary)
 
     def _searches(
         self, run: Run, whole: View, outcomes: Outcomes, folds: Folds, ks: tuple[int, ...]
@@ -193,10 +149,8 @@ class ValidationJob:
         scoring = Scoring(outcomes, settings.scoring != "accuracy", parts)
         searches = self._scheme.validated * len(settings.scale) * len(settings.metric)
         for fold in range(self._scheme.validated):
-            training, pick = (
-                replace(whole, mask=Mask(folds.numbers, fold, inside=loo)),
-                folds.validation(fold),
-            )
+            training = replace(whole, mask=Mask(folds.numbers, fold, inside=loo))
+            pick = folds.validation(fold)
             counts = folds.class_counts.sum(axis=0) - (0 if loo else folds.class_counts[fold])
             cells = {
                 (k, weights): Cell(k, voting_of(settings, weights, outcomes, counts))
@@ -249,26 +203,6 @@ class ValidationJob:
                     Answering(dataset, dataset, best["k"], predicting),
                 )
             )
-        sink = ResultSink.into(run.result, validated[0].answering, len(dataset))
-        sink = replace(
-            sink,
-            arrays={
-                **sink.arrays,
-                "fold": run.result.array("fold", (len(dataset),), np.dtype(np.int32), sink.chunk_rows),
-            },
-        )
-        row_bytes = 2 * sink.row_bytes + fold_row_bytes(winners[0].search.k)
-        workers, task_bytes = run.engine.executor.capacity().share(
-            sink.chunk_rows * row_bytes + whole.fixed_bytes
-        )
-        most_rows = min(
-            (min(task_bytes, 2**28) - whole.fixed_bytes) // row_bytes, math.ceil(len(dataset) / workers)
-        )
-        block_rows = sink.chunk_rows * max(1, most_rows // sink.chunk_rows)
-        blocks = ranges(0, len(dataset), block_rows)
-        tasks = (
-            partial(assemble_block, whole, folds.numbers, validated, sink, Range(*block)) for block in blocks
-        )
-        tally = reduce(add_tallies, run.engine.map(tasks, block_rows * row_bytes + whole.fixed_bytes))
+        sink, tally = assemble(run.engine, run.result, whole, folds.numbers, validated)
         describe_answers(summary, sink.answering, tally)
         return sink

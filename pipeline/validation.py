@@ -1,12 +1,15 @@
 """Cross-validation's tasks: score every setting from one search, and assemble the best one's rows."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from tileknn.pipeline.answers import Answering, ResultSink, make_arrays, neighbor_columns, with_gaps
+from tileknn.pipeline.engine import Engine
 from tileknn.pipeline.graph import WAVE_STEPS
 from tileknn.pipeline.outcomes import Outcomes
 from tileknn.pipeline.picks import InFold
@@ -17,7 +20,7 @@ from tileknn.pipeline.view import NOT_VALIDATED, View
 from tileknn.pipeline.vote import Voting
 from tileknn.storage.folder import Folder
 from tileknn.storage.partials import Range
-from tileknn.storage.rows import Array, Rows, WritableRows
+from tileknn.storage.rows import Array, Rows, WritableRows, ranges
 
 
 class Cell(NamedTuple):
@@ -93,7 +96,24 @@ class Validated(NamedTuple):
     answering: Answering
 
 
-def assemble_block(
+def assemble(
+    engine: Engine, folder: Folder, whole: View, numbers: Rows, folds: Sequence[Validated]
+) -> tuple[ResultSink, Tally]:
+    """Write one setting's out-of-fold predictions, with each row's fold number."""
+    rows = len(whole.dataset)
+    sink = ResultSink.into(folder, folds[0].answering, rows)
+    fold = folder.array("fold", (rows,), numbers.dtype, sink.chunk_rows)
+    sink = replace(sink, arrays={**sink.arrays, "fold": fold})
+    row_bytes = 2 * sink.row_bytes + fold_row_bytes(folds[0].neighbors["indices"].shape[1])
+    workers, task_bytes = engine.executor.capacity().share(sink.chunk_rows * row_bytes + whole.fixed_bytes)
+    most_rows = min((min(task_bytes, 2**28) - whole.fixed_bytes) // row_bytes, math.ceil(rows / workers))
+    block_rows = sink.chunk_rows * max(1, most_rows // sink.chunk_rows)
+    blocks = (Range(*block) for block in ranges(0, rows, block_rows))
+    tasks = (partial(_assemble_block, whole, numbers, folds, sink, block) for block in blocks)
+    return sink, reduce(add_tallies, engine.map(tasks, block_rows * row_bytes + whole.fixed_bytes))
+
+
+def _assemble_block(
     whole: View, numbers: Rows, folds: Sequence[Validated], sink: ResultSink, block: Range
 ) -> Tally:
     """Write a block of the result in row order, each row answered from its own fold's search."""

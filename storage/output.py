@@ -74,6 +74,7 @@ class Output:
     def claim(self) -> Iterator[None]:
         """Keep other runs off a local output. Object stores have no lock that ends with its holder."""
         if not self.location.is_local:
+            self._complete_publishing()
             yield
             return
         from filelock import FileLock, Timeout
@@ -91,6 +92,7 @@ class Output:
                 f"Cannot write {self.location}: {error.strerror}. Choose another output."
             ) from None
         try:
+            self._complete_publishing()
             yield
         finally:
             if self.workspace.names() == [_LOCK]:
@@ -127,7 +129,7 @@ class Output:
                 if not overwrite:
                     raise DamagedChunkError(f"{error} Add --overwrite to make it again.") from None
         if manifest is None and self.location.is_folder():
-            if self.is_store and (not self.location.names() or (self.workspace / _PUBLISHING).exists()):
+            if self.is_store and not self.location.names():
                 return None
             raise InputError(
                 f"{self.location} is a folder that tileknn did not write, so it is never replaced. "
@@ -169,9 +171,19 @@ class Output:
                 self.discard(name)
 
     def publish_store(self, built: Location) -> None:
-        if not self.location.is_local:
-            (self.workspace / _PUBLISHING).write(b"")  # Tells a later run whose the half-copied folder is.
+        (self.workspace / _PUBLISHING).write(built.url.removeprefix(f"{self.workspace.url}/").encode())
         publish_store(built, self.location)
+        (self.workspace / _PUBLISHING).remove()
+
+    def _complete_publishing(self) -> None:
+        """Where a store cannot be swapped in one step, a run may have died between old and new."""
+        marker = self.workspace / _PUBLISHING
+        if marker.exists() and (
+            not self.location.exists() if self.location.is_local else self.manifest() is None
+        ):
+            built = self.workspace / marker.read().decode()
+            if read_manifest(built) is not None:
+                self.publish_store(built)
 
     def publish_file(self, folder: Folder, write: Callable[[BinaryIO], dict[str, Any]]) -> dict[str, Any]:
         """`write` fills the file, and returns the manifest to remember beside it."""

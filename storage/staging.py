@@ -165,8 +165,7 @@ class _DatasetWriter:
             )
             raise InputError(
                 f"{self._source.name}, row {row} (counting from 0): the {role} has {longest:,} bytes, and "
-                "the "
-                f"limit is {MAX_TEXT_BYTES:,}. Check --{role}."
+                f"the limit is {MAX_TEXT_BYTES:,}. Check --{role}."
             )
         self._longest_text = max(self._longest_text, longest)
 
@@ -185,8 +184,7 @@ class _DatasetWriter:
         if numbers.dtype != np.int64 or (codes < 0).any():
             raise InputError(
                 f"{self._source.name}: the {role} column has text, but earlier rows have whole numbers "
-                "there. "
-                "Save it with one type everywhere."
+                "there. Save it with one type everywhere."
             )
         return numbers[codes]
 

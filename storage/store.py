@@ -93,8 +93,7 @@ def open_store(location: Location) -> Store:
         if _dimensions(name)[0] == "row" and rows not in (None, array.shape[0]):
             raise InputError(
                 f"{location / name} has {array.shape[0]:,} rows, but was written with {rows:,}. Restore it "
-                "from "
-                "a copy; to add rows, use import --append."
+                "from a copy; to add rows, use import --append."
             )
     return Store(manifest, arrays, location)
 

@@ -44,8 +44,7 @@ class TextColumn(RawArray):
     def _refuse(self, first: str, looks_like: str, rows: int | None) -> None:
         raise InputError(
             f"{self.name}: line 1 ({first[:40]!r}) looks like {looks_like} the {rows:,} rows. Give one "
-            "value a "
-            "row, under a header that is a word of its own, or save the values as .npy."
+            "value a row, under a header that is a word of its own, or save the values as .npy."
         )
 
     def place(self, row: int) -> str:
