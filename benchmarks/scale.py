@@ -120,8 +120,8 @@ def second_worker(folder: Path, rows: int, queries: int, repeats: int) -> None:
 
         for client in (first, second):  # Loads the kernels.
             timed(client, 100)
-        for count in (queries, 100):
-            turns = [(timed(first, count), timed(second, count)) for _ in range(repeats)]
+        for count, runs in ((queries, repeats), (100, 5 * repeats)):  # Short runs are noisier.
+            turns = [(timed(first, count), timed(second, count)) for _ in range(runs)]
             alone, together = map(statistics.median, zip(*turns, strict=True))
             print(f"| {count:,} | {alone:.2f} s | {together:.2f} s | {alone / together:.2f}× |")
 
