@@ -34,7 +34,11 @@ from tileknn.storage.location import Location, redact
 _USABLE_SHARE = 0.8
 _LOCAL_CONFIG = {
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,  # It slows large allocations.
+    # These watchers feed the dashboard, and would share their cores with the workers.
     "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "500ms",
+    "distributed.admin.system-monitor.interval": "5s",
+    "distributed.admin.system-monitor.gil.enabled": False,
 }
 
 
