@@ -8,6 +8,7 @@ import os
 import shutil
 import statistics
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -112,18 +113,21 @@ def second_worker(folder: Path, rows: int, queries: int, repeats: int) -> None:
     print(f"| Queries among {rows:,} rows | One worker | Two workers | Ratio |\n| --- | --- | --- | --- |")
     with local_cluster(1) as one, local_cluster(2) as two, Client(one) as first, Client(two) as second:
 
-        def timed(client: Client, count: int) -> float:
+        def timed(client: Client, count: int) -> tuple[float, float]:
+            """Seconds, and the cores that the workers used meanwhile."""
             shutil.rmtree(folder / "out.zarr", ignore_errors=True)
             options = {"k": K, "rows": (0, count), "output": folder / "out.zarr", "client": client}
+            before = sum(client.run(time.process_time).values())
             result = library.search(folder / "train10.zarr", folder / "query.zarr", **options)
-            return result.summary["seconds"]
+            seconds = result.summary["seconds"]
+            return seconds, (sum(client.run(time.process_time).values()) - before) / seconds
 
         for client in (first, second):  # Loads the kernels.
             timed(client, 100)
         for count, runs in ((queries, repeats), (100, 5 * repeats)):  # Short runs are noisier.
-            turns = [(timed(first, count), timed(second, count)) for _ in range(runs)]
-            alone, together = map(statistics.median, zip(*turns, strict=True))
-            print(f"| {count:,} | {alone:.2f} s | {together:.2f} s | {alone / together:.2f}× |")
+            medians = np.median([(timed(first, count), timed(second, count)) for _ in range(runs)], axis=0)
+            cells = " | ".join(f"{seconds:.2f} s on {cores:.2f} cores" for seconds, cores in medians)
+            print(f"| {count:,} | {cells} | {medians[0, 0] / medians[1, 0]:.2f}× |", flush=True)
 
 
 def main() -> None:

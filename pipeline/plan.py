@@ -22,6 +22,8 @@ _READ_SECONDS_PER_BYTE = 1e-9
 SHORTEST_SECONDS = 0.002
 # Enough queries to pay for reading and packing the training rows once more.
 _AMPLE_BLOCK = 2048
+# With this many training rows to a query, reading them twice costs more than a second lane's loose start.
+_LONG_SCAN = 100
 
 
 @dataclass(frozen=True)
@@ -184,7 +186,8 @@ def _block_rows(work: Work, most_rows: int, workers: int, chosen: int | None) ->
     most_chunks = max(1, min(most_rows, wanted) // work.chunk_rows)
     chunks = max(1, math.ceil(work.queries / work.chunk_rows))
     blocks = math.ceil(chunks / most_chunks)
-    ample = work.queries >= workers * _AMPLE_BLOCK and not work.costs.split_training
+    long_scan = work.training_rows > _LONG_SCAN * work.queries
+    ample = work.queries >= workers * _AMPLE_BLOCK and not (long_scan or work.costs.split_training)
     if chosen is None and workers and (ample or work.queries >= work.training_rows):
         blocks = math.ceil(blocks / workers) * workers
     return math.ceil(chunks / blocks) * work.chunk_rows
