@@ -17,7 +17,7 @@ from typing import Any
 import dask.config
 import xxhash
 from dask.task_spec import Task
-from distributed import Client, KilledWorker, LocalCluster
+from distributed import Client, KilledWorker, LocalCluster, Security
 
 import tileknn
 from tileknn.errors import RunError, SetupError, TileknnError
@@ -236,6 +236,9 @@ def _join(where: str) -> Client:
             "scheduler file that exists."
         )
     try:
+        # A client that fails for want of a certificate takes a minute to close.
+        if where.startswith("tls://") and Security().get_connection_args("client")["ssl_context"] is None:
+            raise ValueError("No certificate is configured.")
         return Client(**{"scheduler_file" if is_file else "address": where}, set_as_default=False)
     except OSError as error:
         raise RunError(f"Cannot reach the Dask scheduler at {redact(where)}: {redact(str(error))}") from None

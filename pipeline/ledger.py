@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tileknn.pipeline.scores import Tally, add_tallies, tally_from_json
 from tileknn.pipeline.search import Finished, Search
-from tileknn.storage.partials import Partial, Range, list_partials
+from tileknn.storage.partials import Partial, Range, whole_partials
 
 
 class Pending(NamedTuple):
@@ -30,9 +30,9 @@ class Ledger:
     @staticmethod
     def read(search: Search) -> "Ledger":
         """A receipt counts only if the chunks that it vouches for are still as they were written."""
-        ledger = Ledger(
-            len(search.pick), len(search.training.dataset), partials=set(list_partials(search.partials))
-        )
+        # In memory there is no earlier run, and reading a partial uses it up.
+        partials = set() if search.partials.location is None else whole_partials(search.partials, search.kept)
+        ledger = Ledger(len(search.pick), len(search.training.dataset), partials=partials)
         for name in search.receipts.names():
             receipt = search.receipts.load_json(name) if name.endswith(".done") else None
             if receipt is not None:

@@ -137,7 +137,9 @@ class Output:
             )
         if manifest is not None and self.is_store:
             ours = {METADATA, *manifest["arrays"]}
-            if others := [name for name in self.location.names() if name not in ours and name[0] != "."]:
+            # By files, since an object store may go on listing the emptied folders of an earlier output.
+            present = {entry.name.partition("/")[0] for entry in self.location.files()}
+            if others := sorted(name for name in present - ours if not name.startswith(".")):
                 raise InputError(
                     f"{self.location} holds {others[0]}, which tileknn did not write, so it is not replaced. "
                     "Move that out of it."

@@ -1,12 +1,13 @@
 """Checkpoints of unfinished blocks: the top-k of some queries among some training rows."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from tileknn.errors import RunError
 from tileknn.storage.folder import Folder
-from tileknn.storage.rows import Array
+from tileknn.storage.rows import Array, ranges
 
 
 class Range(NamedTuple):
@@ -32,7 +33,18 @@ class Partial(NamedTuple):
         return "-".join(map(str, (*self.block, *self.span))) + ".topk"
 
 
-def list_partials(folder: Folder) -> list[Partial]:
+def whole_partials(folder: Folder, k: int) -> set[Partial]:
+    """Damaged ones are dropped all at once, since a power cut can leave many."""
+    whole = set()
+    for partial in _listed(folder):
+        with suppress(RunError):
+            for rows in ranges(*partial.block, max(1, 2**18 // k)):
+                load_partial(folder, partial, Range(*rows), k)
+            whole.add(partial)
+    return whole
+
+
+def _listed(folder: Folder) -> list[Partial]:
     bounds = (
         list(map(int, name.removesuffix(".topk").split("-")))
         for name in folder.names()

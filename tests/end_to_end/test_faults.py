@@ -19,7 +19,8 @@ CLEAN = ["out.zarr", "query.zarr", "train.zarr"]
 
 
 def interrupt(line, when, how=signal.SIGKILL):
-    with start(line) as running:
+    # A shell starts background jobs with Ctrl-C ignored, and their children inherit that.
+    with start(line, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as running:
         wait_for(lambda: when() or running.poll() is not None)
         running.send_signal(how)
         errors = running.communicate()[1]

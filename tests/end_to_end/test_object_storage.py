@@ -80,7 +80,9 @@ def test_from_s3_to_s3_through_a_kill_on_a_cluster(job, server, prefix):
     out, errors = process(f"{line} --cluster local --json")
     result = download(server, f"{prefix}/out.zarr")
     assert json.loads(out)["blocks"]["reused"] and chunks(result) == job.expected
-    assert summary(line)["already_done"] and not server.find(f"{prefix}/.out.zarr.tileknn")
+    # SeaweedFS may go on listing empty folders.
+    left = server.find(f"{prefix}/.out.zarr.tileknn", detail=True).values()
+    assert summary(line)["already_done"] and not [entry for entry in left if entry["type"] == "file"]
     assert "dummy-" not in out + errors + str(contents(result))
     assert "--overwrite" in refusal(f"{line} -k 1 --rows :10")
     cli(f"{line} -k 1 --rows :10 --overwrite")
