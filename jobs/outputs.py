@@ -13,16 +13,15 @@ from tileknn.storage.location import Location
 from tileknn.storage.output import Output
 from tileknn.storage.rows import Array
 from tileknn.storage.store import Store
+from tileknn.storage.writers.export import SEPARATORS, SUFFIXES, TABLE_SUFFIXES, write_export
 
-_TABLES = (".csv", ".tsv", ".parquet")
-_GRAPHS = (".ivecs", ".npz")
 _SUFFIXES = {
     "import": (".zarr",),
     "fit": (".zarr",),
-    "search": (".zarr", *_TABLES, *_GRAPHS),
-    "predict": (".zarr", *_TABLES),
-    "cv": (".zarr", *_TABLES),
-    "export": (*_TABLES, *_GRAPHS),
+    "search": (".zarr", *SUFFIXES),
+    "predict": (".zarr", *TABLE_SUFFIXES),
+    "cv": (".zarr", *TABLE_SUFFIXES),
+    "export": SUFFIXES,
     "report": (".html",),
 }
 
@@ -46,14 +45,13 @@ def checked_output(path: str | None, command: str, inputs: Iterable[Location]) -
 
 def export_run(run: str, output: Output, *, raw_text: bool) -> str:
     """Only in text tables does `raw_text` make another output."""
-    return f"{run}-raw" if raw_text and output.suffix in (".csv", ".tsv") else run
+    return f"{run}-raw" if raw_text and output.suffix in SEPARATORS else run
 
 
 def export_store(
     store: Store, output: Output, folder: Folder, *, raw_text: bool, memory: int
 ) -> dict[str, Any]:
     """Returns what is remembered beside the file."""
-    from tileknn.storage.writers.export import write_export
 
     def write(stream: BinaryIO) -> dict[str, Any]:
         escaped = write_export(store, stream, output.suffix, raw_text=raw_text, memory=memory)
@@ -114,5 +112,6 @@ def result_of_table(summary: dict[str, Any], output: Output, manifest: Mapping[s
     if manifest["kind"] == "search":
         names = ["id", "distances", "neighbor_id" if "neighbor_id" in dtypes else "indices"]
     return Result(
-        summary, {name: partial(read, name) for name in names if name in dtypes and output.suffix in _TABLES}
+        summary,
+        {name: partial(read, name) for name in names if name in dtypes and output.suffix in TABLE_SUFFIXES},
     )

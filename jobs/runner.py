@@ -1,6 +1,5 @@
 """What every job goes through: plan, claim the output, build in a workspace, publish, summarize."""
 
-import errno
 import functools
 import tempfile
 import time
@@ -9,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from tileknn.errors import InputError, RunError, SetupError
+from tileknn.errors import InputError, RunError, SetupError, is_disk_full
 from tileknn.jobs import machine
 from tileknn.jobs.ending import apply_gates, log_warnings
 from tileknn.jobs.outputs import checked_output, export_run, export_store, result_of_store, result_of_table
@@ -44,8 +43,7 @@ def carry_out(job: Job, *, keep_arrays: bool = True, replace_own: bool = False) 
                 return runner.dry_run()
             return runner.already_done(replace_own) or runner.compute(keep_arrays)
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        remedy = "Free some space, and the" if full else "The"
+        remedy = "Free some space, and the" if is_disk_full(error) else "The"
         raise RunError(f"{redact(str(error))}. {remedy} same command resumes the job.") from error
 
 

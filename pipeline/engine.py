@@ -1,6 +1,5 @@
 """Drive searches to their end: plan, run a wave, note what it finished, and go round again."""
 
-import errno
 import math
 import time
 import uuid
@@ -12,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 from dask.task_spec import Task
 
-from tileknn.errors import RunError
+from tileknn.errors import RunError, is_disk_full
 from tileknn.pipeline.executor import Executor
 from tileknn.pipeline.graph import Graph, Job, Key, next_wave
 from tileknn.pipeline.ledger import Ledger
@@ -116,11 +115,7 @@ class Engine:
             self.executor.run(graph, workers, succeed)
         except (RunError, OSError) as error:
             self._failures += 1
-            if self._failures == _ATTEMPTS or getattr(error, "errno", None) in (
-                errno.ENOSPC,
-                errno.EDQUOT,
-                errno.EFBIG,
-            ):
+            if self._failures == _ATTEMPTS or is_disk_full(error):
                 raise
             time.sleep(0.1 * 2**self._failures)
             return False

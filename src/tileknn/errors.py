@@ -1,5 +1,12 @@
 """Every error that tileknn raises on purpose, with the exit code that the commands give it."""
 
+import errno
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """A quota or a limit on file size counts too: no retry gets past any of them."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 
 class TileknnError(Exception):
     """A failure whose message is all that the user needs to see."""

@@ -6,7 +6,8 @@ from tileknn.errors import InputError
 from tileknn.storage.store import Store
 from tileknn.storage.writers.graph import write_csr, write_ivecs
 
-SUFFIXES = (".csv", ".tsv", ".parquet", ".ivecs", ".npz")
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
+SUFFIXES = (*TABLE_SUFFIXES, ".ivecs", ".npz")
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
 
