@@ -1,7 +1,7 @@
 """scikit-learn's neighbors estimators, as a thin face on `search` and the vote.
 
 They take scikit-learn's parameters, of which `algorithm` and `leaf_size` have no effect, and
-`n_jobs=None` means all cores. `memory` and `cluster` are the jobs' options. `X` may also be a Zarr or
+`n_jobs=None` means all cores. `memory` and `cluster` are the jobs' options. `X` may be sparse, or a Zarr or
 Dask array, which is never loaded whole; `y` and what the methods return are in memory. As in scikit-learn,
 haversine takes radians and gives them.
 """
@@ -64,8 +64,8 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
     def _keep(self, X: Any) -> None:
         Settings.parse("search", self._options())
         if not is_lazy(X):
-            self._training = validate_data(self, X)
-            self.n_samples_fit_ = len(self._training)
+            self._training = validate_data(self, X, accept_sparse="csr")
+            self.n_samples_fit_ = self._training.shape[0]
             return
         source = Input(X, Request(), "train").source  # Its values are checked as they are read.
         self._training, self.n_samples_fit_, self.n_features_in_ = (
@@ -76,10 +76,15 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
         self.__dict__.pop("feature_names_in_", None)
 
     def _search(self, X: Any, options: dict[str, Any]) -> Result:
-        query = X if X is None or is_lazy(X) else validate_data(self, X, reset=False)
+        query = X if X is None or is_lazy(X) else validate_data(self, X, reset=False, accept_sparse="csr")
         return perform_unlogged(
             "search", self._training, query, options, keep_arrays=True, every_column=True, radians=True
         )
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
 
     def _graph(self, distances: Array, indices: Array, offsets: Array, mode: str) -> Any:
         values = distances.ravel() if mode == "distance" else np.ones(indices.size)

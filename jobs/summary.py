@@ -109,6 +109,7 @@ class Info(Ended, total=False):
     gates: list[str]
     accepted: bool
     features: int
+    nonzeros: int  # If they are sparse.
     dtype: str
     feature_names: Sequence[str] | None
     image_shape: Sequence[int] | None

@@ -5,8 +5,9 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from tileknn.pipeline.kernels.codegen.compiler import kernel
+from tileknn.pipeline.kernels.codegen.compiler import inlined, kernel
 from tileknn.storage.rows import Array
+from tileknn.storage.sparse_matrix import Matrix, SparseMatrix
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,12 @@ class Census:
     lead: Array
 
     @staticmethod
-    def of(values: Array) -> "Census":
+    def of(values: Matrix) -> "Census":
         sums = [np.zeros(values.shape[1]) for _ in fields(Census)]
+        if isinstance(values, SparseMatrix):
+            _count_sparse(values.columns.copy(), values.values.astype(np.float64), *sums)
+            none = np.zeros(values.width)
+            return Census(*sums).joined(Census(none, none, none, none, len(values) - sums[0]))
         # Always a copy, so that one compiled kernel serves every dtype and read-only rows too.
         _count(np.array(values, np.float64, order="C"), *sums)
         return Census(*sums)
@@ -51,22 +56,51 @@ class Census:
         return Census(*(arrays[name] for name in names)) if names[0] in arrays else None
 
 
+@inlined
+def _rough_log(value: float) -> float:
+    """The exponent's bits and a parabola through the mantissa: within 0.01 of log2 |value|, on any CPU."""
+    bits = np.float64(value).view(np.int64)
+    mantissa = np.int64(bits & (2**52 - 1) | 1023 << 52).view(np.float64)
+    exponent = np.int64(bits >> 52 & 2047 | 1075 << 52).view(np.float64) - (2.0**52 + 1023)
+    return exponent + (mantissa - 1) * (1 + 0.3466 * (2 - mantissa)) if value != 0 else 0.0
+
+
+@inlined
+def _add_magnitude(value: float, column: int, nonzero: Array, log_sum: Array, log_squares: Array) -> None:
+    log = _rough_log(value)
+    nonzero[column] += 1.0 if value != 0 else 0.0
+    log_sum[column] += log
+    log_squares[column] += log * log
+
+
+@inlined
+def _add_vote(value: float, column: int, leader: Array, lead: Array) -> None:
+    ahead = lead[column]
+    held = value if ahead == 0 else leader[column]
+    leader[column], lead[column] = held, ahead + (1.0 if value == held else -1.0)
+
+
+@kernel
+def _count_sparse(
+    columns: Array,
+    values: Array,
+    nonzero: Array,
+    log_sum: Array,
+    log_squares: Array,
+    leader: Array,
+    lead: Array,
+) -> None:
+    for at in range(len(values)):
+        _add_magnitude(values[at], columns[at], nonzero, log_sum, log_squares)
+        _add_vote(values[at], columns[at], leader, lead)
+
+
 @kernel
 def _count(
     values: Array, nonzero: Array, log_sum: Array, log_squares: Array, leader: Array, lead: Array
 ) -> None:
     for row in range(len(values)):
         for column in range(values.shape[1]):
-            value = values[row, column]
-            # The exponent's bits and a parabola through the mantissa: within 0.01 of log2, on any CPU.
-            bits = np.float64(value).view(np.int64)
-            mantissa = np.int64(bits & (2**52 - 1) | 1023 << 52).view(np.float64)
-            exponent = np.int64(bits >> 52 & 2047 | 1075 << 52).view(np.float64) - (2.0**52 + 1023)
-            log = exponent + (mantissa - 1) * (1 + 0.3466 * (2 - mantissa)) if value != 0 else 0.0
-            nonzero[column] += 1.0 if value != 0 else 0.0
-            log_sum[column] += log
-            log_squares[column] += log * log
+            _add_magnitude(values[row, column], column, nonzero, log_sum, log_squares)
         for column in range(values.shape[1]):
-            value, ahead, held = values[row, column], lead[column], leader[column]
-            held = value if ahead == 0 else held
-            leader[column], lead[column] = held, ahead + (1.0 if value == held else -1.0)
+            _add_vote(values[row, column], column, leader, lead)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tileknn.storage.layout import Layout
+from tileknn.storage.limits import MAX_FILLED_FEATURES
 from tileknn.storage.readers.categories import category_codes
 from tileknn.storage.rows import Array
 
@@ -27,6 +28,11 @@ class Category:
         return places
 
 
+def measured_columns(width: int) -> Array:
+    """Those of sparse rows that get statistics: of hashed text, a sample."""
+    return np.arange(0, width, -(-width // MAX_FILLED_FEATURES))
+
+
 @dataclass(frozen=True)
 class Encoding:
     """The numbers in their order, and then each category, one-hot. An unknown value is all zeros."""
@@ -39,6 +45,8 @@ class Encoding:
     def of(layout: Layout) -> "Encoding":
         """With every value that the layout lists, and no medians."""
         categories = tuple(Category(at, category_codes(values)) for at, values in layout.categories.items())
+        if layout.is_sparse and layout.width > MAX_FILLED_FEATURES:  # Such rows are never encoded.
+            return Encoding(measured_columns(layout.width), None, categories)
         return Encoding(np.delete(np.arange(layout.width), list(layout.categories)), None, categories)
 
     @property

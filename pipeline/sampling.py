@@ -12,6 +12,7 @@ from tileknn.pipeline.search.engine import Engine
 from tileknn.pipeline.shuffle.costs import SIZES
 from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array, power_of_two_below, ranges
+from tileknn.storage.sparse_matrix import Matrix, stack
 from tileknn.storage.workspace.checkpoints import Range
 
 _FEWEST_STRETCHES = 8
@@ -20,7 +21,7 @@ _FEWEST_STRETCHES = 8
 class NumberedRows(NamedTuple):
     """Usable rows, with their numbers and, if their view has any, their groups."""
 
-    values: Array
+    values: Matrix
     numbers: Array
     groups: Array | None
 
@@ -28,7 +29,7 @@ class NumberedRows(NamedTuple):
     def joined(parts: Sequence["NumberedRows"]) -> "NumberedRows":
         values, numbers, groups = zip(*parts, strict=True)
         return NumberedRows(
-            np.concatenate(values),
+            stack(values),
             np.concatenate(numbers),
             None if groups[0] is None else np.concatenate(groups),
         )
@@ -45,7 +46,7 @@ class RowSource:
         return len(self.view.dataset if self.query_rows is None else self.query_rows)
 
     def stretches(self) -> list[Range]:
-        fits = SIZES.piece_bytes // (self.view.width * self.view.dtype.itemsize + 32)
+        fits = SIZES.piece_bytes // (self.view.searched_row_bytes + 32)
         step = power_of_two_below(min(fits, max(len(self) // _FEWEST_STRETCHES, 2**12)))
         return [Range(*stretch) for stretch in ranges(0, len(self), step)]
 

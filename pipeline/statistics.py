@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tileknn.storage.rows import Array
+from tileknn.storage.sparse_matrix import Matrix, SparseMatrix
 
 _BY_COLUMN = ("mean", "spread", "low", "high")
 
@@ -15,6 +16,11 @@ def fits(values: Array, dtype: type[np.floating[Any]]) -> Array:
     """Which values that narrower type holds exactly."""
     with np.errstate(over="ignore", under="ignore"):
         return np.asarray(values.astype(dtype) == values)
+
+
+def _units(low: Array, high: Array) -> Array:
+    """The power of two that brings each column's range into [0, 1], and so rounds nothing."""
+    return np.ldexp(1.0, np.clip(np.frexp(high - low)[1], -1000, 1000))
 
 
 @dataclass(frozen=True)
@@ -44,14 +50,15 @@ class Statistics:
         return np.asarray(self.high - self.low > np.where(exact, 0, noise))
 
     @staticmethod
-    def of(values: Array) -> "Statistics":
+    def of(values: Matrix) -> "Statistics":
         if not len(values):
             nothing = np.zeros(values.shape[1])
             return Statistics(np.array(0), nothing, nothing, nothing + np.inf, nothing - np.inf)
+        if isinstance(values, SparseMatrix):
+            return Statistics._of_sparse(values)
         low, high = values.min(axis=0).astype(np.float64), values.max(axis=0).astype(np.float64)
         with np.errstate(under="ignore"):
-            # Each column is brought into [0, 1] by a power of two, which rounds nothing.
-            unit = np.ldexp(1.0, np.clip(np.frexp(high - low)[1], -1000, 1000))
+            unit = _units(low, high)
             shifted = np.subtract(values, low, dtype=np.float64, order="C")
             shifted *= 1 / unit
             center = shifted.sum(axis=0) / len(values)
@@ -60,6 +67,21 @@ class Statistics:
             return Statistics(
                 np.array(len(values)), low + center * unit, np.sqrt(shifted.sum(axis=0)) * unit, low, high
             )
+
+    @staticmethod
+    def _of_sparse(rows: SparseMatrix) -> "Statistics":
+        columns, values, count = rows.columns, rows.values.astype(np.float64), len(rows)
+        zeros = count - np.bincount(columns, minlength=rows.width)
+        low, high = np.where(zeros, 0, np.inf), np.where(zeros, 0, -np.inf)
+        np.minimum.at(low, columns, values)
+        np.maximum.at(high, columns, values)
+        with np.errstate(under="ignore"):
+            unit = _units(low, high)
+            shifted, zero = (values - low[columns]) / unit[columns], np.where(zeros, -low, 0) / unit
+            center = (np.bincount(columns, shifted, rows.width) + zeros * zero) / count
+            squares = np.bincount(columns, (shifted - center[columns]) ** 2, rows.width)
+            spread = np.sqrt(squares + zeros * (zero - center) ** 2) * unit
+            return Statistics(np.array(count), low + center * unit, spread, low, high)
 
     def with_flags(self, counts: Array) -> "Statistics":
         """With more columns, each of which is 1 in so many rows and 0 in the others."""

@@ -14,6 +14,17 @@ from tileknn.storage.limits import MAX_EXACT_INTEGER
 from tileknn.storage.prefetch import map_ahead_if_waiting
 from tileknn.storage.readers.bad_rows import inexact_integer, ways_out
 from tileknn.storage.rows import Array, Rows, power_of_two_below, ranges, take
+from tileknn.storage.sparse_matrix import (
+    Matrix,
+    SparseMatrix,
+    cells,
+    dense,
+    marked_rows,
+    no_rows,
+    place_of,
+    stack,
+)
+from tileknn.storage.sparse_rows import SparseRows, feature_row_bytes, nonzeros_of, sparse_row_bytes
 from tileknn.storage.store.chunks import TEXT
 from tileknn.storage.store.dataset import Dataset
 
@@ -32,6 +43,7 @@ _STATUSES = {
 LENIENT_METRIC = Metric("chebyshev")
 _LEAST_GATHERED_BYTES = 2**20
 _READS_HELD = 3  # The last one, this one, and the next if it is read ahead.
+_PLACE_BYTES = 40  # For each nonzero that is picked or moved.
 
 
 def status_texts(dataset: Dataset, codes: Array) -> Array:
@@ -64,11 +76,17 @@ class Slab(NamedTuple):
 
     rows: Array  # The positions asked for,
     status: Array  # their status codes,
-    values: Array  # and the features of those whose status is ok.
+    values: Matrix  # and the features of those whose status is ok.
 
     @property
     def usable_rows(self) -> Array:
         return self.rows if len(self.values) == len(self.rows) else self.rows[self.status == 0]
+
+    @property
+    def array(self) -> Array:
+        """The features, for a view that is not sparse."""
+        assert isinstance(self.values, np.ndarray)
+        return self.values
 
 
 @dataclass(frozen=True)
@@ -83,6 +101,8 @@ class View:
     encoding: Encoding | None = None  # It comes before the transform.
     gaps: Array | None = None  # By stored column: whether NaN is a missing value there, and no fault.
     groups: Rows | None = None  # A number for each row's group, where that decides who may be a neighbor.
+    # Whether its slabs are sparse, however the rows are stored. It then has no encoding and no transform.
+    sparse: bool = False
 
     @property
     def width(self) -> int:
@@ -102,6 +122,23 @@ class View:
         return self.dataset.features.dtype if is_as_stored else np.dtype(np.float64)
 
     @property
+    def row_values(self) -> int:
+        """The values to allow for in each row of a slab."""
+        return nonzeros_of(self.dataset.features).allowance if self.sparse else self.width
+
+    @property
+    def stored_row_values(self) -> int:
+        """The same before the encoding and the transform."""
+        return self.row_values if self.sparse else self.dataset.layout.width
+
+    @property
+    def searched_row_bytes(self) -> int:
+        """Of each row of a slab."""
+        return (
+            sparse_row_bytes(self.row_values, self.dtype) if self.sparse else self.width * self.dtype.itemsize
+        )
+
+    @property
     def row_bytes(self) -> int:
         """What a slab costs for each row: as read, as narrowed, as screened, as transformed."""
         features = self.dataset.features
@@ -114,15 +151,21 @@ class View:
         if self.metric.form == PACKED_BITS and features.dtype.itemsize > 1:
             transformed += 4 * features.shape[1]  # As checked.
         beside = 48 if self.groups is None else 112
-        return copies * features.shape[1] * features.dtype.itemsize + transformed + beside
+        if self.sparse or isinstance(
+            features, SparseRows
+        ):  # The places of nonzeros, and the rows once filled.
+            beside += _PLACE_BYTES * nonzeros_of(features).allowance
+            beside += 0 if self.sparse else _READS_HELD * features.shape[1] * features.dtype.itemsize
+        return copies * feature_row_bytes(features) + transformed + beside
 
     @property
     def fixed_bytes(self) -> int:
         features = self.dataset.features
-        chunk_bytes = features.chunk_rows * features.shape[1] * features.dtype.itemsize
+        chunk_bytes = features.chunk_rows * feature_row_bytes(features)
         return (
             features.read_overhead
             + _READS_HELD * chunk_bytes
+            + 2 * _PLACE_BYTES * nonzeros_of(features).excess
             + (0 if self.transform is None else self.transform.nbytes)
             + (0 if self.encoding is None else self.encoding.nbytes)
         )
@@ -169,7 +212,7 @@ class View:
         """Those in a range that are part of this view, bad rows included."""
         return np.arange(start, stop) if self.mask is None else self.mask.rows(start, stop)
 
-    def _read(self, rows: Array) -> tuple[Array, Array, Array]:
+    def _read(self, rows: Array) -> tuple[Array, Array, Matrix]:
         """With the status codes and features of everything from the first of `rows` to the last."""
         start, stop, stored = int(rows[0]), int(rows[-1]) + 1, self.dataset.columns.get("status")
         status = np.zeros(stop - start, np.uint8) if stored is None else stored.read(start, stop).copy()
@@ -177,23 +220,34 @@ class View:
 
     def gather(self, rows: Array, slab_rows: int) -> Slab:
         """One slab of the rows at ascending positions."""
-        status, values = np.empty(len(rows), np.uint8), np.empty((len(rows), self.width), self.dtype)
-        seen = usable = 0
         # The slabs that suit a search of few training rows would take many queries a few at a time.
         slab_rows = max(slab_rows, power_of_two_below(_LEAST_GATHERED_BYTES // self.row_bytes))
-        for slab in self.slabs(int(rows[0]), int(rows[-1]) + 1, slab_rows, rows) if len(rows) else ():
+        slabs = self.slabs(int(rows[0]), int(rows[-1]) + 1, slab_rows, rows) if len(rows) else ()
+        if self.sparse:
+            _, statuses, parts = zip(self.no_slab, *slabs, strict=True)
+            return Slab(rows, np.concatenate(statuses), stack(parts))
+        status, values = np.empty(len(rows), np.uint8), np.empty((len(rows), self.width), self.dtype)
+        seen = usable = 0
+        for slab in slabs:
             status[seen : seen + len(slab.rows)] = slab.status
-            values[usable : usable + len(slab.values)] = slab.values
+            values[usable : usable + len(slab.values)] = slab.array
             seen, usable = seen + len(slab.rows), usable + len(slab.values)
         return Slab(rows, status, values[:usable])
 
-    def _prepare(self, rows: Array, status: Array, values: Array) -> Slab:
-        slab = Slab(rows, status, values[status == 0] if status.any() else values)
+    @property
+    def no_slab(self) -> Slab:
+        """One without rows."""
+        values = no_rows(self.width, self.dtype, sparse=self.sparse)
+        return Slab(np.empty(0, np.int64), np.empty(0, np.uint8), values)
+
+    def _prepare(self, rows: Array, status: Array, values: Matrix) -> Slab:
+        values = values[status == 0] if status.any() else values
+        slab = Slab(rows, status, SparseMatrix.of(values) if self.sparse else dense(values))
         largest = _largest(slab.values)
         if not largest < np.inf:
-            faults = ~np.isfinite(slab.values)
+            faults = ~np.isfinite(cells(slab.values))
             if self.gaps is not None:
-                faults &= ~(self.gaps & np.isnan(slab.values))
+                faults &= ~(self.gaps & np.isnan(slab.array))
             if faults.any():
                 slab = self._set_aside(slab, faults, NOT_FINITE)
             largest = _largest(slab.values)
@@ -203,30 +257,27 @@ class View:
             return slab  # For the passes that the encoding is fitted with.
         if self.encoding is not None:
             encode = self.encoding.places if self.metric.definition.compares_values else self.encoding.apply
-            slab = slab._replace(values=encode(slab.values))
+            slab = slab._replace(values=encode(slab.array))
         if self.transform is not None:
-            slab = slab._replace(values=self.transform.apply(slab.values))
+            slab = slab._replace(values=self.transform.apply(slab.array))
         if self.encoding is not None or self.transform is not None:
             largest = _largest(slab.values)
         if self.metric.form == PACKED_BITS and slab.values.itemsize > 1:
             self._require_bytes(slab)
         if not largest <= (limit := self.metric.largest_magnitude(max(1, self.width))):
             self._refuse(slab, limit, f"is so large that {self.metric.name} distances would overflow")
-        if self.metric.definition.refuses_zero_rows:
-            zero = slab.values[:, 0] == 0
-            zero[zero] = ~slab.values[zero].any(axis=1)
-            if zero.any():
-                slab = self._set_aside(slab, zero[:, None], ZERO_VECTOR)
+        if self.metric.definition.refuses_zero_rows and (zero := _zero_rows(slab.values)).any():
+            slab = self._set_aside(slab, zero, ZERO_VECTOR)
         if (pole := self.metric.definition.pole) is not None:
-            may_be_outside = largest > 4 * pole or _largest(slab.values[:, 0]) > pole
+            may_be_outside = largest > 4 * pole or _largest(slab.array[:, 0]) > pole
             if may_be_outside and (outside := _beyond(slab.values, np.array([1.0, 4.0]) * pole)).any():
                 slab = self._set_aside(slab, outside, OFF_THE_GLOBE)
         return slab
 
     def _require_bytes(self, slab: Slab) -> None:
-        others = (slab.values < -128) | (slab.values > 255)
+        others = (slab.array < -128) | (slab.array > 255)
         if not others.any():
-            others = slab.values != slab.values.astype(np.int16)
+            others = slab.array != slab.array.astype(np.int16)
         if others.any():
             raise InputError(
                 f"{self._cell(slab, others)} is no byte, as --packed-bits needs. Remove that option if "
@@ -234,7 +285,8 @@ class View:
             )
 
     def _set_aside(self, slab: Slab, bad_cells: Array, code: int) -> Slab:
-        bad = bad_cells.any(axis=1)
+        """For zero vectors, `bad_cells` marks the rows."""
+        bad = bad_cells if code == ZERO_VECTOR else marked_rows(slab.values, bad_cells)
         if not self.skip_bad_rows:
             raise InputError(self._complaint(slab, bad_cells, code))
         slab.status[np.flatnonzero(slab.status == 0)[bad]] = code
@@ -242,7 +294,7 @@ class View:
 
     def _complaint(self, slab: Slab, bad_cells: Array, code: int) -> str:
         if code == NOT_FINITE:
-            imputable = bool(np.isnan(slab.values.flat[bad_cells.argmax()]))
+            imputable = bool(np.isnan(cells(slab.values).flat[bad_cells.argmax()]))
             return f"{self._cell(slab, bad_cells)} is not a finite number. {ways_out(imputable=imputable)}"
         if code == ZERO_VECTOR:
             return (
@@ -275,20 +327,28 @@ class View:
 
     def _cell(self, slab: Slab, marked: Array, columns: Array | None = None) -> str:
         """`columns` are the stored ones that the slab's came from."""
-        row, column = divmod(int(marked.argmax()), marked.shape[1])
+        row, column = place_of(slab.values, cell := int(marked.argmax()))
         name = self.dataset.layout.title(column if columns is None else int(columns[column]))
         return (
             f"{self.dataset.name}, row {slab.usable_rows[row]} (counting from 0), column {name}: "
-            f"{slab.values[row, column]}"
+            f"{cells(slab.values).flat[cell]}"
         )
 
 
-def _beyond(values: Array, limit: float | Array) -> Array:
-    return ~((values <= limit) & (values >= -limit))
+def _zero_rows(rows: Matrix) -> Array:
+    if isinstance(rows, SparseMatrix):
+        return np.asarray(rows.lengths == 0)
+    zero: Array = rows[:, 0] == 0
+    zero[zero] = ~rows[zero].any(axis=1)
+    return zero
 
 
-def _largest(values: Array) -> float:
+def _beyond(rows: Matrix, limit: float | Array) -> Array:
+    return ~((cells(rows) <= limit) & (cells(rows) >= -limit))
+
+
+def _largest(rows: Matrix) -> float:
     """A bound on the absolute values; NaN if there is one."""
-    if not values.size or (values.dtype.kind != "f" and values.dtype.itemsize < 8):
+    if not (values := cells(rows)).size or (values.dtype.kind != "f" and values.dtype.itemsize < 8):
         return 2.0**32
     return max(values.max().item(), -values.min().item())  # type: ignore[no-any-return]

@@ -1,7 +1,7 @@
 """What the rows of a source or a dataset look like."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -46,6 +46,7 @@ class Layout:
     # Only while a source is open: the features that a survey must look at, and whether it is a table.
     doubtful: tuple[int, ...] | None = None
     from_table: bool = False
+    row_nonzeros: int | None = None  # If the features are sparse: about how many a row has.
 
     def name(self, index: int) -> str:
         """What the user calls a feature: its name, or else the position that --drop takes."""
@@ -58,9 +59,20 @@ class Layout:
         return repr(self.name(index)) if self.feature_names else self.name(index)
 
     @property
+    def is_sparse(self) -> bool:
+        return self.row_nonzeros is not None
+
+    @property
     def has_table_names(self) -> bool:
         """Whether the features have names, and are a table's columns rather than an array's."""
         return self.feature_names is not None and self.dimensions is None
+
+
+def widened(layout: Layout, later: Layout) -> Layout:
+    """The layout that holds later rows too: in the wider type, and sparse if either is."""
+    nonzeros = [one.row_nonzeros for one in (layout, later) if one.row_nonzeros is not None]
+    dtype = np.result_type(layout.dtype, later.dtype)
+    return replace(layout, dtype=dtype, row_nonzeros=max(nonzeros, default=None))
 
 
 def query_option(role: str) -> str:

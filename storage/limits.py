@@ -1,6 +1,8 @@
 """Stated limits. Input past one is refused at once."""
 
 MAX_FEATURES = 1_000_000
+MAX_SPARSE_FEATURES = 2**31 - 1
+MAX_FILLED_FEATURES = 2**17  # Of sparse training rows that an option needs dense. Every gene fits.
 MAX_CLASSES = 250_000
 MAX_NEIGHBORS = 10_000
 MAX_GROUPS_LEFT_OUT = 10_000  # One at a time, each with a search of its own.

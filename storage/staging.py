@@ -11,11 +11,13 @@ import numpy as np
 
 from tileknn.errors import InputError
 from tileknn.storage.id_column import UntypedIds
-from tileknn.storage.layout import Layout, is_kept
+from tileknn.storage.layout import Layout, is_kept, widened
 from tileknn.storage.limits import MAX_CATEGORY_VALUES, MAX_CLASSES, MAX_TEXT_BYTES
 from tileknn.storage.readers.categories import distinct_values
 from tileknn.storage.readers.source import Batch, Source
 from tileknn.storage.rows import Array, MemoryRows, Rows, ranges, slices
+from tileknn.storage.sparse_matrix import COLUMN, START, Matrix, SparseMatrix, dense
+from tileknn.storage.sparse_rows import DENSE_NAME, FeatureRows, SparseAppender, SparseRows, even_runs
 from tileknn.storage.store.chunks import TEXT, ChunkedRows, chunk_rows_for
 from tileknn.storage.store.dataset import OK, Dataset
 from tileknn.storage.store.labels import NO_LABEL, Vocabulary, label_text
@@ -35,13 +37,43 @@ def staged_layout(source: Source, earlier: Dataset | None) -> Layout:
     """That of the dataset which the source's rows will make, or extend."""
     if earlier is None:
         return source.layout
-    dtype = np.result_type(earlier.layout.dtype, source.layout.dtype)
-    return replace(earlier.layout, dtype=dtype, untyped=earlier.layout.untyped or source.layout.untyped)
+    untyped = earlier.layout.untyped or source.layout.untyped
+    return replace(widened(earlier.layout, source.layout), untyped=untyped)
 
 
 def unlisted_categories(layout: Layout) -> list[int]:
     """The categories whose values no survey has listed, so that staging must."""
     return [at for at, listed in layout.categories.items() if not listed]
+
+
+class _FeatureWriter:
+    """Writes features after those of `earlier`, dense or sparse as the layout says."""
+
+    def __init__(self, folder: Folder, layout: Layout, earlier: FeatureRows | None) -> None:
+        self._appender: Appender | SparseAppender
+        if layout.is_sparse:
+            sparse = earlier if isinstance(earlier, SparseRows) else None
+            self._appender = SparseAppender(folder.appender, layout.width, layout.dtype, sparse)
+            if earlier is not None and sparse is None:
+                for start, stop in ranges(0, earlier.shape[0], earlier.chunk_rows):
+                    self.add(earlier.read(start, stop))
+            return
+        assert not isinstance(earlier, SparseRows)
+        self._appender = folder.appender(DENSE_NAME, (layout.width,), layout.dtype)
+        if earlier is not None:
+            self._appender.start_with(earlier)
+
+    def add(self, rows: Matrix) -> None:
+        if not isinstance(self._appender, SparseAppender):
+            self._appender.add(dense(rows))
+        elif isinstance(rows, SparseMatrix):
+            self._appender.add(rows)
+        else:  # A little at a time, since full rows take more room this way.
+            for start, stop in ranges(0, len(rows), max(1, 2**17 // rows.shape[1])):
+                self._appender.add(SparseMatrix.of(rows[start:stop]))
+
+    def finish(self) -> FeatureRows:
+        return self._appender.finish()
 
 
 class _DatasetWriter:
@@ -61,15 +93,12 @@ class _DatasetWriter:
         self._values = {at: set(self._layout.categories[at]) for at in unlisted_categories(source.layout)}
         if "time" in source.layout.roles:
             self._columns["time"] = TimeColumn(partial(folder.appender, "time", ()), source.name)
-        self._features = (
-            folder.appender("features", (self._layout.width,), self._layout.dtype) if with_features else None
-        )
+        features = None if earlier is None else earlier.features
+        self._features = _FeatureWriter(folder, self._layout, features) if with_features else None
         if earlier is not None:
             self._start_with(earlier)
 
     def _start_with(self, earlier: Dataset) -> None:
-        if self._features is not None:
-            self._features.start_with(earlier.features)
         for role, rows in earlier.columns.items():
             self._column(role, rows.dtype).start_with(rows)
         self._rows, self._skipped, self._longest_text = len(earlier), earlier.skipped, earlier.longest_text
@@ -97,7 +126,8 @@ class _DatasetWriter:
         if self._features is not None:
             assert batch.features is not None
             self._features.add(batch.features)
-            self.list_values(batch.features[:, list(self._values)], batch)
+            if self._values:
+                self.list_values(dense(batch.features.take(list(self._values), axis=1)), batch)
         for role, values in batch.columns.items():
             if is_kept(role):
                 values = _spelled(values)
@@ -191,7 +221,7 @@ class _DatasetWriter:
         self._skipped += int(np.count_nonzero(codes))
         self._columns["status"].add(codes)
 
-    def finish(self, in_place: Rows | None) -> Dataset:
+    def finish(self, in_place: FeatureRows | None) -> Dataset:
         features = in_place if self._features is None else self._features.finish()
         assert features is not None
         for role in self._layout.roles:  # Even with no rows.
@@ -257,7 +287,7 @@ def stage_columns(
     writer = _DatasetWriter(source, folder, with_features=False, earlier=earlier)
     for batch in batches:
         assert batch.features is not None
-        writer.list_values(batch.features, batch)
+        writer.list_values(dense(batch.features), batch)
         writer.add(batch)
     return writer.finish(features())
 
@@ -298,17 +328,22 @@ def sketch(source: Source, first_rows: Dataset | None = None, *, with_features: 
     """The shapes that `stage` will give, for planning. `first_rows` is what `sample` gave."""
     rows, layout = source.estimate_rows(), source.layout
 
-    def unwritten(row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> Rows:
+    def unwritten(row_shape: tuple[int, ...], dtype: np.dtype[Any], rows: int = rows) -> Rows:
         chunk_rows = max(1, min(rows, chunk_rows_for(row_shape, dtype)))
         return _Unwritten(
             (rows, *row_shape), dtype, chunk_rows, ChunkedRows.overhead(chunk_rows, row_shape, dtype)
         )
 
     features = unwritten((layout.width,), layout.dtype) if with_features else source.in_place
+    if with_features and (each := layout.row_nonzeros) is not None:
+        columns, values = (unwritten((), dtype, rows * each) for dtype in (COLUMN, layout.dtype))
+        features = SparseRows(
+            unwritten((), START, rows + 1), columns, values, layout.width, even_runs(rows, each)
+        )
     assert features is not None
     if first_rows is not None:
-        columns = {role: unwritten((), column.dtype) for role, column in first_rows.columns.items()}
-        return replace(first_rows, features=features, columns=columns)
-    columns = {role: unwritten((), _COLUMN_DTYPES.get(role, TEXT)) for role in layout.roles}
-    classes = MemoryRows(np.zeros(1, np.int64)) if "label" in columns else None
-    return Dataset(source.name, layout, features, columns, classes)
+        roles = {role: unwritten((), column.dtype) for role, column in first_rows.columns.items()}
+        return replace(first_rows, features=features, columns=roles)
+    roles = {role: unwritten((), _COLUMN_DTYPES.get(role, TEXT)) for role in layout.roles}
+    classes = MemoryRows(np.zeros(1, np.int64)) if "label" in roles else None
+    return Dataset(source.name, layout, features, roles, classes)

@@ -135,7 +135,7 @@ class StagingTask:
 
         def keep(excerpt: Excerpt) -> Excerpt:
             if (batch := excerpt.batch) is not None:
-                assert batch.features is not None
+                assert isinstance(batch.features, np.ndarray)
                 receipt["rows"] += batch.rows
                 if self.rows is not None and receipt["rows"] > self.rows:  # Those are another task's.
                     raise InputChangedError(excerpt.name)

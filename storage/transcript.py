@@ -36,7 +36,7 @@ class Transcript:
     def add(self, excerpt: Excerpt) -> None:
         described = None
         if (batch := excerpt.batch) is not None:
-            assert batch.features is not None
+            assert isinstance(batch.features, np.ndarray)
             features = self._describe(batch.features)
             columns = {role: self._describe(values) for role, values in batch.columns.items()}
             described = features, columns, batch.bad_rows, list(batch.texts.items())

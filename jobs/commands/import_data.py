@@ -1,11 +1,10 @@
 """`import`: stream sources into a dataset, or onto the end of one."""
 
+import math
 import os
 import time
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from tileknn.errors import InputChangedError, InputError, OutputLockedError
 from tileknn.jobs.commands.intake import Intake, source_files
@@ -25,12 +24,13 @@ from tileknn.jobs.settings.stored import reading_settings, with_reading_defaults
 from tileknn.jobs.summary import JobName, PlanSummary, Summary, summary_of
 from tileknn.jobs.text import some_of
 from tileknn.pipeline.search.plan import Capacity
-from tileknn.storage.layout import ROLES
+from tileknn.storage.layout import ROLES, Layout, widened
 from tileknn.storage.limits import MAX_CATEGORY_VALUES
 from tileknn.storage.location import Location, redact
 from tileknn.storage.readers.paths import is_glob, separate_files
 from tileknn.storage.readers.source import Request
 from tileknn.storage.readers.survey import too_many_values
+from tileknn.storage.sparse_rows import nonzeros_of, sparse_row_bytes
 from tileknn.storage.store.chunks import row_bytes
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.findings import Findings
@@ -113,10 +113,11 @@ class ImportJob:
         added = dataset_bytes(self._input)
         if self._earlier is None:
             return output_bytes(self.settings.output, added) + self._input.checkpoint_bytes()
-        features = self._earlier.arrays["features"]
-        if (dtype := np.result_type(features.dtype, dataset.layout.dtype)) != features.dtype:
-            added += row_bytes(features.shape, dtype)  # They are all written again, wider.
-        added += dataset.feature_bytes * (dtype.itemsize // dataset.layout.dtype.itemsize - 1)
+        earlier = Dataset.from_store(self._earlier, "")
+        layout, features = widened(earlier.layout, dataset.layout), earlier.features
+        added += _feature_bytes_as(dataset, layout) - dataset.feature_bytes
+        if (layout.dtype, layout.is_sparse) != (features.dtype, earlier.layout.is_sparse):
+            added += _feature_bytes_as(earlier, layout)  # They are all written again.
         # Each array's last chunk is written again too.
         added += sum(
             row_bytes((rows.chunk_rows, *rows.shape[1:]), rows.dtype)
@@ -178,6 +179,13 @@ class ImportJob:
                 grown_from=(*before.grown_from, before.version_id)[-_VERSIONS_REMEMBERED:],
             )
         return run.result.make_store(manifest, dataset.arrays())
+
+
+def _feature_bytes_as(dataset: Dataset, layout: Layout) -> int:
+    """At most, once they are stored in that type and form."""
+    if not layout.is_sparse:
+        return row_bytes(dataset.features.shape, layout.dtype)
+    return len(dataset) * sparse_row_bytes(math.ceil(nonzeros_of(dataset.features).mean), layout.dtype)
 
 
 def _dataset_to_extend(path: str | None) -> Store:

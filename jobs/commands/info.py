@@ -15,6 +15,7 @@ from tileknn.storage.location import Location
 from tileknn.storage.readers.listing import Listing
 from tileknn.storage.readers.paths import is_stored
 from tileknn.storage.snapshot.snapshot import Snapshot
+from tileknn.storage.sparse_rows import SparseRows
 from tileknn.storage.store.chunks import TEXT
 from tileknn.storage.store.group import Store, open_store
 from tileknn.storage.store.manifest import DatasetManifest, Manifest
@@ -60,8 +61,10 @@ def _of_store(store: Store, *, verify: bool) -> Info:
     facts = _of_manifest(store.manifest)
     if isinstance(store.manifest, DatasetManifest):  # As the outputs that it makes will name it.
         facts["fingerprint"] = Snapshot(Listing([store], {})).digest()
-    if (features := store.arrays.get("features")) is not None:
+    if (features := store.features) is not None:
         facts |= {"features": features.shape[1], "dtype": features.dtype.name}
+    if isinstance(features, SparseRows):
+        facts["nonzeros"] = features.values.shape[0]
     if "classes" in store.arrays:
         facts["classes"] = sorted(store.whole("classes").tolist())
     facts["arrays"] = {

@@ -11,6 +11,7 @@ from tileknn.storage.readers.listing import is_table
 from tileknn.storage.readers.paths import FilePart
 from tileknn.storage.readers.source import Request
 from tileknn.storage.snapshot.files import format_1_fingerprint
+from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
 from tileknn.storage.store.manifest import DatasetManifest, TakenFile, digest_of
 from tileknn.storage.store.repeats import Overlap, RowKeys
@@ -138,6 +139,8 @@ class Intake:
     def _overlap(self, file: SourceFile, start: int, stop: int) -> Overlap:
         if (start, stop) not in self._keys:
             spill = cast(BinaryIO, self._stack.enter_context(tempfile.TemporaryFile()))  # noqa: SIM115
-            self._keys[start, stop] = RowKeys(self.dataset.arrays["features"], start, stop, spill)
+            self._keys[start, stop] = RowKeys(
+                Dataset.from_store(self.dataset, "").features, start, stop, spill
+            )
         batches = Input(file.paths, self._request, "source").source.batches()
         return self._keys[start, stop].overlap(one.features for one in batches if one.features is not None)

@@ -188,7 +188,10 @@ class QueryJob:
 
     def _plain_builder(self, queries: Dataset, dataset: Dataset) -> ResultBuilder:
         k = self.settings.k[0] if self._has_k else PLANNED_NEIGHBORS
-        return ResultBuilder(queries, dataset, k, includes_self=self.settings.include_self)
+        fills = not self._training(dataset).is_searched_sparse
+        return ResultBuilder(
+            queries, dataset, k, includes_self=self.settings.include_self, fills_queries=fills
+        )
 
     def _query_rows(self, queries: Dataset, *, exact: bool = True) -> Consecutive:
         start, stop = self.settings.rows

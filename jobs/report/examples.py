@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tileknn.jobs.report.pictures import pixel_columns, thumbnails
-from tileknn.jobs.report.reading import fetch
+from tileknn.jobs.report.reading import fetch, telling_columns
 from tileknn.pipeline.outcomes import Outcomes
 from tileknn.storage.layout import Layout
 from tileknn.storage.readers.categories import category_text, hashed_texts
@@ -104,7 +104,8 @@ def examples(result: ResultStore, train: Dataset | None, query: Dataset | None, 
     )
     names: list[str] = []
     if train is not None and query is not None:
-        columns = np.arange(min(train.layout.width, _COLUMNS_SHOWN)) if pixels is None else pixels.ravel()
+        first = np.arange(min(train.layout.width, _COLUMNS_SHOWN))
+        columns = telling_columns(query.features, rows, first) if pixels is None else pixels.ravel()
         values = np.vstack(
             [fetch(query.features, rows, columns), fetch(train.features, indices.ravel(), columns)]
         )
@@ -112,11 +113,13 @@ def examples(result: ResultStore, train: Dataset | None, query: Dataset | None, 
             layout = train.layout
             names = [
                 layout.name(at) if layout.feature_names else f"column {layout.name(at)}"
-                for at in range(len(columns))
+                for at in columns.tolist()
             ]
             texts = _category_texts(train) | _category_texts(query)
             for member, row in zip(queries + neighbors, values.tolist(), strict=True):
-                member.values = [_shown(layout, at, value, texts) for at, value in enumerate(row)]
+                member.values = [
+                    _shown(layout, at, value, texts) for at, value in zip(columns.tolist(), row, strict=True)
+                ]
         else:
             pictures = thumbnails(values.reshape(-1, *pixels.shape))
             for member, picture in zip(queries + neighbors, pictures, strict=True):

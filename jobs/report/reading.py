@@ -1,14 +1,17 @@
 """Read results and datasets of any size a few megabytes at a time."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tileknn.storage.rows import Array, Rows, ranges, take
+from tileknn.storage.rows import Array, ranges
+from tileknn.storage.sparse_matrix import Matrix, cell_columns, dense
+from tileknn.storage.sparse_rows import FeatureRows, SparseRows, feature_row_bytes, take_features
 from tileknn.storage.store.group import ResultStore
 
 _PIECE_BYTES = 2**23
-_PIECE_ROWS = 2**16
+_PIECE_ROWS = _COLUMNS_COUNTED = 2**16
 
 
 def pieces(result: ResultStore, names: Sequence[str]) -> Iterator[dict[str, Array]]:
@@ -21,14 +24,28 @@ def pieces(result: ResultStore, names: Sequence[str]) -> Iterator[dict[str, Arra
         yield piece | {"position": np.arange(start, stop)}
 
 
-def bytes_per_row(features: Rows) -> int:
-    return features.shape[1] * features.dtype.itemsize
-
-
-def fetch(features: Rows, positions: Array, columns: Array) -> Array:
-    """These columns of these rows, as float64. Whole rows may be too wide to hold together."""
-    found = np.empty((len(positions), len(columns)))
+def _some_at_a_time(features: FeatureRows, positions: Array) -> Iterator[tuple[Array, Matrix]]:
+    """Places among the positions, and their rows. Whole rows may be too wide to hold together."""
     order = np.argsort(positions)
-    for start, stop in ranges(0, len(order), max(1, _PIECE_BYTES // bytes_per_row(features))):
-        found[order[start:stop]] = take(features, positions[order[start:stop]])[:, columns]
+    for start, stop in ranges(0, len(order), max(1, _PIECE_BYTES // feature_row_bytes(features))):
+        yield order[start:stop], take_features(features, positions[order[start:stop]])
+
+
+def fetch(features: FeatureRows, positions: Array, columns: Array) -> Array:
+    """These columns of these rows, as float64."""
+    found = np.empty((len(positions), len(columns)))
+    for places, rows in _some_at_a_time(features, positions):
+        found[places] = dense(rows.take(columns, axis=1))
     return found
+
+
+def telling_columns(features: FeatureRows, positions: Array, usual: Array) -> Array:
+    """`usual`; but for sparse rows, as many of the columns that these rows have most often."""
+    if not isinstance(features, SparseRows):
+        return usual
+    counts = Counter[int]()
+    for _, rows in _some_at_a_time(features, positions):
+        distinct, often = np.unique(cell_columns(rows), return_counts=True)
+        counts.update(dict(zip(distinct.tolist(), often.tolist(), strict=True)))
+        counts = Counter(dict(counts.most_common(_COLUMNS_COUNTED)))
+    return np.sort([column for column, _ in counts.most_common(len(usual))]) if counts else usual

@@ -9,11 +9,12 @@ import numpy as np
 
 from tileknn.jobs.report.canvas import GRAY, INK, PALETTE, drawing, plottable, svg_address
 from tileknn.jobs.report.examples import known_outcomes, stored_truth
-from tileknn.jobs.report.reading import bytes_per_row, fetch
+from tileknn.jobs.report.reading import fetch, telling_columns
 from tileknn.jobs.report.sample import NamedArrays
 from tileknn.pipeline.kernels.metric import METRICS
 from tileknn.pipeline.query_rows import scramble, spread_sample
-from tileknn.storage.rows import Array, Rows, take
+from tileknn.storage.rows import Array, take
+from tileknn.storage.sparse_rows import FeatureRows, feature_row_bytes
 from tileknn.storage.store.dataset import OK, Dataset
 from tileknn.storage.store.group import ResultStore
 
@@ -42,7 +43,7 @@ def scatter(result: ResultStore, query: Dataset, sample: NamedArrays) -> Scatter
     first_row, width = result.manifest.first_row, query.layout.width
     chosen = _affordable(query.features, first_row + sample["position"])
     positions = sample["position"][chosen]
-    columns = spread_sample(width, _COLUMNS)
+    columns = telling_columns(query.features, first_row + positions, spread_sample(width, _COLUMNS))
     values = fetch(query.features, first_row + positions, columns)
     is_category = np.isin(columns, list(query.layout.categories))
     numbers, flags = plottable(_filled(values[:, ~is_category])), _one_hot(values[:, is_category])
@@ -86,11 +87,11 @@ def scatter(result: ResultStore, query: Dataset, sample: NamedArrays) -> Scatter
     )
 
 
-def _affordable(features: Rows, rows: Array) -> Array:
+def _affordable(features: FeatureRows, rows: Array) -> Array:
     """The places of the first `rows` that lie in as many evenly spread chunks as may be read."""
     chunks = rows // features.chunk_rows
     distinct = np.unique(chunks)
-    most = max(_LEAST_CHUNKS, _READ_BYTES // (features.chunk_rows * bytes_per_row(features)))
+    most = max(_LEAST_CHUNKS, _READ_BYTES // (features.chunk_rows * feature_row_bytes(features)))
     return np.flatnonzero(np.isin(chunks, distinct[spread_sample(len(distinct), most)]))[:_POINTS]
 
 

@@ -22,7 +22,8 @@ from tileknn.pipeline.search.engine import Engine, Silent
 from tileknn.pipeline.search.executor import Threads
 from tileknn.pipeline.search.plan import Capacity, Work
 from tileknn.pipeline.view import LENIENT_METRIC, View
-from tileknn.storage.rows import Array, MemoryRows
+from tileknn.storage.sparse_matrix import Matrix, no_rows, stack
+from tileknn.storage.sparse_rows import held_in_memory
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.workspace.folder import MemoryFolder
 
@@ -75,7 +76,7 @@ def cells_of_search(
 def _bundles(capacity: Capacity, prospect: Prospect) -> PlannedCells:
     """The groups' sizes are not known yet, so it counts room for bundles if small groups would get any."""
     rows = len(prospect.training.dataset)
-    forecast = of_bundles(rows, prospect.training.width, _USUAL_GROUP_ROWS / max(1, rows))
+    forecast = of_bundles(rows, prospect.training.row_values, _USUAL_GROUP_ROWS / max(1, rows))
     if not prospect.work.queries or not prospect.bundles_pay(capacity, forecast, in_memory=False):
         return PlannedCells(prospect.work)
     return PlannedCells(prospect.skipping_work(forecast), prospect.disk_bytes(capacity, from_model=False))
@@ -128,18 +129,17 @@ def _sample(source: Input, size: int) -> Dataset:
     """The rows that the run would try, or where they cannot be picked out yet, the first."""
     dataset = source.sketch()
     if _shows_only_first_rows(source):
-        return Dataset(dataset.name, dataset.layout, MemoryRows(_first_rows(source, size)))
+        return Dataset(dataset.name, dataset.layout, held_in_memory(_first_rows(source, size)))
     rows = Dataset(dataset.name, dataset.layout, dataset.features)
     return glimpse(View(rows, LENIENT_METRIC, True), None, size).dataset
 
 
-def _first_rows(source: Input, size: int) -> Array:
-    parts = [np.empty((0, source.layout.width), source.layout.dtype)]
+def _first_rows(source: Input, size: int) -> Matrix:
+    parts = [no_rows(source.layout.width, source.layout.dtype, sparse=source.layout.is_sparse)]
     for batch in source.source.batches(with_features=True):
         assert batch.features is not None
-        parts.append(
-            np.delete(batch.features, [bad.position for bad in batch.bad_rows], axis=0)[:size].copy()
-        )
+        good = np.delete(np.arange(batch.rows), [bad.position for bad in batch.bad_rows])
+        parts.append(batch.features[good[:size]])
         if sum(map(len, parts)) >= size:
             break
-    return np.concatenate(parts)
+    return stack(parts)

@@ -17,6 +17,8 @@ _STRETCHES, _STRETCH_VALUES = 4, 2**14
 def column_warnings(settings: Settings, prepared: Prepared, best_scale: str = "none") -> list[str]:
     """Warnings, if the features are named like places or look packed, or if one rules the distance."""
     layout = prepared.training.dataset.layout
+    if prepared.training.is_searched_sparse:  # The remedies would fill the rows.
+        return []
     if may_be_packed(metric := settings.metrics[0], layout) and not settings.every_column:
         return packing_hint(metric, _statistics(prepared).high.max())
     hint = coordinates_hint(settings.metrics, layout)
@@ -52,7 +54,7 @@ def _statistics(prepared: Prepared) -> Statistics:
     """A pass over a large array can cost as much as a small search, so a few stretches stand for it."""
     if prepared.has_statistics:
         return prepared.encoded_statistics
-    view = replace(prepared.training.raw, skip_bad_rows=True)
+    view = replace(prepared.training.raw, skip_bad_rows=True, sparse=False)
     rows, length = len(view.dataset), max(16, _STRETCH_VALUES // view.width)
     starts = np.arange(_STRETCHES) * rows // _STRETCHES
     sample = np.unique(np.minimum(starts[:, None] + np.arange(length), rows - 1))

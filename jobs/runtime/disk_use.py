@@ -13,6 +13,7 @@ from tileknn.pipeline.search.plan import Plan, Work
 from tileknn.storage.layout import is_kept
 from tileknn.storage.limits import MAX_CLASSES
 from tileknn.storage.location import Location
+from tileknn.storage.sparse_rows import arrays_of
 from tileknn.storage.store.chunks import TEXT, chunk_rows_for
 from tileknn.storage.writers.sizes import TableShape
 
@@ -43,7 +44,7 @@ def dataset_bytes(source: Input, *, with_features: bool = True) -> int:
     dataset, total = source.sketch(), 0
     for name, array in dataset.arrays().items():
         rows, row_shape = expected_classes(source) if name == "classes" else array.shape[0], array.shape[1:]
-        if with_features or name != "features":
+        if with_features or name not in arrays_of(dataset.features):
             chunk_rows = max(1, min(rows, chunk_rows_for(row_shape, array.dtype)))
             total += stored_bytes({name: (row_shape, array.dtype)}, rows, chunk_rows, dataset.longest_text)
     return total

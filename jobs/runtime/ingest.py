@@ -28,6 +28,7 @@ from tileknn.storage.readers.source import Batch, Section, Source
 from tileknn.storage.rows import Rows, ranges
 from tileknn.storage.snapshot.rows import RowDigest, of_features
 from tileknn.storage.snapshot.snapshot import Snapshot
+from tileknn.storage.sparse_rows import SparseRows
 from tileknn.storage.staging import stage_columns, staged_layout, unlisted_categories
 from tileknn.storage.staging_tasks import (
     HELD_BYTES,
@@ -81,6 +82,10 @@ class Ingest:
 
     @staticmethod
     def of(source: Source, listing: Listing, snapshot: Snapshot, memory: int) -> "Ingest | None":
+        if (
+            source.layout.is_sparse
+        ):  # Where a task's nonzeros go is not known before the earlier ones are read.
+            return None
         # A store's stamps are a whole listing, which is too long to compare after each read.
         if not snapshot.has_stamps or any(any(listing.files_of(part).values()) for part in listing.parts):
             return None
@@ -142,6 +147,7 @@ class Ingest:
         digest = None if self._columns_digest is None else RowDigest(self.source.layout)
         start, edges = 0, list[tuple[int, int]]()
         if earlier is not None:
+            assert not isinstance(earlier.features, SparseRows)
             features, edges = _start_with(earlier.features, features, crew.folder)
             start = len(earlier)
 

@@ -29,7 +29,8 @@ from tileknn.storage.snapshot.files import format_1_fingerprint
 from tileknn.storage.snapshot.index import keep_note, recall_note
 from tileknn.storage.snapshot.rows import RowDigest, of_features
 from tileknn.storage.snapshot.snapshot import Snapshot
-from tileknn.storage.staging import outline, sample, sketch, stage
+from tileknn.storage.sparse_rows import FeatureRows, SparseRows, arrays_of
+from tileknn.storage.staging import outline, sample, sketch, stage, staged_layout
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import PinnedRows, Store, open_store
 from tileknn.storage.store.manifest import InputRecord, Manifest, Origin, digest_of
@@ -161,7 +162,10 @@ class Input:
     @property
     def reads_files_in_place(self) -> bool:
         """Whether the features are read where they lie, in a place that other processes can reach."""
-        return isinstance(self.source.in_place, PinnedRows | CheckedRows)
+        features = self.source.in_place
+        return isinstance(
+            features.values if isinstance(features, SparseRows) else features, PinnedRows | CheckedRows
+        )
 
     @functools.cached_property
     def ingest(self) -> Ingest | None:
@@ -229,9 +233,11 @@ class Input:
             return outline(self.stored.dataset)
         return sketch(self.source, self.sample, with_features=self.source.in_place is None)
 
-    def checkpoint_bytes(self, earlier: Rows | None = None) -> int:
+    def checkpoint_bytes(self, earlier: FeatureRows | None = None) -> int:
         """What staging keeps on disk until it is done. `earlier` are the features that it extends."""
-        return 0 if self.ingest is None else self.ingest.checkpoint_bytes(self.sketch(), earlier)
+        if self.ingest is None or isinstance(earlier, SparseRows):
+            return 0
+        return self.ingest.checkpoint_bytes(self.sketch(), earlier)
 
     def dataset(
         self, folder: Folder, observer: Observer, *, shared: bool, has_output: bool, crew: Crew | None = None
@@ -248,15 +254,14 @@ class Input:
         if stays_in_memory or (in_place is not None and not self.layout.roles):
             return stage(self.source, MemoryFolder(), with_features=in_place is None)
         if (earlier := folder.earlier_store()) is not None:
-            if "features" in earlier.arrays:
+            if earlier.features is not None:
                 return Dataset.from_store(earlier, self.source.name)
             if in_place is not None:
                 return Dataset.from_store(earlier, self.source.name, in_place)
         observer.begin(f"reading {self.part}", self.source.estimate_rows())
         dataset = self.stage(folder, observer, crew, with_features=in_place is None)
-        _keep(
-            dataset, {name: rows for name, rows in dataset.arrays().items() if rows is not in_place}, folder
-        )
+        left = {} if in_place is None else arrays_of(in_place)
+        _keep(dataset, {name: rows for name, rows in dataset.arrays().items() if name not in left}, folder)
         if crew is not None:
             crew.folder.clear()
         return dataset
@@ -275,8 +280,9 @@ class Input:
         self.snapshot.identify(remember=False)
         if not self.snapshot.has_stamps:
             _ = self.fingerprint  # Only a second reading can show that the first was of one version.
+        is_dense = not staged_layout(self.source, earlier).is_sparse
         try:
-            if crew is not None and self.ingest is not None and isinstance(folder, DiskFolder):
+            if crew is not None and self.ingest is not None and is_dense and isinstance(folder, DiskFolder):
                 dataset, is_unchanged = self.ingest.stage(folder, crew, earlier)
             else:
                 dataset, is_unchanged = self._stage_in_one_pass(folder, observer, with_features, earlier)

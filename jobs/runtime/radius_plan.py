@@ -1,6 +1,7 @@
 """What `--dry-run` says of a radius: the pairs that a sample of all the rows promises."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,7 +15,9 @@ from tileknn.pipeline.sampling import NumberedRows, RowSource
 from tileknn.pipeline.search.plan import Capacity
 from tileknn.pipeline.search.tasks import Rule
 from tileknn.pipeline.view import View
-from tileknn.storage.rows import Array, MemoryRows
+from tileknn.storage.rows import Array
+from tileknn.storage.sparse_matrix import no_rows, stack
+from tileknn.storage.sparse_rows import held_in_memory
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.workspace.checkpoints import Range
 
@@ -23,7 +26,9 @@ def planned_estimate(
     capacity: Capacity, training: TrainingSet, inputs: list[Input], radius: float
 ) -> Estimate:
     """It passes over the inputs once, since rows that lie together are often alike. It ignores groups."""
-    asked, rows = sample_sizes(training.sketch.width)
+    asked, rows = sample_sizes(
+        max(replace(training.sketch, dataset=one.sketch()).row_values for one in inputs)
+    )
     with suppress(InputError):  # The run itself reports what is wrong with the rows.
         sample, numbers = _spread(inputs[0], rows)
         prepared = prepared_sample(capacity, training, sample)
@@ -43,7 +48,7 @@ def _usable(view: View, numbers: Array) -> NumberedRows:
 def _spread(source: Input, size: int) -> tuple[Dataset, Array]:
     """With the rows' numbers."""
     layout, wanted, start = source.layout, spread_sample(source.source.estimate_rows(), size), 0
-    parts, numbers = [np.empty((0, layout.width), layout.dtype)], [np.empty(0, np.int64)]
+    parts, numbers = [no_rows(layout.width, layout.dtype, sparse=layout.is_sparse)], [np.empty(0, np.int64)]
     for batch in source.source.batches(with_features=True):
         assert batch.features is not None
         own = wanted[slice(*wanted.searchsorted((start, start + batch.rows)))] - start
@@ -51,4 +56,4 @@ def _spread(source: Input, size: int) -> tuple[Dataset, Array]:
         parts.append(batch.features[own])
         numbers.append(start + own)
         start += batch.rows
-    return Dataset(source.source.name, layout, MemoryRows(np.concatenate(parts))), np.concatenate(numbers)
+    return Dataset(source.source.name, layout, held_in_memory(stack(parts))), np.concatenate(numbers)

@@ -22,7 +22,7 @@ from tileknn.jobs.runtime.shared_state import unpack
 from tileknn.pipeline.search.executor import serial_blas
 from tileknn.storage.location import Location
 from tileknn.storage.location.fence import fenced_by
-from tileknn.storage.rows import Rows
+from tileknn.storage.sparse_rows import FeatureRows
 
 # A task may begin a write for this long after it has asked the scheduler whether it is still wanted.
 PERMIT_SECONDS = 0.25
@@ -48,7 +48,9 @@ class WorkerCheck:
     """What a worker must see as the client does before it may work for this run."""
 
     token: Location  # A file in the workspace, new for each start.
-    in_place: dict[Location, Rows] = field(compare=False)  # Reading them shows whether they are the same.
+    in_place: dict[Location, FeatureRows] = field(
+        compare=False
+    )  # Reading them shows whether they are the same.
 
 
 @functools.lru_cache(maxsize=16)

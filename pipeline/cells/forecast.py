@@ -12,6 +12,8 @@ from tileknn.pipeline.kernels.metric import L2, Metric
 from tileknn.pipeline.query_rows import QueryRows, spread_sample
 from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array, MemoryRows, RunRows, power_of_two_below, take
+from tileknn.storage.sparse_matrix import Matrix
+from tileknn.storage.sparse_rows import feature_row_bytes, held_in_memory, take_features
 from tileknn.storage.workspace.checkpoints import Range
 
 if TYPE_CHECKING:
@@ -47,9 +49,12 @@ class Forecast(NamedTuple):
         return self.kind == "boxes" and self.dimension <= TREE_DIMENSIONS
 
 
-def cell_counts(rows: int, width: int, metric: Metric, k: int) -> dict[Kind, int]:
+def cell_counts(training: View, k: int) -> dict[Kind, int]:
     """The most cells of each kind that these rows can have. None is listed that the metric rules out."""
     counts: dict[Kind, int] = {}
+    if training.sparse:
+        return counts
+    rows, width, metric = len(training.dataset), training.width, training.metric
     sampled, bound = SAMPLE_VALUES // (16 * width), metric.definition.filter_bound
     if metric.definition.kdtree:
         fitting = rows // max(_BOX_ROWS, _ROWS_PER_NEIGHBOR * k)
@@ -90,17 +95,18 @@ def glimpse(view: View, query_rows: QueryRows | None, size: int) -> View:
     Rows that can be read alone are taken from all over, and without their chunks' checksums.
     """
     dataset, features = view.dataset, view.dataset.features
+    rows: Matrix
     if isinstance(features, RunRows):
         positions = _spread_positions(view, query_rows, size)
         runs = np.column_stack([positions, positions + 1])
         rows = features.read_runs(runs).astype(features.dtype) if len(runs) else features.read(0, 0)
     else:
         positions = _window_positions(view, query_rows, size)
-        rows = take(features, positions)
+        rows = take_features(features, positions)
     status = {
         name: MemoryRows(take(one, positions)) for name, one in dataset.columns.items() if name == "status"
     }
-    few = replace(dataset, features=MemoryRows(rows), columns=status)
+    few = replace(dataset, features=held_in_memory(rows), columns=status)
     groups = view.groups and MemoryRows(take(view.groups, positions))
     return replace(view, dataset=few, mask=None, skip_bad_rows=True, groups=groups)
 
@@ -118,7 +124,7 @@ def _window_positions(view: View, query_rows: QueryRows | None, size: int) -> Ar
     windows, features = min(_WINDOWS, count), view.dataset.features
     length = min(
         count // windows,
-        max(size // windows * 2, _WINDOW_BYTES // (features.shape[1] * features.dtype.itemsize)),
+        max(size // windows * 2, _WINDOW_BYTES // feature_row_bytes(features)),
     )
     found = []
     for start in (np.arange(windows) * count // windows).tolist():
@@ -131,7 +137,7 @@ def _window_positions(view: View, query_rows: QueryRows | None, size: int) -> Ar
 def _trial_sample(view: View, query_rows: QueryRows | None, size: int) -> _Sample:
     few = glimpse(view, query_rows, size)
     slab = few.gather(np.arange(len(few.dataset)), power_of_two_below(2**23 // view.row_bytes))
-    return slab.values, few.groups_of(slab)
+    return slab.array, few.groups_of(slab)
 
 
 def bundles_forecast(training: View, queries: tuple[View, QueryRows]) -> Forecast:
@@ -144,7 +150,7 @@ def bundles_forecast(training: View, queries: tuple[View, QueryRows]) -> Forecas
         np.sort(take(training.groups, spread_sample(rows, _SAMPLED_GROUPS))),
     )
     alike = int((theirs.searchsorted(own, "right") - theirs.searchsorted(own)).sum())
-    return of_bundles(rows, training.width, (alike + 1) / (len(own) * len(theirs)))
+    return of_bundles(rows, training.row_values, (alike + 1) / (len(own) * len(theirs)))
 
 
 def of_bundles(rows: int, width: int, share: float) -> Forecast:

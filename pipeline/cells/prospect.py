@@ -40,7 +40,7 @@ Trial = Callable[[Mapping[Kind, int]], list[Forecast]]
 
 def grouped_row_bytes(view: View) -> int:
     """With its origin."""
-    return view.width * view.dtype.itemsize + 16 + 8 * (view.groups is not None)
+    return view.searched_row_bytes + 16 + 8 * (view.groups is not None)
 
 
 def grouping_bytes(view: View) -> int:
@@ -199,7 +199,7 @@ class Prospect:
     def choose(self, capacity: Capacity, trial: Trial, *, in_memory: bool) -> Forecast | None:
         """The cells that are worth making, if any. `trial` is called only where it can pay."""
         rows, width = len(self.training.dataset), self.training.width
-        counts = cell_counts(rows, width, self.training.metric, self.k)
+        counts = cell_counts(self.training, self.k)
         if not counts:
             return None
         blocks = make_plan(self.work, capacity, ChosenSizes()).blocks
@@ -223,6 +223,8 @@ class Prospect:
 
     def bundles_pay(self, capacity: Capacity, forecast: Forecast, *, in_memory: bool) -> bool:
         """For a search within groups."""
+        if self.training.sparse:  # Grouped rows are all of one size.
+            return False
         count = self.work.queries
         blocks = make_plan(
             own_group_work(self.work, forecast, is_grouped=False), capacity, ChosenSizes()
@@ -278,14 +280,14 @@ class Prospect:
 def may_keep_cells(training: View, k: int) -> bool:
     """Whether a model of so many rows could have any."""
     rows = len(training.dataset)
-    return rows >= FEWEST_MODEL_ROWS and bool(cell_counts(rows, training.width, training.metric, k))
+    return rows >= FEWEST_MODEL_ROWS and bool(cell_counts(training, k))
 
 
 def choose_for_model(training: View, k: int, trial: Trial) -> Forecast | None:
     """A model serves any number of batches, so it keeps whatever cells skip most of its rows."""
     if not may_keep_cells(training, k):
         return None
-    counts = cell_counts(len(training.dataset), training.width, training.metric, k)
+    counts = cell_counts(training, k)
     useful = [one for one in trial(counts) if one.share <= _MOST_MODEL_SHARE]
     return min(useful, key=lambda one: query_nanoseconds(one, training, k), default=None)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial as bind
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from tileknn.pipeline.view import View
 from tileknn.storage.layout import Layout
 from tileknn.storage.rows import (
     Array,
+    MemoryRows,
     Rows,
     Stacked,
     WritableRows,
@@ -32,6 +33,19 @@ from tileknn.storage.rows import (
     power_of_two_below,
     ranges,
     take,
+)
+from tileknn.storage.sparse_matrix import COLUMN, START, Matrix
+from tileknn.storage.sparse_rows import (
+    COLUMNS_NAME,
+    DENSE_NAME,
+    STARTS_NAME,
+    VALUES_NAME,
+    FeatureRows,
+    SparseRows,
+    arrays_of,
+    fullest_runs,
+    held_in_memory,
+    stacked_features,
 )
 from tileknn.storage.store.chunks import chunk_rows_for
 from tileknn.storage.store.dataset import Dataset
@@ -46,14 +60,14 @@ _CHUNKS_A_LEAF, _NEAREST_ROW_BYTES = 16, 128
 class Kept(NamedTuple):
     """The rows that one leaf has kept, as they are searched, and their numbers."""
 
-    rows: WritableRows
-    numbers: WritableRows
+    rows: FeatureRows
+    numbers: Rows
 
 
 def leaf_rows(view: View) -> int:
     """It depends on the shapes alone, so that any run can take up another's leaves."""
     pair_seconds = work_of(view, 1, view, 1, 1, 0).costs.pair_seconds
-    fits = min(_LEAF_BYTES // (view.width * view.dtype.itemsize), int((_LEAF_SECONDS / pair_seconds) ** 0.5))
+    fits = min(_LEAF_BYTES // view.searched_row_bytes, int((_LEAF_SECONDS / pair_seconds) ** 0.5))
     return power_of_two_below(min(fits, _MOST_LEAF_ROWS))
 
 
@@ -91,19 +105,43 @@ class _Leaves:
     ]  # Each row's nearest earlier kept row, their distance, and its status.
     folder: Folder
 
-    def kept(self, leaf: Range, count: int) -> Kept:
-        own, shape = self.folder / str(leaf.start), (self.view.width,)
-        chunk_rows = max(1, min(count, chunk_rows_for(shape, self.view.dtype)))
-        rows = own.array("rows", (count, *shape), self.view.dtype, chunk_rows)
-        return Kept(rows, own.array("numbers", (count,), _INTEGER, max(1, count)))
+    def _array(self, leaf: Range, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> WritableRows:
+        chunk_rows = max(1, min(shape[0], chunk_rows_for(shape[1:], dtype)))
+        return (self.folder / str(leaf.start)).array(name, shape, dtype, chunk_rows)
+
+    def _keep(self, leaf: Range, rows: Matrix, numbers: Array) -> Kept:
+        held, arrays = held_in_memory(rows), dict[str, Rows]()
+        for name, array in (arrays_of(held) | {"numbers": MemoryRows(numbers)}).items():
+            arrays[name] = written = self._array(leaf, name, array.shape, array.dtype)
+            written.write(0, array.read(0, array.shape[0]))
+        if isinstance(held, SparseRows):
+            return Kept(SparseRows.from_arrays(arrays, held.width, held.fullest), arrays["numbers"])
+        return Kept(arrays[DENSE_NAME], arrays["numbers"])
+
+    def _kept_earlier(self, leaf: Range, count: int) -> Kept | None:
+        def whole(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Rows | None:
+            array = self._array(leaf, name, shape, dtype)
+            return array if are_written([array], 0, shape[0]) else None
+
+        view, numbers = self.view, whole("numbers", (count,), _INTEGER)
+        if not view.sparse:
+            rows = whole(DENSE_NAME, (count, view.width), view.dtype)
+            return rows and numbers and Kept(rows, numbers)
+        if numbers is None or (starts := whole(STARTS_NAME, (count + 1,), START)) is None:
+            return None
+        lengths = np.diff(starts.read(0, count + 1))
+        shape = (int(lengths.sum()),)
+        columns, values = whole(COLUMNS_NAME, shape, COLUMN), whole(VALUES_NAME, shape, view.dtype)
+        if columns is None or values is None:
+            return None
+        return Kept(SparseRows(starts, columns, values, view.width, fullest_runs(lengths)), numbers)
 
     def earlier(self, leaf: Range) -> Kept | None:
         """If an earlier run has decided it."""
         if not are_written(self.decided.values(), *leaf):
             return None
         is_kept = (self.decided["indices"].read(*leaf)[:, 0] < 0) & (self.decided["status"].read(*leaf) == 0)
-        kept = self.kept(leaf, count := int(is_kept.sum()))
-        return kept if are_written(kept, 0, count) else None
+        return self._kept_earlier(leaf, int(is_kept.sum()))
 
     def decide(
         self, leaf: Range, searches: Sequence[tuple[int, Mapping[str, Rows]]]
@@ -125,9 +163,10 @@ class _Leaves:
             )
         paths = thin(slab.values, slab.usable_rows, self.view.metric, nearest)
         is_kept = nearest.indices[:, 0] < 0
-        kept, nearest.distances[is_kept] = self.kept(leaf, int(is_kept.sum())), np.nan
-        kept.rows.write(0, slab.values[is_kept])
-        kept.numbers.write(0, slab.usable_rows[is_kept])
+        kept, nearest.distances[is_kept] = (
+            self._keep(leaf, slab.values[is_kept], slab.usable_rows[is_kept]),
+            np.nan,
+        )
         self.decided["indices"].write(leaf.start, with_gaps(nearest.indices, usable, -1))
         self.decided["distances"].write(leaf.start, with_gaps(nearest.distances, usable, np.nan))
         self.decided["status"].write(leaf.start, slab.status)
@@ -184,14 +223,15 @@ def _search(
     """None if there is no row to find."""
     if not (parts := [one for one in kept if one.rows.shape[0]]):
         return None
-    view, rows, numbers = common.view, *map(Stacked, zip(*parts, strict=True))
+    view, rows = common.view, stacked_features([one.rows for one in parts])
+    numbers = Stacked([one.numbers for one in parts])
     dataset = Dataset(view.dataset.name, Layout(view.width, view.dtype), rows, {"id": numbers})
     chunk_rows = math.ceil(leaf_rows(view) / _CHUNKS_A_LEAF)
     sink = _NearestKept(
         numbers, make_arrays(folder, neighbor_columns(1), len(asking), chunk_rows), chunk_rows
     )
     training, folders = (
-        View(dataset, view.metric, skip_bad_rows=False),
+        View(dataset, view.metric, skip_bad_rows=False, sparse=view.sparse),
         (folder / "partials", folder / "receipts"),
     )
     search = Search(view, asking, training, 1, False, sink, *folders, rule=Rule(common.radius))

@@ -25,9 +25,14 @@ def is_own(best: Collector, query: int, index: int) -> bool:
 
 
 @inlined
+def is_within(best: Collector, query: int, distance: float, index: int) -> bool:
+    """Whether the row would come before the query's k-th."""
+    row, last = np.uint64(query), np.uint64(best.k - 1)
+    return precedes(distance, index, best.distances[row, last], best.indices[row, last])
+
+
+@inlined
 def offer(best: Collector, query: int, distance: float, index: int) -> None:
     """Keep the training row `index` if it is within the query's limit. Rows may come in any order."""
-    row, last = np.uint64(query), np.uint64(best.k - 1)
-    is_near = precedes(distance, index, best.distances[row, last], best.indices[row, last])
-    if is_near and not is_own(best, query, index):
+    if is_within(best, query, distance, index) and not is_own(best, query, index):
         admit(best, query, distance, index)

@@ -1,12 +1,15 @@
 """What a scan costs in memory and time, for the planner. Light to import: no Numba."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tileknn.pipeline.kernels.metric import L0, L2, FilterBound, Metric, Norm
+
+if TYPE_CHECKING:
+    from tileknn.storage.sparse_rows import Nonzeros
 
 # 127^2 times this still fits in an int32.
 MOST_FILTERED_FEATURES = 2**17
@@ -29,6 +32,10 @@ LEAST_PAIR_PLACES, PAIR_PLACES_A_QUERY = 2**18, 16
 # Inner products of so many features are checked this often on their way, and given up once they are hopeless.
 FEWEST_CHECKED_FEATURES, CHECKS = 128, 8
 PLACE_LANES, MOST_WITHOUT_QUEUE = 8, 32
+# Sparse rows. Bytes for a nonzero of a query, with its index, and of a training row.
+_INDEXED_BYTES, _STREAMED_BYTES = 112, 40
+_SPARSE_BLOCK_ROWS, _SPARSE_SLAB_NONZEROS = 2**11, 2**22  # A block's sums stay in the first cache.
+_ALWAYS_DENSE_FEATURES = 64
 
 
 @dataclass(frozen=True)
@@ -163,3 +170,39 @@ def _pair_nanoseconds(features: int, metric: Metric, k: int) -> float:
     if (norm := filter_norm(features, metric)) is None:
         return metric.cost.pair_nanoseconds + features * metric.cost.feature_nanoseconds
     return 0.1 + 0.002 * k + features * norm.feature_nanoseconds
+
+
+def sparse_costs(features: int, queries: "Nonzeros", train: "Nonzeros", metric: Metric, k: int) -> Costs:
+    """As `costs`, for rows that stay sparse. Their bytes count those of the rows themselves too."""
+    places = 16 * place_count(k)
+    packed = sum(16 * min(features, 16 * rows.longest) for rows in (queries, train))
+    return Costs(
+        query_row_bytes=_INDEXED_BYTES * queries.allowance + places + 16 * k + 256,
+        train_row_bytes=_STREAMED_BYTES * train.allowance + 128,
+        fixed_bytes=2**20 + packed + _INDEXED_BYTES * queries.excess + _STREAMED_BYTES * train.excess,
+        block_rows=_SPARSE_BLOCK_ROWS,
+        slab_rows=min(max(1, _SPARSE_SLAB_NONZEROS // train.allowance), 2**19),
+        pair_seconds=1e-9 * _sparse_pair_nanoseconds(features, train.mean, metric),
+        split_training=False,
+    )
+
+
+def merge_nanoseconds(nonzeros: float, metric: Metric) -> float:
+    """For the true distance of two sparse rows, with about so many each."""
+    return 20 + nonzeros * (5 + 4 * metric.cost.feature_nanoseconds)
+
+
+def _sparse_pair_nanoseconds(features: int, nonzeros: float, metric: Metric) -> float:
+    if metric.definition.overlap is None:
+        return merge_nanoseconds(nonzeros, metric)
+    # Some columns are far commoner than others, so two rows share more than chance would have them.
+    return 0.1 + 0.5 * max(nonzeros * nonzeros / features, nonzeros / 8)
+
+
+def is_faster_sparse(features: int, nonzeros: float, metric: Metric) -> bool:
+    """Whether rows with about so many had better stay sparse than be filled, a slab at a time."""
+    return (
+        metric.definition.skips_zeros
+        and features > _ALWAYS_DENSE_FEATURES
+        and _sparse_pair_nanoseconds(features, nonzeros, metric) < _pair_nanoseconds(features, metric, 1)
+    )

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial as bind
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +15,12 @@ from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.running_pairs import Pairs, RunningPairs
 from tileknn.pipeline.kernels.running_topk import RunningTopK
 from tileknn.pipeline.kernels.scan import CollectingScan
+from tileknn.pipeline.kernels.sparse.scan import SparseScan
 from tileknn.pipeline.kernels.tags import Integers, Tagger
 from tileknn.pipeline.kernels.topk import TopK
+
+if TYPE_CHECKING:
+    from tileknn.storage.sparse_matrix import Matrix
 
 Asking = Integers | slice
 # Given a number of parts, and a search of any range of them, has each part searched for good once.
@@ -32,7 +36,7 @@ class Finds(ABC):
     k: int  # The rows that a query needs for a limit.
     seen_rows: int  # The limits began as tight as after so many rows taken at random.
 
-    def __init__(self, queries: NDArray[Any], metric: Metric, tagger: Tagger) -> None:
+    def __init__(self, queries: "Matrix", metric: Metric, tagger: Tagger) -> None:
         self.queries, self.metric, self.tagger = queries, metric, tagger
         self.paths: set[str] = set()
         self.pairs = 0
@@ -47,7 +51,7 @@ class Finds(ABC):
     def scan(
         self,
         asking: Asking,
-        slabs: Iterable[tuple[NDArray[Any], Integers]],
+        slabs: Iterable[tuple["Matrix", Integers]],
         expected_rows: int,
         seen_rows: int = 0,
     ) -> None:
@@ -55,16 +59,21 @@ class Finds(ABC):
         queries = self.queries[asking] if isinstance(asking, slice) else self.queries.take(asking, axis=0)
         seen_rows = max(seen_rows, self.seen_rows)
         with self.collecting(asking) as (best, fill):
-            scan = CollectingScan(
-                queries, best, self.metric, expected_rows=expected_rows, seen_rows=seen_rows
-            )
+            scan: CollectingScan | SparseScan
+            if isinstance(queries, np.ndarray):
+                scan = CollectingScan(
+                    queries, best, self.metric, expected_rows=expected_rows, seen_rows=seen_rows
+                )
+            else:
+                scan = SparseScan(queries, best, self.metric)
             for rows, numbers in slabs:
                 fill(len(rows), bind(_add_part, scan, rows, numbers))
                 self.pairs += len(queries) * len(rows)
         self.paths |= scan.paths
 
 
-def _add_part(scan: CollectingScan, rows: NDArray[Any], numbers: Integers, start: int, stop: int) -> None:
+def _add_part(scan: CollectingScan | SparseScan, rows: Any, numbers: Integers, start: int, stop: int) -> None:
+    """The rows are of the scan's own kind."""
     scan.add(rows[start:stop], numbers[start:stop])
 
 
@@ -72,7 +81,7 @@ class NearestFinds(Finds):
     """The k nearest rows of each query."""
 
     def __init__(
-        self, queries: NDArray[Any], metric: Metric, tagger: Tagger, seed: TopK, seen_rows: int = 0
+        self, queries: "Matrix", metric: Metric, tagger: Tagger, seed: TopK, seen_rows: int = 0
     ) -> None:
         """`seed` is overwritten. A place of it without a row may hold a limit."""
         super().__init__(queries, metric, tagger)
@@ -106,7 +115,7 @@ class FindsWithin(Finds):
 
     def __init__(
         self,
-        queries: NDArray[Any],
+        queries: "Matrix",
         metric: Metric,
         tagger: Tagger,
         radius: float,

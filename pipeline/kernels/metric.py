@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from tileknn.pipeline.kernels.distance import Formula
+    from tileknn.pipeline.kernels.sparse.overlaps import Overlap
 
 _LARGEST = sys.float_info.max
 EARTH_KILOMETRES = 6371.0088  # Its mean radius.
@@ -111,6 +112,10 @@ class MetricDefinition:
     filter_bound: FilterBound | None = None
     count_bound: CountBound | None = None
     negated_product: bool = False  # Claims to be the negated inner product, which has bounds of its own.
+    # Claims that a feature which is 0 in both rows changes no sum, so that rows can stay sparse. If the
+    # formula also needs the number of features, `overlap` must count.
+    skips_zeros: bool = False
+    overlap: Callable[["Metric"], "Overlap"] | None = None  # The bound for an inverted index.
     cost: Callable[[float], FormulaCost] = lambda p: FormulaCost()
 
     @property
@@ -131,6 +136,10 @@ def _lazy(module: str, name: str) -> Callable[[Any], Any]:
 
 def _formula(name: str) -> Callable[[float], "Formula"]:
     return _lazy("distance", name)
+
+
+def _overlap(name: str) -> Callable[["Metric"], "Overlap"]:
+    return _lazy("sparse.overlaps", name)
 
 
 def _largest_for_sums(features: int) -> float:
@@ -189,6 +198,8 @@ METRICS: dict[str, MetricDefinition] = {
         byte_offsets=_UINT8_AND_INT8,
         kdtree=True,
         filter_bound=_bound_of(L2),
+        skips_zeros=True,
+        overlap=_overlap("euclidean"),
     ),
     "manhattan": MetricDefinition(
         _formula("manhattan"),
@@ -197,6 +208,8 @@ METRICS: dict[str, MetricDefinition] = {
         byte_offsets=_UINT8_AND_INT8,
         kdtree=True,
         filter_bound=_bound_of(L1),
+        skips_zeros=True,
+        overlap=_overlap("manhattan"),
     ),
     "chebyshev": MetricDefinition(
         _formula("chebyshev"),
@@ -204,6 +217,7 @@ METRICS: dict[str, MetricDefinition] = {
         byte_offsets=_UINT8_AND_INT8,
         kdtree=True,
         filter_bound=_bound_of(L_INFINITY),
+        skips_zeros=True,
     ),
     "cosine": MetricDefinition(
         _formula("cosine"),
@@ -219,6 +233,8 @@ METRICS: dict[str, MetricDefinition] = {
             projects=True,
             drops_copies=True,
         ),
+        skips_zeros=True,
+        overlap=_overlap("cosine"),
     ),
     "minkowski": MetricDefinition(
         _formula("minkowski"),
@@ -227,10 +243,16 @@ METRICS: dict[str, MetricDefinition] = {
         special_cases={1: "manhattan", 2: "euclidean", math.inf: "chebyshev"},
         kdtree=True,
         kdtree_bound=_formula("minkowski_bound"),
+        skips_zeros=True,
         cost=lambda p: FormulaCost(4, 12, 0.15, 8) if p.is_integer() else FormulaCost(4, 200, 1.5, 8),
     ),
     "ip": MetricDefinition(
-        _formula("negated_product"), _largest_for_squares, signed=True, negated_product=True
+        _formula("negated_product"),
+        _largest_for_squares,
+        signed=True,
+        negated_product=True,
+        skips_zeros=True,
+        overlap=_overlap("negated_product"),
     ),
     "hamming": MetricDefinition(
         _formula("hamming"),
@@ -240,10 +262,14 @@ METRICS: dict[str, MetricDefinition] = {
         compares_values=True,
         byte_offsets=_UINT8_AND_INT8,
         count_bound=CountBound(packed=False),
+        skips_zeros=True,
+        overlap=_overlap("hamming"),
     ),
     "jaccard": replace(
         _of_bits("jaccard_of_bits", _TO_BITS, of_union=True),
         forms={PACKED_BITS: _of_bits("jaccard_of_bits", _AS_BYTES, of_union=True)},
+        skips_zeros=True,
+        overlap=_overlap("jaccard"),
     ),
     "haversine": replace(
         _on_sphere("kilometres", EARTH_KILOMETRES, "vectors_of_degrees", 90),

@@ -59,12 +59,18 @@ def kernel_rows(array: NDArray[Any], dtype: np.dtype[Any], metric: Metric) -> Ke
     if not metric.definition.unit_rows:
         return KernelRows(values, np.ones(len(values)))
     sums = squared_norms(values)
-    if dtype == np.float64 and ((sums < SMALLEST_SAFE) | (sums > LARGEST_SAFE)).any():
-        factors = np.where(sums < SMALLEST_SAFE, RESCUE, np.where(sums > LARGEST_SAFE, 1 / RESCUE, 1.0))
+    if dtype == np.float64 and (factors := rescue_factors(sums)) is not None:
         with np.errstate(under="ignore"):
             values = frozen(values * factors[:, None])
         sums = squared_norms(values)
     return KernelRows(values, 1 / np.sqrt(sums))
+
+
+def rescue_factors(sums: NDArray[np.float64]) -> NDArray[np.float64] | None:
+    """What brings rows with these sums of squares into the safe range. None if they all are in it."""
+    if not ((sums < SMALLEST_SAFE) | (sums > LARGEST_SAFE)).any():
+        return None
+    return np.where(sums < SMALLEST_SAFE, RESCUE, np.where(sums > LARGEST_SAFE, 1 / RESCUE, 1.0))
 
 
 def as_bytes(rows: NDArray[Any]) -> NDArray[Any]:

@@ -6,30 +6,36 @@ in the same way. So a row meets only kept rows, and very many copies of one cost
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.costs import working_dtype
-from tileknn.pipeline.kernels.distance import Formula, formula_of, pair_distance
+from tileknn.pipeline.kernels.distance import formula_of, pair_distance
 from tileknn.pipeline.kernels.finds import NearestFinds
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.kernels.rows import KernelRows, contiguous, kernel_rows
+from tileknn.pipeline.kernels.rows import contiguous
+from tileknn.pipeline.kernels.sparse.distance import any_kernel_rows, sparse_distance
 from tileknn.pipeline.kernels.tags import Integers, Tagger
 from tileknn.pipeline.kernels.topk import TopK
+
+if TYPE_CHECKING:
+    from tileknn.storage.sparse_matrix import Matrix
 
 _ONE_BY_ONE_ROWS = 256
 
 
-def thin(rows: NDArray[Any], numbers: Integers, metric: Metric, nearest: TopK) -> set[str]:
+def thin(rows: "Matrix", numbers: Integers, metric: Metric, nearest: TopK) -> set[str]:
     """`nearest` has one place a row: its nearest kept row before these, or else -1 and the least distance
     beyond the radius. It is brought up to date, so that the rows with -1 are kept. Returns the paths."""
     if len(rows) <= _ONE_BY_ONE_ROWS:
-        points = kernel_rows(rows, working_dtype(rows.dtype, rows.dtype), metric)
+        points = any_kernel_rows(rows, working_dtype(rows.dtype, rows.dtype), metric)
+        distance = (
+            pair_distance(formula_of(metric)) if isinstance(rows, np.ndarray) else sparse_distance(metric)
+        )
         numbers, kept = contiguous(numbers, numbers.dtype), np.empty(len(rows), np.int64)
-        _one_by_one(formula_of(metric))(points, numbers, float(metric.p), nearest, kept)
+        _one_by_one(distance)(points, numbers, float(metric.p), nearest, kept)
         return set()
     first, second = slice(len(rows) // 2), slice(len(rows) // 2, None)
     paths = thin(rows[first], numbers[first], metric, nearest.part(first))
@@ -42,11 +48,9 @@ def thin(rows: NDArray[Any], numbers: Integers, metric: Metric, nearest: TopK) -
 
 
 @functools.cache
-def _one_by_one(formula: Formula) -> Callable[..., None]:
-    distance_of = pair_distance(formula)
-
+def _one_by_one(distance_of: Callable[..., float]) -> Callable[..., None]:
     @bare_kernel
-    def one_by_one(rows: KernelRows, numbers: Integers, p: float, nearest: TopK, kept: Integers) -> None:
+    def one_by_one(rows: Any, numbers: Integers, p: float, nearest: TopK, kept: Integers) -> None:
         count = 0
         for row in range(len(numbers)):
             for place in range(count):

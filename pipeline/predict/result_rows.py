@@ -17,6 +17,7 @@ from tileknn.pipeline.search.tally import Tally
 from tileknn.pipeline.search.tasks import Neighbors
 from tileknn.pipeline.view import NO_NEIGHBOR, SPLIT_VOTE, TOO_FAR, status_texts
 from tileknn.storage.rows import Array, WritableRows, take
+from tileknn.storage.sparse_rows import nonzeros_of
 from tileknn.storage.store.chunks import TEXT, row_bytes
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.lists import filled, no_neighbor
@@ -77,6 +78,7 @@ class ResultBuilder:
     predictor: Predictor | None = None
     unusual_distance: float | None = None  # Rows beyond it are counted, as a sign of drift.
     includes_self: bool = False  # Whether each row is put before its k neighbors.
+    fills_queries: bool = False  # Whether sparse ones are made dense to be searched.
 
     def columns(self) -> ArrayTypes:
         k = self.k + self.includes_self
@@ -122,7 +124,9 @@ class ResultBuilder:
         return 2 * self.stored_row_bytes + 96 * self.k
 
     def chunk_rows(self, rows: int) -> int:
-        return result_chunk_rows(rows, self.queries.layout.width, self.stored_row_bytes)
+        features = self.queries.features
+        values = features.shape[1] if self.fills_queries else nonzeros_of(features).allowance
+        return result_chunk_rows(rows, values, self.stored_row_bytes)
 
     def answer(self, found: Neighbors, chunk_rows: int) -> tuple[dict[str, Array], Tally]:
         found = found if self.includes_self else _without_empty_lists(found)

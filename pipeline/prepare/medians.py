@@ -55,7 +55,7 @@ def medians(engine: Engine, view: View, columns: Array, checkpoints: Folder, nam
             sums_bytes=_sums_bytes(len(columns)),
             checkpoints=checkpoints,
             name=f"{name}-{number}",
-        ) or measure(Slab(np.empty(0), np.empty(0), np.empty((0, view.width))))
+        ) or measure(view.no_slab)
         through = sums["counts"].cumsum(axis=1)
         if not number:
             filled = through[:, -1]
@@ -78,7 +78,7 @@ def _measure(columns: Array, low: Array, high: Array, bins: int, slab: Slab) -> 
     shifts = np.maximum(0, np.frexp((high - low).astype(np.float64))[1] - bins.bit_length() + 1)
     sums = np.zeros(shape, np.int64), np.full(shape, _LAST_KEY), np.zeros(shape, np.uint64)
     # Always a copy, so that one compiled kernel serves every dtype and read-only rows too.
-    _count(np.array(slab.values, np.float64, order="C"), columns, low, high, shifts.astype(np.uint64), *sums)
+    _count(np.array(slab.array, np.float64, order="C"), columns, low, high, shifts.astype(np.uint64), *sums)
     return dict(zip(("counts", "least", "greatest"), sums, strict=True))
 
 

@@ -50,7 +50,7 @@ def principal_axes(centered: View, count: int, engine: Engine, checkpoints: Fold
 
 
 def _scatter(slab: Slab) -> Sums:
-    values = slab.values
+    values = slab.array
     if values.shape[1] <= ORDERED_WIDTH:
         return {"scatter": project(np.ascontiguousarray(values.T), values)}
     with np.errstate(under="ignore"):

@@ -6,13 +6,16 @@ from functools import partial as bind
 import numpy as np
 
 from tileknn.pipeline.census import Census
+from tileknn.pipeline.encoding import measured_columns
 from tileknn.pipeline.outcomes import Outcomes
 from tileknn.pipeline.predict.drift import Columns
 from tileknn.pipeline.prepare.reduce import Sums, pass_bytes, reduce_rows
 from tileknn.pipeline.search.engine import Engine
 from tileknn.pipeline.statistics import Statistics
 from tileknn.pipeline.view import Slab, View
+from tileknn.storage.limits import MAX_FILLED_FEATURES
 from tileknn.storage.rows import Array
+from tileknn.storage.sparse_matrix import SparseMatrix
 from tileknn.storage.workspace.folder import Folder
 
 LISTED_BAD_ROWS = 1000
@@ -39,7 +42,8 @@ class Profile:
 
 
 def sums_bytes(view: View, census: bool) -> int:
-    return 8 * ((9 if census else 4) * view.width + view.dataset.class_count)
+    columns = min(view.width, MAX_FILLED_FEATURES) if view.sparse else view.width
+    return 8 * ((9 if census else 4) * columns + view.dataset.class_count)
 
 
 def profile_bytes(view: View, *, census: bool = False) -> int:
@@ -67,7 +71,7 @@ def profile(
         name=name,
         rows=rows,
     )
-    sums = sums or measure(Slab(np.empty(0, np.int64), np.empty(0, np.uint8), np.empty((0, view.width))))
+    sums = sums or measure(view.no_slab)
     return Profile(
         Statistics.within(sums),
         Census.from_arrays(sums),
@@ -82,10 +86,13 @@ def _measure(outcomes: Outcomes | None, census: bool, slab: Slab) -> Sums:
     counts = np.zeros(0, np.int64)
     if outcomes is not None and outcomes.classes is not None:
         counts = np.bincount(outcomes.at(slab.usable_rows), minlength=len(outcomes.classes))
-    sums = Census.of(slab.values).arrays() if census else {}
+    values = slab.values
+    if isinstance(values, SparseMatrix) and values.width > MAX_FILLED_FEATURES:
+        values = values.take(measured_columns(values.width), axis=1)
+    sums = Census.of(values).arrays() if census else {}
     return (
         sums
-        | vars(Statistics.of(slab.values))
+        | vars(Statistics.of(values))
         | {
             "class_counts": counts,
             "bad_count": bad.sum(),

@@ -23,7 +23,7 @@ def _block_rows(view: View) -> int:
 
 
 def _widest(view: View) -> int:
-    return max(view.dataset.layout.width, view.encoded_width)
+    return view.row_values if view.sparse else max(view.dataset.layout.width, view.encoded_width)
 
 
 def pass_bytes(view: View, sums_bytes: int) -> int:

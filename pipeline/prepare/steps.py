@@ -1,7 +1,7 @@
 """The steps of a transform. Each is fitted to the rows of one view, and to no others."""
 
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 
@@ -29,6 +29,8 @@ class Fitting:
 class Step(Protocol):
     """Extends the transform that the steps before it have made."""
 
+    option: ClassVar[str]  # That asks for it.
+
     def fit(self, transform: Transform, rows: Fitting) -> Transform: ...
 
     def sketch(self, transform: Transform) -> Transform:
@@ -53,6 +55,7 @@ def steps_for(scale: str, min_variance: float | None, pca: int | None) -> tuple[
 class KeepVarying(Step):
     """Keeps the columns whose variance is above a limit."""
 
+    option = "--min-variance"
     min_variance: float
 
     def fit(self, transform: Transform, rows: Fitting) -> Transform:
@@ -71,6 +74,7 @@ class Scale(Step):
     """Brings each column to mean 0 and deviation 1 (standard), or to the range 0 to 1 (minmax).
     A column that is constant but for rounding noise becomes 0. Categories stay 0 and 1."""
 
+    option = "--scale"
     method: str
 
     def fit(self, transform: Transform, rows: Fitting) -> Transform:
@@ -88,6 +92,7 @@ class Scale(Step):
 class PrincipalComponents(Step):
     """Centers the rows, and projects them onto the axes of the most variance."""
 
+    option = "--pca"
     count: int
 
     def sketch(self, transform: Transform) -> Transform:

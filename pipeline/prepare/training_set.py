@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import xxhash
 
+from tileknn.errors import InputError
 from tileknn.pipeline.cells.route import Router
 from tileknn.pipeline.census import Census
 from tileknn.pipeline.encoding import Encoding
-from tileknn.pipeline.kernels.metric import Metric
+from tileknn.pipeline.kernels.costs import is_faster_sparse
+from tileknn.pipeline.kernels.metric import PACKED_BITS, Metric
 from tileknn.pipeline.outcomes import Outcomes
 from tileknn.pipeline.predict.drift import Columns
 from tileknn.pipeline.prepare.features_of_metric import check_features
@@ -25,7 +27,9 @@ from tileknn.pipeline.search.tasks import require_rows
 from tileknn.pipeline.statistics import Statistics
 from tileknn.pipeline.transform import Transform
 from tileknn.pipeline.view import LENIENT_METRIC, Mask, View, status_texts
+from tileknn.storage.limits import MAX_FILLED_FEATURES
 from tileknn.storage.rows import Array, Rows
+from tileknn.storage.sparse_rows import nonzeros_of
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.findings import SkippedRows
 from tileknn.storage.store.model import Model, named_by_dimension
@@ -51,6 +55,35 @@ class TrainingSet:
 
     def __post_init__(self) -> None:
         check_features(self.metric, self.dataset.layout, self.dataset.name, imputes=self._has_medians)
+        if self._is_too_wide_to_fill and (option := self._filling_option) is not None:
+            raise InputError(
+                f"{option} needs the rows of {self.dataset.name} dense, and they have "
+                f"{self.dataset.layout.width:,} features, where the limit is {MAX_FILLED_FEATURES:,}. "
+                "Leave it out, or reduce them first, such as with scikit-learn's TruncatedSVD."
+            )
+
+    @property
+    def _is_too_wide_to_fill(self) -> bool:
+        return self.dataset.layout.is_sparse and self.dataset.layout.width > MAX_FILLED_FEATURES
+
+    @property
+    def _filling_option(self) -> str | None:
+        """One that works only on dense rows."""
+        if self.steps:
+            return self.steps[-1].option
+        if self.is_encoded:
+            return "--impute" if self._has_medians else "--categorical"
+        if not self.metric.definition.skips_zeros:
+            return "--packed-bits" if self.metric.form == PACKED_BITS else f"--metric {self.metric.name}"
+        return None
+
+    @property
+    def is_searched_sparse(self) -> bool:
+        """Other sparse rows are filled a slab at a time. The answer is the same."""
+        width, nonzeros = self.dataset.layout.width, nonzeros_of(self.dataset.features).mean
+        return self.raw.sparse and (
+            self._is_too_wide_to_fill or is_faster_sparse(width, nonzeros, self.metric)
+        )
 
     @property
     def _has_medians(self) -> bool:
@@ -91,7 +124,9 @@ class TrainingSet:
         skip = self.skip_bad_rows or (self.model is not None and self.model.skips_bad_rows)
         # The rows that a model left out stay out, whatever is done to its queries.
         gaps = self.gaps(imputes=self.imputes if self.model is None else _MEDIANS in self.model.arrays)
-        return View(self.dataset, self.metric if screens else LENIENT_METRIC, skip, mask=self.mask, gaps=gaps)
+        sparse = self.dataset.layout.is_sparse and self._filling_option is None
+        metric = self.metric if screens else LENIENT_METRIC
+        return View(self.dataset, metric, skip, mask=self.mask, gaps=gaps, sparse=sparse)
 
     @property
     def _encoded_sketch(self) -> View:
@@ -104,7 +139,11 @@ class TrainingSet:
         for step in self.steps:
             assert transform is not None
             transform = step.sketch(transform)
-        return replace(self._encoded_sketch, metric=self.metric, transform=transform)
+        return self.searched(replace(self._encoded_sketch, transform=transform))
+
+    def searched(self, view: View) -> View:
+        """A view of these rows, as their metric searches them."""
+        return replace(view, metric=self.metric, sparse=self.is_searched_sparse)
 
     @property
     def task_bytes(self) -> int:
@@ -223,9 +262,7 @@ class Prepared:
     def view(self) -> View:
         """The rows as the search sees them."""
         transform = self._transform() if self.training.steps else None
-        return replace(
-            self.training.raw, metric=self.training.metric, encoding=self.encoding, transform=transform
-        )
+        return self.training.searched(replace(self.training.raw, encoding=self.encoding, transform=transform))
 
     def _transform(self) -> Transform:
         raw, steps = replace(self.training.raw, encoding=self.encoding), self.training.steps

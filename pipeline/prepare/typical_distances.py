@@ -36,7 +36,7 @@ def typical_work(training: View, k: int) -> Work:
         rows,
         training,
         k + 1,
-        result_chunk_rows(rows, training.dataset.layout.width, 16 * k),
+        result_chunk_rows(rows, training.stored_row_values, 16 * k),
         64 * k,
     )
 

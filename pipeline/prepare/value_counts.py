@@ -54,13 +54,13 @@ def by_category(counts: Array, categories: Sequence[Category]) -> list[Array]:
 
 
 def _measure(categories: Sequence[Category], slab: Slab) -> Sums:
-    values = slab.values.astype(np.float64, copy=False)
+    values = slab.array.astype(np.float64, copy=False)
     counts = [np.bincount(one.places(values), minlength=len(one.codes) + 1) for one in categories]
     return {"counts": np.concatenate(counts)}
 
 
 def _measure_gaps(columns: Array, slab: Slab) -> Sums:
-    return {"counts": np.isnan(slab.values).sum(axis=0)[columns]}
+    return {"counts": np.isnan(slab.array).sum(axis=0)[columns]}
 
 
 def _combine(first: Sums, second: Sums) -> Sums:

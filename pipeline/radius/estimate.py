@@ -52,14 +52,14 @@ def most_pairs(queries: int, rows: int) -> int:
     return max(MOST_PAIRS, MOST_PAIRS_A_ROW * max(queries, rows))
 
 
-def sample_sizes(width: int) -> tuple[int, int]:
+def sample_sizes(row_values: int) -> tuple[int, int]:
     """Of the queries and of the training rows."""
-    most = max(2, SAMPLE_VALUES // width)
+    most = max(2, SAMPLE_VALUES // row_values)
     return min(_SAMPLED_QUERIES, most // 2), min(_SAMPLED_ROWS, most)
 
 
 def estimate_pairs(engine: Engine, search: Search) -> Estimate:
-    asked, rows = sample_sizes(search.training.width)
+    asked, rows = sample_sizes(max(search.training.row_values, search.queries.row_values))
     queries = RowSource(search.queries, search.query_rows).sample(engine, asked)
     own = search.query_rows.rows(Range(0, 1))[0]
     queries = queries._replace(numbers=queries.numbers + own if search.exclude_self else -1 - queries.numbers)

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tileknn.errors import SetupError
-from tileknn.pipeline.kernels.costs import Costs, costs
+from tileknn.pipeline.kernels.costs import Costs, costs, sparse_costs
 from tileknn.pipeline.view import View
 from tileknn.storage.rows import power_of_two_below
-from tileknn.storage.store.chunks import CHUNK_BYTES, TEXT, chunk_rows_for, row_bytes
+from tileknn.storage.sparse_rows import feature_row_bytes, nonzeros_of
+from tileknn.storage.store.chunks import CHUNK_BYTES, TEXT, chunk_rows_for
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.workspace.checkpoints import record_bytes
 
@@ -130,10 +131,17 @@ def column_bytes(*datasets: Dataset) -> int:
 def work_of(
     queries: View, count: int, training: View, k: int, chunk_rows: int, result_row_bytes: int
 ) -> Work:
-    kernel = costs(training.width, queries.dtype, training.dtype, training.metric, k)
     features = training.dataset.features
+    if training.sparse:
+        # Queries that are picked from among other rows may be the longest of them.
+        asked, stride = nonzeros_of(queries.dataset.features), math.ceil(len(queries.dataset) / max(1, count))
+        asked = asked._replace(allowance=min(asked.longest, asked.allowance * stride))
+        kernel, gathered = sparse_costs(training.width, asked, nonzeros_of(features), training.metric, k), 0
+    else:
+        kernel = costs(training.width, queries.dtype, training.dtype, training.metric, k)
+        gathered = queries.searched_row_bytes
     checkpoint_bytes = 3 * record_bytes(k)  # As read, as arrays, as written.
-    scanning = queries.width * queries.dtype.itemsize + kernel.query_row_bytes
+    scanning = gathered + kernel.query_row_bytes
     return Work(
         queries=count,
         training_rows=max(1, len(training.dataset)),
@@ -144,7 +152,7 @@ def work_of(
         fixed_bytes=kernel.fixed_bytes
         + max(training.fixed_bytes, queries.fixed_bytes)
         + column_bytes(queries.dataset, training.dataset),
-        stored_row_bytes=row_bytes(features.shape[1:], features.dtype),
+        stored_row_bytes=feature_row_bytes(features),
         checkpoint_row_bytes=record_bytes(k),
         costs=kernel,
     )

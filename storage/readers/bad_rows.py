@@ -13,6 +13,15 @@ from tileknn.storage.readers.numerals import MISSING_LABELS, MISSING_WORDS, PLAI
 from tileknn.storage.readers.source import BadRow, Batch, Request, Source
 from tileknn.storage.readers.times import plain_times
 from tileknn.storage.rows import Array
+from tileknn.storage.sparse_matrix import (
+    Matrix,
+    cell_columns,
+    cells,
+    first_marked_column,
+    marked_rows,
+    place_of,
+    zeroed,
+)
 
 EMPTY = "empty cell"
 MISSING = "missing value"
@@ -42,21 +51,22 @@ class Screen:
 
     def check_features(
         self,
-        values: Array,
+        rows: Matrix,
         locate: Callable[[int, int], str],
         missing: Array | None = None,
         categories: Collection[int] = (),
     ) -> None:
-        """`locate` takes a row and a column of `values`. The columns in `categories` may have gaps."""
+        """`locate` takes a row and a column of `rows`. The columns in `categories` may have gaps."""
+        values = cells(rows)
 
-        def flag(cells: Array, status: str, *, imputable: bool) -> None:
+        def flag(marked: Array, status: str, *, imputable: bool) -> None:
+            def place(row: int) -> str:
+                return locate(row, first_marked_column(rows, marked, row))
+
             if imputable and categories:
-                cells = cells & ~np.isin(np.arange(cells.shape[1]), list(categories))
-            if cells.any():
-                rows = np.asarray(cells.any(axis=1))
-                self.flag(
-                    rows, status, lambda row: locate(row, int(cells[row].argmax())), imputable=imputable
-                )
+                marked = marked & ~np.isin(cell_columns(rows), list(categories))
+            if marked.any():
+                self.flag(marked_rows(rows, marked), status, place, imputable=imputable)
 
         if missing is not None and not self.request.keep_missing:
             flag(missing, MISSING, imputable=True)
@@ -115,8 +125,7 @@ class Screen:
         if not self.request.skip_bad_rows:
             raise _refusal(batch.bad_rows[0])
         if batch.features is not None and self.request.surveyed is None:
-            batch.features = batch.features.copy()  # They may be the caller's own.
-            batch.features[list(self._found)] = 0
+            batch.features = zeroed(batch.features, list(self._found))
         return batch
 
 
@@ -170,14 +179,14 @@ def parse_numbers(
     return numbers, (fault(at) for at, number in enumerate(numbers) if not math.isfinite(number))
 
 
-def check_exact(rows: Array, name: str, start: int, columns: Sequence[int] | None = None) -> None:
+def check_exact(rows: Matrix, name: str, start: int, columns: Sequence[int] | None = None) -> None:
     """Refuse the integers that float64, in which distances are computed, would round. `rows` are those
     of the array `name` from `start` on, narrowed to `columns`."""
-    if rows.dtype.kind not in "iu" or rows.dtype.itemsize < 8 or not rows.size:
+    if rows.dtype.kind not in "iu" or rows.dtype.itemsize < 8 or not (values := cells(rows)).size:
         return
-    for flat in (rows.argmax(), rows.argmin()):
-        row, column = divmod(int(flat), rows.shape[1])
-        if abs(value := int(rows[row, column])) > MAX_EXACT_INTEGER:
+    for flat in (int(values.argmax()), int(values.argmin())):
+        if abs(value := int(values.flat[flat])) > MAX_EXACT_INTEGER:
+            row, column = place_of(rows, flat)
             place = f"{name}, row {start + row}, column {columns[column] if columns else column}"
             raise inexact_integer(f"{place}: {value}")
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tileknn.errors import InputError
-from tileknn.storage.layout import Layout
+from tileknn.storage.layout import Layout, widened
 from tileknn.storage.readers.arrays.raw_array import RawArray
 from tileknn.storage.readers.role_arrays import WithColumns
 from tileknn.storage.readers.source import STREAM_BYTES, Batch, Request, Section, Source, section_row_bytes
@@ -41,17 +41,17 @@ class Chain(Source):
         like = request.like if request.like and not first.layout.feature_names else first.layout
         self._later_request = replace(request, like=like)
         self._counted, self._sections = first.estimate_rows(), {0: _sections_of(first, links[0])}
-        known, dtype = first.rows is not None, first.layout.dtype
+        known, common = first.rows is not None, first.layout
         for position, link in enumerate(links[1:], 1):
             if link.text_bytes is not None:
-                known, dtype = False, np.dtype(np.float64)
+                known, common = False, replace(common, dtype=np.dtype(np.float64))
                 continue
             source = self._open_later(link)
-            dtype = np.promote_types(dtype, source.layout.dtype)
+            common = widened(common, source.layout)
             known = known and source.rows is not None
             self._counted += source.estimate_rows()
             self._sections[position] = _sections_of(source, link)
-        self.layout = replace(first.layout, dtype=dtype)
+        self.layout = common
         self.rows = self._counted if known else None
         self._last_cut: tuple[int, Source] | None = None  # Stays open for its next section.
 
@@ -123,7 +123,7 @@ class Chain(Source):
             return
         step = max(1, len(features) * features.itemsize // (2 * dtype.itemsize))
         for start in range(0, len(features), step):
-            wider = features[start : start + step].astype(dtype, casting="safe")
+            wider = features[start : start + step].astype(dtype)
             yield replace(batch.part(start, start + step), features=wider)
 
 

@@ -53,7 +53,9 @@ class ChosenColumns:
     @property
     def is_whole(self) -> bool:
         """Whether the features are all the columns, in their order."""
-        return len(self.features) == self.columns.count and all(
+        if len(self.features) != self.columns.count:
+            return False
+        return self.features == range(self.columns.count) or all(
             at == index for index, at in enumerate(self.features)
         )
 
@@ -73,7 +75,7 @@ class ChosenColumns:
             return self.whole.layout(dtype, like, list_width)
         columns = self.columns
         width = len(self.features) if list_width is None else list_width
-        if width > MAX_FEATURES:
+        if width > MAX_FEATURES and not columns.are_sparse:
             raise InputError(
                 f"{columns.source} has {width:,} features, and the limit is {MAX_FEATURES:,}. "
                 "Choose some with --features."
@@ -108,6 +110,7 @@ class ChosenColumns:
 def resolve_columns(columns: SourceColumns, request: Request) -> ChosenColumns:
     """Decide each column's part, and match a query or a later file to `request.like`."""
     like, unfit = request.like, {}
+    _check_few_enough_to_list(columns, request)
     roles, guessed = _find_roles(columns, request)
     if like is None:
         _check_references(columns, request)
@@ -149,6 +152,16 @@ def resolve_columns(columns: SourceColumns, request: Request) -> ChosenColumns:
         columns, features, roles, names, left_out, count, find_categories(columns, request, features)
     )
     return chosen if request.surveyed is None else chosen.narrowed(request.surveyed)
+
+
+def _check_few_enough_to_list(columns: SourceColumns, request: Request) -> None:
+    """To take one column out, all the others are listed."""
+    named = [*request.drop, *(one for role, one in request.roles.items() if role not in request.optional)]
+    if columns.count > MAX_FEATURES and not request.features and any(map(columns.has, named)):
+        raise InputError(
+            f"{columns.source} has {columns.count:,} columns, and some can be taken out only of up to "
+            f"{MAX_FEATURES:,}. Save the features alone, and give labels and the like as files of their own."
+        )
 
 
 def _check_ids_are_absent(columns: SourceColumns, request: Request, used: set[int]) -> None:
@@ -217,6 +230,13 @@ def _match_names(columns: SourceColumns, wanted: Sequence[str], drop: Sequence[s
         ignored = {columns.find(one) for one in drop if as_position(one) is not None}
     found = [columns.named(name, ignored) for name in wanted]
     if missing := [repr(name) for name, at in zip(wanted, found, strict=True) if at is None]:
+        if columns.are_genes:
+            raise InputError(
+                f"{columns.source} lacks {len(missing):,} of the {len(wanted):,} training genes: "
+                f"{list_some(missing, 5)}. If they go by other names, rename them. Or else train on the "
+                "shared ones, `train[:, train.var_names.isin(query.var_names)]`. If they were measured and "
+                'never seen, add them as zeros with `anndata.concat([query, train[:0]], join="outer")`.'
+            )
         raise InputError(
             f"{columns.source} lacks the training column{'s' * (len(missing) > 1)} {list_some(missing)}. "
             f"{columns.describe()} Add or rename columns, or leave them out of the training rows with --drop."

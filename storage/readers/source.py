@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tileknn.storage.layout import Layout, TextRule, is_kept
-from tileknn.storage.rows import Array, Rows, power_of_two_below
+from tileknn.storage.rows import Array, power_of_two_below
+from tileknn.storage.sparse_matrix import Matrix
+from tileknn.storage.sparse_rows import FeatureRows
 
 SECTION_BYTES = 2**26  # Enough to pay for a task and its checkpoint.
 STREAM_BYTES = 2**27  # More memory does not speed up one thread that reads a file from its start.
@@ -90,7 +92,7 @@ class BadRow(NamedTuple):
 class Batch:
     """Consecutive rows. A bad row keeps its place, with zeros or empty text for what it lacks."""
 
-    features: Array | None  # rows × width, in the layout's dtype; None if not asked for.
+    features: Matrix | None  # rows × width, in the layout's dtype; None if not asked for.
     # Role → one value a row. Targets are float64. Labels, ids and groups keep the source's type
     # (text as `str` in an object array, exactly as typed).
     columns: dict[str, Array] = field(default_factory=dict)
@@ -136,8 +138,8 @@ class Source(ABC):
     name: str  # For messages; free of credentials.
     layout: Layout
     rows: int | None = None  # Where known without reading everything.
-    # The features as a rows × width array, where they need no staging: NumPy or Zarr, all columns.
-    in_place: Rows | None = None
+    # The features as a rows × width array, where they need no staging: NumPy, SciPy or Zarr, all columns.
+    in_place: FeatureRows | None = None
     warnings: tuple[str, ...] = ()
 
     @abstractmethod

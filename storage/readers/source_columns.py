@@ -52,6 +52,7 @@ class SourceColumns:
         # The columns that are no features unless --features names them, and why.
         self.unfit: dict[int, str] = {}
         self.not_imported: Mapping[str, str] = {}  # For a dataset: what its import left out, and why.
+        self.are_sparse = self.are_genes = False  # The second: whether they are anndata's `var`.
         self._by_key: dict[str, list[int]] = defaultdict(list)
         for at, name in enumerate(self.names or ()):
             self._by_key[name_key(name)].append(at)

@@ -76,6 +76,11 @@ JSON_DOCUMENT = UnreadFormat(
     ".rename(columns=str).to_parquet({saved}, index=False)",
     ".parquet",
 )
+SPARSE_BLOCKS = UnreadFormat(
+    "a sparse matrix of blocks or diagonals",
+    "import scipy.sparse; scipy.sparse.save_npz({saved}, scipy.sparse.load_npz({given}).tocsr())",
+    ".npz",
+)
 _ARFF = UnreadFormat(
     "an ARFF file",
     "import pandas, scipy.io.arff; pandas.DataFrame(scipy.io.arff.loadarff({given})[0])"
@@ -85,7 +90,7 @@ _ARFF = UnreadFormat(
 _LIBSVM = UnreadFormat(
     "a LIBSVM file",
     "import numpy, sklearn.datasets; x, y = sklearn.datasets.load_svmlight_file({given}); "
-    "numpy.savez({saved}, x=x.toarray(), y=y)",
+    "numpy.savez({saved}, format='csr', shape=x.shape, data=x.data, indices=x.indices, indptr=x.indptr, y=y)",
     ".npz",
 )
 _LIBSVM_LINE = re.compile(

@@ -5,6 +5,7 @@ import xxhash
 
 from tileknn.storage.layout import Layout
 from tileknn.storage.readers.source import Batch, Source
+from tileknn.storage.sparse_matrix import SparseMatrix, cells
 from tileknn.storage.store.chunks import TEXT, as_bytes
 from tileknn.storage.store.manifest import digest_of
 
@@ -15,6 +16,7 @@ class RowDigest:
     def __init__(self, layout: Layout) -> None:
         self._layout, self._rows, self._bad = layout, 0, xxhash.xxh3_128()
         self._columns = {name: xxhash.xxh3_128() for name in ("features", *sorted(layout.roles))}
+        self._places = xxhash.xxh3_128(), xxhash.xxh3_128()  # Of sparse values.
 
     @staticmethod
     def of(source: Source) -> str:
@@ -25,7 +27,10 @@ class RowDigest:
 
     def add(self, batch: Batch) -> None:
         assert batch.features is not None
-        for name, values in {"features": batch.features, **batch.columns}.items():
+        if isinstance(features := batch.features, SparseMatrix):
+            for digest, places in zip(self._places, (features.lengths, features.columns), strict=True):
+                digest.update(places.tobytes())
+        for name, values in {"features": cells(features), **batch.columns}.items():
             if values.dtype == TEXT:
                 self._columns[name].update("".join(map(repr, values)).encode())
             else:
@@ -34,9 +39,9 @@ class RowDigest:
         self._rows += batch.rows
 
     def hexdigest(self) -> str:
+        features = digest_of([one.hexdigest() for one in (self._columns["features"], *self._places)])
         columns = (one.hexdigest() for one in self._columns.values())
-        whole = digest_of([repr(self._layout), self._bad.hexdigest(), *columns])
-        return f"{self._columns['features'].hexdigest()}-{whole}"
+        return f"{features}-{digest_of([repr(self._layout), self._bad.hexdigest(), *columns])}"
 
 
 def of_features(digest: str) -> str:

@@ -6,9 +6,9 @@ from typing import Any
 from tileknn.storage.location import Location
 from tileknn.storage.readers.listing import Listing
 from tileknn.storage.readers.source_columns import name_key
-from tileknn.storage.rows import Rows
 from tileknn.storage.snapshot.checked_rows import CheckedRows, RowsInFiles
 from tileknn.storage.snapshot.files import Files, identify, is_large, recall
+from tileknn.storage.sparse_rows import FeatureRows
 from tileknn.storage.store.group import Store, content_digest
 from tileknn.storage.store.manifest import digest_of
 
@@ -70,7 +70,7 @@ class Snapshot:
             if files.has_stamps:
                 files.confirm(just_read=just_read)
 
-    def checked(self, in_place: Rows | None) -> Rows | None:
+    def checked(self, in_place: FeatureRows | None) -> FeatureRows | None:
         """These rows, such that they stay those of the snapshot. None if only a copy of them would."""
         if not self.has_stamps:
             return None

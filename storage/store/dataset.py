@@ -1,15 +1,17 @@
 """Rows that are ready to search, wherever their arrays live, and their stored form."""
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tileknn.storage.layout import Layout, is_kept
 from tileknn.storage.rows import Array, Rows
+from tileknn.storage.sparse_rows import FeatureRows, SparseRows, arrays_of
 from tileknn.storage.store.chunks import row_bytes
 from tileknn.storage.store.findings import Findings
 from tileknn.storage.store.group import Store
-from tileknn.storage.store.manifest import DatasetManifest, Origin
+from tileknn.storage.store.manifest import DatasetManifest, Origin, SparseShape
 
 OK = "ok"
 # The array that holds each per-row column in a stored dataset.
@@ -29,7 +31,7 @@ class Dataset:
 
     name: str
     layout: Layout
-    features: Rows
+    features: FeatureRows
     # By role: label (codes into `classes`), target, id, group, time, and status (codes into `statuses`).
     columns: Mapping[str, Rows] = field(default_factory=dict)
     stored_classes: Rows | None = None
@@ -43,7 +45,7 @@ class Dataset:
 
     @property
     def feature_bytes(self) -> int:
-        return row_bytes(self.features.shape, self.features.dtype)
+        return sum(row_bytes(array.shape, array.dtype) for array in arrays_of(self.features).values())
 
     @property
     def class_count(self) -> int:
@@ -59,13 +61,15 @@ class Dataset:
         return role if is_kept(role) else _ARRAY_NAMES[role]
 
     def arrays(self) -> dict[str, Rows]:
-        arrays = {"features": self.features} | {
+        arrays = arrays_of(self.features) | {
             self.array_name(role): rows for role, rows in self.columns.items()
         }
         return arrays if self.stored_classes is None else arrays | {"classes": self.stored_classes}
 
     def manifest(self, origin: Origin, summary: Findings) -> DatasetManifest:
-        layout = self.layout
+        layout, features, sparse = self.layout, self.features, None
+        if isinstance(features, SparseRows):
+            sparse = SparseShape(width=features.width, fullest=list(features.fullest))
         return DatasetManifest(
             **vars(origin),
             kind="dataset",
@@ -83,6 +87,7 @@ class Dataset:
             positions=layout.positions,
             categories={str(index): list(values) for index, values in layout.categories.items()},
             left_out=layout.left_out,
+            sparse=sparse,
             statuses=self.statuses,
             skipped=self.skipped,
             skipped_places=self.skipped_places,
@@ -90,11 +95,12 @@ class Dataset:
         )
 
     @staticmethod
-    def from_store(store: Store, name: str, features: Rows | None = None) -> "Dataset":
+    def from_store(store: Store, name: str, features: FeatureRows | None = None) -> "Dataset":
         """`features` are those left in place, where the store holds only the other columns."""
         manifest = store.manifest
         assert isinstance(manifest, DatasetManifest)
-        features = features or store.arrays["features"]
+        features = features or store.features
+        assert features is not None
         layout = Layout(
             width=features.shape[1],
             dtype=features.dtype,
@@ -110,6 +116,7 @@ class Dataset:
             positions=manifest.positions,
             categories=dict(sorted((int(at), tuple(values)) for at, values in manifest.categories.items())),
             left_out=dict(manifest.left_out),
+            row_nonzeros=math.ceil(features.nonzeros.mean) if isinstance(features, SparseRows) else None,
         )
         names = _ARRAY_NAMES | {role: role for role in manifest.roles if is_kept(role)}
         return Dataset(

@@ -9,6 +9,7 @@ import numpy as np
 from tileknn.errors import DamagedChunkError, InputChangedError, InputError
 from tileknn.storage.location import Location
 from tileknn.storage.rows import Array, Rows, ranges
+from tileknn.storage.sparse_rows import DENSE_NAME, STARTS_NAME, VALUES_NAME, FeatureRows, SparseRows
 from tileknn.storage.store.chunks import ChunkedRows
 from tileknn.storage.store.manifest import DatasetManifest, Manifest, ResultManifest, digest_of
 from tileknn.storage.store.metadata import StoreVersion, read_version, root_stamp
@@ -34,6 +35,13 @@ class Store:
 
     def whole(self, name: str) -> Array:
         return self.arrays[name].read(0, self.arrays[name].shape[0])
+
+    @property
+    def features(self) -> FeatureRows | None:
+        """Those of a dataset or model, unless they were left in place."""
+        if isinstance(self.manifest, DatasetManifest) and self.manifest.sparse and STARTS_NAME in self.arrays:
+            return SparseRows.from_arrays(self.arrays, **self.manifest.sparse)
+        return self.arrays.get(DENSE_NAME)
 
     def verify(self) -> int:
         """Read every chunk, which checks it. Returns their number."""
@@ -156,6 +164,6 @@ class PinnedRows:
         values = self.pin.read(self.name, lambda rows: rows.read(start, stop))
         if values.dtype == self.dtype:
             return values
-        if self.name != "features":  # An append has turned the labels into text.
+        if self.name not in (DENSE_NAME, VALUES_NAME):  # An append has turned the labels into text.
             raise InputChangedError(self.opened.location.parent)
         return values.astype(self.dtype)  # An append has widened them.

@@ -101,6 +101,13 @@ class TakenFile(TypedDict):
     stop: int
 
 
+class SparseShape(TypedDict):
+    """What the arrays of sparse features do not say of themselves. The fields are `SparseRows`'s."""
+
+    width: int
+    fullest: list[int]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Origin:
     """What an output came from."""
@@ -160,6 +167,7 @@ class DatasetManifest(Manifest):
     positions: tuple[int, ...] | None = None
     categories: Mapping[str, list[str]] = field(default_factory=dict)  # By the feature's index.
     left_out: Mapping[str, str] = field(default_factory=dict)
+    sparse: SparseShape | None = None
     digest: str = ""  # Of the content.
     chunk_digests: Mapping[str, str] = field(default_factory=dict)  # Of each array's whole chunks.
     grown_from: tuple[str, ...] = ()  # The last versions that appends turned into this one.

@@ -12,6 +12,7 @@ import numpy as np
 
 from tileknn.errors import InputError
 from tileknn.storage.location import PARTIAL_SUFFIX, Location
+from tileknn.storage.sparse_rows import COLUMNS_NAME, STARTS_NAME, VALUES_NAME
 from tileknn.storage.store.chunks import CHUNK_NAME, TEXT, ChunkedRows, DigestSoFar
 from tileknn.storage.store.manifest import DatasetManifest, Manifest, check_version, manifest_from_json
 
@@ -21,6 +22,9 @@ _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 _SPARE_ENCODING = "v2"
 _DIMENSIONS = {
     "features": ("row", "feature"),
+    STARTS_NAME: ("row_edge",),
+    COLUMNS_NAME: ("nonzero",),
+    VALUES_NAME: ("nonzero",),
     "indices": ("row", "rank"),
     "distances": ("row", "rank"),
     "neighbor_id": ("row", "rank"),

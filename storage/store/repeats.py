@@ -6,6 +6,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from tileknn.storage.rows import Array, Rows, ranges
+from tileknn.storage.sparse_matrix import Matrix, SparseMatrix, cells
+from tileknn.storage.sparse_rows import FeatureRows
 
 _PIECE_BYTES = 2**22
 _KEYS_KEPT = 2**18  # Of each end of a file.
@@ -21,26 +23,27 @@ class Overlap(NamedTuple):
     is_whole: bool  # Whether it has several, and they all lie there in order.
 
 
-def _row_keys(features: Array) -> Iterator[Array]:
-    """A 64-bit hash of each row's values, whatever their type."""
-    salts = np.arange(1, features.shape[1] + 1, dtype=_KEY) * _ODD
-    for start, stop in ranges(0, len(features), max(1, _PIECE_BYTES // (8 * features.shape[1]))):
-        bits = features[start:stop].astype(np.float64, order="C").view(_KEY) + salts
+def _row_keys(features: Matrix) -> Iterator[Array]:
+    """A 64-bit hash of each row's values, whatever their type, and whether or not they are sparse."""
+    step = max(1, len(features) * _PIECE_BYTES // (32 * max(1, cells(features).size)))
+    for start, stop in ranges(0, len(features), step):
+        rows = SparseMatrix.of(features[start:stop])
+        bits = rows.values.astype(np.float64).view(_KEY) + (rows.columns.astype(_KEY) + 1) * _ODD
         for _ in range(3):
             bits ^= bits >> np.uint64(32)
             bits *= _ODD
-        yield bits.sum(axis=1, dtype=_KEY)
+        yield np.diff(np.concatenate([np.zeros(1, _KEY), bits.cumsum()])[rows.starts])
 
 
 class RowKeys:
     """The hashes of a range of a dataset's rows, kept in a temporary file."""
 
-    def __init__(self, features: Rows, start: int, stop: int, file: BinaryIO) -> None:
+    def __init__(self, features: FeatureRows, start: int, stop: int, file: BinaryIO) -> None:
         self._file, self._rows = file, stop - start
         for first, last in ranges(start, stop, features.chunk_rows):
             file.writelines(keys.tobytes() for keys in _row_keys(features.read(first, last)))
 
-    def overlap(self, batches: Iterable[Array]) -> Overlap:
+    def overlap(self, batches: Iterable[Matrix]) -> Overlap:
         head = tail = np.empty(0, _KEY)
         for keys in (keys for features in batches for keys in _row_keys(features)):
             room = _KEYS_KEPT - len(head)

@@ -93,8 +93,10 @@ def _lost_contrast(evidence: Evidence) -> str | None:
     space = evidence.space
     if space.metric.definition.signed:  # Its distances have no natural zero to measure their spread from.
         return None
+    if space.sparse:  # Most pairs share nothing, which says nothing of the nearest.
+        return None
     rows = spread_sample(len(space.dataset), min(100, max(8, 2**20 // space.width)))
-    sample = space.gather(rows, max(1, 2**22 // space.row_bytes)).values
+    sample = space.gather(rows, max(1, 2**22 // space.row_bytes)).array
     distances = pairwise(sample, sample, space.metric)[np.triu_indices(len(sample), 1)]
     if len(distances) < 10 or not distances.any():
         return None

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from itertools import islice, product
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tileknn.jobs.commands.cv.advice import Evidence, advise
 from tileknn.jobs.commands.cv.best import (
     FoldScore,
@@ -58,7 +60,7 @@ from tileknn.pipeline.validate.fold_scores import (
 )
 from tileknn.pipeline.validate.folds import Folds, assign_folds
 from tileknn.pipeline.view import LENIENT_METRIC, Mask, View
-from tileknn.storage.rows import Array
+from tileknn.storage.rows import Array, MemoryRows
 from tileknn.storage.staging import outline
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
@@ -136,16 +138,17 @@ class ValidationJob:
         trainings, scorer = self._sketches(dataset), self._scorer(whole.outcomes)
         rows = math.ceil(min(len(dataset), scheme.sample or len(dataset)) * scheme.shares[0])
         k, points = settings.k[-1], len(settings.k) * len(settings.weights)
-        chunk_rows = scorer.chunk_rows(rows, dataset.layout.width, k, points)
-        row_bytes, cells = scorer.row_bytes(k, points), []
+        row_bytes, cells, areas = scorer.row_bytes(k, points), [], []
         for training in trainings:
             view = training.sketch
+            chunk_rows = scorer.chunk_rows(rows, view.stored_row_values, k, points)
+            areas.append(scorer.area_bytes(rows, chunk_rows, k))
             work = work_of(view, rows, view, k + 1, chunk_rows, row_bytes)
             prospect = Prospect(view, view, k + 1, work, row_bytes, False, [whole.outcomes.role])
             cells.append(cells_of_search(settings, capacity, prospect, training, self.inputs))
         builder = self._builder(dataset, whole.outcomes, k, settings.weights[0], None)
         passes = [whole.task_bytes, counting_bytes(scorer), *(training.task_bytes for training in trainings)]
-        passes.append(scorer.area_bytes(rows, chunk_rows, k))
+        passes += areas
         passes.append(assembly_bytes(whole.raw, builder, k, builder.chunk_rows(len(dataset))))
         rounds, searches = self._rounds(dataset, scorer), len(trainings) * scheme.validated
         fitted = sum(
@@ -183,7 +186,7 @@ class ValidationJob:
 
     def _sketches(self, dataset: Dataset) -> list[TrainingSet]:
         """A fold's training set in each space, for their sizes."""
-        mask = Mask(dataset.features, 0, inside=False)  # It only has to be there, to be counted.
+        mask = Mask(MemoryRows(np.empty(0)), 0, inside=False)  # It only has to be there, to be counted.
         spaces = product(self.settings.metric, self.settings.scale)
         return [self._training_set(dataset, space, mask) for space in spaces]
 
@@ -198,7 +201,7 @@ class ValidationJob:
         each = transform + 8 * dataset.class_count + points * scorer.parts * _TALLY_BYTES
         side_by_side = min(searches, max(1, _ROUND_BYTES // each))
         # The first fold's transforms, the statistics of all the rows, and the scores stay to the end.
-        kept = len(settings.scale) * transform // 2 + 32 * dataset.layout.width
+        kept = len(settings.scale) * transform // 2 + 32 * len(trainings[0].encoding.numbers)
         kept += searches * (_SEARCH_BYTES + points * _SCORE_BYTES)
         return _Rounds(side_by_side, side_by_side * each + kept)
 
@@ -312,9 +315,9 @@ class ValidationJob:
                 training = self._training_set(whole.dataset, (settings.metric[0], scale), mask)
                 fitted = prepare(training, run.engine, run.folder, f"fold-{fold}").view
                 for name, metric in zip(settings.metric, settings.metrics, strict=True):
-                    view = replace(fitted, metric=metric)
+                    view = replace(training, metric=metric).searched(fitted)
                     folder = run.folder / f"{name}-{scale}-{fold}"
-                    sink = FoldSink.into(folder, scorer, points, len(query_rows), whole.width)
+                    sink = FoldSink.into(folder, scorer, points, len(query_rows), view.stored_row_values)
                     folders = folder / "partials", folder / "receipts"
                     search = Search(replace(view, mask=None), query_rows, view, ks[-1], loo, sink, *folders)
                     validated = Validated(query_rows, sink.arrays, class_rows)

@@ -39,6 +39,7 @@ class CellScan:
     def __init__(self, finds: Finds, cells: Cells, read: RunReader, slab_rows: int) -> None:
         self._finds, self._cells, self._read, self._slab_rows = finds, cells, read, slab_rows
         self._total = int(cells.starts[-1])
+        assert isinstance(finds.queries, np.ndarray)
         points = points_of(finds.queries, finds.metric)
         homes = cells.partition.homes(points)
         order = np.argsort(homes.astype(np.min_scalar_type(len(cells.starts))), kind="stable")

@@ -1,13 +1,15 @@
 """Lets each query meet only the rows of its own group."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.cells.partition import Integers
 from tileknn.pipeline.kernels.cells.visits import Visits, end_to_end, spelled_out, visit
 from tileknn.pipeline.kernels.finds import Finds
+
+if TYPE_CHECKING:
+    from tileknn.storage.sparse_matrix import Matrix
 
 
 class OwnGroupScan:
@@ -18,7 +20,7 @@ class OwnGroupScan:
         self._groups, sizes = np.unique(query_groups, return_counts=True)
         self._asking = end_to_end(sizes)
 
-    def add(self, rows: NDArray[Any], numbers: Integers, groups: Integers) -> None:
+    def add(self, rows: "Matrix", numbers: Integers, groups: Integers) -> None:
         order = np.argsort(groups, kind="stable")
         ascending = groups[order]
         runs = np.column_stack(

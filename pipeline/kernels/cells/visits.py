@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial as bind
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,12 +12,17 @@ from tileknn.pipeline.kernels import timing
 from tileknn.pipeline.kernels.cells.partition import Integers
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.collector import Collector, offer
-from tileknn.pipeline.kernels.costs import LEAST_PAIR_PLACES, working_dtype
+from tileknn.pipeline.kernels.costs import LEAST_PAIR_PLACES, merge_nanoseconds, working_dtype
 from tileknn.pipeline.kernels.distance import Formula, formula_of
 from tileknn.pipeline.kernels.finds import Finds
 from tileknn.pipeline.kernels.plain import PLAIN
-from tileknn.pipeline.kernels.rows import KernelRows, contiguous, kernel_rows
+from tileknn.pipeline.kernels.rows import KernelRows, contiguous
 from tileknn.pipeline.kernels.scan import SEEDED_SETUP_NANOSECONDS
+from tileknn.pipeline.kernels.sparse.distance import any_kernel_rows
+from tileknn.pipeline.kernels.sparse.scan import plain_visitor
+
+if TYPE_CHECKING:
+    from tileknn.storage.sparse_matrix import Matrix
 
 _BATCH_BYTES = 2**22  # Short runs are read together, and searched while they are in cache.
 
@@ -92,10 +97,13 @@ def visit_together(
         finds.scan(asking, [(rows, numbers)], len(rows), seen_rows)
 
 
-def visit(finds: Finds, visits: Visits, rows: NDArray[Any], numbers: Integers, seen_rows: int) -> None:
+def visit(finds: Finds, visits: Visits, rows: "Matrix", numbers: Integers, seen_rows: int) -> None:
     """Of runs of these rows."""
     runs, asking, queries = visits
-    plain = timing.plain(finds.queries.shape[1], finds.metric).pair
+    if isinstance(rows, np.ndarray):
+        plain = timing.plain(rows.shape[1], finds.metric).pair
+    else:
+        plain = merge_nanoseconds(len(rows.values) / max(1, len(rows)), finds.metric)
     pairs = _lengths(runs) * _lengths(asking)
     is_short = pairs < min(SEEDED_SETUP_NANOSECONDS / plain, LEAST_PAIR_PLACES)
     if is_short.any():
@@ -107,13 +115,13 @@ def visit(finds: Finds, visits: Visits, rows: NDArray[Any], numbers: Integers, s
         finds.scan(queries[slice(*own)], [slab], stop - start, max(1, seen_rows))
 
 
-def _plainly(finds: Finds, visits: Visits, rows: NDArray[Any], numbers: Integers) -> None:
+def _plainly(finds: Finds, visits: Visits, rows: "Matrix", numbers: Integers) -> None:
     metric, dtype = finds.metric, working_dtype(finds.queries.dtype, rows.dtype)
     asking, places = np.unique(visits.queries[spelled_out(visits.asking)], return_inverse=True)
     runs, ranges = visits.runs, end_to_end(_lengths(visits.asking))
-    queries = kernel_rows(finds.queries.take(asking, axis=0), dtype, metric)
-    train, numbers = kernel_rows(rows, dtype, metric), contiguous(numbers, np.dtype(np.int64))
-    search = bind(_plain_visitor(formula_of(metric)), queries, train, numbers, float(metric.p))
+    both = (any_kernel_rows(one, dtype, metric) for one in (finds.queries.take(asking, axis=0), rows))
+    visitor = _plain_visitor(formula_of(metric)) if isinstance(rows, np.ndarray) else plain_visitor(metric)
+    search = bind(visitor, *both, contiguous(numbers, np.dtype(np.int64)), float(metric.p))
     with finds.collecting(asking) as (best, fill):
         fill(
             len(runs), lambda start, stop: search(Visits(runs[start:stop], ranges[start:stop], places), best)

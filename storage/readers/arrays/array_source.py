@@ -10,20 +10,22 @@ import numpy as np
 
 from tileknn.errors import InputError
 from tileknn.storage.layout import Layout
-from tileknn.storage.limits import MAX_FEATURES
-from tileknn.storage.readers.arrays.axes import counting
+from tileknn.storage.limits import MAX_FEATURES, MAX_SPARSE_FEATURES
+from tileknn.storage.readers.arrays.axes import CELLS_BY_GENES, counting
 from tileknn.storage.readers.arrays.raw_array import (
     BATCH_BYTES,
     RawArray,
     check_memory,
     describe_shape,
 )
+from tileknn.storage.readers.arrays.sparse_array import SparseArray
 from tileknn.storage.readers.bad_rows import Screen, check_exact
 from tileknn.storage.readers.columns import resolve_columns
 from tileknn.storage.readers.role_arrays import read_role, role_batch_rows
 from tileknn.storage.readers.source import Batch, Request, Section, Source, section_row_bytes, section_rows
 from tileknn.storage.readers.source_columns import SourceColumns
-from tileknn.storage.rows import Array, ranges
+from tileknn.storage.rows import ranges
+from tileknn.storage.sparse_matrix import Matrix, SparseMatrix, dense
 
 _BATCH_COPIES = 5  # The one in the caller's hands; this one flattened, picked, cleaned; the masks.
 _MOST_DIMENSIONS = 32
@@ -38,6 +40,8 @@ class ArraySource(Source):
         self.name, self.rows = array.name, array.shape[0]
         columns = SourceColumns(array.name, array.width, array.column_names)
         columns.unfit = {}  # A matrix has no index among its columns.
+        columns.are_sparse = isinstance(array, SparseArray)
+        columns.are_genes = array.dimensions == CELLS_BY_GENES
         like = _with_counted_names(request.like, array)
         chosen = resolve_columns(columns, replace(request, like=like, expects_ids=False))
         is_matched = bool(array.column_names and request.like and request.like.feature_names)
@@ -58,20 +62,32 @@ class ArraySource(Source):
         elif len(array.shape) > 2:
             self.layout = replace(self.layout, image_shape=array.shape[1:])
             _check_image_shape(array, request.like)
-        check_memory(array, request.memory, _BATCH_COPIES * array.row_bytes)
+        if isinstance(array, SparseArray):
+            each = min(-(-array.nonzeros // max(1, self.rows)), self.layout.width)
+            self.layout = replace(self.layout, row_nonzeros=each)
+        check_memory(array, request.memory, 0 if columns.are_sparse else _BATCH_COPIES * array.row_bytes)
         self.in_place = None if self._picked or self._roles else array.in_place(request.memory)
 
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
         if not with_features:  # All columns are features, so there is nothing else to give.
             return
-        array, memory = self._array, self._request.memory
-        batch_bytes = min((memory - array.least_memory) // (2 * _BATCH_COPIES), BATCH_BYTES)
-        step = max(1, min(batch_bytes // array.row_bytes, role_batch_rows(memory)))
         start = self._first_row
+        for rows in self._flattened():
+            yield self._batch(rows, start)
+            start += len(rows)
+
+    def _flattened(self) -> Iterator[Matrix]:
+        array, memory = self._array, self._request.memory
+        step = role_batch_rows(memory)
+        if isinstance(array, SparseArray):
+            for rows in array.sparse_batches(memory):
+                yield from (rows[first:last] for first, last in ranges(0, len(rows), step))
+            return
+        batch_bytes = min((memory - array.least_memory) // (2 * _BATCH_COPIES), BATCH_BYTES)
+        step = max(1, min(batch_bytes // array.row_bytes, step))
         for stored in array.batches(memory - _BATCH_COPIES * step * array.row_bytes):
             for first, last in ranges(0, len(stored), step):
-                yield self._batch(stored[first:last].reshape(last - first, array.width), start + first)
-            start += len(stored)
+                yield stored[first:last].reshape(last - first, array.width)
 
     def sections(self) -> list[Section]:
         array, row_bytes = self._array, section_row_bytes(self.layout)
@@ -90,23 +106,25 @@ class ArraySource(Source):
         narrowed._first_row, narrowed.rows = section.start, section.rows
         return partial(copy.copy, narrowed)
 
-    def _batch(self, rows: Array, start: int) -> Batch:
-        picked = rows if self._picked is None else rows[:, self._picked]
-        features = np.ascontiguousarray(picked, self.layout.dtype)
-        missing = np.ma.getmaskarray(picked) if self._array.masked else None
-        if missing is not None and self._keeps_gaps:
-            features = np.where(missing, np.nan, features)
+    def _batch(self, rows: Matrix, start: int) -> Batch:
+        features = exact = rows if self._picked is None else rows.take(self._picked, axis=1)
+        missing = None
+        if not isinstance(picked := features, SparseMatrix):
+            features, exact = np.ascontiguousarray(picked, self.layout.dtype), np.ma.filled(picked, 0)
+            missing = np.ma.getmaskarray(picked) if self._array.masked else None
+            if missing is not None and self._keeps_gaps:
+                features = np.where(missing, np.nan, features)
 
         def locate(row: int, column: int) -> str:
             return f"{self._array.place(start + row)}, column {column}"
 
         screen, columns = Screen(self._request), self._picked or range(self._array.width)
         screen.check_features(features, lambda row, at: locate(row, columns[at]), missing, self._categories)
-        check_exact(np.ma.filled(picked, 0), self.name, start, columns)
+        check_exact(exact, self.name, start, columns)
         batch = Batch(features)
         for role, at in self._roles.items():
             batch.columns[role] = read_role(
-                role, rows[:, at], self._array, partial(locate, column=at), screen
+                role, dense(rows.take([at], axis=1)), self._array, partial(locate, column=at), screen
             )
         return screen.finish(batch)
 
@@ -133,10 +151,14 @@ def _check_features(array: RawArray) -> None:
             f"{array.name} holds {held}, but features must be bool, integers, float16, float32 or float64. "
             "Convert it, or name another array with --features."
         )
-    if not 0 < array.width <= MAX_FEATURES:
+    if (
+        not 0
+        < array.width
+        <= (most := MAX_SPARSE_FEATURES if isinstance(array, SparseArray) else MAX_FEATURES)
+    ):
         raise InputError(
             f"{array.name} is {describe_shape(array.shape)}: {array.width:,} features a row, where tileknn "
-            f"takes 1 to {MAX_FEATURES:,}. Check that the rows run along the first axis."
+            f"takes 1 to {most:,}. Check that the rows run along the first axis."
         )
 
 

@@ -13,6 +13,7 @@ from tileknn.storage.readers.arrays.raw_array import RawArray
 from tileknn.storage.readers.source_columns import name_key
 from tileknn.storage.store.labels import label_text
 
+CELLS_BY_GENES = ("obs", "var")  # The axes of anndata's `X`.
 _MADE_UP = re.compile(r"(phony_)?dim_\d+|")  # What xarray and netCDF call an axis that has no name.
 
 

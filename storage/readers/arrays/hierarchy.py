@@ -12,13 +12,22 @@ import numpy as np
 from tileknn.errors import InputError
 from tileknn.storage.layout import Layout
 from tileknn.storage.limits import MAX_FEATURES
-from tileknn.storage.readers.arrays.axes import axis_order, column_names, coordinate_names
+from tileknn.storage.readers.arrays.axes import CELLS_BY_GENES, axis_order, column_names, coordinate_names
 from tileknn.storage.readers.arrays.conventions import CF_ATTRIBUTES, as_times, counts_time, unpacked
 from tileknn.storage.readers.arrays.raw_array import Container, DerivedArray, RawArray
+from tileknn.storage.readers.arrays.sparse_array import COMPRESSED_PARTS, CompressedArray
 from tileknn.storage.rows import Array
 
 # Those that change what the values mean.
-ATTRIBUTES = ("encoding-type", "h5sparse_format", "shape", "_index", "categories", *CF_ATTRIBUTES)
+ATTRIBUTES: tuple[str, ...] = (
+    "encoding-type",
+    "shape",
+    "_index",
+    "categories",
+    "h5sparse_format",
+    "h5sparse_shape",
+)
+ATTRIBUTES += CF_ATTRIBUTES
 _SPARSE = ("csr_matrix", "csc_matrix")
 _MOST_DEPTH = 8  # HDF5 links may form a cycle.
 
@@ -33,9 +42,13 @@ class ArrayOrGroup(NamedTuple):
 
     @property
     def encoding(self) -> str:
-        if "h5sparse_format" in self.attributes:
-            return _SPARSE[0]
+        if "h5sparse_format" in self.attributes:  # Before anndata 0.7.
+            return f"{self.attributes['h5sparse_format']}_matrix"
         return str(self.attributes.get("encoding-type", ""))
+
+    @property
+    def sparse_shape(self) -> Any:
+        return self.attributes.get("shape", self.attributes.get("h5sparse_shape", ()))
 
 
 class Hierarchy(Container):
@@ -80,7 +93,7 @@ class Hierarchy(Container):
         if entry.shape is not None:
             yield path, entry.shape
         elif entry.encoding in _SPARSE:
-            yield path, tuple(map(int, entry.attributes.get("shape", ())))
+            yield path, tuple(map(int, entry.sparse_shape))
         elif entry.encoding == "categorical" or entry.encoding.startswith("nullable-"):
             inner = "codes" if entry.encoding == "categorical" else "values"
             yield from ((path, shape) for _, shape in self._walk(f"{path}/{inner}"))
@@ -100,10 +113,9 @@ class Hierarchy(Container):
                 return _categorical(name, entry.open(), self.named(earlier))
             return unpacked(entry.open(), entry.attributes)
         if entry.encoding in _SPARSE:
-            raise InputError(
-                f"{name} is a sparse matrix, and tileknn takes only dense data. Name a dense array, such as "
-                f"{self.name}/obsm/X_pca, or save this one dense."
-            )
+            data, indices, indptr = (self.named(f"{path}/{part}") for part in COMPRESSED_PARTS)
+            by_column = entry.encoding == "csc_matrix"
+            return CompressedArray(name, entry.sparse_shape, data, indices, indptr, by_column=by_column)
         if entry.encoding == "categorical":
             return _categorical(name, self.named(f"{path}/codes"), self.named(f"{path}/categories"))
         if entry.encoding.startswith("nullable-"):
@@ -118,12 +130,12 @@ class Hierarchy(Container):
 
     def features(self, path: str, like: Layout | None) -> RawArray:
         array, entry = self.named(path), self._entry(path)
-        if entry is None or entry.open is None or len(shape := array.shape) < 2:
+        if entry is None or len(shape := array.shape) < 2:
             return array
         if len(shape) == 2 and (index := self._var_index(path)) is not None:
-            array.dimensions, array.column_names = ("obs", "var"), coordinate_names(index, shape[1])
+            array.dimensions, array.column_names = CELLS_BY_GENES, coordinate_names(index, shape[1])
             return array
-        if (dimensions := entry.dimensions) is None or len(dimensions) != len(shape):
+        if entry.open is None or (dimensions := entry.dimensions) is None or len(dimensions) != len(shape):
             return array
 
         def names_along(axis: int) -> list[str] | None:

@@ -11,7 +11,8 @@ import numpy as np
 from tileknn.errors import InputError
 from tileknn.storage.layout import Layout
 from tileknn.storage.readers.numerals import PLAIN, Notation
-from tileknn.storage.rows import Array, Rows, ranges
+from tileknn.storage.rows import Array, ranges
+from tileknn.storage.sparse_rows import FeatureRows
 from tileknn.storage.wording import list_some, suggestion
 
 BATCH_BYTES = 2**24  # Larger batches are no faster.
@@ -51,7 +52,7 @@ class RawArray(ABC):
     def batches(self, memory: int) -> Iterator[Array]:
         """Consecutive rows, within `memory` even while the caller still holds the batch before."""
 
-    def in_place(self, memory: int) -> Rows | None:
+    def in_place(self, memory: int) -> FeatureRows | None:
         """The flattened rows, if they can be read by range as they are."""
         return None
 

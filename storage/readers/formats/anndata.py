@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
-from tileknn.errors import InputError
 from tileknn.storage.readers.arrays.chunked import BoxReader, ChunkedArray
 from tileknn.storage.readers.arrays.hierarchy import ArrayOrGroup, Hierarchy
 from tileknn.storage.readers.arrays.raw_array import RawArray
+from tileknn.storage.readers.arrays.sparse_array import COMPRESSED_PARTS, CompressedArray
 from tileknn.storage.readers.formats.in_memory import from_array_object, is_instance
 
 
@@ -46,10 +46,10 @@ class AnnotatedData(Hierarchy):
 
     def _open(self, path: str, values: Any) -> RawArray:
         name = f"{self.name}/{path}"
-        if getattr(values, "format", None) in ("csr", "csc") and not hasattr(values, "columns"):
-            raise InputError(
-                f"{name} is a sparse matrix, and tileknn takes only dense data. Name a dense one, as in "
-                'features="obsm/X_pca", or make this one dense with `toarray()`.'
+        if is_instance(values, "anndata.abc", "CSRDataset", "CSCDataset"):
+            data, indices, indptr = (_Backed(f"{name}/{one}", values.group[one]) for one in COMPRESSED_PARTS)
+            return CompressedArray(
+                name, values.shape, data, indices, indptr, by_column=values.format == "csc"
             )
         if is_instance(values, "h5py", "Dataset") or is_instance(values, "zarr", "Array"):
             return _Backed(name, values)

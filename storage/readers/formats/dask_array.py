@@ -69,7 +69,7 @@ class DaskArray(ChunkedArray):
         if type(values) not in (np.ndarray, np.memmap):
             raise InputError(
                 f"The chunks of {self.name} are of type {type(values).__name__}, and tileknn takes only "
-                "dense NumPy chunks. Convert them with `map_blocks`."
+                "NumPy chunks. Convert them with `map_blocks`, or pass a sparse matrix as its file."
             )
         shape = tuple(side.stop - side.start for side in box)
         row = self._first_row + box[0].start

@@ -46,6 +46,10 @@ def is_instance(value: object, module: str, *classes: str) -> bool:
     return loaded is not None and isinstance(value, tuple(getattr(loaded, name, ()) for name in classes))
 
 
+def is_scipy_matrix(value: object) -> bool:
+    return is_instance(value, "scipy.sparse", "sparray", "spmatrix")
+
+
 def is_frame(value: object) -> bool:
     """Whether it is a table of another library than pandas. A single column may offer a stream too."""
     if is_instance(value, "pandas", "DataFrame") or is_instance(value, "pyarrow", "ChunkedArray"):
@@ -67,13 +71,15 @@ def is_lazy_frame(value: object) -> bool:
 
 
 def from_array_object(given: Any, name: str) -> RawArray:
-    """As `from_python`, and also for PyTorch's tensors, bfloat16, and Dask arrays, which stay lazy."""
+    """As `from_python`, and also for sparse matrices, tensors, bfloat16, and Dask arrays, which stay lazy."""
+    if is_scipy_matrix(given):
+        from tileknn.storage.readers.formats.scipy_matrix import ScipyMatrix
+
+        return ScipyMatrix(name, given)
     if is_instance(given, "torch", "Tensor"):
         torch = sys.modules["torch"]
         if given.layout != torch.strided:
-            raise InputError(
-                f"{name} is a sparse tensor, and tileknn takes only dense data. Pass `to_dense()`."
-            )
+            raise InputError(f"{name} is a sparse tensor. Pass it as a SciPy matrix, or pass `to_dense()`.")
         tensor = given.detach().cpu()
         if tensor.dtype == torch.bfloat16:
             return Bfloat16Array(MemoryArray(name, tensor.view(torch.int16).numpy()))
@@ -90,11 +96,6 @@ def from_array_object(given: Any, name: str) -> RawArray:
 
 def from_python(given: Any, name: str) -> MemoryArray:
     """Anything that NumPy can convert as an array, with no value changed on the way."""
-    if is_instance(given, "scipy.sparse", "sparray", "spmatrix"):
-        raise InputError(
-            f"{name} is a sparse matrix, and tileknn takes only dense data. Pass `matrix.toarray()`, or "
-            "reduce it first, such as with scikit-learn's TruncatedSVD."
-        )
     missing = np.ma.getmaskarray(given) if is_instance(given, "numpy.ma", "MaskedArray") else None
     try:
         if is_instance(getattr(given, "dtype", None), "pandas.api.extensions", "ExtensionDtype"):

@@ -1,18 +1,26 @@
-"""NumPy's .npz: a ZIP archive of .npy files, each streamed, compressed or not."""
+"""NumPy's .npz: a ZIP archive of .npy files, each streamed, compressed or not; or SciPy's sparse matrix."""
 
+import math
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import IO
 
-from tileknn.errors import InputError
 from tileknn.storage.location import Location
-from tileknn.storage.readers.arrays.binary import MOST_DEFLATE_RATIO, BinaryArray
-from tileknn.storage.readers.arrays.raw_array import Container, RawArray
+from tileknn.storage.readers.arrays.binary import MOST_DEFLATE_RATIO, BinaryArray, read_array
+from tileknn.storage.readers.arrays.raw_array import Container, RawArray, SingleArray, describe_shape
+from tileknn.storage.readers.arrays.sparse_array import (
+    COMPRESSED_PARTS,
+    CompressedArray,
+    CoordinateArray,
+    malformed,
+)
 from tileknn.storage.readers.compression import damaged, naming_damage
 from tileknn.storage.readers.formats.npy import read_header, refuse_objects
 from tileknn.storage.readers.source import Request
+from tileknn.storage.readers.unread import SPARSE_BLOCKS
+from tileknn.storage.rows import Array
 
 _SPARSE_MEMBERS = {"data", "format", "shape"}  # What `scipy.sparse.save_npz` always writes.
 
@@ -23,11 +31,7 @@ class _Archive(Container):
         with self._open() as archive:
             members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
         self._members = {member.filename.removesuffix(".npy"): member for member in members}
-        if self._members.keys() >= _SPARSE_MEMBERS:
-            raise InputError(
-                f"{self.name} is a sparse matrix, and tileknn takes only dense data. Save "
-                "`matrix.toarray()`, or reduce it first, such as with scikit-learn's TruncatedSVD."
-            )
+        self.is_sparse = self._members.keys() >= _SPARSE_MEMBERS
 
     @contextmanager
     def _open(self) -> Iterator[zipfile.ZipFile]:
@@ -53,6 +57,14 @@ class _Archive(Container):
             raise damaged(self.name, f"its directory claims more for '{path}' than the file holds")
         return read_header(f"{self.name}/{path}", partial(self._open_member, path))
 
+    def small(self, path: str) -> Array:
+        """The first few values of an array."""
+        array = self._header(path)
+        refuse_objects(array)
+        with array.open() as stream:
+            stream.seek(array.offset)
+            return read_array(stream, (min(math.prod(array.shape), 8),), array.dtype, array.name)
+
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {path: self._header(path).shape for path in self._members}
 
@@ -66,4 +78,21 @@ class _Archive(Container):
 
 
 def open_npz(location: Location, request: Request) -> Container:
-    return _Archive(location)
+    archive = _Archive(location)
+    return SingleArray(_sparse_matrix(archive, location)) if archive.is_sparse else archive
+
+
+def _sparse_matrix(archive: _Archive, location: Location) -> RawArray:
+    name, stored = archive.name, next(iter(archive.small("format").tolist()), "")
+    layout, shape = (
+        stored.decode(errors="replace") if isinstance(stored, bytes) else stored,
+        archive.small("shape"),
+    )
+    if layout in ("csr", "csc"):
+        data, indices, indptr = map(archive.named, COMPRESSED_PARTS)
+        return CompressedArray(name, shape, data, indices, indptr, by_column=layout == "csc")
+    if layout == "coo" and archive.array("row") is not None:
+        return CoordinateArray(name, shape, *map(archive.named, ("data", "row", "col")))
+    if layout in ("bsr", "dia"):
+        raise SPARSE_BLOCKS.refusal(location)
+    raise malformed(name, f"it is {describe_shape(tuple(shape.ravel().tolist()))} in the format {layout!r}")

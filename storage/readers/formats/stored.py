@@ -10,12 +10,14 @@ import numpy as np
 
 from tileknn.errors import InputError
 from tileknn.storage.layout import ROLES, Layout
+from tileknn.storage.readers.arrays.axes import CELLS_BY_GENES
 from tileknn.storage.readers.bad_rows import MISSING, NOT_A_NUMBER, Screen
 from tileknn.storage.readers.categories import category_text, hashed_texts
 from tileknn.storage.readers.columns import resolve_columns
 from tileknn.storage.readers.source import BadRow, Batch, Request, Source
 from tileknn.storage.readers.source_columns import IN_FOLDER_NAME, SourceColumns, as_position, name_key
 from tileknn.storage.rows import Array, ranges
+from tileknn.storage.sparse_matrix import dense
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
 from tileknn.storage.wording import list_some
@@ -28,6 +30,7 @@ class _StoredColumns(SourceColumns):
         super().__init__(source, layout.width, layout.feature_names)
         self.unfit, self._roles = {}, layout.roles  # The import chose them all as features.
         self.not_imported = layout.left_out
+        self.are_sparse, self.are_genes = layout.is_sparse, layout.dimensions == CELLS_BY_GENES
         self._were_moved = (
             (layout.feature_names and layout.roles)
             or set(layout.left_out.values()) - {IN_FOLDER_NAME}
@@ -129,7 +132,10 @@ class StoredSource(Source):
             if with_features:
                 values = dataset.features.read(start, stop)
                 batch.features = values.take(chosen.features, axis=1) if self.in_place is None else values
-                batch.columns |= {role: self._as_role(values[:, at], at) for role, at in chosen.roles.items()}
+                batch.columns |= {
+                    role: self._as_role(dense(values.take([at], axis=1))[:, 0], at)
+                    for role, at in chosen.roles.items()
+                }
                 batch.texts = self._texts
             if "target" in batch.columns:
                 try:
@@ -167,7 +173,7 @@ class StoredSource(Source):
                 screen.flag(lacking & good, MISSING, partial(locate, at))
         for index in self._not_categories if self._request.surveyed is None else ():
             assert batch.features is not None
-            words = np.isin(batch.features[:, index], list(self._texts))
+            words = np.isin(dense(batch.features.take([index], axis=1))[:, 0], list(self._texts))
             screen.flag(words & good, NOT_A_NUMBER, partial(locate, self._chosen.features[index]))
         return screen.finish(batch)
 

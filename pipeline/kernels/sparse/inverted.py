@@ -1,0 +1,224 @@
+"""The filter for sparse rows: an inverted index of a block's queries, through which training rows stream.
+
+A slab is searched in two passes. The first adds up each row's overlap with the queries that have its columns,
+and takes the pairs whose overlap is positive. The second takes all others, which are no nearer than their own
+terms say. It comes last because such rows are nearly tied, in their thousands: under cosine only the rounding
+of the true distance orders them. By then, most queries have a limit that rules them all out.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined, shared
+from tileknn.pipeline.kernels.codegen.scalars import lowest_bit
+from tileknn.pipeline.kernels.collector import Collector, is_own, is_within, offer
+from tileknn.pipeline.kernels.metric import Metric
+from tileknn.pipeline.kernels.scratch import aligned
+from tileknn.pipeline.kernels.sparse.distance import (
+    Floats,
+    PairFunction,
+    SparseKernelRows,
+    pair_overlap,
+    sparse_distance,
+)
+from tileknn.pipeline.kernels.sparse.overlaps import Overlap, slack
+from tileknn.pipeline.kernels.tags import Integers
+
+INVERTED_INDEX = "inverted index"
+_COLUMN, _FIRST, _STOP = range(3)
+_WORD = 64
+_FEW_POSTINGS = 16  # With under one for so many queries, it is quicker to go through them again.
+
+
+class _Index(NamedTuple):
+    """For each column, the queries that have it and their values: its postings."""
+
+    slots: NDArray[
+        np.int32
+    ]  # A hash table of columns and the ranges of their postings. -1 marks a free slot.
+    queries: NDArray[np.uint32]
+    values: Floats
+
+
+class _Pairing(NamedTuple):
+    """The queries and one slab."""
+
+    queries: SparseKernelRows
+    train: SparseKernelRows
+    numbers: Integers
+    query_own: Floats  # Lowered by the slack,
+    train_own: Floats  # and so are these.
+    slack: float
+    # A pair within its query's limit has an overlap of at least this and the row's own.
+    needed: Floats
+
+
+class InvertedIndex:
+    """A block of queries, ready to search slabs."""
+
+    def __init__(self, queries: SparseKernelRows, metric: Metric, overlap: Overlap, best: Collector) -> None:
+        self._queries, self._overlap, self._best = queries, overlap, best
+        self._kernels = _kernels(overlap, sparse_distance(metric))
+        self._index, self._own = _index_of(queries), self._own_of(queries)
+        self._longest, self._is_whole = queries.longest, _has_small_whole_values(queries)
+        count = len(self._own) + -len(self._own) % _WORD
+        self._sums, self._needed = aligned((count,), np.float64), aligned((count,), np.float64)
+        self._sums.fill(0)
+        self._needed.fill(np.inf)
+
+    def _own_of(self, rows: SparseKernelRows) -> Floats:
+        own = np.empty(len(rows.starts) - 1)
+        self._kernels.add_up(rows, own)
+        return own
+
+    def add(self, train: SparseKernelRows, numbers: Integers) -> None:
+        owns, spare = (self._own, self._own_of(train)), 0.0
+        if not (self._overlap.counts or (self._is_whole and _has_small_whole_values(train))):
+            spare = slack(self._longest + train.longest)
+            with np.errstate(under="ignore"):
+                owns = (
+                    owns[0] * (1 - spare) - self._overlap.underflow,
+                    owns[1] * (1 - spare) - self._overlap.underflow,
+                )
+        pairing = _Pairing(self._queries, train, numbers, *owns, spare, self._needed)
+        self._kernels.overlapping(pairing, self._index, self._sums, self._best)
+        if len(rows := np.flatnonzero(self._needed.min() + pairing.train_own <= 0)):
+            rows = rows[np.lexsort((numbers[rows], pairing.train_own[rows]))]
+            ascending = pairing.train_own[rows]
+            self._kernels.others(pairing, rows, ascending.searchsorted(ascending, "right"), self._best)
+
+
+def _has_small_whole_values(rows: SparseKernelRows) -> bool:
+    """Whether no sum of a pair's terms can round."""
+    if (rows.values[:_WORD] % 1).any():
+        return False
+    largest = float(np.abs(rows.values).max())
+    is_small = largest < 2.0**24 and largest * largest * rows.longest < 2.0**48
+    return is_small and bool((rows.values == np.rint(rows.values)).all())
+
+
+def _index_of(queries: SparseKernelRows) -> _Index:
+    order = np.argsort(queries.columns[:-1], kind="stable")
+    columns = queries.columns[order]
+    edges = np.flatnonzero(np.diff(columns, prepend=-1, append=-2))
+    slots = np.full((1 << (2 * len(edges)).bit_length(), 3), -1, np.int32)
+    owners = np.repeat(np.arange(len(queries.starts) - 1, dtype=np.uint32), np.diff(queries.starts))
+    _fill_slots(slots, columns, edges)
+    return _Index(slots, owners[order], queries.values[order])
+
+
+@inlined
+def _slot_of(slots: NDArray[np.int32], column: int) -> np.uint64:
+    """The column's, or else a free one."""
+    last = np.uint64(len(slots) - 1)
+    slot = (np.uint64(column) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)) & last
+    while (slots[slot, _COLUMN] != column) & (slots[slot, _COLUMN] >= 0):
+        slot = (slot + np.uint64(1)) & last
+    return slot
+
+
+@bare_kernel
+def _fill_slots(slots: NDArray[np.int32], columns: NDArray[np.int32], edges: Integers) -> None:
+    for term in range(len(edges) - 1):
+        column = columns[edges[term]]
+        slot = _slot_of(slots, column)
+        slots[slot, _COLUMN], slots[slot, _FIRST], slots[slot, _STOP] = column, edges[term], edges[term + 1]
+
+
+class _Kernels(NamedTuple):
+    add_up: Callable[[SparseKernelRows, Floats], None]
+    overlapping: Callable[[_Pairing, _Index, Floats, Collector], None]
+    others: Callable[[_Pairing, Integers, Integers, Collector], None]
+
+
+@functools.cache
+def _kernels(overlap: Overlap, distance_of: PairFunction) -> _Kernels:
+    own_term, shared_term, finish, ceiling = overlap[:4]
+    overlap_between = pair_overlap(overlap)
+
+    @bare_kernel
+    def add_up(rows: SparseKernelRows, own: Floats) -> None:
+        for row in range(len(own)):
+            total = 0.0
+            for at in range(rows.starts[row], rows.starts[row + 1]):
+                total += own_term(rows.values[np.uint64(at)])
+            own[row] = total
+
+    @inlined
+    def note_limit(pairing: _Pairing, best: Collector, query: int) -> None:
+        own, limit = pairing.query_own[query], best.distances[query, best.k - 1]
+        pairing.needed[query] = own - ceiling(limit, own, pairing.train.width)
+
+    @inlined
+    def may_be_within(pairing: _Pairing, best: Collector, query: int, row: int, overlap: float) -> bool:
+        both = pairing.query_own[query] + pairing.train_own[row]
+        return is_within(best, query, finish(both - overlap, both, pairing.train.width), pairing.numbers[row])
+
+    @shared
+    def measure(pairing: _Pairing, best: Collector, query: int, row: int, overlap: float) -> None:
+        number = pairing.numbers[row]
+        if may_be_within(pairing, best, query, row, overlap) and not is_own(best, query, number):
+            offer(best, query, distance_of(pairing.queries, query, pairing.train, row, 2.0), number)
+            note_limit(pairing, best, query)
+
+    @bare_kernel
+    def overlapping(pairing: _Pairing, index: _Index, sums: Floats, best: Collector) -> None:
+        train, needed, slots = pairing.train, pairing.needed, index.slots
+        for query in range(len(pairing.query_own)):
+            note_limit(pairing, best, query)
+        for row in range(len(pairing.numbers)):
+            postings, own = 0, pairing.train_own[row]
+            for at in range(train.starts[row], train.starts[row + 1]):
+                slot, value = _slot_of(slots, train.columns[np.uint64(at)]), train.values[np.uint64(at)]
+                first, stop = slots[slot, _FIRST], slots[slot, _STOP]
+                postings += stop - first
+                for posting in range(np.uint32(first), np.uint32(stop)):
+                    sums[index.queries[posting]] += shared_term(index.values[posting], value, pairing.slack)
+            if postings * _FEW_POSTINGS >= len(sums):
+                for base in range(0, len(sums), _WORD):
+                    passing = 0
+                    for lane in range(_WORD):
+                        found, least = sums[np.uint64(base + lane)], needed[np.uint64(base + lane)] + own
+                        passing |= ((found > 0) & (found >= least)) << lane
+                    while passing:
+                        query = base + lowest_bit(passing)
+                        measure(pairing, best, query, row, sums[query])
+                        passing &= passing - 1
+                    for lane in range(_WORD):
+                        sums[np.uint64(base + lane)] = 0.0
+            elif postings:
+                for at in range(train.starts[row], train.starts[row + 1]):
+                    slot = _slot_of(slots, train.columns[np.uint64(at)])
+                    for posting in range(np.uint32(slots[slot, _FIRST]), np.uint32(slots[slot, _STOP])):
+                        asking = index.queries[posting]
+                        found, sums[asking] = sums[asking], 0.0
+                        if (found > 0) & (found >= needed[asking] + own):
+                            measure(pairing, best, np.int64(asking), row, found)
+
+    @bare_kernel
+    def others(pairing: _Pairing, rows: Integers, run_ends: Integers, best: Collector) -> None:
+        """`rows` ascend by their own, and then by their numbers. A run has the same own."""
+        queries, train = pairing.queries, pairing.train
+        for query in range(len(pairing.query_own)):
+            place = 0
+            while place < len(rows) and pairing.needed[query] + pairing.train_own[rows[place]] <= 0:
+                row, number = rows[place], pairing.numbers[rows[place]]
+                if not may_be_within(pairing, best, query, row, 0.0):
+                    place = run_ends[place]
+                    continue
+                place += 1
+                if is_own(best, query, number):
+                    continue
+                distance = distance_of(queries, query, train, row, 2.0)
+                # This sum has the bits of the first pass's, so each pair is offered in just one of them.
+                if is_within(best, query, distance, number) and not (
+                    overlap_between(queries, query, train, row, pairing.slack) > 0
+                ):
+                    offer(best, query, distance, number)
+                    note_limit(pairing, best, query)
+
+    return _Kernels(add_up, overlapping, others)

@@ -1,0 +1,206 @@
+"""Sparse matrices as they are saved: by rows, by columns, or as entries in any order."""
+
+import tempfile
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from tileknn.errors import InputError
+from tileknn.storage.readers.arrays.binary import read_array
+from tileknn.storage.readers.arrays.raw_array import BATCH_BYTES, RawArray, RowCursor, TooLittleMemoryError
+from tileknn.storage.rows import Array, ranges
+from tileknn.storage.sparse_matrix import SparseMatrix, dense
+
+COMPRESSED_PARTS = ("data", "indices", "indptr")
+_ENTRY_BYTES = 128  # For each nonzero of a batch, in all the forms that it passes through.
+_LEAST_ENTRIES, _MOST_ENTRIES = 2**12, BATCH_BYTES // 16
+_MOST_ROWS = 2**18
+_MARKS_A_RUN = 2**10
+
+
+class Entries(NamedTuple):
+    """Values, and where each stands."""
+
+    rows: Array
+    columns: Array
+    values: Array
+
+
+class SparseArray(RawArray):
+    """A matrix of which only the nonzeros are kept. As a role it is read like any other array."""
+
+    nonzeros: int  # With any zeros and repeats that are stored.
+    stored: tuple[RawArray, ...] = ()
+
+    @property
+    def least_memory(self) -> int:
+        return sum(array.least_memory for array in self.stored) + 2 * _LEAST_ENTRIES * _ENTRY_BYTES
+
+    @abstractmethod
+    def sparse_batches(self, memory: int) -> Iterator[SparseMatrix]:
+        """Consecutive rows, as `batches` gives dense ones."""
+
+    def batches(self, memory: int) -> Iterator[Array]:
+        for batch in self.sparse_batches(memory):
+            yield from (dense(batch[slice(*part)]) for part in ranges(0, len(batch), self.batch_rows(memory)))
+
+    def _batch_entries(self, memory: int) -> int:
+        return min(_LEAST_ENTRIES + max(0, memory - self.least_memory) // (2 * _ENTRY_BYTES), _MOST_ENTRIES)
+
+    def _cursor(self, array: RawArray, memory: int) -> RowCursor:
+        return RowCursor(array, array.least_memory + 32 * self._batch_entries(memory))
+
+    def _check_room(self, entries: int, memory: int) -> None:
+        """For a batch that one long row has made larger than planned."""
+        if (least := self.least_memory + (entries - _LEAST_ENTRIES) * _ENTRY_BYTES) > memory:
+            raise TooLittleMemoryError(self.name, least, memory)
+
+    def _check_within(self, places: Array, axis: int) -> None:
+        if len(places) and not 0 <= places.min() <= places.max() < self.shape[axis]:
+            raise malformed(self.name, f"it has values outside its {('rows', 'columns')[axis]}")
+
+
+def malformed(name: str, fault: str) -> InputError:
+    return InputError(f"{name} is no valid sparse matrix: {fault}. Save it again.")
+
+
+class _StoredMatrix(SparseArray):
+    """One that lies in flat arrays."""
+
+    def __init__(self, name: str, shape: Any, values: RawArray, *places: RawArray) -> None:
+        sizes = np.asarray(shape)
+        if sizes.shape != (2,) or sizes.dtype.kind not in "iu" or sizes.min() < 0:
+            raise malformed(name, f"its shape is {sizes.tolist()}, and not that of rows × features")
+        if any(len(one.shape) != 1 for one in (values, *places)) or places[0].shape != values.shape:
+            raise malformed(name, "its arrays differ in length")
+        if any(one.dtype.kind not in "iu" for one in places):
+            raise malformed(name, "its positions are not whole numbers")
+        self.name, self.shape, self.dtype = name, tuple(sizes.tolist()), values.dtype.newbyteorder("=")
+        self.nonzeros, self.stored = values.shape[0], (values, *places)
+
+    def _sorted_by_row(self, parts: Iterator[Entries], memory: int) -> Iterator[SparseMatrix]:
+        """Each part is sorted and written to a temporary file as a run. A batch then takes a bit of each."""
+        entry = np.dtype([("row", np.int64), ("column", np.int32), ("value", self.dtype)])
+        most = self._batch_entries(memory)
+        with tempfile.TemporaryFile() as file:
+            runs = _Runs(file, entry, max(1, most // _MARKS_A_RUN))
+            for part in parts:
+                self._check_within(part.rows, 0)
+                self._check_within(part.columns, 1)
+                runs.add(np.rec.fromarrays(list(part), dtype=entry))
+            for start, stop in pairwise(runs.cuts(self.shape[0], most // 2)):
+                entries = runs.between(start, stop, lambda count: self._check_room(count, memory))
+                for first, last in ranges(start, stop, min(most, _MOST_ROWS)):
+                    starts = entries["row"].searchsorted(np.arange(first, last + 1))
+                    own = entries[starts[0] : starts[-1]]
+                    yield SparseMatrix.tidied(starts - starts[0], own["column"], own["value"], self.width)
+
+
+class _Runs:
+    """Entries in a file, in runs that are each sorted by row. Of each, a mark notes every so many rows."""
+
+    def __init__(self, file: IO[bytes], entry: np.dtype[Any], step: int) -> None:
+        self._file, self._entry, self._step = file, entry, step
+        self._starts, self._marks = [0], list[Array]()
+
+    def add(self, entries: Array) -> None:
+        entries = _by_row(np.asarray(entries))
+        self._file.write(entries.view(np.uint8).data)
+        self._starts.append(self._starts[-1] + len(entries))
+        self._marks.append(entries["row"][:: self._step].copy())
+
+    def cuts(self, rows: int, entries: int) -> list[int]:
+        """From 0 to `rows`, with about that many entries between two."""
+        marks = np.sort(np.concatenate([np.zeros(1, np.int64), *self._marks]))
+        return sorted({*marks[:: max(1, entries // self._step)].tolist(), rows})
+
+    def between(self, start: int, stop: int, check_count: Callable[[int], None]) -> Array:
+        """The entries of these rows, by row and then in the order in which they came."""
+        parts, count = [np.empty(0, self._entry)], 0
+        for (offset, end), marks in zip(pairwise(self._starts), self._marks, strict=True):
+            low, high = marks.searchsorted((start, stop)).tolist()
+            first, last = offset + max(0, low - 1) * self._step, min(offset + high * self._step, end)
+            self._file.seek(first * self._entry.itemsize)
+            entries = read_array(self._file, (last - first,), self._entry, "a temporary file")
+            parts.append(entries[slice(*entries["row"].searchsorted((start, stop)))].copy())
+            check_count(count := count + len(parts[-1]))
+        return _by_row(np.concatenate(parts))
+
+
+def _by_row(entries: Array) -> Array:
+    return entries.take(np.argsort(entries["row"], kind="stable"))
+
+
+class CompressedArray(_StoredMatrix):
+    """SciPy's CSR, or with `by_column` its CSC."""
+
+    def __init__(
+        self, name: str, shape: Any, data: RawArray, indices: RawArray, indptr: RawArray, *, by_column: bool
+    ) -> None:
+        super().__init__(name, shape, data, indices, indptr)
+        self._by_column = by_column
+        if indptr.shape[0] != self.shape[by_column] + 1:
+            raise malformed(name, "its indptr does not fit its shape")
+
+    def sparse_batches(self, memory: int) -> Iterator[SparseMatrix]:
+        if self._by_column:
+            yield from self._sorted_by_row(self._column_entries(memory), memory)
+            return
+        values, columns = (self._cursor(array, memory) for array in self.stored[:2])
+        most = self._batch_entries(memory)
+        for starts in self._starts(memory):
+            while len(starts) > 1:
+                rows = max(1, int(starts.searchsorted(starts[0] + most, "right")) - 1)
+                self._check_room(count := int(starts[rows] - starts[0]), memory)
+                self._check_within(own := columns.take(count), 1)
+                yield SparseMatrix.tidied(starts[: rows + 1] - starts[0], own, values.take(count), self.width)
+                starts = starts[rows:]
+        values.finish()
+        columns.finish()
+
+    def _starts(self, memory: int) -> Iterator[Array]:
+        """The indptr in pieces, of which each begins with the end of the one before."""
+        cursor, count = self._cursor(self.stored[2], memory), self.shape[self._by_column]
+        starts = cursor.take(1).astype(np.int64)
+        is_sound = starts[0] == 0
+        for first, last in ranges(0, count, min(self._batch_entries(memory), _MOST_ROWS)):
+            starts = np.concatenate([starts[-1:], cursor.take(last - first).astype(np.int64)])
+            if not (is_sound := is_sound and (np.diff(starts) >= 0).all() and starts[-1] <= self.nonzeros):
+                break
+            yield starts
+        if not is_sound or starts[-1] != self.nonzeros:
+            raise malformed(self.name, "its indptr does not rise from 0 to the number of its values")
+        cursor.finish()
+
+    def _column_entries(self, memory: int) -> Iterator[Entries]:
+        values, rows = (self._cursor(array, memory) for array in self.stored[:2])
+        before = 0
+        for starts in self._starts(memory):
+            for first, last in ranges(int(starts[0]), int(starts[-1]), self._batch_entries(memory)):
+                columns = np.repeat(before + np.arange(len(starts) - 1), np.diff(starts.clip(first, last)))
+                yield Entries(rows.take(last - first), columns, values.take(last - first))
+            before += len(starts) - 1
+        values.finish()
+        rows.finish()
+
+
+class CoordinateArray(_StoredMatrix):
+    """SciPy's COO."""
+
+    def __init__(self, name: str, shape: Any, data: RawArray, rows: RawArray, columns: RawArray) -> None:
+        super().__init__(name, shape, data, rows, columns)
+        if rows.shape != columns.shape:
+            raise malformed(name, "its arrays differ in length")
+
+    def sparse_batches(self, memory: int) -> Iterator[SparseMatrix]:
+        return self._sorted_by_row(self._entries(memory), memory)
+
+    def _entries(self, memory: int) -> Iterator[Entries]:
+        values, rows, columns = cursors = [self._cursor(array, memory) for array in self.stored]
+        for first, last in ranges(0, self.nonzeros, self._batch_entries(memory)):
+            yield Entries(*(cursor.take(last - first) for cursor in (rows, columns, values)))
+        for cursor in cursors:
+            cursor.finish()
