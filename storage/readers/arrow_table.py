@@ -1,5 +1,6 @@
 """Tables whose columns have types (Parquet, pandas): from Arrow's record batches to ours."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -63,6 +64,17 @@ def _number_dtype(kind: pa.DataType) -> np.dtype[Any] | None:
     if pa.types.is_integer(kind):
         return np.dtype(f"{'i' if pa.types.is_signed_integer(kind) else 'u'}{kind.byte_width}")
     return None
+
+
+def index_last(schema: pa.Schema) -> tuple[list[int], int]:
+    """The fields' positions, with those that hold a pandas index last; and how many those are."""
+    try:
+        columns: list[Any] = json.loads((schema.metadata or {})[b"pandas"])["index_columns"]
+        index = {name for name in columns if isinstance(name, str)}
+    except (KeyError, TypeError, ValueError):
+        index = set()
+    is_index = [name in index for name in schema.names]
+    return sorted(range(len(schema)), key=is_index.__getitem__), sum(is_index)
 
 
 class TypedTable:

@@ -2,24 +2,23 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.raw_array import RawArray
-from tileknn.storage.readers.compression import is_passing
+from tileknn.storage.readers.arrow_table import index_last
 from tileknn.storage.readers.formats import ARROW, JSON_LINES, PARQUET, InputFormat
 from tileknn.storage.readers.formats.arrow_file import ArrowFile
 from tileknn.storage.readers.formats.csv.dialect import find_dialect
 from tileknn.storage.readers.formats.csv.text import Record, TextFile, split_records
 from tileknn.storage.readers.formats.json_lines import JsonLines
-from tileknn.storage.readers.formats.parquet import index_names
+from tileknn.storage.readers.formats.parquet import open_file
 from tileknn.storage.readers.numerals import PLAIN, find_notation
 from tileknn.storage.readers.paths import FilePart
 from tileknn.storage.readers.source import Request
@@ -119,10 +118,9 @@ class _TypedColumn(RawArray):
     """A column that has an Arrow type. Numbers and booleans keep it, and all else becomes text."""
 
     def __init__(self, table: str, schema: pa.Schema, reference: str, option: str) -> None:
-        index = index_names(schema)
-        order = sorted(range(len(schema)), key=lambda at: schema.field(at).name in index)
+        order, index_columns = index_last(schema)
         names = [schema.field(at).name for at in order]
-        columns = SourceColumns(table, sum(name not in index for name in names), names)
+        columns = SourceColumns(table, len(names) - index_columns, names)
         self._at = order[_choose(columns, reference, option)]
         self._field = schema.field(self._at)
         self.name, kind = f"{table}/{self._field.name}", self._field.type
@@ -150,26 +148,12 @@ class _TypedColumn(RawArray):
 class _ParquetColumn(_TypedColumn):
     def __init__(self, location: Location, reference: str, role: str, request: Request) -> None:
         self._location = location
-        with self._open() as file:
+        with open_file(self._location) as file:
             schema = file.schema_arrow
         super().__init__(str(location), schema, reference, request.option(role))
 
-    @contextmanager
-    def _open(self) -> Iterator[pq.ParquetFile]:
-        with self._location.open() as stream:
-            try:
-                yield pq.ParquetFile(
-                    stream, pre_buffer=False, buffer_size=2**16, page_checksum_verification=True
-                )
-            except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-                if is_passing(error):
-                    raise
-                raise InputError(
-                    f"{self._location} cannot be read as Parquet ({error}). Get it again."
-                ) from None
-
     def _scan(self, rows: int) -> Iterator[pa.Array]:
-        with self._open() as file:
+        with open_file(self._location) as file:
             for batch in file.iter_batches(rows, columns=[self._field.name], use_threads=False):
                 yield batch.column(0)
 

@@ -17,10 +17,9 @@ import pyarrow as pa
 from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.axes import counting
-from tileknn.storage.readers.arrow_table import TypedTable
+from tileknn.storage.readers.arrow_table import TypedTable, index_last
 from tileknn.storage.readers.arrow_values import is_string
 from tileknn.storage.readers.formats.in_memory import is_instance, is_lazy_frame
-from tileknn.storage.readers.formats.parquet import index_names
 from tileknn.storage.readers.source import Batch, Request, Source
 
 _NAME = "the data frame"
@@ -129,14 +128,14 @@ class BatchSource(Source):
     def __init__(
         self, name: str, schema: pa.Schema, request: Request, location: Location | None = None
     ) -> None:
-        self.name, self._request, index = name, request, index_names(schema)
-        self._order = sorted(range(len(schema)), key=lambda at: schema.field(at).name in index)
+        self.name, self._request = name, request
+        self._order, index_columns = index_last(schema)
         names = [schema.field(at).name for at in self._order]
         self._types = [_plain_type(schema.field(at).type) for at in self._order]
         self.table = TypedTable(
             self.name,
             None if names == counting(len(names)) else names,
-            sum(name in index for name in names),
+            index_columns,
             self._types,
             request,
             first_values=self._first_values,

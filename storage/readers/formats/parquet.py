@@ -1,7 +1,6 @@
 """Parquet: columns of numbers and categories, or a list column of embeddings."""
 
 import copy
-import json
 import tempfile
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, islice, pairwise, starmap
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,7 +15,7 @@ import pyarrow.parquet as pq
 from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.prefetch import map_ahead
-from tileknn.storage.readers.arrow_table import TypedTable
+from tileknn.storage.readers.arrow_table import TypedTable, index_last
 from tileknn.storage.readers.arrow_values import is_string, plain_type
 from tileknn.storage.readers.compression import is_passing
 from tileknn.storage.readers.source import Batch, Request, Section, Source, section_row_bytes, section_rows
@@ -36,23 +34,41 @@ def open_parquet(location: Location, request: Request) -> Source:
     return _Parquet(location, request)
 
 
+@contextmanager
+def open_file(location: Location) -> Iterator[pq.ParquetFile]:
+    """The file, to be read page by page. Damage that a read meets is raised as an InputError."""
+    # Arrow's own files are read without the interpreter's lock.
+    with pa.OSFile(location.url) if location.is_local else location.open() as stream:
+        try:
+            # Without these options Arrow holds a whole row group, however large.
+            yield pq.ParquetFile(
+                stream, pre_buffer=False, buffer_size=_BUFFER_BYTES, page_checksum_verification=True
+            )
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            if is_passing(error):
+                raise
+            raise _damaged(location, str(error).strip()) from None
+
+
+def _damaged(location: Location, cause: str) -> InputError:
+    return InputError(f"{location} is not Parquet, or is cut off or damaged ({cause}). Get it again.")
+
+
 class _Parquet(Source):
     """Arrow reads the pages. This chooses, for each row group, the fastest way that fits the memory."""
 
     def __init__(self, location: Location, request: Request) -> None:
         self.name, self.location, self.request = str(location), location, request
-        with self._open() as file:
+        with open_file(self.location) as file:
             schema, self.rows = file.schema_arrow, file.metadata.num_rows
-            index = index_names(schema)
-            order = sorted(range(len(schema)), key=lambda at: schema.field(at).name in index)
+            order, index_columns = index_last(schema)
             self.fields = [schema.field(at) for at in order]
             # Which of the columns of its name each one is. Arrow reads all of those or none.
             self.repeats = [schema.get_all_field_indices(schema.field(at).name).index(at) for at in order]
-            names = [field.name for field in self.fields]
             self.table = TypedTable(
                 self.name,
-                names,
-                sum(name in index for name in names),
+                [field.name for field in self.fields],
+                index_columns,
                 [field.type for field in self.fields],
                 request,
                 first_values=lambda at: self._first_values(file, at),
@@ -66,24 +82,6 @@ class _Parquet(Source):
             largest = max(groups, key=lambda group: group.num_rows, default=None)
             self._group_bytes = 0 if largest is None else self._decoded_bytes(largest)[0]
         self.layout, self.warnings = self.table.layout, self.table.chosen.warnings
-
-    @contextmanager
-    def _open(self) -> Iterator[pq.ParquetFile]:
-        location = self.location
-        # Arrow's own files are read without the interpreter's lock.
-        with pa.OSFile(location.url) if location.is_local else location.open() as stream:
-            try:
-                # Without these options Arrow holds a whole row group, however large.
-                yield pq.ParquetFile(
-                    stream, pre_buffer=False, buffer_size=_BUFFER_BYTES, page_checksum_verification=True
-                )
-            except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-                if is_passing(error):
-                    raise
-                raise self._damaged(str(error).strip()) from None
-
-    def _damaged(self, cause: str) -> InputError:
-        return InputError(f"{self.name} is not Parquet, or is cut off or damaged ({cause}). Get it again.")
 
     def _scan(
         self, file: pq.ParquetFile, groups: Sequence[int], columns: Sequence[int], rows: int
@@ -141,7 +139,7 @@ class _Parquet(Source):
 
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
         read, convert = 0, self.table.convert
-        with self._open() as file:
+        with open_file(self.location) as file:
             numbered = self._numbered(file)
             for batch in (
                 starmap(convert, numbered)
@@ -151,14 +149,14 @@ class _Parquet(Source):
                 read += batch.rows
                 yield batch
         if read != self.rows:
-            raise self._damaged(f"it claims {self.rows:,} rows and holds {read:,}")
+            raise _damaged(self.location, f"it claims {self.rows:,} rows and holds {read:,}")
 
     def _numbered(self, file: pq.ParquetFile) -> Iterator[tuple[list[pa.Array], int]]:
         first_row = self._first_row
         for group in self._groups:
             for arrays in self._read_group(file, group):
                 if len({len(array) for array in arrays}) > 1:
-                    raise self._damaged("its columns differ in length")
+                    raise _damaged(self.location, "its columns differ in length")
                 if len(arrays[0]):
                     yield arrays, first_row
                 first_row += len(arrays[0])
@@ -269,12 +267,3 @@ def _value_bytes(kind: pa.DataType) -> int | None:
         return _value_bytes(kind.value_type)
     # Parquet has no integers narrower than 32 bits.
     return max(4, kind.bit_width // 8) if pa.types.is_primitive(kind) and kind != pa.null() else None
-
-
-def index_names(schema: pa.Schema) -> set[str]:
-    """The columns in which pandas stored a frame's index."""
-    try:
-        columns: list[Any] = json.loads((schema.metadata or {})[b"pandas"])["index_columns"]
-        return {name for name in columns if isinstance(name, str)}
-    except (KeyError, TypeError, ValueError):
-        return set()
