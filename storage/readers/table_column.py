@@ -13,6 +13,7 @@ from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.raw_array import RawArray
 from tileknn.storage.readers.arrow_table import index_last
+from tileknn.storage.readers.arrow_values import as_text, plain_values
 from tileknn.storage.readers.formats import ARROW, JSON_LINES, PARQUET, InputFormat
 from tileknn.storage.readers.formats.arrow_file import ArrowFile
 from tileknn.storage.readers.formats.csv.dialect import find_dialect
@@ -139,8 +140,8 @@ class _TypedColumn(RawArray):
     def batches(self, memory: int) -> Iterator[Array]:
         gap = pa.scalar("" if self.dtype.hasobject else 0).cast(self._type)
         for values in self._scan(self.batch_rows(memory - self.least_memory)):
-            if isinstance(values, pa.ExtensionArray):  # The cast would spell a UUID's bytes.
-                values = pa.array([None if one is None else str(one) for one in values.to_pylist()])
+            if self.dtype.hasobject:
+                values = as_text(plain_values(values))
             filled = np.asarray(values.cast(self._type).fill_null(gap))
             yield np.ma.MaskedArray(filled, np.asarray(values.is_null())) if self.masked else filled
 
@@ -154,8 +155,11 @@ class _ParquetColumn(_TypedColumn):
 
     def _scan(self, rows: int) -> Iterator[pa.Array]:
         with open_file(self._location) as file:
-            for batch in file.iter_batches(rows, columns=[self._field.name], use_threads=False):
-                yield batch.column(0)
+            # Arrow reads all columns of a name, or none.
+            name = self._field.name
+            repeat = file.schema_arrow.get_all_field_indices(name).index(self._at)
+            for batch in file.iter_batches(rows, columns=[name], use_threads=False):
+                yield batch.column(batch.schema.get_all_field_indices(name)[repeat])
 
     @property
     def least_memory(self) -> int:

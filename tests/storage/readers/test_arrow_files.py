@@ -64,6 +64,13 @@ def test_a_column_as_a_role():
     assert found.columns == {"label": list("abaabb"), "id": ["", "", *"cdef"]}
 
 
+def test_a_role_may_be_the_second_of_two_namesakes_and_hold_bytes():
+    table = pa.table([pa.array([1, 2]), pa.array([b"\xff\x01", b"cat"])], ["a", "a"])
+    pq.write_table(table, "meta.parquet")
+    for file in ("meta.parquet", write("meta.arrow", table)):
+        assert read(counting(2, 2), roles={"id": f"{file}/1"}).columns == {"id": ["ff01", "cat"]}
+
+
 @pytest.mark.parametrize("kind", ["stream", "file"])
 def test_no_cut_passes_in_silence(kind):
     whole = Path(write("a.arrow", pa.table({"a": np.arange(6.0)}), kind)).read_bytes()
