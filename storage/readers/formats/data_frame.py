@@ -8,6 +8,7 @@ import pyarrow as pa
 from tileknn.errors import InputError
 from tileknn.storage.readers.arrow_table import TypedTable
 from tileknn.storage.readers.source import Batch, Request, Source
+from tileknn.storage.readers.source_columns import SourceColumns
 from tileknn.storage.rows import ranges
 
 _TYPING_ROWS = 2**12
@@ -31,6 +32,7 @@ class _Frame(Source):
                 if name is not None and str(name) in asked and str(name) not in names:
                     self.series.append(frame.index.get_level_values(name).to_series())
                     names.append(str(name))
+        self._names = names
         self.types = [_arrow_type(series) for series in self.series]
         self.table = TypedTable(
             self.name,
@@ -50,7 +52,8 @@ class _Frame(Source):
                 return pa.array([None if absent else str(cell) for cell, absent in cells], pa.large_string())
             values = pa.array(_dense(series), self.types[at], from_pandas=True)
         except (*_NOT_ARROW, UnicodeError) as error:
-            title = self.table.columns.title(at)
+            # There is no `table` yet while it looks at the first values.
+            title = SourceColumns(self.name, len(self.series), self._names).title(at)
             raise InputError(f"Column {title} of {self.name} cannot be read ({error}). Use --drop.") from None
         return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
 

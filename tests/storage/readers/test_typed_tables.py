@@ -203,6 +203,11 @@ def test_repeated_empty_and_dotted_names_keep_their_own_values(tmp_path, memory)
     assert np.array_equal(table.array, values[:, wanted])
 
 
+def test_a_frames_text_that_is_not_unicode_is_named():
+    with pytest.raises(InputError, match="Column 'b' of the data frame cannot be read"):
+        frame({"a": [1.5], "b": pd.Series(["\udcff"], dtype=object)})
+
+
 def test_a_url_is_read(tmp_path):
     url = f"memory://{tmp_path.name}/table.parquet"
     with fsspec.open(url, "wb") as file:
