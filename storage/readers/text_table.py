@@ -339,7 +339,9 @@ class TextTable(Source):
         doubtful = (np.abs(values) >= MAX_EXACT_INTEGER).any(axis=1)
         if self.request.surveyed is None:
             missing = np.isnan(values)
-            doubtful |= missing.all(axis=1)  # It may be a line with only separators.
+            own = [at not in self.columns.folder_cells for at in self.chosen.features]
+            # It may be a line with only separators.
+            doubtful |= (missing if self.lengths else missing[:, own]).all(axis=1)
             if not self.request.keep_missing:
                 doubtful |= (missing if self.lengths else missing[:, self.number_indices]).any(axis=1)
         return np.asarray(doubtful)

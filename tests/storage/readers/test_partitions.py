@@ -91,6 +91,13 @@ def test_a_null_is_missing_and_the_files_own_column_wins(suffix):
         assert "column 'region'" in (message := refusal("t", **options)) and "empty cell" in message
 
 
+def test_a_folders_value_makes_no_row_of_a_line_of_separators():
+    os.makedirs("t/region=3")
+    Path("t/region=3/0.csv").write_text("a,b\n1,2\n,\n5,6\n")
+    found = read("t", features=("a", "b", "region"), keep_missing=True)
+    assert found.features.tolist() == [[1, 2, 3], [5, 6, 3]]
+
+
 def test_a_value_that_is_read_is_part_of_the_content():
     same = pandas.DataFrame({"a": [1.5], "region": 1, "town": "x"})
     write("t", same)
