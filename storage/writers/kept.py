@@ -25,6 +25,7 @@ _OWN_COLUMNS = re.compile(
 )
 _OWN_ARRAYS = frozenset({"truth", "correct", "duplicate_id", "row", "pair", "class", "summary", "store"})
 _SAFE_NAME = re.compile(r"[A-Za-z]([\w -]{0,60}\w)?", re.ASCII)
+_KEPT_AS_TEXT = re.compile("string|binary|duration|time32|time64")  # In the name of an Arrow type.
 _GAPS = ["", "NA", "N/A", "NaN", "nan", "null", "NULL"]
 # Neither `007` nor a long code is an amount.
 _AMOUNT = r"^-?((0|[1-9]\d{0,14})|(0|[1-9]\d*)?\.\d+([eE][-+]?\d+)?|[1-9][eE][-+]\d+|inf)$"
@@ -109,14 +110,12 @@ def _fit(column: Rows, type_name: str, *, is_declared: bool) -> tuple[bool, bool
 def _find_type(column: Rows, declared: str | None) -> tuple[str, bool, bool]:
     """The source's own type, or else the first that fits; and what `_fit` says of it."""
     if declared is not None:
-        with suppress(ValueError):  # Lists and the like stay text.
-            if (
-                "string" not in declared
-                and _arrow_type(declared)
-                and (fit := _fit(column, declared, is_declared=True))
-            ):
+        if _KEPT_AS_TEXT.search(declared):
+            return "string", False, True
+        with suppress(ValueError):  # Lists and the like have no type that `_arrow_type` knows.
+            if fit := _fit(column, declared, is_declared=True):
                 return declared, *fit
-    for name in ("int64", "double", "bool") if "string" not in (declared or "") else ():
+    for name in ("int64", "double", "bool"):
         if fit := _fit(column, name, is_declared=False):
             return name, *fit
     return "string", False, True
