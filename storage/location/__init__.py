@@ -82,6 +82,12 @@ class Location:
     def parent(self) -> Location:
         return self._at(os.path.dirname(self.url) if self.is_local else posixpath.dirname(self._path))
 
+    def ancestors(self) -> Iterator[Location]:
+        """The folders above this, nearest first, up to the disk's root or the URL's host."""
+        location = self
+        while location.parent != location and location.parent.is_local == self.is_local:
+            yield (location := location.parent)
+
     def relative_to(self, ancestor: Location) -> str:
         """The names that lead here from there, with forward slashes."""
         names = self._path[len(ancestor._path) :].lstrip("/")

@@ -29,15 +29,9 @@ def refuse_lake_tables(folders: Iterable[Location]) -> None:
             raise _refusal(root, "an Iceberg", _SAVING.format(module="pyiceberg.table", rows=rows))
 
 
-def _upwards(folder: Location) -> Iterator[Location]:
-    yield folder
-    while folder.parent != folder and folder.parent.is_local == folder.is_local:
-        yield (folder := folder.parent)
-
-
 def _possible_roots(folder: Location) -> Iterator[Location]:
     """A partition is not asked for a log: there may be thousands, each a request."""
-    for above in _upwards(folder):
+    for above in (folder, *folder.ancestors()):
         if "=" not in above.name or above.is_local:
             yield above
         if not _WITHIN_TABLE.fullmatch(above.name):
@@ -46,7 +40,7 @@ def _possible_roots(folder: Location) -> Iterator[Location]:
 
 def _above_data(folder: Location) -> Iterator[Location]:
     """Iceberg keeps `metadata` beside `data`, below which are partitions and the digits of a hash."""
-    for above in _upwards(folder):
+    for above in (folder, *folder.ancestors()):
         if above.name == "data":
             yield above.parent
         if not re.fullmatch(r".+=.*|[01]{4,8}|[\w-]{6}|[0-9a-f]{8}", above.name):

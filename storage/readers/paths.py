@@ -126,7 +126,7 @@ def _separate(location: Location) -> list[SeparateFile]:
 def near_name(location: Location) -> str:
     """A suggestion for the first name in the path that is not there."""
     with suppress(TileknnError, OSError):  # Listing may be forbidden where reading is not.
-        for missing in (location, *_ancestors(location)):
+        for missing in (location, *location.ancestors()):
             if names := missing.parent.names():
                 return "" if missing.name in names else suggestion(missing.name, names)
     return ""
@@ -159,7 +159,7 @@ def _parts_without_a_file(location: Location) -> list[FilePart]:
     """A Zarr store whose folder the server does not show, or an array in a container."""
     if _is_zarr(location):
         return [_zarr_part(location)]
-    for ancestor in _ancestors(location):
+    for ancestor in location.ancestors():
         inner = location.relative_to(ancestor)
         if _is_zarr(ancestor):
             part = _zarr_part(ancestor)
@@ -181,12 +181,6 @@ def is_seen(location: Location) -> bool:
     return False
 
 
-def _ancestors(location: Location) -> Iterator[Location]:
-    while location.parent != location and location.parent.is_local == location.is_local:
-        location = location.parent
-        yield location
-
-
 def _may_be_zarr(location: Location) -> bool:
     """A web server is not asked for what lies inside a file: it may answer anything."""
     return not (location.is_web and format_by_name(location))
@@ -201,7 +195,7 @@ def _zarr_part(location: Location) -> FilePart:
     if is_stored(location):
         return FilePart(location, STORED)
     root = location
-    for ancestor in _ancestors(location):
+    for ancestor in location.ancestors():
         if root.name.lower().endswith(".zarr") or not _is_zarr(ancestor):
             break
         root = ancestor
@@ -291,7 +285,7 @@ def _is_there(location: Location) -> bool:
 
 def _matches(pattern: Location) -> list[Location]:
     """What follows the last wildcard may be a path inside each match, as in `*.h5/train`."""
-    base = next(ancestor for ancestor in _ancestors(pattern) if not is_glob(ancestor))
+    base = next(ancestor for ancestor in pattern.ancestors() if not is_glob(ancestor))
     found, steps = [base], pattern.relative_to(base).split("/")
     try:
         for step in steps:

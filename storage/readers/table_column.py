@@ -87,8 +87,7 @@ class DelimitedColumn(_CellColumn):
         with closing(self._text.lines()) as lines:
             start = sum(map(len, islice(lines, skipped)))
         for passage in self._text.passages(2**18, dialect.separator, dialect.padded, start, skipped + 1):
-            numbered = enumerate(passage.content.splitlines(keepends=True), passage.line)
-            for record in split_records(numbered, dialect.separator, dialect.padded):
+            for record in split_records(passage.numbered_lines(), dialect.separator, dialect.padded):
                 if dialect.cells > 1 and not any(map(str.strip, record.cells)):
                     continue
                 if not dialect.width <= len(record.cells) <= dialect.cells:
@@ -109,7 +108,7 @@ class _JsonColumn(_CellColumn):
 
     def _records(self) -> Iterator[Record]:
         for passage in self._json.passages(2**18):
-            for record in self._json.records(enumerate(passage.content.splitlines(), passage.line)):
+            for record in self._json.records(passage.numbered_lines()):
                 if fault := self._json.fault(record):
                     raise InputError(f"{fault}. Mend the line.")
                 yield record

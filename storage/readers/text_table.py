@@ -235,7 +235,7 @@ class TextTable(Source):
             if not len(doubtful) or self._look_again(passage, batch, doubtful, notation):
                 yield batch
                 return
-        yield from self._parse_rows(self._rows(self._lines(passage)), notation)
+        yield from self._parse_rows(self._rows(passage.numbered_lines()), notation)
 
     def _look_again(self, passage: Passage, batch: Batch, doubtful: Array, notation: Notation) -> bool:
         """Mend `batch` by reading its doubtful rows again; False if their lines are not known."""
@@ -243,7 +243,7 @@ class TextTable(Source):
         if len(batch.features) != passage.lines or len(doubtful) > self.batch_rows:
             return False
         chosen = set((passage.line + doubtful).tolist())
-        lines = (line for line in self._lines(passage) if line[0] in chosen)
+        lines = (line for line in passage.numbered_lines() if line[0] in chosen)
         again = next(self._parse_rows(self._rows(lines), notation), None)
         if again is None or again.features is None or len(again.features) != len(doubtful):
             return False  # Some were only separators, which make no row.
@@ -255,9 +255,6 @@ class TextTable(Source):
             batch.columns[role][doubtful] = values
         batch.bad_rows = [row._replace(position=int(doubtful[row.position])) for row in again.bad_rows]
         return True
-
-    def _lines(self, passage: Passage) -> Iterator[tuple[int, bytes]]:
-        return enumerate(passage.content.splitlines(keepends=True), passage.line)
 
     def _parse_rows(self, records: Iterator[Record], notation: Notation) -> Iterator[Batch]:
         """One row at a time: slow, but it knows each fault's line and column."""

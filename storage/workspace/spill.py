@@ -20,7 +20,7 @@ import xxhash
 from tileknn.errors import RunError
 from tileknn.storage.prefetch import map_ahead_if_waiting
 from tileknn.storage.rows import Array
-from tileknn.storage.store.chunks import TEXT, row_bytes
+from tileknn.storage.store.chunks import TEXT, as_bytes, row_bytes
 from tileknn.storage.workspace.checkpoints import Range
 from tileknn.storage.workspace.folder import Folder, MemoryFolder
 
@@ -60,7 +60,7 @@ class RecordType:
         kind = self.schema.field(name).type
         if values.dtype == TEXT:
             return pa.array(values, kind)
-        content = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+        content = as_bytes(np.ascontiguousarray(values))
         return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(content)])
 
     def batch(self, keys: Array, **columns: Any) -> Batch:

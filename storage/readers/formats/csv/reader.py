@@ -87,7 +87,7 @@ class _Delimited(TextTable):
         return sum(
             passage.lines
             if is_row_a_line(passage.content, self.dialect.separator)
-            else sum(map(self._is_row, self._records(self._lines(passage))))
+            else sum(map(self._is_row, self._records(passage.numbered_lines())))
             for passage in self._passages(2**20)
         )
 
@@ -100,7 +100,7 @@ class _Delimited(TextTable):
     def _finish(self, passage: Passage, parsed: tuple[Batch, Array] | None) -> Iterator[Batch]:
         if parsed is None and self.began_undecided:
             # Only whole numbers at first. The first passage with a decimal mark decides, in file order.
-            self.notation = self.notation or self._find_notation(self._records(self._lines(passage)))
+            self.notation = self.notation or self._find_notation(self._records(passage.numbered_lines()))
             parsed = self._parse_passage(passage)
         return super()._finish(passage, parsed)
 

@@ -38,6 +38,9 @@ class Passage(NamedTuple):
     line: int  # The number of its first line in the file, from 1.
     lines: int
 
+    def numbered_lines(self) -> Iterator[tuple[int, bytes]]:
+        return enumerate(self.content.splitlines(keepends=True), self.line)
+
 
 class TextFile:
     """A file's text, which is handed on as UTF-8. Each pass reads the file anew."""
