@@ -16,6 +16,7 @@ from tileknn.storage.readers.numerals import MISSING_WORDS, Notation, is_number
 from tileknn.storage.rows import Array
 from tileknn.storage.store.labels import clean_label
 
+FIRST_HASHED_CODE = 2**52  # From here to 2^53, a float64 holds just the whole numbers.
 # Where no number belongs, these are answers in their own right.
 _MISSING = MISSING_WORDS - {"none", "-", "."} | {"nan"}
 _POINT, _COMMA = Notation(".", grouped=True), Notation(",", grouped=True)
@@ -34,7 +35,7 @@ def _encode(cell: str) -> tuple[float, str | None]:
         number = _COMMA.parse(text) if (pointed := _POINT.parse(text)) is None else pointed
         if number is not None and abs(number) < (MAX_EXACT_INTEGER if isinstance(number, int) else math.inf):
             return float(number), None
-    return float(2**52 + (xxhash.xxh3_64_intdigest(text.encode(errors="replace")) >> 12)), text
+    return float(FIRST_HASHED_CODE + (xxhash.xxh3_64_intdigest(text.encode(errors="replace")) >> 12)), text
 
 
 _encode_short = functools.lru_cache(2**12)(_encode)

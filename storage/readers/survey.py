@@ -16,7 +16,7 @@ from tileknn.errors import InputError
 from tileknn.storage.layout import Layout
 from tileknn.storage.limits import MAX_CATEGORY_VALUES
 from tileknn.storage.readers.bad_rows import RAGGED
-from tileknn.storage.readers.categories import category_text
+from tileknn.storage.readers.categories import FIRST_HASHED_CODE, category_text
 from tileknn.storage.readers.numerals import is_number, is_text
 from tileknn.storage.readers.source import Batch, ColumnKinds, Request, Source
 from tileknn.storage.rows import Array
@@ -68,7 +68,7 @@ class _Column:
         distinct, counts = np.unique(codes, return_counts=True)
         self.cells += len(codes)
         self.numbers += int(counts[~np.isnan(distinct)].sum())
-        for at in np.flatnonzero(distinct >= 2**52).tolist():
+        for at in np.flatnonzero(distinct >= FIRST_HASHED_CODE).tolist():
             if (text := texts.get(distinct[at])) is not None and not is_number(text):
                 self.numbers -= int(counts[at])
                 if is_text(text):

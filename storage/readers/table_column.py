@@ -76,7 +76,7 @@ class DelimitedColumn(_CellColumn):
             raise InputError(f"{table} is empty. Check the step that wrote it.")
         columns = SourceColumns(table, dialect.width, dialect.names)
         self._dialect, self._at = dialect, _choose(columns, reference, request.option(role))
-        self.name, self._title = f"{table}/{columns.name(self._at)}", columns.title(self._at)
+        self.name = f"{table}/{columns.name(self._at)}"
         if role == "target":
             cells = ((row.line, row.cells[self._at]) for row in islice(self._records(), _HEAD_LINES))
             self.notation = text.notation or find_notation(table, cells, dialect.separator, request) or PLAIN

@@ -15,7 +15,6 @@ from itertools import islice
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from tileknn.errors import InputError
 from tileknn.storage.limits import MAX_EXACT_INTEGER, MAX_FEATURES

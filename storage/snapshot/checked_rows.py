@@ -30,7 +30,7 @@ class _Marks:
 
     def __init__(self, files: Files) -> None:
         # Where the bytes can settle a doubt, a new inode or change time is enough to raise one.
-        self._fields = len(FileEntry._fields) if files.is_hashed else 3
+        self._fields = len(FileEntry._fields) if files.is_hashed else 3  # Name, size and stamp.
         known = (one for entry in files.entries for one in (entry[: self._fields], entry.name))
         self.hashes = np.sort(np.fromiter(map(_mark, known), np.uint64))
 

@@ -55,6 +55,7 @@ def _leaves(value: dict[str, Any], above: Key = ()) -> Iterator[tuple[Key, Any]]
 
 
 def _cell(value: Any) -> str:
+    """A value as the text of a cell. The slice makes a plain `str` of a `_Whole` or a `_Fraction`."""
     return value[:] if isinstance(value, str) else "" if value is None else _spelled(value)
 
 

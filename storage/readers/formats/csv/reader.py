@@ -31,6 +31,7 @@ from tileknn.storage.readers.unread import refuse_unread_text
 from tileknn.storage.rows import Array
 
 _ARROW_NULLS = sorted({spelling for word in MISSING_WORDS for spelling in (word, word.upper(), word.title())})
+_NO_DECIMAL_MARK = "\x01"  # So that Arrow takes only whole numbers, until the file has shown its mark.
 
 
 def open_delimited(location: Location, request: Request) -> Source:
@@ -147,7 +148,7 @@ class _Delimited(TextTable):
         if table is None:
             nulls = _ARROW_NULLS if dialect.width == dialect.cells else [""]
             table = self._read_table(
-                content, types, nulls, self.notation.decimal if self.notation else "\x01"
+                content, types, nulls, self.notation.decimal if self.notation else _NO_DECIMAL_MARK
             )
         if table is not None and dialect.padded:
             for at, name in enumerate(table.column_names):
