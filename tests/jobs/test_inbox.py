@@ -181,6 +181,14 @@ def test_no_kill_turns_green_or_loses_what_was_accepted(suffix, monkeypatch):
         assert run() == (0, 1, 0, 0) and read(f"scored/a.{suffix}") == held and shown("scored/_held") == []
 
 
+def test_held_neighbors_that_have_their_outputs_name():
+    write_job(neighbors="why/{stem}.csv")
+    deliver("a.csv", cents=True)
+    assert run(3) == (1, 0, 0, 1) and shown("scored/_held/neighbors") == ["a.csv"]
+    run(0, "--accept inbox/a.csv")
+    assert [summary(f"info {one}/a.csv")["kind"] for one in ("scored", "why")] == ["predict", "neighbors"]
+
+
 @pytest.mark.parametrize("suffix", ["parquet", "zarr"])
 def test_a_held_output_and_its_report(suffix):
     write_job(f"scored/{{stem}}.{suffix}", report="pages/{stem}.html")

@@ -45,6 +45,17 @@ def _split(template: str) -> tuple[str, str]:
     return template[:cut], template[cut:]
 
 
+def _held_templates(templates: dict[str, str]) -> dict[str, str]:
+    """Where each is held. A side file that has the output's name gets a folder of its own."""
+    folder, output_name = _split(templates["output"])
+    held = {}
+    for key, template in templates.items():
+        name = _split(template)[1]
+        clashes = key != "output" and name.lower() == output_name.lower()
+        held[key] = f"{folder}{_HELD}/{key}/{name}" if clashes else f"{folder}{_HELD}/{name}"
+    return held
+
+
 class Delivery:
     """A file of an inbox, with the places of its output and of the files beside that."""
 
@@ -52,9 +63,8 @@ class Delivery:
         self._job, self._settings = job, settings
         self.file, self.query = found
         templates = {key: str(job.options[key]) for key in ("output", *settings.side_files)}
-        folder = _split(templates["output"])[0] + _HELD
         self._paths = {key: filled_in(one, self.file) for key, one in templates.items()}
-        held = {key: filled_in(f"{folder}/{_split(one)[1]}", self.file) for key, one in templates.items()}
+        held = {key: filled_in(one, self.file) for key, one in _held_templates(templates).items()}
         self.output, self._beside = self._outputs(self._paths)
         self._hold = Hold(*self._outputs(held))
         self._role_files: list[Location] = []
