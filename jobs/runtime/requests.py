@@ -6,6 +6,7 @@ from tileknn.jobs.runtime.inputs import Input
 from tileknn.jobs.settings.options import Settings, role_text
 from tileknn.jobs.settings.stored import with_column_defaults
 from tileknn.storage.layout import ROLES, kept_roles, query_option
+from tileknn.storage.readers.listing import is_name
 from tileknn.storage.readers.source import ColumnKinds, Request
 from tileknn.storage.readers.source_columns import as_position, name_key
 from tileknn.storage.store.group import Store
@@ -55,7 +56,7 @@ def query_request(settings: Settings, training: Input, outcome: str | None, memo
     named = {role: value for role, value in named.items() if value is not None}
     inherited = {
         **training.layout.roles,
-        **{role: name for role, name in request.roles.items() if isinstance(name, str | int)},
+        **{role: name for role, name in request.roles.items() if is_name(name)},
     }
     return replace(
         request,

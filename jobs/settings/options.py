@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from tileknn.errors import InputError
@@ -354,7 +355,7 @@ def role_text(value: Any) -> str | None:
     from tileknn.storage.location import redact  # `--help` is spared these.
     from tileknn.storage.store.manifest import VALUES_IN_MEMORY
 
-    if isinstance(value, str | int | os.PathLike):
+    if isinstance(value, str | Integral | os.PathLike):
         return redact(str(value)).removeprefix("./")
     return None if value is None else VALUES_IN_MEMORY
 

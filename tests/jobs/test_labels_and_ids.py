@@ -132,3 +132,11 @@ def test_ids_that_went_missing_are_not_replaced_in_silence():
     assert '--query-id "customer_id"' in refusal("predict model.zarr renamed.csv -o a.csv")
     assert "positions stand for them" in summary("predict model.zarr bare.csv -o a.csv")["warnings"][0]
     assert "'why' for --truth" in refusal("predict model.zarr bare.csv --truth why -o b.csv")
+
+
+def test_a_position_may_be_a_numpy_integer():
+    np.save("rows.npy", np.arange(12).reshape(4, 3))
+    tileknn.import_data("rows.npy", label=np.int64(0), output="rows.zarr")
+    assert tileknn.import_data("rows.npy", label=0, output="rows.zarr").summary["already_done"]
+    with pytest.raises(InputError, match="did not come from these"):
+        tileknn.import_data("rows.npy", label=np.int64(2), output="rows.zarr")
