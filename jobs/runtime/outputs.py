@@ -38,7 +38,8 @@ _TABLE_COMMANDS = ("search", "predict", "cv", "dedup", "export")
 
 def output_at(path: str, command: str) -> Output:
     named = Location.of(path)
-    is_store = command in ("import", "fit") or named.url.lower().endswith(".zarr")
+    asks_for_store = ".zarr" in _SUFFIXES[command] and named.url.lower().endswith(".zarr")
+    is_store = command in ("import", "fit") or asks_for_store
     return Output.at(named, is_store=is_store, is_parts=command in _TABLE_COMMANDS and names_parts(path))
 
 

@@ -99,7 +99,8 @@ def test_inputs_and_others_folders_are_never_overwritten(here):
         assert "alter the" in refusal(f"search data.zarr -o {output} --overwrite")
     for output in ("notes.zarr", "nan.zarr"):
         assert "did not write" in refusal(f"search data.zarr -o {output} --overwrite")
-    assert "must end in" in refusal("search data.zarr -o out.xlsx")
+    for output in ("out.xlsx", "out.csv --report page.zarr"):
+        assert "must end in" in refusal(f"search data.zarr -o {output}")
     assert contents(here) == before
 
 
