@@ -79,6 +79,11 @@ def test_mistakes_in_the_file(text, expected):
     assert expected in refusal("run site/job.toml")
 
 
+def test_the_log_is_valid_json_with_an_infinite_setting():
+    Path("site/job.toml").write_text(JOB + 'metric = "minkowski"\np = inf')
+    assert counts() == (0, 0, 0) and log()[0]["settings"]["p"] == "inf"
+
+
 def test_other_commands_and_two_files_with_one_name():
     Path("site/cv.toml").write_text(
         'command = "cv"\ntrain = "train.csv"\nlabel = "kind"\nk = [1, 3]\nlog = "logs/cv.jsonl"'

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -70,7 +71,9 @@ def run_job_file(
 def _loggable(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_loggable, value))
-    return value if isinstance(value, int | float) else redact(str(value))
+    # JSON has no infinity, which `p` may be.
+    is_plain = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+    return value if is_plain else redact(str(value))
 
 
 def _run_whole(job: JobFile) -> Summary:
