@@ -22,7 +22,7 @@ from tileknn.storage.location import Location
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.findings import Findings
 from tileknn.storage.store.group import ResultStore
-from tileknn.storage.store.manifest import Manifest, ResultManifest
+from tileknn.storage.store.manifest import Manifest
 from tileknn.storage.workspace.output import Claim
 from tileknn.storage.workspace.scratch import scratch_folder
 
@@ -63,7 +63,7 @@ def _reopened(store: ResultStore) -> Iterator[dict[str, Dataset]]:
         try:
             datasets = {
                 one.part: one.dataset(scratch / one.part, Silent(), shared=False, has_output=False)
-                for one in _inputs(store.manifest)
+                for one in _inputs(store)
             }
         except InputError as error:
             logging.getLogger("tileknn").warning("The report has no pictures of rows: %s", error)
@@ -71,7 +71,8 @@ def _reopened(store: ResultStore) -> Iterator[dict[str, Dataset]]:
         yield datasets
 
 
-def _inputs(manifest: ResultManifest) -> Iterator[Input]:
+def _inputs(result: ResultStore) -> Iterator[Input]:
+    manifest, outcome = result.manifest, "label" if "classes" in result.arrays else "target"
     settings = settings_as_read(manifest)
     request = replace(training_request(settings, stream_memory(settings)), drop_is_shared=True)
     request = request if "query" in manifest.inputs else with_kept(request)
@@ -83,4 +84,4 @@ def _inputs(manifest: ResultManifest) -> Iterator[Input]:
         if not one.is_as_recorded(manifest):
             raise InputError(f"{one.source.name} has changed since the result was made.")
         yield one
-        request = query_request(settings, one, "label", request.memory)
+        request = query_request(settings, one, outcome, request.memory)
