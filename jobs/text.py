@@ -1,15 +1,23 @@
-"""Users' text, made safe for a terminal or a log."""
+"""Users' text, made safe for a terminal, a log or a page."""
 
+import logging
 import re
 
-# Control characters, line separators, direction overrides and lone surrogates.
-_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+from tileknn.storage.wording import list_some
+
+# Control characters, line separators, direction overrides, lone surrogates and non-characters. Joiners and
+# wide spaces stay: Persian, Indic scripts, Japanese and emoji need them.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def printable(value: object) -> str:
     return _UNSAFE.sub(lambda letter: ascii(letter[0])[1:-1], str(value))
 
 
-def some_of(names: list[str], most: int = 5) -> str:
-    listed = ", ".join(f"'{name}'" for name in names[:most])
-    return f"{listed} and {len(names) - most} more" if len(names) > most else listed
+def warn(message: str) -> None:
+    logging.getLogger("tileknn").warning("%s", printable(message))
+
+
+def some_of(names: list[str]) -> str:
+    """The first few in quotes, and a count of the rest."""
+    return list_some((f"'{name}'" for name in names), 5)

@@ -1,6 +1,5 @@
 """`report` and `--report`: find the rows behind a result, and publish its page."""
 
-import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from tileknn.jobs.runtime.requests import query_request, training_request, with_
 from tileknn.jobs.runtime.resources import stream_memory
 from tileknn.jobs.settings.stored import settings_as_read
 from tileknn.jobs.summary import Summary
+from tileknn.jobs.text import warn
 from tileknn.pipeline.search.engine import Silent
 from tileknn.storage.location import Location
 from tileknn.storage.store.dataset import Dataset
@@ -66,7 +66,7 @@ def _reopened(store: ResultStore) -> Iterator[dict[str, Dataset]]:
                 for one in _inputs(store)
             }
         except InputError as error:
-            logging.getLogger("tileknn").warning("The report has no pictures of rows: %s", error)
+            warn(f"The report has no pictures of rows: {error}")
             datasets = {}
         yield datasets
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from tileknn.jobs.text import printable
 from tileknn.storage.store.labels import label_text
 
 SCORE_NAMES = {
@@ -17,9 +18,6 @@ SCORE_NAMES = {
 }
 SHARE_SCORES = ("accuracy", "balanced_accuracy")
 
-# Controls, lone surrogates, and the codes that reorder the text around them. Joiners and wide spaces
-# stay, unlike in a terminal: Persian, Indic scripts, Japanese and emoji need them.
-_UNSHOWABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _POSITION = re.compile(r"0|[1-9][0-9]{0,9}")
 
 
@@ -27,7 +25,7 @@ def legible(text: str, most: int = 800) -> str:
     """Long text loses its middle, because names that start alike often differ at the end."""
     if len(text) > most:
         text = f"{text[: most * 2 // 3]}…{text[-(most // 3 - 1) :]}"
-    return _UNSHOWABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+    return printable(text)
 
 
 def class_name(label: Any, class_names: Sequence[str] | None) -> str:

@@ -28,6 +28,7 @@ from tileknn.jobs.runtime.inputs import Input
 from tileknn.jobs.runtime.shared_state import Packed, SharedState
 from tileknn.jobs.runtime.worker import PERMIT_SECONDS, WorkerCheck, run_task, version
 from tileknn.jobs.settings.options import Settings
+from tileknn.jobs.text import warn
 from tileknn.pipeline.search.executor import Attempt
 from tileknn.pipeline.search.plan import Capacity
 from tileknn.storage.location import redact
@@ -137,7 +138,7 @@ class Cluster:
                 told += 1
                 self.want_more(True)
                 if self._local_ceiling is None:
-                    _warn(f"Waiting for the cluster's workers{state}, for up to {most - waited:.0f} s more.")
+                    warn(f"Waiting for the cluster's workers{state}, for up to {most - waited:.0f} s more.")
             time.sleep(0.2)
 
     def _answering(self, workers: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
@@ -152,7 +153,7 @@ class Cluster:
         if news := sorted(silent - self._silent):
             who = f"Worker {news[0]}" + (f" (and {len(news) - 1} more)" if news[1:] else "")
             then = "The others take its tasks." if answering else "Waiting for it, or for another to join."
-            _warn(f"{who} has not answered for {limit:.0f} s. {then}")
+            warn(f"{who} has not answered for {limit:.0f} s. {then}")
         self._silent = silent
         return answering or workers
 
@@ -320,10 +321,6 @@ def _forgetting_clients() -> SchedulerPlugin:
                 del scheduler.task_metadata[key]
 
     return ForgetClients()
-
-
-def _warn(message: str) -> None:
-    logging.getLogger("tileknn").warning(message)
 
 
 class _NoWorkers(TileknnError):

@@ -1,14 +1,13 @@
 """How a job ended: its warnings, its failure, and its exit code."""
 
 import errno
-import logging
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tileknn.errors import InputError, RunError, is_disk_full
 from tileknn.jobs.summary import Ended, Summary
-from tileknn.jobs.text import printable
+from tileknn.jobs.text import warn
 
 TRIPPED = "gate_tripped"
 
@@ -17,7 +16,7 @@ def log_warnings(summary: Summary) -> None:
     """Each with its file, if the summary is of one of `run`'s."""
     file = f"{summary['input']}: " if "input" in summary else ""
     for warning in summary.get("warnings", ()):
-        logging.getLogger("tileknn").warning("%s", printable(file + warning))
+        warn(file + warning)
 
 
 def exit_code(summary: Ended) -> int:

@@ -1,6 +1,5 @@
 """An inbox: each file that the query matches is a job of its own, and none stops another."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ from tileknn.jobs.runtime.exit_codes import explaining_os_errors, failure, log_w
 from tileknn.jobs.settings.job_file import JobFile
 from tileknn.jobs.settings.options import SIDE_FILES, Settings
 from tileknn.jobs.summary import Summary
-from tileknn.jobs.text import printable
+from tileknn.jobs.text import warn
 from tileknn.storage.location import Location, redact
 from tileknn.storage.prefetch import map_ahead
 from tileknn.storage.readers.paths import SeparateFile, separate_files
@@ -70,7 +69,7 @@ def _settle(delivery: Delivery, checked: CheckedFiles, **how: bool) -> Summary:
                 checked.add(delivery.mark())
             return summary
     except TileknnError as error:
-        logging.getLogger("tileknn").warning("%s", printable(f"{delivery.query} failed: {error}"))
+        warn(f"{delivery.query} failed: {error}")
         return failure(error)
 
 

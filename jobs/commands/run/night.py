@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import math
 import time
 from collections.abc import Iterable, Sequence
@@ -18,6 +17,7 @@ from tileknn.jobs.runtime import machine
 from tileknn.jobs.runtime.exit_codes import TRIPPED, exit_code, failure, log_warnings
 from tileknn.jobs.settings.job_file import JobFile, log_path, parse_job, read_table
 from tileknn.jobs.summary import Summary
+from tileknn.jobs.text import warn
 from tileknn.storage.location import redact
 from tileknn.storage.store.findings import Scores
 
@@ -105,7 +105,7 @@ def _totals(files: list[Summary], min_files: int) -> Summary:
     warnings = [f"{one['input']}: {warning}" for one in files for warning in one.get("warnings", ())]
     if (new := sum(one.get("new_files", 1) for one in worked if not one.get("rescored"))) < min_files:
         missing = f"New files: {new}, which is fewer than min_files = {min_files}. Check the delivery."
-        logging.getLogger("tileknn").warning("%s", missing)
+        warn(missing)
         codes, gates, warnings = [*codes, 3], [*gates, missing], [*warnings, missing]
     code = min(codes, key=_WORST_FIRST.index, default=0)
     totals: Summary = {
