@@ -123,9 +123,8 @@ def search_to_update(output: str, origin: Origin, train: Input, training: Traini
                 if name != "drift"
                 else "--max-drift differs"
             )
-    if (before := then.inputs.get("query")) is not origin.inputs.get("query") and not (
-        before and "query" in origin.inputs and before.fingerprint == origin.inputs["query"].fingerprint
-    ):
+    before, now = then.inputs.get("query"), origin.inputs.get("query")
+    if (before and before.fingerprint) != (now and now.fingerprint):
         refuse("the queries are others")
     if train.store is None:
         refuse(f"{train.source.name} is no dataset that has grown by import --append")

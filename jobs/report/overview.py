@@ -137,5 +137,6 @@ def listed_features(result: ResultStore) -> dict[str, str]:
         return {}
     listed = {"categories": ", ".join(features["categories"])}
     listed["left out"] = ", ".join(f"{name} ({reason})" for name, reason in features["left_out"].items())
-    listed["impute"] = str(result.manifest.settings["impute"]).replace("none", "")
+    if (impute := result.manifest.settings["impute"]) != "none":
+        listed["impute"] = impute
     return {name: value for name, value in listed.items() if value}

@@ -120,11 +120,14 @@ class Cluster:
             self._look_at = self.now() + 0.5 + 0.01 * len(workers)  # A longer list is fetched less often.
         return self._capacity
 
+    def _check_connected(self) -> None:
+        if self._client.status != "running":
+            raise RunError("The connection to the Dask scheduler was lost.")
+
     def _workers(self) -> dict[str, dict[str, Any]]:
         began, told, was_wanted = self.now(), 0, bool(self._demand)
         while True:
-            if self._client.status != "running":
-                raise RunError("The connection to the Dask scheduler was lost.")
+            self._check_connected()
             listed = self._client.scheduler_info(n_workers=-1).get("workers", {})
             if workers := {address: one for address, one in listed.items() if one["status"] == "running"}:
                 if told:
@@ -166,7 +169,14 @@ class Cluster:
         asked = self._settings.memory
         if limit is None or (asked is not None and asked < limit * _USABLE_SHARE):
             return Capacity(processes, threads, asked or threads * 2**31, elastic=False)
-        return Capacity(processes, threads, limit, False, "dask worker --memory-limit", _USABLE_SHARE)
+        return Capacity(
+            processes,
+            threads,
+            limit,
+            elastic=False,
+            setting="dask worker --memory-limit",
+            usable_share=_USABLE_SHARE,
+        )
 
     def admit(self, workspace: DiskFolder, inputs: Iterable[Input]) -> None:
         """Make sure that the workers can do this run's work."""
@@ -198,8 +208,7 @@ class Cluster:
 
     def _submit(self, worker: str, key: str, *call: Any) -> Future[Any]:
         """If the worker dies, Dask gives it to another."""
-        if self._client.status != "running":
-            raise RunError("The connection to the Dask scheduler was lost.")
+        self._check_connected()
         return self._client.submit(*call, key=key, workers=[worker], allow_other_workers=True)
 
     def _in_background(self, awaitable: Any, then: Callable[[Any], None]) -> None:

@@ -55,7 +55,7 @@ def describe_plan(
         writer = writer_bytes(suffix, result.table.one_part() if is_parts else result.table)
         # They get half of a writer's memory.
         writer = max(writer, 2 * writer_bytes(neighbors_suffix, result.neighbors))
-    if settings.client is None and settings.cluster in (None, "local"):  # One ceiling must serve both.
+    if not settings.is_remote:  # One ceiling must serve both.
         capacity = replace(capacity, least_bytes=max(capacity.least_bytes, spare_for_stream(writer)))
     capacity.share(max(work.least_task_bytes, pass_bytes))
     if writer:

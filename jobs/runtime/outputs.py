@@ -127,7 +127,7 @@ def result_of_table(summary: Summary, output: Output, manifest: ExportManifest) 
         _check_not_replaced(output, manifest)
         dtype = np.dtype(dtypes[name])
         values = read_back(
-            [output.location / name for name in table_names(output.location)]
+            [output.location / part for part in table_names(output.location)]
             if output.is_parts
             else [output.location],
             output.suffix,

@@ -49,7 +49,7 @@ class _Lines:
     def _show(self) -> None:
         # The first and the last line show, and the last again if the accuracy came after it. The dozens of
         # passes that prepare a table's folds count as one stage.
-        news = f"{self._share > 0.9999}{self._accuracy if self._share > 0.9999 else ''}"
+        news = f"last{self._accuracy}" if self._share > 0.9999 else "first"
         if (news != self._last and not self._repeats) or time.monotonic() - self._shown > _LINE_SECONDS:
             self._last, self._shown = news, time.monotonic()
             print(f"{self._stage}: {self._figures()}", file=sys.stderr, flush=True)

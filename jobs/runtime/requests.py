@@ -70,4 +70,5 @@ def query_request(settings: Settings, training: Input, outcome: str | None, memo
 def has_id_column(training: Input, settings: Settings) -> bool:
     """Whether the training rows' ids were one of their columns, rather than a file or values of their own."""
     name, given = training.layout.roles.get("id"), how_read(training.store).id or role_text(settings.id)
+    # Ids that are no column have the role's own name, which a column may have too.
     return name is not None and (name != "id" or name_key(given) == name or as_position(given) is not None)

@@ -71,19 +71,18 @@ class _Runner:
             self._beside["report"].check_replaceable(overwrite=job.settings.overwrite)
         self._claim: Claim | None = None
         self._side_claims: dict[str, Claim] = {}
-        self._remote = job.settings.client is not None or job.settings.cluster not in (None, "local")
         # What cannot work is refused before anything is read, started or written.
-        if not self._remote and not job.settings.dry_run:
+        if not job.settings.is_remote and not job.settings.dry_run:
             job.plan(local_capacity(job.settings))
 
     @functools.cached_property
     def _cluster(self) -> "Cluster | None":
-        if not self._remote and self._settings.cluster is None:
+        if not self._settings.is_remote and self._settings.cluster is None:
             return None
         from tileknn.jobs.runtime.cluster import connect
 
         cluster = self._stack.enter_context(connect(self._settings, local_capacity(self._settings)))
-        if self._remote:
+        if self._settings.is_remote:
             self._job.plan(cluster.capacity())
         return cluster
 
@@ -113,7 +112,7 @@ class _Runner:
     def dry_run(self) -> Result:
         for one in self._job.inputs:
             one.take_sample()
-        cluster = self._cluster if self._remote else None
+        cluster = self._cluster if self._settings.is_remote else None
         plan = self._job.plan(local_capacity(self._settings) if cluster is None else cluster.capacity())
         return Result(
             self._summary({"status": "planned", "rows": plan["rows"], "plan": plan}, 0, plan["tasks"]), {}
@@ -133,7 +132,7 @@ class _Runner:
 
     def already_done(self, replace_own: bool) -> Result | None:
         if self._claim is None:
-            self._are_neighbors_due(replace_own)
+            self._are_neighbors_due(replace_own)  # Only to refuse a file that may not be replaced.
             return None
         output = self._claim.output
         is_own = replace_own and output.is_a(_KINDS.get(self._job.command, self._job.command))

@@ -89,8 +89,8 @@ def parse_job(table: dict[str, Any]) -> JobFile:
         if key in _INPUTS[command] and not all(isinstance(one, str) for one in paths):
             raise InputError(f"{key} is {value!r}, but must be a path in quotes.")
     required = {"search": ("train", "output"), "cv": ("train",)}.get(command, (*_INPUTS[command], "output"))
-    given = {*options, *["query"] * ("from_" in options)}  # A search of the training rows has none.
-    if missing := [key for key in required if key not in given]:
+    optional = ("query",) if "from_" in options else ()  # That search may be of the training rows themselves.
+    if missing := [key for key in required if key not in options and key not in optional]:
         raise InputError(f'{command} needs the key {missing[0]}. Add a line like {missing[0]} = "PATH".')
     options.pop("log", None)
     try:

@@ -245,6 +245,11 @@ class Settings:
         return {name: path for name in SIDE_FILES if (path := getattr(self, name)) is not None}
 
     @property
+    def is_remote(self) -> bool:
+        """Whether the job runs on a cluster that it does not start itself."""
+        return self.client is not None or self.cluster not in (None, "local")
+
+    @property
     def metrics(self) -> list[Metric]:
         form = PACKED_BITS if self.packed_bits else RADIANS if self.radians else None
         return [Metric.named(name, self.p, form) for name in self.metric]

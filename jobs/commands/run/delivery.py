@@ -198,7 +198,7 @@ class Delivery:
         with self.output.claim() as claim:
             if (now := self._hold.output.manifest()) is None or now.run != held.run:
                 raise InputError(f"Another run has changed what is held of {self.query}. Look at it again.")
-            self.output.finished(lambda _: False, overwrite=overwrite or self.output.is_a(held.kind))
+            self.output.check_replaceable(held.kind, overwrite=overwrite)
             for kind, file in self._beside.items():
                 file.check_replaceable(kind, overwrite=overwrite)
             self._hold.release(held, claim, self._beside)
