@@ -32,6 +32,7 @@ app = typer.Typer(
 
 Command = Callable[..., Summary | Info]
 Train = Annotated[str, typer.Argument(metavar="TRAIN", help="A file, folder, glob, URL, dataset or model.")]
+Query = Annotated[str | None, typer.Argument(metavar="QUERY", help="The rows to answer, given like TRAIN.")]
 Stored = Annotated[
     str, typer.Argument(metavar="RESULT", help="A .zarr result of search, predict, cv or dedup.")
 ]
@@ -147,23 +148,22 @@ def _demo(
 
 
 @command("import")
-def _import(sources: Annotated[list[str], typer.Argument(metavar="SOURCE")], **options: Any) -> Summary:
+def _import(
+    sources: Annotated[list[str], typer.Argument(metavar="SOURCE", help="Files, folders, globs or URLs.")],
+    **options: Any,
+) -> Summary:
     """Stream files into a chunked, checksummed dataset."""
     return _perform("import", sources, None, options)
 
 
 @command("search")
-def _search(
-    train: Train, query: Annotated[str | None, typer.Argument(metavar="QUERY")] = None, **options: Any
-) -> Summary:
+def _search(train: Train, query: Query = None, **options: Any) -> Summary:
     """Find the k nearest rows, or all within a radius. Without QUERY: each row among all the others."""
     return _perform("search", train, query, options)
 
 
 @command("predict")
-def _predict(
-    train: Train, query: Annotated[str | None, typer.Argument(metavar="QUERY")] = None, **options: Any
-) -> Summary:
+def _predict(train: Train, query: Query = None, **options: Any) -> Summary:
     """Classify (--label) or regress (--target). If QUERY carries the truth, score it too."""
     return _perform("predict", train, query, options)
 
@@ -194,7 +194,7 @@ def _fit(train: Train, **options: Any) -> Summary:
 
 @command("run")
 def _run(
-    job: Annotated[str, typer.Argument(metavar="JOB.toml")],
+    job: Annotated[str, typer.Argument(metavar="JOB.toml", help="A command's inputs and options.")],
     quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and write nothing.")] = False,
     accept: Annotated[
@@ -229,7 +229,7 @@ def _report(result: Stored, output: File, overwrite: Overwrite = False) -> Summa
 
 @command("info")
 def _info(
-    path: Annotated[str, typer.Argument(metavar="PATH")],
+    path: Annotated[str, typer.Argument(metavar="PATH", help="Any input or output.")],
     verify: Annotated[bool, typer.Option("--verify", help="Read and check every chunk.")] = False,
     **options: Any,
 ) -> Info:
