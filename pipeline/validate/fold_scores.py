@@ -338,6 +338,11 @@ def _assemble_block(
         status = np.concatenate([slab.status for slab in slabs])
         status[status == 0] = NOT_VALIDATED
         total = place(sink.builder, Neighbors(others, status, np.empty((0, k)), np.empty((0, k), np.int64)))
+    if "errors" in total:
+        # Again, by the result's chunks. The folds' sums were rounded at the edges of the plan's blocks.
+        truth, prediction = columns["truth"], columns["prediction"]
+        judged = ~np.isnan(truth) & ~np.isnan(prediction)
+        total["errors"] = sum_errors(truth, prediction, judged, sink.chunk_rows)
     for name, array in sink.arrays.items():
         array.write(block.start, columns[name])
     return total

@@ -220,3 +220,20 @@ def test_groups_are_left_out_one_at_a_time(here, monkeypatch):
         assert len(set(zip(groups, result.fold, strict=True))) == 14 == len(set(result.fold))
         assert sorted(result.summary["best"]["folds"]) == pytest.approx(sorted(expected))
     assert "too few groups" in refusal("cv rows.zarr --folds 15")
+
+
+def test_the_out_of_fold_errors_have_the_same_bits_in_blocks_of_any_size(monkeypatch):
+    random = np.random.default_rng(0)
+    rows, target = random.standard_normal((1000, 3)), random.lognormal(0, 3, 1000)
+    rows[5] = np.nan
+
+    def scores(chunks):
+        def plan(capacity, whole, builder, *_):
+            return chunks * builder.chunk_rows(len(rows)), []
+
+        monkeypatch.setattr(fold_scores, "_assembly_plan", plan)
+        return tileknn.cross_validate(rows, target=target, k=3, bad_rows="skip").summary["scores"]
+
+    first, *others = map(scores, (1, 3, 7, 16))
+    assert first["rows"] == 999
+    assert others == [first] * 3
