@@ -15,10 +15,6 @@ from tileknn.storage.workspace.checkpoints import Partial, Range, is_whole, list
 Runner = Callable[[Iterable[Callable[[], Any]]], Iterable[Any]]
 
 
-def _one_by_one(tasks: Iterable[Callable[[], Any]]) -> Iterable[Any]:
-    return (task() for task in tasks)
-
-
 class Pending(NamedTuple):
     """A block that is not finished, and its checkpoints."""
 
@@ -41,7 +37,7 @@ class Ledger:
     tally: Tally = field(default_factory=dict)
 
     @staticmethod
-    def read(search: Search, run: Runner = _one_by_one) -> "Ledger":
+    def read(search: Search, run: Runner) -> "Ledger":
         """Every checkpoint is checked, since a power cut can damage many. `run` runs the checks."""
         ledger = Ledger(len(search.query_rows), len(search.training.dataset))
         if partials := listed_partials(search.partials):
