@@ -92,7 +92,7 @@ def join_stored(
     count, k = indices.shape[0], math.prod(indices.shape[1:])
     blocks = ranges(0, count, block_rows)
     roles = worth_joining(dataset, roles, len(blocks), count * k)
-    if not engine.capacity().has_room(joining_bytes(dataset, roles) + 1):
+    if roles and not engine.capacity().has_room(joining_bytes(dataset, roles)):
         roles = []
     asked = [bind(_stored, indices, *block) for block in blocks]
     sizes = {"queries": count, "k": k, "block_rows": block_rows}
