@@ -10,6 +10,7 @@ NAMES = (
     "skipping",
     "questions",
     "metrics",
+    "sparse",
     "choosing",
     "scale",
     "ceiling",

@@ -4,7 +4,6 @@ Run `python -m benchmarks metrics`. tileknn is timed warm, from store to store, 
 building. All use two cores.
 """
 
-import argparse
 import json
 import sys
 from pathlib import Path
@@ -13,7 +12,7 @@ from benchmarks import process, timing
 from benchmarks.peers import PEERS
 from benchmarks.speed import cpu, peer_cell, shape, table_lines
 from benchmarks.timing import Report
-from benchmarks.workloads import OTHER_METRICS, TINY_CUT
+from benchmarks.workloads import OTHER_METRICS
 
 _DISK_BYTES = 2e9
 
@@ -55,17 +54,13 @@ def markdown(report: Report) -> str:
 
 def main() -> int:
     names = [each.name for each in OTHER_METRICS]
-    parser = argparse.ArgumentParser(prog="python -m benchmarks metrics", description=__doc__)
+    parser = timing.option_parser("metrics", __doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="some of the rows")
-    parser.add_argument("--runs", type=int, default=timing.RUNS, help="of tileknn and of each peer")
-    parser.add_argument("--tiny", action="store_true", help="a fiftieth of the rows, to see that it runs")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write all figures there")
     options = parser.parse_args()
-    if options.runs < 1:
-        parser.error("--runs must be at least 1")
     timing.hold_to_cores()
 
-    report = run(options.only, TINY_CUT if options.tiny else 1, options.runs)
+    report = run(options.only, options.cut, options.runs)
     print(markdown(report))
     if options.json:
         options.json.write_text(json.dumps(report, indent=2) + "\n")

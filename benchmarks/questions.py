@@ -3,9 +3,7 @@
 tileknn is timed warm, from store to store. Each pair of contenders takes turns, on two cores.
 """
 
-import argparse
 import shutil
-import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -17,18 +15,11 @@ import numpy as np
 import tileknn
 from benchmarks import process, sentences, timing
 from benchmarks.contender import timed
-from benchmarks.workloads import TINY_CUT
 from tests.commands import contents
 
 Job = Callable[[], float]
 RADIUS = 0.05
 GROUP_ROWS = 100
-
-
-def _medians(runs: int, *jobs: Job) -> list[float]:
-    return [
-        statistics.median(own) for own in zip(*([job() for job in jobs] for _ in range(runs)), strict=True)
-    ]
 
 
 def _ours(function: Any, output: Path, *inputs: Path, **options: Any) -> Job:
@@ -57,7 +48,7 @@ def radius(folder: Path, cut: int, runs: int) -> None:
         return time.perf_counter() - start
 
     options = {"metric": "cosine", "radius": RADIUS}
-    ours, dedup = _medians(
+    ours, dedup = timing.medians_in_turns(
         runs,
         *(
             _ours(job, folder / f"{job.__name__}.zarr", data, **options)
@@ -88,7 +79,7 @@ def groups(folder: Path, cut: int, runs: int) -> None:
         _ours(tileknn.search, folder / "near.zarr", data, k=10, among=among)
         for among in (None, "other-groups", "same-group")
     )
-    plain, others, same = _medians(runs, *jobs)
+    plain, others, same = timing.medians_in_turns(runs, *jobs)
     work = f"{count:,} × 128 in groups of {GROUP_ROWS}"
     _line(
         f"`--among other-groups`, {work}",
@@ -112,7 +103,9 @@ def update(folder: Path, cut: int, runs: int) -> None:
         shutil.copytree(folder / "old.zarr", output)
         return search(output=output, update=True)
 
-    (ours,) = _medians(runs, lambda: timed(updated, folder / "updated.zarr")[1].summary["seconds"])
+    (ours,) = timing.medians_in_turns(
+        runs, lambda: timed(updated, folder / "updated.zarr")[1].summary["seconds"]
+    )
     fresh = timed(search, folder / "fresh.zarr")[0]
     assert contents(folder / "updated.zarr") == contents(folder / "fresh.zarr")
     _line(
@@ -129,7 +122,7 @@ def copies(folder: Path, cut: int, runs: int) -> None:
     for count in (4_000_000 // cut, 400_000 // cut):
         tileknn.import_data(np.ones((count, 16), np.float32), output=(data := folder / f"{count}.zarr"))
         jobs.append(_ours(tileknn.dedup, folder / "dedup.zarr", data))
-    many, few = _medians(runs, *jobs)
+    many, few = timing.medians_in_turns(runs, *jobs)
     _line(
         f"`dedup` of {4_000_000 // cut:,} copies of one row",
         many,
@@ -141,16 +134,14 @@ def copies(folder: Path, cut: int, runs: int) -> None:
 
 def main() -> None:
     parts = {part.__name__: part for part in (radius, groups, update, copies)}
-    parser = argparse.ArgumentParser(prog="python -m benchmarks questions", description=__doc__)
+    parser = timing.option_parser("questions", __doc__)
     parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
-    parser.add_argument("--runs", type=int, default=timing.RUNS)
-    parser.add_argument("--tiny", action="store_true", help="a fiftieth of the rows, to see that it runs")
     options = parser.parse_args()
     timing.hold_to_cores()
     print("| Work | tileknn | Beside | Its time | Ratio (target) |\n| --- | --- | --- | --- | --- |")
     for name in options.only:
         with process.scratch(1e9) as folder:
-            parts[name](folder, TINY_CUT if options.tiny else 1, options.runs)
+            parts[name](folder, options.cut, options.runs)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from benchmarks.against import check_out
 from benchmarks.peers import PEERS
 from benchmarks.speed import cpu, label, peer_cell, shape, table_lines
 from benchmarks.timing import Report
-from benchmarks.workloads import RELEASE, RELEASE_COMMIT, SKIPPING, TINY_CUT, WORKLOADS, Workload
+from benchmarks.workloads import RELEASE, RELEASE_COMMIT, SKIPPING, WORKLOADS, Workload
 
 _DISK_BYTES = 8e9
 # The rows of the speed benchmark may take a tenth longer than they did.
@@ -169,7 +169,7 @@ def _chooser(known: list[str], groups: dict[str, list[str]]) -> Callable[[str], 
 def main() -> int:
     usual, speed = [*(each.name for each in SKIPPING), "growth"], [each.name for each in _SPEED]
     peers = sorted({peer for workload in SKIPPING for peer in workload.peers})
-    parser = argparse.ArgumentParser(prog="python -m benchmarks skipping", description=__doc__)
+    parser = timing.option_parser("skipping", __doc__)
     parser.add_argument(
         "--only",
         type=_chooser([*usual, *speed], {"speed": speed, "all": [*usual, *speed]}),
@@ -185,15 +185,11 @@ def main() -> int:
         metavar="PEER,...",
         help=f"`all`, or some of: {', '.join(peers)}",
     )
-    parser.add_argument("--runs", type=int, default=timing.RUNS, help="of tileknn and of the quick peers")
-    parser.add_argument("--tiny", action="store_true", help="a fiftieth of the rows, to see that it runs")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write all figures there")
     options = parser.parse_args()
-    if options.runs < 1:
-        parser.error("--runs must be at least 1")
     timing.hold_to_cores()
 
-    report = run(options.only, options.without, TINY_CUT if options.tiny else 1, options.runs)
+    report = run(options.only, options.without, options.cut, options.runs)
     print(markdown(report))
     if options.json:
         options.json.write_text(json.dumps(report, indent=2) + "\n")

@@ -1,5 +1,6 @@
 """Runs tileknn and its peers on one workload, in turns, each in its own process, and checks the answers."""
 
+import argparse
 import contextlib
 import importlib.util
 import json
@@ -18,7 +19,7 @@ from llvmlite.binding import get_host_cpu_features
 from benchmarks.answers import ASKED, is_exact, recall
 from benchmarks.ceiling import folder_bytes
 from benchmarks.peers import PEERS
-from benchmarks.workloads import RELEASE, Workload
+from benchmarks.workloads import RELEASE, TINY_CUT, Workload
 
 CORES = 2
 ROOT = Path(__file__).resolve().parent.parent
@@ -60,6 +61,27 @@ def hold_to_cores() -> None:
     """On a larger machine, nobody gets more cores than the others."""
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
+
+
+def _at_least_one(text: str) -> int:
+    if (runs := int(text)) < 1:
+        raise argparse.ArgumentTypeError("it must be at least 1")
+    return runs
+
+
+def option_parser(name: str, description: str | None) -> argparse.ArgumentParser:
+    """With the options that the races have in common."""
+    parser = argparse.ArgumentParser(prog=f"python -m benchmarks {name}", description=description)
+    parser.add_argument("--runs", type=_at_least_one, default=RUNS, help="of tileknn and of the quick peers")
+    tiny = {"dest": "cut", "action": "store_const", "const": TINY_CUT, "default": 1}
+    parser.add_argument("--tiny", **tiny, help="a fiftieth of the rows, to see that it runs")
+    return parser
+
+
+def medians_in_turns(runs: int, *jobs: Callable[[], float]) -> list[float]:
+    """Of the seconds that each job gives."""
+    times = zip(*([job() for job in jobs] for _ in range(runs)), strict=True)
+    return list(map(statistics.median, times))
 
 
 def is_installed(peer: str) -> bool:

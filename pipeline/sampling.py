@@ -25,6 +25,12 @@ class NumberedRows(NamedTuple):
     numbers: Array
     groups: Array | None
 
+    @property
+    def array(self) -> Array:
+        """The rows, of a view that is not sparse."""
+        assert isinstance(self.values, np.ndarray)
+        return self.values
+
     @staticmethod
     def joined(parts: Sequence["NumberedRows"]) -> "NumberedRows":
         values, numbers, groups = zip(*parts, strict=True)

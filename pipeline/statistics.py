@@ -20,7 +20,7 @@ def fits(values: Array, dtype: type[np.floating[Any]]) -> Array:
 
 def _units(low: Array, high: Array) -> Array:
     """The power of two that brings each column's range into [0, 1], and so rounds nothing."""
-    return np.ldexp(1.0, np.clip(np.frexp(high - low)[1], -1000, 1000))
+    return np.asarray(np.ldexp(1.0, np.clip(np.frexp(high - low)[1], -1000, 1000)))
 
 
 @dataclass(frozen=True)

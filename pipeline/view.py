@@ -265,7 +265,7 @@ class View:
         if self.metric.form == PACKED_BITS and slab.values.itemsize > 1:
             self._require_bytes(slab)
         if not largest <= (limit := self.metric.largest_magnitude(max(1, self.width))):
-            self._refuse(slab, limit, f"is so large that {self.metric.name} distances would overflow")
+            self._refuse_overflow(slab, limit)
         if self.metric.definition.refuses_zero_rows and (zero := _zero_rows(slab.values)).any():
             slab = self._set_aside(slab, zero, ZERO_VECTOR)
         if (pole := self.metric.definition.pole) is not None:
@@ -315,7 +315,7 @@ class View:
             f"{ways_out(imputable=False)}"
         )
 
-    def _refuse(self, slab: Slab, limit: float, fault: str) -> None:
+    def _refuse_overflow(self, slab: Slab, limit: float) -> None:
         columns = None if self.encoding is None else self.encoding.numbers
         if self.transform is not None and self.transform.basis is None:
             kept = np.flatnonzero(self.transform.kept)
@@ -323,7 +323,10 @@ class View:
         cell = f"{self.dataset.name}: a principal component"
         if self.transform is None or self.transform.basis is None:
             cell = self._cell(slab, _beyond(slab.values, limit), columns)
-        raise InputError(f"{cell} {fault}. Shift or rescale that column.")
+        raise InputError(
+            f"{cell} is so large that {self.metric.name} distances would overflow. Shift or rescale that "
+            "column."
+        )
 
     def _cell(self, slab: Slab, marked: Array, columns: Array | None = None) -> str:
         """`columns` are the stored ones that the slab's came from."""

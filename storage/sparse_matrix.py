@@ -173,7 +173,7 @@ def place_of(rows: Matrix, cell: int) -> tuple[int, int]:
     """The row and the column of the cell at that flat position."""
     if isinstance(rows, SparseMatrix):
         return int(rows.starts.searchsorted(cell, "right")) - 1, int(rows.columns[cell])
-    return divmod(cell, rows.shape[1])
+    return divmod(cell, int(rows.shape[1]))
 
 
 def first_marked_column(rows: Matrix, marked: Array, row: int) -> int:

@@ -45,6 +45,21 @@ _SPELLINGS = {
     "p": ["-p", "--p"],
     "header": ["--header/--no-header"],
 }
+# For `--help`: the options that have a panel apart from their group's. The first panel comes first.
+_MAIN = "Main options"
+_PANELS = {
+    **dict.fromkeys(("output", "label", "target", "id", "k", "radius", "metric"), _MAIN),
+    **dict.fromkeys(("header", "separator", "decimal", "encoding", "na_is_text"), "Text files"),
+    **dict.fromkeys(("min_accuracy", "max_rmse", "max_unanswered", "max_drift"), "Gates"),
+}
+_OWN_HELP = {
+    ("import", "output"): "The dataset to write: a .zarr.",
+    ("fit", "output"): "The model to write: a .zarr.",
+    ("dedup", "radius"): "A row at most this far from an earlier kept one is a duplicate (0).",
+    ("cv", "k"): "Numbers of neighbors to try (ten, from 1 to 51).",
+    ("cv", "weights"): "Those to try, of uniform, distance (1/d) and softmax (uniform,distance).",
+    ("cv", "scale"): "Those to try, of none, standard and minmax (for a table of numbers: none,standard).",
+}
 
 
 def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
@@ -54,12 +69,11 @@ def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
 def _settings_parameters(name: str) -> list[inspect.Parameter]:
     """Values stay text until `Settings` parses them, and None stands for an option that was not given."""
     parameters = []
-    for key, option in options_of(name).items():
+    for key, option in sorted(options_of(name).items(), key=lambda one: _PANELS.get(one[0]) != _MAIN):
         if option.metavar != "":
             flags = _SPELLINGS.get(key, [spelled(key)])
-            declared = typer.Option(
-                *flags, metavar=option.metavar, help=option.help, rich_help_panel=option.group
-            )
+            text, panel = _OWN_HELP.get((name, key), option.help), _PANELS.get(key, option.group)
+            declared = typer.Option(*flags, metavar=option.metavar, help=text, rich_help_panel=panel)
             kind: Any = bool | None if option.metavar is None else str | None
             parameters.append(_keyword(key, Annotated[kind, declared], False if key == "quiet" else None))
     return parameters
@@ -79,7 +93,7 @@ def command(name: str) -> Callable[[Command], Command]:
 
     def register(function: Command) -> Command:
         parameters = list(inspect.signature(function).parameters.values())
-        if parameters and parameters[-1].kind is inspect.Parameter.VAR_KEYWORD:
+        if has_settings := bool(parameters) and parameters[-1].kind is inspect.Parameter.VAR_KEYWORD:
             parameters[-1:] = _settings_parameters(name)
         as_json = typer.Option("--json", help="Print one JSON summary on stdout.", rich_help_panel=OUTPUT)
 
@@ -100,7 +114,8 @@ def command(name: str) -> Callable[[Command], Command]:
         signature = inspect.Signature(parameters)
         run.__annotations__ = {}
         run.__signature__ = signature  # type: ignore[attr-defined]
-        app.command(name, cls=_OnceEach, help=function.__doc__)(run)
+        epilog = "Defaults stand in parentheses." if has_settings else None
+        app.command(name, cls=_OnceEach, help=function.__doc__, epilog=epilog)(run)
         return function
 
     return register
@@ -181,8 +196,8 @@ def _dedup(
 def _cv(train: Train, **options: Any) -> Summary:
     """Cross-validate a grid and name the best setting.
 
-    -k, --metric, --weights and --scale take comma lists. By default it tries k from 1 to 51, uniform and distance weights and, for tables, scaling off and on.
-    """  # noqa: E501
+    -k, --metric, --weights and --scale take comma lists.
+    """
     return _perform("cv", train, None, options)
 
 

@@ -9,7 +9,7 @@ from tileknn.jobs.runtime.cell_plan import PlannedCells, cells_of_search
 from tileknn.jobs.runtime.column_warnings import column_warnings
 from tileknn.jobs.runtime.disk_use import PlannedResult, fitting_bytes
 from tileknn.jobs.runtime.dry_run import describe_plan
-from tileknn.jobs.runtime.findings import describe_answers, first_findings, store_result
+from tileknn.jobs.runtime.findings import describe_answers, feature_findings, store_result
 from tileknn.jobs.runtime.inputs import Input
 from tileknn.jobs.runtime.job import Run
 from tileknn.jobs.runtime.requests import training_request, with_kept
@@ -17,6 +17,7 @@ from tileknn.jobs.runtime.resources import stream_memory
 from tileknn.jobs.runtime.training_options import training_set, with_model_settings
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.summary import JobName, PlanSummary
+from tileknn.jobs.text import some_of
 from tileknn.pipeline.cells.prospect import Prospect, grouped_row_bytes
 from tileknn.pipeline.dedup.decide import decide, dedup_work
 from tileknn.pipeline.dedup.result import dedup_chunk_rows, dedup_columns, write_decisions
@@ -24,6 +25,8 @@ from tileknn.pipeline.predict.result_rows import ResultBuilder, ResultSink
 from tileknn.pipeline.prepare.training_set import TrainingSet, prepare
 from tileknn.pipeline.search.plan import Capacity
 from tileknn.pipeline.search.tasks import require_rows
+from tileknn.storage.layout import Layout
+from tileknn.storage.readers.survey import DATE, FREE_TEXT
 from tileknn.storage.rows import MemoryRows
 from tileknn.storage.staging import outline
 from tileknn.storage.store.dataset import Dataset
@@ -80,16 +83,26 @@ class DedupJob:
         prepared = prepare(self._training(dataset), run.engine, run.folder)
         if run.shared and self._data.in_memory:  # Other processes could not reach a model's cells.
             prepared.cells = {}
-        summary = first_findings(len(dataset), prepared)
-        summary["warnings"] = summary["warnings"][("skipped_training_rows" in summary) :]
-        summary.pop("skipped_training_rows", None)  # They are in the result, with their status.
+        summary = feature_findings(len(dataset), prepared)  # Bad rows are in the result, with their status.
         decided = decide(run.router, prepared.view, self._radius, run.folder / "decided")
         arrays, tally = write_decisions(run.engine, dataset, decided, run.result, run.folder / "ids")
         builder = ResultBuilder(dataset, dataset, 1)
         describe_answers(summary, builder, tally)
         summary["duplicates"] = int(tally["duplicates"])
+        if summary["duplicates"]:
+            summary["warnings"] += _not_compared(dataset.layout)
         if self._radius:
             summary["warnings"] += column_warnings(self.settings, prepared)
         sample = MemoryRows(np.asarray(prepared.typical_distances))
         sink = ResultSink(builder, {**arrays, "typical_distance": sample}, dedup_chunk_rows(dataset))
         return store_result(run, self.command, self._data, sink, summary)
+
+
+def _not_compared(layout: Layout) -> list[str]:
+    """A warning, if columns that may tell rows apart were left out unasked."""
+    if not (names := [name for name, reason in layout.left_out.items() if reason in (FREE_TEXT, DATE)]):
+        return []
+    return [
+        f"Rows count as duplicates even if they differ in {some_of(names)}: free text and dates are no "
+        "features. To compare such a column, name it in --categorical; to ignore it, in --drop."
+    ]

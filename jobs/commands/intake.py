@@ -114,7 +114,15 @@ class Intake:
 
     def _check_not_changed(self, file: SourceFile) -> None:
         """A name may be used again for new rows. A file that has grown or been mended would be doubled."""
-        if (earlier := self._by_path.get(file.name)) is not None:
+        earlier = self._by_path.get(file.name)
+        if earlier is None and len(file.paths) > 1:  # Files that go as one are named by their first.
+            beside = (
+                one
+                for one in self._by_path.values()
+                if Location.of(one["path"]).parent == file.paths[0].parent
+            )
+            earlier = max(beside, key=lambda one: one["stop"], default=None)
+        if earlier is not None:
             if rows := self._overlap(file, earlier["start"], earlier["stop"]).rows:
                 raise InputError(
                     f"{file.name} has changed since {self.dataset.location} took it in, and repeats at least "

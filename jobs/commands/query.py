@@ -235,7 +235,7 @@ class QueryJob:
             check_votable(self._stored, settings, self.inputs)
         elif settings.update and settings.output is not None:
             earlier = search_to_update(
-                settings.output, run.origin, self._train, self._training(self._train.sketch())
+                settings.output, run.origin, self.inputs, self._training(self._train.sketch())
             )
         dataset = run.dataset(self._train)
         warnings = check_labels(dataset) if self._outcome == "label" else []

@@ -67,6 +67,12 @@ def check_votable(search: ResultStore, settings: Settings, inputs: Sequence[Inpu
                 f"{search.location} was searched with {spelled(name)} {stored.get(name)}. Leave that option "
                 "out, or predict without --from."
             )
+    for name in ("group", "query_group") if settings.among is not None else ():
+        if wanted.get(name) not in (None, stored.get(name)):
+            raise InputError(
+                f"{search.location} was searched among other groups than those of {spelled(name)} "
+                f"{wanted[name]}. Leave that option out, or predict without --from."
+            )
     if wanted["k"] > stored["k"]:
         raise InputError(f"{search.location} has only {stored['k']} neighbors. Use -k {stored['k']} or less.")
     if len(inputs) != len(search.manifest.searched):
@@ -100,9 +106,11 @@ def nearest_of(search: ResultStore, k: int) -> tuple[Rows, Rows]:
     return indices, distances
 
 
-def search_to_update(output: str, origin: Origin, train: Input, training: TrainingSet) -> ResultStore | None:
+def search_to_update(
+    output: str, origin: Origin, inputs: Sequence[Input], training: TrainingSet
+) -> ResultStore | None:
     """The output as it is, if there is one yet. Only appends to the training rows may have happened since."""
-    place = output_at(output, "search")
+    place, (train, *queries) = output_at(output, "search"), inputs
     if place.manifest() is None:
         return None
 
@@ -123,8 +131,8 @@ def search_to_update(output: str, origin: Origin, train: Input, training: Traini
                 if name != "drift"
                 else "--max-drift differs"
             )
-    before, now = then.inputs.get("query"), origin.inputs.get("query")
-    if (before and before.fingerprint) != (now and now.fingerprint):
+    asked = [(then.inputs["query"].fingerprint, then.searched["query"])] if "query" in then.inputs else []
+    if asked != [(one.fingerprint, one.features_digest()) for one in queries]:
         refuse("the queries are others")
     if train.store is None:
         refuse(f"{train.source.name} is no dataset that has grown by import --append")

@@ -46,8 +46,7 @@ def cells_of_search(
         return _bundles(capacity, prospect)
     if not settings.dry_run or not prospect.work.queries or settings.update:
         return PlannedCells(prospect.work)
-    is_shared = settings.cluster is not None or settings.client is not None
-    in_memory = settings.output is None and not is_shared and all(one.in_memory for one in inputs)
+    in_memory = settings.output is None and not settings.is_shared and all(one.in_memory for one in inputs)
     forecast, is_kept = kept_forecast(training.model_cells), bool(training.model_cells)
     asked: list[Mapping[Kind, int]] = []
     if forecast is None:

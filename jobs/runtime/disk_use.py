@@ -51,10 +51,9 @@ def dataset_bytes(source: Input, *, with_features: bool = True) -> int:
 
 
 def staged_bytes(settings: Settings, source: Input) -> int:
-    shared = settings.cluster is not None or settings.client is not None
-    if shared and not source.reads_files_in_place:
+    if settings.is_shared and not source.reads_files_in_place:
         return dataset_bytes(source)
-    if source.stored or (source.in_memory and settings.output is None and not shared):
+    if source.stored or (source.in_memory and settings.output is None and not settings.is_shared):
         return 0
     return dataset_bytes(source, with_features=source.source.in_place is None)
 

@@ -25,17 +25,22 @@ from tileknn.storage.store.manifest import KeptColumn, ResultManifest
 from tileknn.storage.wording import quoted
 
 
-def first_findings(rows: int, prepared: Prepared) -> Findings:
-    """The rows of the output, the features, and the training rows that were left out."""
+def feature_findings(rows: int, prepared: Prepared) -> Findings:
+    """The rows of the output, and the features."""
     layout = prepared.training.dataset.layout
     warnings = alike_values(layout) if prepared.training.model is None else []
-    summary: Findings = {"rows": rows, "features": describe_features(layout), "warnings": warnings}
+    return {"rows": rows, "features": describe_features(layout), "warnings": warnings}
+
+
+def first_findings(rows: int, prepared: Prepared) -> Findings:
+    """Those, and the training rows that were left out."""
+    summary = feature_findings(rows, prepared)
     if (skipped := prepared.skipped) is None:
         return summary
     shown = skipped["places"][:10]
     more = f"; and {skipped['count'] - len(shown)} more" if skipped["count"] > len(shown) else ""
     warning = f"Left out {skipped['count']} bad training rows: {'; '.join(shown)}{more}."
-    return summary | {"skipped_training_rows": skipped, "warnings": [warning, *warnings]}
+    return summary | {"skipped_training_rows": skipped, "warnings": [warning, *summary["warnings"]]}
 
 
 def describe_answers(summary: Findings, builder: ResultBuilder, tally: Tally) -> None:

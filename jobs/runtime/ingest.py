@@ -5,7 +5,6 @@ the rows, and a source that only the client can reach is still staged.
 """
 
 import functools
-import logging
 import pickle
 import sys
 from collections import defaultdict
@@ -18,6 +17,7 @@ from typing import Any, TypeVar
 import cloudpickle
 import numpy as np
 
+from tileknn.jobs.text import warn
 from tileknn.pipeline.search.engine import Engine
 from tileknn.storage.location import FileEntry, Location
 from tileknn.storage.prefetch import map_ahead
@@ -280,10 +280,8 @@ class _Reading:
         self._note(features, receipt)
         if self._is_shared and not self._ingest.has_told:
             self._ingest.has_told = True
-            logging.getLogger("tileknn").warning(
-                "A worker could not read %s, so this process reads those rows itself.",
-                self._ingest.source.name,
-            )
+            name = self._ingest.source.name
+            warn(f"A worker could not read {name}, so this process reads those rows itself.")
 
     def _replay(
         self, features: ChunkedRows | None, receipt: StagingReceipt, is_reused: bool

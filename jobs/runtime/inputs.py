@@ -14,7 +14,7 @@ from tileknn.jobs.runtime.ingest import Crew, Ingest
 from tileknn.pipeline.search.engine import Observer
 from tileknn.storage.layout import Layout
 from tileknn.storage.location import Location
-from tileknn.storage.readers.bad_rows import Window
+from tileknn.storage.readers.bad_rows import WantedRows
 from tileknn.storage.readers.formats.in_memory import is_instance
 from tileknn.storage.readers.formats.stored import StoredSource
 from tileknn.storage.readers.listing import Listing, is_arrow_frame
@@ -106,7 +106,7 @@ class Input:
         if not self.stored:
             self.source.in_place = self.snapshot.checked(self.source.in_place)
         if rows != EVERY_ROW and self.source.in_place is None:
-            self.source = Window(
+            self.source = WantedRows(
                 open_source(self.listing, replace(with_files, skip_bad_rows=True)), rows, request
             )
         if self.source.name == "the array":

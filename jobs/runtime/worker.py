@@ -32,7 +32,7 @@ _ANSWER_SECONDS = 120
 @functools.cache
 def _source_digest() -> str:
     digest = xxhash.xxh3_64()
-    for package in (tileknn.pipeline, tileknn.storage):
+    for package in (tileknn.jobs, tileknn.pipeline, tileknn.storage):
         for file in sorted(Path(package.__path__[0]).rglob("*.py")):
             digest.update(file.read_bytes())
     return digest.hexdigest()[:8]
@@ -48,9 +48,8 @@ class WorkerCheck:
     """What a worker must see as the client does before it may work for this run."""
 
     token: Location  # A file in the workspace, new for each start.
-    in_place: dict[Location, FeatureRows] = field(
-        compare=False
-    )  # Reading them shows whether they are the same.
+    # Reading them shows whether they are the same.
+    in_place: dict[Location, FeatureRows] = field(compare=False)
 
 
 @functools.lru_cache(maxsize=16)

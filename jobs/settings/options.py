@@ -115,14 +115,14 @@ class Settings:
     encoding: str | None = _option(None, INPUT, _READING, "NAME", parsers.text,
         "The encoding of text files without a byte-order mark (utf-8).")
     na_is_text: bool = _option(False, INPUT, _READING, None, flag,
-        "NA, N/A, NaN, null and ? in a text file's labels are classes (they are missing values).")
+        "NA, N/A, NaN, null and ? in a text file's labels are classes, and not missing values.")
 
     k: tuple[int, ...] = _option((5,), MODEL, "search predict fit cv", "N", list_of(whole(1, MAX_NEIGHBORS)),
         "Neighbors (5).")
     radius: float | None = _option(None, MODEL, "search dedup", "R", _finite,
-        "Every row at most this far away; with -k, at most k of them. For dedup: what is a duplicate (0).")
-    among: str | None = _option(None, MODEL, _QUERYING, "same-group|other-groups", _among,
-        "Which training rows may be neighbors, by --group (all).")
+        "Every row at most this far away; with -k, at most k of them.")
+    among: str | None = _option(None, MODEL, _QUERYING, "WHICH", _among,
+        "Which training rows may be neighbors, by --group: same-group or other-groups (all).")
     include_self: bool = _option(False, MODEL, "search", None, flag,
         "Without QUERY: each row is its own first neighbor, and k others follow.")
     metric: tuple[str, ...] = _option(("euclidean",), MODEL, _SEARCHING, "NAME", list_of(_metric),
@@ -190,7 +190,7 @@ class Settings:
     max_unanswered: float | None = _option(None, OUTPUT, _QUERYING, "SHARE", parsers.share,
         "Exit 3 if a larger share of the rows gets no answer.")
     max_drift: float | None = _option(None, OUTPUT, _QUERYING, "SHIFT", parsers.not_negative,
-        "Exit 3 if a column has moved by more training standard deviations than this.")
+        "Exit 3 if a column drifts by more: a move in standard deviations, a new unit or a collapse.")
     dry_run: bool = _option(False, OUTPUT, _EVERY, None, flag,
         "Print the plan and write nothing.")
     quiet: bool = _option(True, OUTPUT, _EVERY + " export", None, flag,
@@ -243,6 +243,11 @@ class Settings:
     def side_files(self) -> dict[str, str]:
         """The paths of the files that are to be written beside the output, by option."""
         return {name: path for name in SIDE_FILES if (path := getattr(self, name)) is not None}
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether the job's tasks run in other processes."""
+        return self.client is not None or self.cluster is not None
 
     @property
     def is_remote(self) -> bool:

@@ -27,7 +27,7 @@ _BOUND_VALUES = 2**18  # Of all cells. Every task has them.
 _BOX_ROWS, _CENTER_ROWS = 1024, 3072  # In a cell: enough to pay for a read, and for a filter's setup.
 _BUNDLE_ROWS = 1024
 _ROWS_PER_NEIGHBOR = 16
-_MOST_BOXES, _MOST_CENTERS, _FEWEST_CELLS = 2**15, 512, 16
+_MOST_BOXES, _MOST_CENTERS, FEWEST_CELLS = 2**15, 512, 16
 _SAMPLED_A_CELL = {"boxes": 16, "centers": 32}
 _TRIAL_ROWS, _TRIAL_QUERIES, _TRIAL_NEIGHBORS = 2048, 128, 8
 # Of others' arrays a trial reads only so many runs, so that a job which cells do not help loses little by it.
@@ -61,7 +61,7 @@ def cell_counts(training: View, k: int) -> dict[Kind, int]:
         counts["boxes"] = min(fitting, sampled, _BOUND_VALUES // (2 * width), _MOST_BOXES)
     if bound is not None and bound.norm == L2:
         counts["centers"] = min(rows // max(_CENTER_ROWS, _ROWS_PER_NEIGHBOR * k), sampled, _MOST_CENTERS)
-    return {kind: count for kind, count in counts.items() if count >= _FEWEST_CELLS}
+    return {kind: count for kind, count in counts.items() if count >= FEWEST_CELLS}
 
 
 def sample_rows(forecast: Forecast, width: int) -> int:
@@ -177,7 +177,7 @@ def try_cells(
         if (one := _try_kind(kind, cells, sample, asked, training.metric, k / rows, radius)) is None:
             return []
         found.append(one)
-        if one.for_trees and one.share < 1 / _FEWEST_CELLS:
+        if one.for_trees and one.share < 1 / FEWEST_CELLS:
             break
     return found
 
@@ -199,7 +199,7 @@ def _try_kind(
         own = spread_sample(len(sample), min(_TRIAL_QUERIES, len(sample) // 8 + 1))
         asked, sample = sample[own], np.delete(sample, own, axis=0)
         asked_groups, groups = (None, None) if groups is None else (groups[own], np.delete(groups, own))
-    if len(sample) < 4 * _FEWEST_CELLS or not len(asked):
+    if len(sample) < 4 * FEWEST_CELLS or not len(asked):
         return None
     limits, dimension, nearest = _limits(sample, asked, metric, near * len(sample))
     if groups is not None and asked_groups is not None:
@@ -208,7 +208,7 @@ def _try_kind(
         if is_crowded_out.mean() > _MOST_CROWDED_OUT and dimension <= TREE_DIMENSIONS:
             return None
     points, asked = points_of(sample, metric), points_of(asked, metric)
-    tried = min(cells, max(_FEWEST_CELLS, len(sample) // _SAMPLED_A_CELL[kind]))
+    tried = min(cells, max(FEWEST_CELLS, len(sample) // _SAMPLED_A_CELL[kind]))
     share = _share_left(fit_partition(kind, points, tried), points, asked, np.minimum(limits, radius), metric)
     # With few dimensions, a query needs about as many small cells as large ones.
     share *= (tried / cells) ** max(0, 1 - dimension / (2 * TREE_DIMENSIONS))

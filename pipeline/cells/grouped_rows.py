@@ -66,4 +66,4 @@ def origins_of(rows: NumberedRows, start: int) -> Array:
 
 
 def _check_words(rows: NumberedRows, runs: Array) -> Array:
-    return check_words(rows.values, rows.numbers if rows.groups is None else rows.numbers + rows.groups, runs)
+    return check_words(rows.array, rows.numbers if rows.groups is None else rows.numbers + rows.groups, runs)

@@ -46,7 +46,7 @@ def fitted_partition(engine: Engine, view: View, forecast: Forecast, folder: Fol
     """None if the sample has no usable row."""
     if (kept := folder.load_arrays("partition")) is not None:
         return partition_of(kept)
-    if not len(sample := RowSource(view).sample(engine, sample_rows(forecast, view.width)).values):
+    if not len(sample := RowSource(view).sample(engine, sample_rows(forecast, view.width)).array):
         return None
     partition = fit_partition(forecast.kind, points_of(sample, view.metric), forecast.cells)
     folder.save_arrays("partition", partition.arrays())
@@ -85,7 +85,7 @@ class _Homes:
         if isinstance(self.partition, Bundles):
             return self.partition.homes(rows.groups)
         return np.concatenate(
-            list(map(self.partition.homes, _as_points(rows.values, self.source.view.metric)))
+            list(map(self.partition.homes, _as_points(rows.array, self.source.view.metric)))
         )
 
     def placed(self, records: RecordType, stretch: Range, next_places: Array) -> Iterator[Batch]:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tileknn.pipeline.cells.forecast import Forecast, Kind, cell_counts, trial_rows
+from tileknn.pipeline.cells.forecast import FEWEST_CELLS, Forecast, Kind, cell_counts, trial_rows
 from tileknn.pipeline.kernels.cells import LEAST_PAIRS, PAIRS_A_QUERY
 from tileknn.pipeline.kernels.costs import PROJECTED_WIDTHS, costs, filter_bound, fits_projection
 from tileknn.pipeline.search.plan import Capacity, ChosenSizes, Work, column_bytes, make_plan, work_of
@@ -68,6 +68,10 @@ def _tree_nanoseconds(forecast: Forecast, training: View, k: int) -> float:
     )
 
 
+def _block_rows(query_seconds: float) -> int:
+    return min(max(int(_BLOCK_SECONDS / query_seconds), _SMALLEST_BLOCK), _LARGEST_BLOCK)
+
+
 def skipping_work(work: Work, forecast: Forecast, training: View, k: int) -> Work:
     """Given that of meeting every one of the grouped rows."""
     seconds, width = 1e-9 * query_nanoseconds(forecast, training, k), training.width
@@ -83,7 +87,7 @@ def skipping_work(work: Work, forecast: Forecast, training: View, k: int) -> Wor
         fixed_bytes=work.fixed_bytes + 32 * LEAST_PAIRS + 4 * bounds_bytes,
         stored_row_bytes=math.ceil(read_share * grouped_row_bytes(training)),
         costs=replace(work.costs, pair_seconds=seconds / work.training_rows, split_training=False),
-        skipping_block_rows=min(max(int(_BLOCK_SECONDS / seconds), _SMALLEST_BLOCK), _LARGEST_BLOCK),
+        skipping_block_rows=_block_rows(seconds),
     )
 
 
@@ -112,7 +116,7 @@ def own_group_work(work: Work, forecast: Forecast, *, is_grouped: bool) -> Work:
         if is_grouped
         else work.stored_row_bytes,
         costs=replace(work.costs, pair_seconds=seconds / work.training_rows, split_training=False),
-        skipping_block_rows=min(max(int(_BLOCK_SECONDS / seconds), _SMALLEST_BLOCK), _LARGEST_BLOCK),
+        skipping_block_rows=_block_rows(seconds),
     )
 
 
@@ -210,7 +214,7 @@ class Prospect:
         hopeful = {
             kind: cells
             for kind, cells in counts.items()
-            if cells >= 16 and _MARGIN * self._with_cells(Forecast(kind, cells, 0, 1)) < plain
+            if cells >= FEWEST_CELLS and _MARGIN * self._with_cells(Forecast(kind, cells, 0, 1)) < plain
         }
         trying = 3e7 + trial_rows(hopeful, width) * (
             128 + 6 * hopeful.get("centers", 0)

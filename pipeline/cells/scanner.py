@@ -40,7 +40,7 @@ class CellScanner:
     def scan(self, training: View, finds: Finds, groups: Array | None, span: Range, slab_rows: int) -> None:
         def read(batches: Iterable[Array]) -> Iterator[tuple[Array, Array]]:
             return (
-                (one.values, finds.tagger.tagged(one.numbers, one.groups))
+                (one.array, finds.tagger.tagged(one.numbers, one.groups))
                 for one in self.grouped.read(batches)
             )
 

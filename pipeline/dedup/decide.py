@@ -126,7 +126,7 @@ class _Leaves:
         view, numbers = self.view, whole("numbers", (count,), _INTEGER)
         if not view.sparse:
             rows = whole(DENSE_NAME, (count, view.width), view.dtype)
-            return rows and numbers and Kept(rows, numbers)
+            return None if rows is None or numbers is None else Kept(rows, numbers)
         if numbers is None or (starts := whole(STARTS_NAME, (count + 1,), START)) is None:
             return None
         lengths = np.diff(starts.read(0, count + 1))

@@ -12,9 +12,11 @@
     kdtree_build    makes a slab's tree; `kdtree_choice` says which slabs get one
     filters/        the searches that first drop most pairs under a proven bound
     cells/          groups of near rows, which a block of queries can rule out whole
+    sparse/         the search of sparse rows, through an inverted index
     codegen/        the vector code, its compiler and its cache
     costs           a scan's memory and time, for the planner; `timing` compares the paths on this CPU
     rows            the form in which kernels take rows; `byte_narrowing` finds bytes in wider dtypes
+    one_hot         encodes a table's categories, and fills its gaps
     scratch         buffers that a scan reuses
 
 docs/kernels.md says when each path is taken, and how to add a metric or a CPU.

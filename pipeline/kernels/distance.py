@@ -176,6 +176,12 @@ def formula_of(metric: Metric) -> Formula:
     return metric.definition.formula(float(metric.p))._replace(unit=metric.definition.unit_rows)
 
 
+def pruning_formula(metric: Metric) -> Formula:
+    """The one by whose totals a box is ruled out."""
+    bound = metric.definition.kdtree_bound
+    return formula_of(metric) if bound is None else bound(float(metric.p))
+
+
 @functools.cache
 def pair_distance(formula: Formula) -> Callable[[KernelRows, int, KernelRows, int, float], float]:
     """For use in kernels: the distance from row i of `a` to row j of `b`."""

@@ -26,7 +26,7 @@ from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.codegen.scalars import bit_count, lowest_bit, prefetch
 from tileknn.pipeline.kernels.codegen.sums import LANES
 from tileknn.pipeline.kernels.collector import Collector, admit, is_own
-from tileknn.pipeline.kernels.distance import Formula, formula_of
+from tileknn.pipeline.kernels.distance import Formula, formula_of, pruning_formula
 from tileknn.pipeline.kernels.kdtree_build import (
     CHILDREN,
     DEEPEST,
@@ -53,8 +53,7 @@ class KDTreeSearch:
 
     def __init__(self, queries: KernelRows, metric: Metric) -> None:
         self._queries, self._p, self._formula = queries, float(metric.p), formula_of(metric)
-        bound = metric.definition.kdtree_bound
-        self._bound = self._formula if bound is None else bound(self._p)
+        self._bound = pruning_formula(metric)
         self._order: Positions | None = None
 
     def add(

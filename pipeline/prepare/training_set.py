@@ -96,10 +96,7 @@ class TrainingSet:
     @property
     def model_cells(self) -> Mapping[str, Rows]:
         """Those of its model. They hold for the metric that it was fitted with."""
-        if self.model is None:
-            return {}
-        own = self.model.settings
-        return self.model.cells if Metric.stored(own.metric, own.p, own.packed_bits) == self.metric else {}
+        return self.model.cells if self.model is not None and _metric_of(self.model) == self.metric else {}
 
     @functools.cached_property
     def encoding(self) -> Encoding:
@@ -362,9 +359,7 @@ class _FromModel(Prepared):
 
     @functools.cached_property
     def typical_distances(self) -> Array:
-        own = self._model.settings
-        metric = Metric.stored(own.metric, own.p, own.packed_bits)
-        if (own.k, metric) == (self.training.k, self.training.metric):
+        if (self._model.settings.k, _metric_of(self._model)) == (self.training.k, self.training.metric):
             return self._model.arrays["typical_distance"]
         return super().typical_distances
 
@@ -372,6 +367,10 @@ class _FromModel(Prepared):
     def skipped(self) -> SkippedRows | None:
         # The model may have been fitted under another metric.
         return self._skipped_from_view() if self._metric_skips_rows else self._model.skipped
+
+
+def _metric_of(model: Model) -> Metric:
+    return Metric.stored(model.settings.metric, model.settings.p, model.settings.packed_bits)
 
 
 def _listed(dataset: Dataset, found: Profile) -> SkippedRows | None:

@@ -166,7 +166,7 @@ def result_chunk_rows(queries: int, width: int, result_row_bytes: int) -> int:
 
 
 class ChosenSizes(NamedTuple):
-    """ChosenSizes that the user chose."""
+    """The sizes that the user chose."""
 
     block_rows: int | None = None
     span_rows: int | None = None

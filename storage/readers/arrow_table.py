@@ -139,16 +139,15 @@ class TypedTable:
             dtype = np.dtype(np.float64)
         self.layout = chosen.layout(dtype, request.like, width if self.lengths else None)
         # Whole numbers and truth values have no way to be empty, so with gaps that are allowed they are text.
-        self.text_roles = {
-            role
-            for role, at in chosen.roles.items()
-            if role != "target"
-            and not pa.types.is_floating(kind := self.types[at])
-            and (
-                not (pa.types.is_integer(kind) or pa.types.is_boolean(kind))
-                or (not request.requires(role) and has_nulls(at))
-            )
+        kinds = {role: self.types[at] for role, at in chosen.roles.items() if role != "target"}
+        whole = {
+            role for role, kind in kinds.items() if pa.types.is_integer(kind) or pa.types.is_boolean(kind)
         }
+        self.gapped_roles = frozenset(
+            role for role in whole if not request.requires(role) and has_nulls(chosen.roles[role])
+        )
+        self.text_roles = {role for role, kind in kinds.items() if not pa.types.is_floating(kind)} - whole
+        self.text_roles |= self.gapped_roles
         kept_types = {role: str(self.types[at]) for role, at in chosen.roles.items() if is_kept(role)}
         kept_types = {role: kind for role, kind in kept_types.items() if chosen.roles[role] not in folders}
         self.layout = replace(

@@ -199,7 +199,7 @@ def inexact_integer(cell: str) -> InputError:
     )
 
 
-class Window(Source):
+class WantedRows(Source):
     """A source of which only some rows will be used: reading ends with them, and only they must be good."""
 
     def __init__(self, source: Source, wanted: tuple[int, int | None], request: Request) -> None:

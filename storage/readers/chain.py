@@ -13,6 +13,7 @@ from tileknn.storage.readers.arrays.raw_array import RawArray
 from tileknn.storage.readers.role_arrays import WithColumns
 from tileknn.storage.readers.source import STREAM_BYTES, Batch, Request, Section, Source, section_row_bytes
 from tileknn.storage.rows import Array
+from tileknn.storage.store.labels import label_text
 
 _TEXT_GROWTH = 4  # Text takes up to about so many times the bytes of its numbers.
 
@@ -35,7 +36,7 @@ class Chain(Source):
         request = replace(request, memory=request.memory * 3 // 4)
         first = links[0].open(request)
         self.name = f"{first.name} and {len(links) - 1:,} more"
-        self.layout, self.warnings = first.layout, first.warnings
+        self.layout, self.warnings, self.gapped_roles = first.layout, first.warnings, first.gapped_roles
         self._links, self._first_name, self._first_request = links, first.name, request
         # An array that comes first has no column names by which to match the tables after it.
         like = request.like if request.like and not first.layout.feature_names else first.layout
@@ -48,6 +49,7 @@ class Chain(Source):
                 continue
             source = self._open_later(link)
             common = widened(common, source.layout)
+            self.gapped_roles |= source.gapped_roles
             known = known and source.rows is not None
             self._counted += source.estimate_rows()
             self._sections[position] = _sections_of(source, link)
@@ -57,7 +59,7 @@ class Chain(Source):
 
     def _open_later(self, link: Link) -> Source:
         source = _open_like(link, self._later_request, self.layout, self._first_name)
-        self.warnings = tuple(dict.fromkeys(self.warnings + source.warnings))
+        self.warn(*source.warnings)
         return source
 
     def estimate_rows(self) -> int:
@@ -104,15 +106,17 @@ class Chain(Source):
                 columns = {
                     role: _widen(batch.columns[role]) for role in self.layout.roles if role in batch.columns
                 }
+                for role in self.gapped_roles & columns.keys():  # In one file, all would be text too.
+                    columns[role] = np.array(list(map(label_text, columns[role].tolist())), object)
                 for role, values in columns.items():
                     dtype, name = first_types.setdefault(role, (values.dtype, source.name))
                     if values.dtype != dtype:
                         raise InputError(
-                            f"--{role} is {_describe(dtype)} in {name} but {_describe(values.dtype)} in "
-                            f"{source.name}. Save it with one type in all files."
+                            f"{self._first_request.option(role)} is {_describe(dtype)} in {name} but "
+                            f"{_describe(values.dtype)} in {source.name}. Save it with one type in all files."
                         )
                 yield replace(batch, columns=columns)
-            self.warnings = tuple(dict.fromkeys(self.warnings + source.warnings))
+            self.warn(*source.warnings)
 
     def _promoted(self, batch: Batch) -> Iterator[Batch]:
         """In pieces, so that a wider type takes no more memory than the batch did."""

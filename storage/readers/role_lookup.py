@@ -134,9 +134,7 @@ def role_parts(given: Any) -> list[paths.FilePart]:
 
 def table_columns(location: Location) -> list[paths.FilePart]:
     """The tables that a path such as `meta.parquet/section` leads into. A column's name may hold a slash."""
-    table = location
-    while table.parent != table and table.parent.is_local == location.is_local:
-        table = table.parent
+    for table in location.ancestors():
         if (named := format_by_name(table)) and not named.holds_arrays:
             return [part._replace(inner=location.relative_to(table)) for part in paths.find(table)]
     return []

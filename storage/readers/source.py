@@ -141,11 +141,17 @@ class Source(ABC):
     # The features as a rows × width array, where they need no staging: NumPy, SciPy or Zarr, all columns.
     in_place: FeatureRows | None = None
     warnings: tuple[str, ...] = ()
+    # The roles of whole numbers or truth values that it gives as text, because some are missing.
+    gapped_roles: frozenset[str] = frozenset()
 
     @abstractmethod
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
         """Every row, in order, within `Request.memory`. The first bad row raises `InputError` unless
         bad rows are skipped. `with_features=False` is only asked of a source that has `in_place`."""
+
+    def warn(self, *warnings: str) -> None:
+        """Add those that it does not have yet."""
+        self.warnings = tuple(dict.fromkeys(self.warnings + warnings))
 
     def estimate_rows(self) -> int:
         """For a plan or a progress bar, without reading everything."""

@@ -20,6 +20,7 @@ from tileknn.storage.readers.categories import FIRST_HASHED_CODE, category_text
 from tileknn.storage.readers.numerals import is_number, is_text
 from tileknn.storage.readers.source import Batch, ColumnKinds, Request, Source
 from tileknn.storage.rows import Array
+from tileknn.storage.sparse_matrix import dense
 from tileknn.storage.store.labels import Vocabulary
 from tileknn.storage.wording import list_some, quoted
 
@@ -298,7 +299,8 @@ class _Survey:
                         max(classes, int(labels.max(initial=0))),
                         np.delete(labels, np.array(ragged, int)),
                     )
-                by_column = (np.delete(batch.features, ragged, axis=0) if ragged else batch.features).T
+                features = dense(batch.features)
+                by_column = (np.delete(features, ragged, axis=0) if ragged else features).T
                 for (at, column), codes in zip(columns.items(), by_column, strict=True):
                     if at in if_counters and (not column.counts_rows or (codes > np.floor(codes)).any()):
                         column.counts_rows = False

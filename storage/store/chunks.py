@@ -25,7 +25,7 @@ from tileknn.storage.prefetch import map_ahead
 from tileknn.storage.rows import Array, Rows, power_of_two_below, ranges
 
 TEXT = np.dtype(object)
-_TEXT_BYTES = 160  # A short Python string, its pointer and its encoded form.
+TEXT_BYTES = 160  # A short Python string, its pointer and its encoded form.
 _CHECKSUM_BYTES = 4
 CHUNK_BYTES = 2**22
 _REQUEST_BYTES = 2**18
@@ -35,7 +35,7 @@ _Part = tuple[int, memoryview]  # Where some bytes of a chunk start, and where t
 
 
 def row_bytes(row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
-    return math.prod(row_shape) * (_TEXT_BYTES if dtype == TEXT else dtype.itemsize)
+    return math.prod(row_shape) * (TEXT_BYTES if dtype == TEXT else dtype.itemsize)
 
 
 def chunk_rows_for(row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
@@ -45,6 +45,16 @@ def chunk_rows_for(row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
 
 def checksum(content: Array) -> bytes:
     return int(google_crc32c.value(content)).to_bytes(_CHECKSUM_BYTES, "little")
+
+
+def is_whole(stored: bytes) -> bool:
+    """Whether these bytes end in the checksum of the others."""
+    return checksum(np.frombuffer(stored, np.uint8)[:-_CHECKSUM_BYTES]) == stored[-_CHECKSUM_BYTES:]
+
+
+def checked_content(stored: bytes) -> bytes:
+    """Without their checksum. Empty if it fails."""
+    return stored[:-_CHECKSUM_BYTES] if is_whole(stored) else b""
 
 
 def as_bytes(values: Array) -> Array:
@@ -207,7 +217,7 @@ class ChunkedRows:
         for first, _ in ranges(start, stop, self.chunk_rows):
             with suppress(FileNotFoundError):
                 stored = self.chunk_location(first).read()
-                if checksum(np.frombuffer(stored, np.uint8)[:-_CHECKSUM_BYTES]) == stored[-_CHECKSUM_BYTES:]:
+                if is_whole(stored):
                     digest += stored[-_CHECKSUM_BYTES:].hex()
         return digest
 

@@ -11,7 +11,7 @@ import numpy as np
 from tileknn.errors import InputError
 from tileknn.storage.location import PARTIAL_SUFFIX, Location
 from tileknn.storage.rows import Array, MemoryRows, Rows, WritableRows, ranges
-from tileknn.storage.store.chunks import ChunkAppender, ChunkedRows, checksum, chunk_rows_for
+from tileknn.storage.store.chunks import ChunkAppender, ChunkedRows, checked_content, checksum, chunk_rows_for
 from tileknn.storage.store.group import Store, open_held_store, with_digests
 from tileknn.storage.store.manifest import DatasetManifest, Manifest
 from tileknn.storage.store.metadata import write_metadata
@@ -160,9 +160,7 @@ class DiskFolder:
         self.write(name, content, checksum(np.frombuffer(content, np.uint8)))
 
     def _load(self, name: str) -> bytes:
-        stored = self.read(name)
-        content = stored[:-4]
-        return content if content and checksum(np.frombuffer(content, np.uint8)) == stored[-4:] else b""
+        return checked_content(self.read(name))
 
 
 class _OwnRows(MemoryRows):

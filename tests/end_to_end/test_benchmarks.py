@@ -23,6 +23,7 @@ pytestmark = pytest.mark.slow
         ("choosing", "GridSearchCV"),
         ("drift", "| embedding | 0.0% |"),
         ("metrics --runs 1", "| BallTree |"),
+        ("sparse --only many", "Exact: yes"),
         ("ingest", "| Parquet |"),
         ("tables", "| 100.00% |"),
         ("questions --only groups update copies --runs 1", "with the same bytes"),

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.sparse
 import zarr
 
 from benchmarks.process import tileknn
@@ -15,6 +16,7 @@ from tests.end_to_end.deaths import KILLED, Child
 from tests.end_to_end.servers import scheduler, worker
 from tests.end_to_end.store_model import files_under
 from tests.jobs.questions import write_tables
+from tests.jobs.test_sparse import texts
 from tests.oracle import flat, lists
 from tileknn.pipeline.dedup import decide
 from tileknn.storage.location import Location
@@ -25,6 +27,9 @@ JOBS = [
     "search {}/rows.zarr --radius 1 -k 3 --among same-group",
     "dedup {}/rows.zarr --radius 1",
     "predict {0}/rows.zarr --from {0}/near.zarr -k 2",
+    "dedup {}/sparse.zarr --radius 0.4 --metric cosine",
+    "search {}/sparse.zarr -k 3 --metric cosine --span-rows 70",
+    "search {}/rows.zarr -k 3 --metric ip --span-rows 70",
 ]
 UPDATE = "search {}/rows.zarr --update"
 
@@ -37,6 +42,8 @@ def make_stores(place, monkeypatch):
     cli(f"search {place}/rows.zarr -o {place}/old.zarr")
     cli(f"import more.parquet --append -o {place}/rows.zarr")
     cli(f"search {place}/rows.zarr -o {place}/near.zarr")
+    scipy.sparse.save_npz("sparse.npz", texts(200))
+    cli(f"import sparse.npz -o {place}/sparse.zarr")
 
 
 @pytest.mark.parametrize("job", [*JOBS, UPDATE])
@@ -87,3 +94,22 @@ def test_long_lists_and_very_many_copies_keep_to_the_ceiling():
     np.save("rows.npy", np.rint(3 * rows))
     run = tileknn(*["dedup", "rows.npy", "--memory", "550MB", "-o", "dedup.parquet"])
     assert run.peak <= 5.5e8 and run.summary["duplicates"] == len(rows) - 4
+
+
+@pytest.mark.parametrize("job", ["search rows.npz queries.npz --metric cosine", "fit rows.npz"])
+def test_sparse_rows_of_very_uneven_length_keep_to_the_ceiling(job):
+    """A few hundred neighboring rows hold most of the 360 MB."""
+    lengths = np.r_[np.full(300_000, 3), np.full(300, 100_000)]
+    starts, random = np.r_[0, lengths.cumsum()], np.random.default_rng(0)
+    columns = (np.arange(starts[-1]) - np.repeat(starts[:-1], lengths)) * 160 + random.integers(
+        0, 160, starts[-1]
+    )
+    rows = scipy.sparse.csr_array(
+        (random.random(starts[-1]), columns.astype(np.int32), starts), (len(lengths), 2**24)
+    )
+    scipy.sparse.save_npz("rows.npz", rows, compressed=False)
+    scipy.sparse.save_npz("queries.npz", rows[[5, 77, 300_001]], compressed=False)
+    run = tileknn(*job.split(), "--memory", "600MB", "-o", "out.zarr")
+    assert run.peak <= 6e8
+    if job.startswith("search"):
+        assert zarr.open_group("out.zarr", mode="r")["indices"][:, 0].tolist() == [5, 77, 300_001]

@@ -1,4 +1,4 @@
-"""`cv --save-model`: cross-validate, then fit the best setting."""
+"""The way into `cv`: cross-validate, and then with `--save-model` fit the best setting."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,6 +10,7 @@ from tileknn.jobs.result import Result
 from tileknn.jobs.runtime.outputs import checked_output
 from tileknn.jobs.runtime.runner import run_job
 from tileknn.jobs.settings.options import GRID, Settings
+from tileknn.pipeline.kernels.metric import METRICS
 from tileknn.storage.location import Location
 from tileknn.storage.readers.column_kinds import KEPT
 
@@ -29,6 +30,8 @@ def validate_and_keep(settings: Settings, train: Any, *, keep_arrays: bool) -> R
     result = run_job(job, keep_arrays=keep_arrays)
     best = result.summary["best"]
     kept = tuple(name for name, reason in source.layout.left_out.items() if reason == KEPT)
+    applies = {"p": METRICS[best["metric"]].takes_p, "temperature": best["weights"] == "softmax"}
+    meant_for_others = {name for name in applies if not applies[name]}
     fitting = replace(
         settings,
         k=(best["k"],),
@@ -40,8 +43,8 @@ def validate_and_keep(settings: Settings, train: Any, *, keep_arrays: bool) -> R
         proba=False,
         keep=(),
         drop=settings.drop + kept,
-        # The best setting goes before a model's own. -p and --temperature may have been meant for others.
-        given=(settings.given | set(GRID) | ({"drop"} if kept else set())) - {"p", "temperature"},
+        # The best setting goes before a model's own.
+        given=(settings.given | set(GRID) | ({"drop"} if kept else set())) - meant_for_others,
     )
     fit = FitJob(fitting, train)
     if fit.inputs[0].fingerprint != fingerprint:

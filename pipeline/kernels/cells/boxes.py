@@ -2,8 +2,8 @@
 
 The proof is the KD-tree's. Every row of a node lies in the node's box, so in each feature it is at least as
 far from the query as the box's nearest point is, and the metric claims to grow with each difference. A node
-is ruled out only if the true distance to that point exceeds the limit by more than rounding can explain, so
-every tie is visited.
+is ruled out only if the total to that point exceeds the limit's ceiling, so every tie is visited. The total
+is not finished into a distance: the point need not be a row that the metric takes, such as one on the sphere.
 """
 
 import functools
@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.cells.partition import QUERY_BITS, Askers, Integers, PairFinder, Points
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined
-from tileknn.pipeline.kernels.distance import Formula, formula_of, pair_distance
+from tileknn.pipeline.kernels.distance import Formula, pruning_formula
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.kernels.rows import KernelRows, frozen
+from tileknn.pipeline.kernels.rows import frozen
 
 _DEEPEST = 64
 # A node's first child follows it. A leaf has no second child, which is written as 0.
@@ -61,7 +61,7 @@ class Boxes:
         nodes, boxes = frozen(self.nodes), np.empty((len(self.nodes), bounds.shape[1]))
         _enclose_nodes(nodes, frozen(bounds), boxes)
         # The points are unit vectors already, and a scale of 1 changes no bit.
-        find = _pair_finder(formula_of(metric)._replace(unit=False))
+        find = _pair_finder(pruning_formula(metric)._replace(unit=False))
         spare = np.empty((1, askers.points.shape[1])), np.empty(_DEEPEST + 2, np.int64)
         return functools.partial(find, nodes, boxes, askers, float(metric.p), *spare)
 
@@ -157,7 +157,7 @@ def _enclose_nodes(nodes: Integers, bounds: NDArray[np.float64], boxes: NDArray[
 
 @functools.cache
 def _pair_finder(formula: Formula) -> Callable[..., int]:
-    distance = pair_distance(formula)
+    totals, ceiling = formula.totals(1), formula.ceiling
 
     @bare_kernel
     def find_pairs(
@@ -173,10 +173,8 @@ def _pair_finder(formula: Formula) -> Callable[..., int]:
         pairs: Integers,
     ) -> int:
         points, features, found = askers.points, askers.points.shape[1], 0
-        # This formula reads no scales, so any array stands in for them.
-        queries, nearest = KernelRows(points, limits), KernelRows(corner, limits)
         for query in range(len(points)):
-            reach = limits[query] * (1 + 2.0**-30) + 2.0**-1070
+            reach = ceiling(limits[query], p) * (1 + 2.0**-29)
             searched, searched_stop = askers.first[query], askers.stop[query]
             pending[0], top = 0, 1
             while top:
@@ -191,13 +189,13 @@ def _pair_finder(formula: Formula) -> Callable[..., int]:
                     or searched <= first < stop <= searched_stop
                 ):
                     continue
-                if (
-                    not first <= askers.homes[query] < stop
-                ):  # Around its home, no box would rule anything out.
+                # Around its home, no box would rule anything out.
+                if not first <= askers.homes[query] < stop:
                     for feature in range(features):
                         low, high = boxes[node, feature], -boxes[node, features + feature]
                         corner[0, feature] = min(max(points[query, feature], low), high)
-                    if distance(queries, query, nearest, 0, p) > reach:
+                    # This formula reads no scales, so any array stands in for them.
+                    if totals(points, limits, query, corner, limits, 0, p, 1.0)[0] > reach:
                         continue
                 if nodes[node, _SECOND]:
                     pending[top], pending[top + 1] = nodes[node, _SECOND], node + 1

@@ -61,6 +61,7 @@ class Visits(NamedTuple):
 
 
 def in_batches(runs: Integers, most_rows: int) -> Iterator[Integers]:
+    # Nobody asks, so any array stands in for the queries.
     return (batch.runs for batch in Visits(runs, runs, runs).cut(most_rows).batches(most_rows))
 
 

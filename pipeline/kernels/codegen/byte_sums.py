@@ -29,6 +29,7 @@ from tileknn.pipeline.kernels.codegen.simd import (
     shaped,
     unpack,
 )
+from tileknn.pipeline.kernels.codegen.sums import totals_intrinsic
 from tileknn.pipeline.kernels.metric import L1, L2, L_INFINITY, Norm
 
 # A row must fill the widest vector, and a 32-bit lane must hold a quarter of the squares.
@@ -84,16 +85,7 @@ def byte_summation(norm: Norm, cpu: CpuKind) -> Any:
             total = halve(builder, lanes, lambda _, x, y: builder.add(x, y))
         return context.make_tuple(builder, signature.return_type, [builder.sitofp(total, FLOAT64)])
 
-    def totals(
-        _: Any, a: Any, a_scales: Any, i: Any, b: Any, b_scales: Any, j: Any, p: Any, divisor: Any
-    ) -> Any:
-        result = types.UniTuple(types.float64, 1)
-        return result(
-            a, a_scales, types.int64, b, b_scales, types.int64, types.float64, types.float64
-        ), generate
-
-    totals.__qualname__ = f"bytes L{norm.order} {cpu.name}"
-    return intrinsic(totals)
+    return totals_intrinsic(f"bytes L{norm.order} {cpu.name}", 1, generate)
 
 
 def code_products(cpu: CpuKind) -> Any:

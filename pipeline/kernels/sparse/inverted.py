@@ -197,7 +197,7 @@ def _kernels(overlap: Overlap, distance_of: PairFunction) -> _Kernels:
                         asking = index.queries[posting]
                         found, sums[asking] = sums[asking], 0.0
                         if (found > 0) & (found >= needed[asking] + own):
-                            measure(pairing, best, np.int64(asking), row, found)
+                            measure(pairing, best, int(np.int64(asking)), row, found)
 
     @bare_kernel
     def others(pairing: _Pairing, rows: Integers, run_ends: Integers, best: Collector) -> None:

@@ -13,10 +13,10 @@ from tileknn.storage.layout import Layout
 from tileknn.storage.readers.numerals import PLAIN, Notation
 from tileknn.storage.rows import Array, ranges
 from tileknn.storage.sparse_rows import FeatureRows
+from tileknn.storage.store.chunks import TEXT_BYTES
 from tileknn.storage.wording import list_some, suggestion
 
 BATCH_BYTES = 2**24  # Larger batches are no faster.
-_TEXT_BYTES = 160
 
 
 class RawArray(ABC):
@@ -38,7 +38,7 @@ class RawArray(ABC):
 
     @property
     def item_bytes(self) -> int:
-        return self.dtype.itemsize + (_TEXT_BYTES if self.dtype.kind in "OT" else 0)
+        return self.dtype.itemsize + (TEXT_BYTES if self.dtype.kind in "OT" else 0)
 
     @property
     def row_bytes(self) -> int:

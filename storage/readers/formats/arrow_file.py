@@ -146,7 +146,7 @@ class _ArrowSource(BatchSource):
         yield from super().batches()
         if self._file.is_unended:
             note = f"{self.name} lacks the mark that ends an Arrow stream, so it may be cut off."
-            self.warnings = tuple(dict.fromkeys([*self.warnings, note]))
+            self.warn(note)
 
 
 def open_arrow(location: Location, request: Request) -> Source:

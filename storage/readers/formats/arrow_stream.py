@@ -143,6 +143,7 @@ class BatchSource(Source):
             location=location,
         )
         self.layout, self.warnings = self.table.layout, self.table.chosen.warnings
+        self.gapped_roles = self.table.gapped_roles
 
     @abstractmethod
     def _read(self, fields: Sequence[int]) -> Iterator[list[pa.Array]]:

@@ -162,7 +162,7 @@ class _JsonTable(TextTable):
                 f"{self.name}: keys that its first lines lack are not read, such as {list_some(late[:3])}. "
                 "To read one, put it in the first line, as null if need be."
             )
-            self.warnings = tuple(dict.fromkeys([*self.warnings, note]))
+            self.warn(note)
 
     def _stored_type(self, at: int, wanted: pa.DataType) -> pa.DataType | None:
         """The type as which Arrow reads the column, if that gives what its cells would."""

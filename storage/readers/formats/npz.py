@@ -9,7 +9,7 @@ from typing import IO
 
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.binary import MOST_DEFLATE_RATIO, BinaryArray, read_array
-from tileknn.storage.readers.arrays.raw_array import Container, RawArray, SingleArray, describe_shape
+from tileknn.storage.readers.arrays.raw_array import Container, RawArray, describe_shape
 from tileknn.storage.readers.arrays.sparse_array import (
     COMPRESSED_PARTS,
     CompressedArray,
@@ -31,7 +31,9 @@ class _Archive(Container):
         with self._open() as archive:
             members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
         self._members = {member.filename.removesuffix(".npy"): member for member in members}
-        self.is_sparse = self._members.keys() >= _SPARSE_MEMBERS
+        self._matrix: RawArray | None = None  # It stands at the empty path, and labels may lie beside it.
+        if self._members.keys() >= _SPARSE_MEMBERS:
+            self._matrix, self.main = _sparse_matrix(self, location), ""
 
     @contextmanager
     def _open(self) -> Iterator[zipfile.ZipFile]:
@@ -70,7 +72,7 @@ class _Archive(Container):
 
     def array(self, path: str) -> RawArray | None:
         if path not in self._members:
-            return None
+            return None if path else self._matrix
         array = self._header(path)
         refuse_objects(array)
         array.check_size(self._members[path].file_size)
@@ -78,8 +80,7 @@ class _Archive(Container):
 
 
 def open_npz(location: Location, request: Request) -> Container:
-    archive = _Archive(location)
-    return SingleArray(_sparse_matrix(archive, location)) if archive.is_sparse else archive
+    return _Archive(location)
 
 
 def _sparse_matrix(archive: _Archive, location: Location) -> RawArray:

@@ -82,6 +82,7 @@ class _Parquet(Source):
             largest = max(groups, key=lambda group: group.num_rows, default=None)
             self._group_bytes = 0 if largest is None else self._decoded_bytes(largest)[0]
         self.layout, self.warnings = self.table.layout, self.table.chosen.warnings
+        self.gapped_roles = self.table.gapped_roles
 
     def _scan(
         self, file: pq.ParquetFile, groups: Sequence[int], columns: Sequence[int], rows: int

@@ -70,15 +70,17 @@ class _ZarrHierarchy(Hierarchy):
         return ZarrArray(folder, metadata, True) if self._omits_chunks(path, array) else array
 
     def _omits_chunks(self, path: str, array: ZarrArray) -> bool:
-        """Whether it is one of anndata's annotations in which a chunk of zeros is usual: a mask, a flag, a
-        count, or the codes of the first category. anndata lets Zarr leave those out."""
+        """Whether it is one of anndata's annotations in which a chunk of zeros is usual, since anndata lets
+        Zarr leave those out: a mask, the codes of a single category, or a whole column of zeros. Among other
+        chunks of values, a lost one would pass for labels."""
         found = re.fullmatch(r"((?:.*/)?(?:obs|var))/(?:__categories/)?([^/]+)(/\w+)?", path)
         table = self._entry(found[1]) if found and array.dtype.kind in "biu" else None
         if found is None or table is None or table.encoding != "dataframe":
             return False
-        # Codes in a single chunk, of several categories: anndata drops those that are not used.
-        categories = self._entry(f"{found[1]}/{found[2]}/categories") if found[3] == "/codes" else None
-        return categories is None or categories.shape == (1,) or array.shape > array.chunks
+        if found[3] == "/codes":  # anndata drops the categories that are not used.
+            categories = self._entry(f"{found[1]}/{found[2]}/categories")
+            return categories is not None and categories.shape == (1,)
+        return found[3] == "/mask" or array.shape <= array.chunks
 
     def children(self, path: str) -> list[str]:
         folder, names = self._root / path if path else self._root, []

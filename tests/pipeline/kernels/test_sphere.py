@@ -21,6 +21,7 @@ from tests.pipeline.kernels.test_filters import assert_drops_no_neighbor, float_
 from tests.pipeline.kernels.test_kdtree import through_trees
 from tileknn.pipeline.kernels.cells.boxes import Boxes
 from tileknn.pipeline.kernels.cells.centers import Centers
+from tileknn.pipeline.kernels.cells.partition import Askers, points_of
 from tileknn.pipeline.kernels.distance import pairwise
 from tileknn.pipeline.kernels.metric import RADIANS, Metric
 from tileknn.pipeline.kernels.topk import TopK
@@ -143,3 +144,13 @@ def test_many_places_get_a_tree(dtype):
     search = scan(train, queries, 5, HAVERSINE, 30_000)
     assert search.paths == {"KD-tree"}
     assert_right([part[:10] for part in search.result()], train, queries[:10], HAVERSINE)
+
+
+@pytest.mark.parametrize("longitude", [95, 126.87, 170])
+def test_a_box_beyond_a_right_angle_is_not_ruled_out(longitude):
+    """Its nearest corner lies inside the sphere."""
+    train, queries = np.array([[0, longitude], [0, -longitude]]), np.zeros((1, 2))
+    partition, zero = fitted(Boxes, train, HAVERSINE, 1), np.zeros(1, np.int64)
+    askers = Askers(points_of(queries, HAVERSINE), zero - 1, zero, zero)  # At home in no cell.
+    find = partition.pair_finder(Stored(train, partition, HAVERSINE).cells.bounds, askers, HAVERSINE)
+    assert find(pairwise(queries, train, HAVERSINE).min(axis=1), 0, 1, np.empty(1, np.int64)) == 1

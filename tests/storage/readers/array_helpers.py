@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from tileknn.errors import InputError
 from tileknn.storage.readers.open_source import open_source
 from tileknn.storage.readers.source import Request, Source
+from tileknn.storage.sparse_matrix import dense
 
 IDX_CODES = {"uint8": 0x08, "int8": 0x09, "int16": 0x0B, "int32": 0x0C, "float32": 0x0D, "float64": 0x0E}
 
@@ -41,7 +42,7 @@ def read(given, **request):
     for batch in source.batches():
         assert batch.features.dtype == source.layout.dtype and batch.features.dtype.isnative
         assert batch.columns.keys() == columns.keys()
-        features.append(batch.features)
+        features.append(dense(batch.features))
         for role, values in batch.columns.items():
             assert values.shape == (len(batch.features),)
             columns[role] += values.tolist()

@@ -60,9 +60,8 @@ def test_genes_are_matched_by_name_and_a_list_is_joined():
     assert tileknn.search(make(), make()[:, ::-1], k=1).distances.max() == 0
 
 
-def test_only_what_is_named_must_be_dense():
+def test_an_embedding_beside_a_sparse_x():
     cells = make(scipy.sparse.csr_matrix(X))
-    assert 'features="obsm/X_pca"' in refusal_on_opening(cells)
     assert tileknn.search(cells, features="obsm/X_pca", k=1).indices.ravel().tolist() == [1, 0, 1, 2]
     assert "Did you mean 'kind'?" in refusal_on_opening(make(), roles={"label": "kinds"})
     assert_rows(read(anndata.AnnData(obs=cells.obs, obsm={"only": np.eye(4)})).features, np.eye(4))

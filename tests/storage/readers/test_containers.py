@@ -121,13 +121,6 @@ def test_hdf5_values_that_are_not_in_the_file_are_never_filled_silently(tmp_path
     assert "in other files" in refusal_on_opening(tmp_path / "a.h5/virtual")
 
 
-def test_a_sparse_npz_is_refused(tmp_path):
-    import scipy.sparse
-
-    scipy.sparse.save_npz(tmp_path / "a.npz", scipy.sparse.csr_array(X))
-    assert "sparse" in refusal_on_opening(tmp_path / "a.npz")
-
-
 @pytest.mark.parametrize("zarr_format", [2, 3])
 def test_xarray_values_are_unpacked_and_its_fill_values_are_bad_rows(tmp_path, zarr_format):
     import xarray
@@ -193,11 +186,10 @@ def test_anndata_gives_x_and_columns_of_obs(annotated):
     assert "obs/kind, row 2: missing value" in refusal(path, roles={"label": "obs/kind"})
 
 
-def test_a_sparse_x_is_refused_but_its_embedding_is_read(annotated):
+def test_an_embedding_beside_a_sparse_x(annotated):
     import scipy.sparse
 
     path = annotated(scipy.sparse.csr_matrix(X))
-    assert "X is a sparse matrix" in refusal_on_opening(path)
     found = read(path / "obsm" / "X_pca", roles={"label": "kind"}, optional={"label"})
     assert_rows(found.features, X[:, :2])
     assert (found.columns["label"], found.bad_rows) == (["T", "B", "", "T"], [])
@@ -210,6 +202,17 @@ def test_annotations_of_only_zeros_are_read_but_lost_codes_are_not(annotated):
     if path.suffix == ".zarr":
         next((path / "obs/pair/codes").rglob("0")).unlink()
         assert "is missing" in refusal(path, roles={"label": "pair"})
+
+
+@pytest.mark.parametrize("column", ["kind/codes", "count"])
+def test_a_lost_chunk_among_others_does_not_pass_for_labels(tmp_path, column):
+    root = zarr.create_group(tmp_path / "a.zarr", attributes={"encoding-type": "anndata"})
+    root.create_group("obs", attributes={"encoding-type": "dataframe"})
+    root.create_group("obs/kind", attributes={"encoding-type": "categorical"})
+    root["X"], root["obs/kind/categories"] = X, np.array(["B", "T"], np.dtypes.StringDType())
+    root.create_array(f"obs/{column}", data=np.int8([1, 1, 1, 0]), chunks=(2,))
+    (tmp_path / f"a.zarr/obs/{column}/c/0").unlink()
+    assert "--missing-chunks fill" in refusal(tmp_path / "a.zarr", roles={"label": column.split("/")[0]})
 
 
 @pytest.mark.parametrize("suffix", ["h5ad", "zarr"])

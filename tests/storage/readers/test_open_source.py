@@ -64,7 +64,7 @@ def test_python_values(given, expected):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        (scipy.sparse.csr_matrix(X), "sparse matrix"),
+        (scipy.sparse.coo_array(X[0]), "sparse array of 1 dimensions"),
         ([[1, 2], [3]], "differ in length"),
         ([[1, None]], "row 0, column 1: missing value"),
         (np.ma.masked_equal(X, 5), "row 2, column 1: missing value"),

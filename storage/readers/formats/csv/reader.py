@@ -82,7 +82,7 @@ class _Delimited(TextTable):
         if self.first_empty_line and self.request.like and "id" not in self.layout.roles:
             line = self.first_empty_line
             note = f"{self.name}: lines with only separators, such as line {line}, are not counted as rows."
-            self.warnings = tuple(dict.fromkeys([*self.warnings, note]))
+            self.warn(note)
 
     def count_rows(self) -> int:
         return sum(
