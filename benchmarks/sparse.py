@@ -35,9 +35,7 @@ def _is_exact(distances: Any, indices: Any, train: Any, queries: Any) -> bool:
     units = normalize(train.astype(np.float64))
     for query in np.unique(np.linspace(0, queries.shape[0] - 1, _CHECKED_QUERIES).astype(int)):
         products = (units @ normalize(queries[[query]].astype(np.float64)).T).toarray().ravel()
-        if (kth := np.sort(products)[-K]) <= 0:  # Its shortlist would be every row.
-            continue
-        rows = np.flatnonzero(products >= kth - 1e-9)
+        rows = np.flatnonzero(products >= np.sort(products)[-K] - 1e-9)
         found = [
             nearest(train[[row]].toarray(), queries[[query]].toarray(), 1, "cosine")[0].item() for row in rows
         ]
@@ -90,17 +88,8 @@ def text(folder: Path, cut: int, runs: int) -> bool:
         are_exact.append(_is_exact(found.distances, found.indices, train, queries))
         shape = f"{train.shape[0]:,} × {queries.shape[0]:,} × {train.shape[1]:,}"
         ratios = (f"{seconds:.2f} s | **{seconds / ours:.1f}×**" for seconds in (theirs, scikit))
-        print(
-            "",
-            name,
-            shape,
-            f"{ours:.2f} s",
-            *ratios,
-            "yes" if are_exact[-1] else "NO",
-            "",
-            sep=" | ",
-            flush=True,
-        )
+        cells = name, shape, f"{ours:.2f} s", *ratios, "yes" if are_exact[-1] else "NO"
+        print(f"| {' | '.join(cells)} |", flush=True)
     return all(are_exact)
 
 

@@ -179,7 +179,7 @@ def sparse_costs(features: int, queries: "Nonzeros", train: "Nonzeros", metric: 
     return Costs(
         query_row_bytes=_INDEXED_BYTES * queries.allowance + places + 16 * k + 256,
         train_row_bytes=_STREAMED_BYTES * train.allowance + 128,
-        fixed_bytes=2**20 + packed + _INDEXED_BYTES * queries.excess + _STREAMED_BYTES * train.excess,
+        fixed_bytes=2**21 + packed + _INDEXED_BYTES * queries.excess + _STREAMED_BYTES * train.excess,
         block_rows=_SPARSE_BLOCK_ROWS,
         slab_rows=min(max(1, _SPARSE_SLAB_NONZEROS // train.allowance), 2**19),
         pair_seconds=1e-9 * _sparse_pair_nanoseconds(features, train.mean, metric),
@@ -196,13 +196,13 @@ def _sparse_pair_nanoseconds(features: int, nonzeros: float, metric: Metric) -> 
     if metric.definition.overlap is None:
         return merge_nanoseconds(nonzeros, metric)
     # Some columns are far commoner than others, so two rows share more than chance would have them.
-    return 0.1 + 0.5 * max(nonzeros * nonzeros / features, nonzeros / 8)
+    return 0.1 + nonzeros * (0.08 + 3 * nonzeros / features)
 
 
 def is_faster_sparse(features: int, nonzeros: float, metric: Metric) -> bool:
     """Whether rows with about so many had better stay sparse than be filled, a slab at a time."""
-    return (
-        metric.definition.skips_zeros
-        and features > _ALWAYS_DENSE_FEATURES
-        and _sparse_pair_nanoseconds(features, nonzeros, metric) < _pair_nanoseconds(features, metric, 1)
-    )
+    if not metric.definition.skips_zeros or features <= _ALWAYS_DENSE_FEATURES:
+        return False
+    # Wide rows of a few large values blur the dense filters.
+    filled = _pair_nanoseconds(features, metric, 1) * min(1 + features / 256, 8)
+    return _sparse_pair_nanoseconds(features, nonzeros, metric) < filled

@@ -67,7 +67,7 @@ def test_dense_and_sparse_meet_either_way():
 
 
 def test_rows_that_are_mostly_full_or_narrow_are_filled():
-    for rows in (texts(300, 200, terms=150), texts(300, 9)):
+    for rows in (texts(300, 200, terms=300), texts(300, 9)):
         assert assert_twins(tileknn.search, rows, k=3)[0].summary["kernels"] != INVERTED
     places = scipy.sparse.csr_array([[0, 10.0], [0, 0], [50, 0]])
     assert_twins(tileknn.search, places, k=1, metric="haversine")

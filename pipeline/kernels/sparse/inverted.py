@@ -3,7 +3,8 @@
 A slab is searched in two passes. The first adds up each row's overlap with the queries that have its columns,
 and takes the pairs whose overlap is positive. The second takes all others, which are no nearer than their own
 terms say. It comes last because such rows are nearly tied, in their thousands: under cosine only the rounding
-of the true distance orders them. By then, most queries have a limit that rules them all out.
+of the true distance orders them. By then, most queries have a limit that rules them all out. For the
+others, `disjoint` finds that order.
 """
 
 import functools
@@ -18,6 +19,7 @@ from tileknn.pipeline.kernels.codegen.scalars import lowest_bit
 from tileknn.pipeline.kernels.collector import Collector, is_own, is_within, offer
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.scratch import aligned
+from tileknn.pipeline.kernels.sparse.disjoint import PANEL_ROWS, TOTALS, Panel, panel_kernels
 from tileknn.pipeline.kernels.sparse.distance import (
     Floats,
     PairFunction,
@@ -88,8 +90,8 @@ class InvertedIndex:
         self._kernels.overlapping(pairing, self._index, self._sums, self._best)
         if len(rows := np.flatnonzero(self._needed.min() + pairing.train_own <= 0)):
             rows = rows[np.lexsort((numbers[rows], pairing.train_own[rows]))]
-            ascending = pairing.train_own[rows]
-            self._kernels.others(pairing, rows, ascending.searchsorted(ascending, "right"), self._best)
+            asking = np.flatnonzero(self._needed + pairing.train_own[rows[0]] <= 0)
+            self._kernels.others(pairing, rows, asking, Panel.blank(), self._best)
 
 
 def _has_small_whole_values(rows: SparseKernelRows) -> bool:
@@ -132,13 +134,13 @@ def _fill_slots(slots: NDArray[np.int32], columns: NDArray[np.int32], edges: Int
 class _Kernels(NamedTuple):
     add_up: Callable[[SparseKernelRows, Floats], None]
     overlapping: Callable[[_Pairing, _Index, Floats, Collector], None]
-    others: Callable[[_Pairing, Integers, Integers, Collector], None]
+    others: Callable[[_Pairing, Integers, Integers, Panel, Collector], None]
 
 
 @functools.cache
 def _kernels(overlap: Overlap, distance_of: PairFunction) -> _Kernels:
-    own_term, shared_term, finish, ceiling = overlap[:4]
-    overlap_between = pair_overlap(overlap)
+    own_term, shared_term, finish, ceiling, underflow, _ = overlap
+    overlap_between, (load_panel, add_up_panel) = pair_overlap(overlap), panel_kernels(own_term)
 
     @bare_kernel
     def add_up(rows: SparseKernelRows, own: Floats) -> None:
@@ -153,15 +155,11 @@ def _kernels(overlap: Overlap, distance_of: PairFunction) -> _Kernels:
         own, limit = pairing.query_own[query], best.distances[query, best.k - 1]
         pairing.needed[query] = own - ceiling(limit, own, pairing.train.width)
 
-    @inlined
-    def may_be_within(pairing: _Pairing, best: Collector, query: int, row: int, overlap: float) -> bool:
-        both = pairing.query_own[query] + pairing.train_own[row]
-        return is_within(best, query, finish(both - overlap, both, pairing.train.width), pairing.numbers[row])
-
     @shared
     def measure(pairing: _Pairing, best: Collector, query: int, row: int, overlap: float) -> None:
-        number = pairing.numbers[row]
-        if may_be_within(pairing, best, query, row, overlap) and not is_own(best, query, number):
+        number, both = pairing.numbers[row], pairing.query_own[query] + pairing.train_own[row]
+        least = finish(both - overlap, both, pairing.train.width)
+        if is_within(best, query, least, number) and not is_own(best, query, number):
             offer(best, query, distance_of(pairing.queries, query, pairing.train, row, 2.0), number)
             note_limit(pairing, best, query)
 
@@ -199,26 +197,40 @@ def _kernels(overlap: Overlap, distance_of: PairFunction) -> _Kernels:
                         if (found > 0) & (found >= needed[asking] + own):
                             measure(pairing, best, int(np.int64(asking)), row, found)
 
-    @bare_kernel
-    def others(pairing: _Pairing, rows: Integers, run_ends: Integers, best: Collector) -> None:
-        """`rows` ascend by their own, and then by their numbers. A run has the same own."""
+    @shared
+    def meet_panel(pairing: _Pairing, best: Collector, query: int, rows: Integers, totals: Floats) -> None:
         queries, train = pairing.queries, pairing.train
-        for query in range(len(pairing.query_own)):
-            place = 0
-            while place < len(rows) and pairing.needed[query] + pairing.train_own[rows[place]] <= 0:
-                row, number = rows[place], pairing.numbers[rows[place]]
-                if not may_be_within(pairing, best, query, row, 0.0):
-                    place = run_ends[place]
-                    continue
-                place += 1
-                if is_own(best, query, number):
-                    continue
+        for place in range(len(rows)):
+            row, number = rows[place], pairing.numbers[rows[place]]
+            both = pairing.query_own[query] + pairing.train_own[row]
+            least = finish(max(totals[place] - underflow, both), both, train.width)
+            if is_within(best, query, least, number) and not is_own(best, query, number):
                 distance = distance_of(queries, query, train, row, 2.0)
                 # This sum has the bits of the first pass's, so each pair is offered in just one of them.
-                if is_within(best, query, distance, number) and not (
-                    overlap_between(queries, query, train, row, pairing.slack) > 0
-                ):
+                if not overlap_between(queries, query, train, row, pairing.slack) > 0:
                     offer(best, query, distance, number)
                     note_limit(pairing, best, query)
+
+    @bare_kernel
+    def others(pairing: _Pairing, rows: Integers, asking: Integers, panel: Panel, best: Collector) -> None:
+        """`rows` ascend by their own terms, so a query that rules one out is done with them."""
+        count, totals = len(asking), panel.sums[TOTALS]
+        for start in range(0, len(rows), PANEL_ROWS):
+            some, left, is_loaded = rows[start : start + PANEL_ROWS], 0, False
+            own, earliest = pairing.train_own[some[0]], pairing.numbers[some[0]]
+            for row in some:
+                earliest = min(earliest, pairing.numbers[row])
+            for query in asking[:count]:
+                asking[left] = query
+                left += pairing.needed[query] + own <= 0
+                both = pairing.query_own[query] + own
+                if is_within(best, query, finish(both, both, pairing.train.width), earliest):
+                    if not is_loaded:
+                        load_panel(panel, pairing.train, some)
+                        is_loaded = True
+                    add_up_panel(panel, pairing.queries, query)
+                    meet_panel(pairing, best, query, some, totals)
+            if not (count := left):
+                break
 
     return _Kernels(add_up, overlapping, others)

@@ -106,6 +106,18 @@ def test_rows_that_share_no_term(metric):
     assert (found.indices == np.arange(5)).all() == (metric.name == "ip")
 
 
+@pytest.mark.parametrize("metric", QUICK[:2], ids=by_name)
+@pytest.mark.parametrize("width", [13, 205, 2000])
+def test_the_order_of_disjoint_rows_of_any_length(metric, width):
+    """Some are too long for a panel. Each column is either the queries' or the training rows'."""
+    random = np.random.default_rng(width)
+    values = random.random((230, width)) * (random.random((230, width)) < random.random((230, 1)))
+    is_asked = np.r_[True, False, random.random(width - 2) < 0.5]
+    values[:, :2], values[:200, is_asked], values[200:, ~is_asked] = 0.3, 0, 0
+    train, queries = np.split(values / np.linalg.norm(values, axis=1, keepdims=True), [200])
+    assert_right(search(train, queries, 3, metric).result(), train, queries, metric)
+
+
 def test_products_that_cancel():
     """The true sum, in its lanes, is positive where the overlap in column order is 0 or less."""
     train, queries = np.zeros((3, 16)), np.ones((1, 16))
