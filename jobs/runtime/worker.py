@@ -19,7 +19,7 @@ from distributed import Worker, get_worker
 import tileknn
 from tileknn.errors import InputChangedError, RunError, SetupError, TileknnError
 from tileknn.jobs.runtime.shared_state import unpack
-from tileknn.pipeline.search.executor import serial_blas
+from tileknn.pipeline.search.blas_threads import serial_blas
 from tileknn.storage.location import Location
 from tileknn.storage.location.fence import fenced_by
 from tileknn.storage.sparse_rows import FeatureRows

@@ -34,7 +34,7 @@ FEWEST_CHECKED_FEATURES, CHECKS = 128, 8
 PLACE_LANES, MOST_WITHOUT_QUEUE = 8, 32
 # Sparse rows. Bytes for a nonzero of a query, with its index, and of a training row.
 _INDEXED_BYTES, _STREAMED_BYTES = 112, 40
-_SPARSE_BLOCK_ROWS, _SPARSE_SLAB_NONZEROS = 2**11, 2**22  # A block's sums stay in the first cache.
+_SPARSE_BLOCK_ROWS, _SPARSE_SLAB_NONZEROS = 2**13, 2**22  # A block's sums stay in cache.
 _ALWAYS_DENSE_FEATURES = 64
 
 

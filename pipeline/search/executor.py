@@ -1,19 +1,17 @@
 """What runs tasks, and the default: Dask on this process's threads, with no port open."""
 
-import functools
 import queue
-import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import dask.local
 from dask.task_spec import Task
-from threadpoolctl import ThreadpoolController
 
+from tileknn.pipeline.search.blas_threads import serial_blas
 from tileknn.pipeline.search.plan import Capacity
 
 
@@ -109,26 +107,3 @@ class Threads:
 
     def want_more(self, is_wanted: bool) -> None:
         pass
-
-
-_lock = threading.Lock()
-_limits: list[Any] = []
-
-
-@functools.cache
-def _controller() -> ThreadpoolController:
-    return ThreadpoolController()
-
-
-@contextmanager
-def serial_blas() -> Iterator[None]:
-    """Dask owns the parallelism. The limit is process-wide, so overlapping users share one."""
-    with _lock:
-        _limits.append(_limits[0] if _limits else _controller().limit(limits=1, user_api="blas"))
-    try:
-        yield
-    finally:
-        with _lock:
-            limit = _limits.pop()
-            if not _limits:
-                limit.restore_original_limits()

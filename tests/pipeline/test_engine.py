@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_info
 
 import tileknn
 from benchmarks.simulation import DaskCosts, Imagined, ImaginedSearch, SimulatedCluster
@@ -185,3 +186,18 @@ def test_a_pass_asks_for_more_workers_only_while_it_has_tasks_for_them(tasks, is
     engine.executor.want_more = asked.append
     engine.run([partial(time.sleep, 0.01)] * tasks, 1)
     assert [wanted for wanted, _ in itertools.groupby(asked)].count(True) == is_wanted
+
+
+def test_blas_is_serial_in_every_task_and_as_before_afterwards():
+    """A lone task runs on the caller's thread, and later ones on threads that end in any order."""
+
+    def blas_threads(seconds=0):
+        time.sleep(seconds)
+        return next(one["num_threads"] for one in threadpool_info() if "numpy" in one["filepath"])
+
+    if (before := blas_threads()) == 1:
+        pytest.skip("BLAS has one thread here")
+    engine = Engine(Threads(Capacity(1, 2, 10**9)), Silent())
+    for waits in ([0], [0.01, 0.05], [0.05, 0.01], [0]):
+        assert set(engine.map([partial(blas_threads, wait) for wait in waits], 1)) == {1}
+        assert blas_threads() == before
