@@ -1,7 +1,7 @@
 """The usable rows of a view a stretch at a time, and a sample that is spread over all of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial as bind
 from typing import NamedTuple
 
@@ -11,8 +11,9 @@ from tileknn.pipeline.query_rows import QueryRows, spread_sample
 from tileknn.pipeline.search.engine import Engine
 from tileknn.pipeline.shuffle.costs import SIZES
 from tileknn.pipeline.view import View
-from tileknn.storage.rows import Array, power_of_two_below, ranges
+from tileknn.storage.rows import Array, MemoryRows, RunRows, power_of_two_below, ranges, take
 from tileknn.storage.sparse_matrix import Matrix, stack
+from tileknn.storage.sparse_rows import held_in_memory, take_features
 from tileknn.storage.workspace.checkpoints import Range
 
 _FEWEST_STRETCHES = 8
@@ -78,6 +79,25 @@ class RowSource:
             parts.append(part)
             engine.observer.advance(stretch.rows)
         return NumberedRows.joined(parts)
+
+
+def excerpt(view: View, positions: Array) -> View:
+    """The rows at these positions, in memory, with bad ones skipped. Rows that can be read alone are read
+    without their chunks' checksums, so they serve only for advice and for plans."""
+    dataset, features = view.dataset, view.dataset.features
+    rows: Matrix
+    if isinstance(features, RunRows) and len(positions):
+        breaks = np.flatnonzero(np.diff(positions) != 1)
+        runs = np.column_stack([positions[np.r_[0, breaks + 1]], positions[np.r_[breaks, -1]] + 1])
+        rows = features.read_runs(runs).astype(features.dtype)
+    else:
+        rows = take_features(features, positions)
+    status = {
+        name: MemoryRows(take(one, positions)) for name, one in dataset.columns.items() if name == "status"
+    }
+    few = replace(dataset, features=held_in_memory(rows), columns=status)
+    groups = view.groups and MemoryRows(take(view.groups, positions))
+    return replace(view, dataset=few, mask=None, skip_bad_rows=True, groups=groups)
 
 
 def sampling_bytes(view: View) -> int:

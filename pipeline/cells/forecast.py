@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
@@ -10,10 +9,10 @@ import numpy as np
 from tileknn.errors import InputError
 from tileknn.pipeline.kernels.metric import L2, Metric
 from tileknn.pipeline.query_rows import QueryRows, spread_sample
+from tileknn.pipeline.sampling import excerpt
 from tileknn.pipeline.view import View
-from tileknn.storage.rows import Array, MemoryRows, RunRows, power_of_two_below, take
-from tileknn.storage.sparse_matrix import Matrix
-from tileknn.storage.sparse_rows import feature_row_bytes, held_in_memory, take_features
+from tileknn.storage.rows import Array, RunRows, power_of_two_below, take
+from tileknn.storage.sparse_rows import feature_row_bytes
 from tileknn.storage.workspace.checkpoints import Range
 
 if TYPE_CHECKING:
@@ -90,25 +89,10 @@ def partition_of(arrays: Mapping[str, Array]) -> "Partition":
 
 
 def glimpse(view: View, query_rows: QueryRows | None, size: int) -> View:
-    """About that many rows of the view, or of these queries, in memory.
-
-    Rows that can be read alone are taken from all over, and without their chunks' checksums.
-    """
-    dataset, features = view.dataset, view.dataset.features
-    rows: Matrix
-    if isinstance(features, RunRows):
-        positions = _spread_positions(view, query_rows, size)
-        runs = np.column_stack([positions, positions + 1])
-        rows = features.read_runs(runs).astype(features.dtype) if len(runs) else features.read(0, 0)
-    else:
-        positions = _window_positions(view, query_rows, size)
-        rows = take_features(features, positions)
-    status = {
-        name: MemoryRows(take(one, positions)) for name, one in dataset.columns.items() if name == "status"
-    }
-    few = replace(dataset, features=held_in_memory(rows), columns=status)
-    groups = view.groups and MemoryRows(take(view.groups, positions))
-    return replace(view, dataset=few, mask=None, skip_bad_rows=True, groups=groups)
+    """About that many rows of the view, or of these queries, in memory. Rows that can be read alone are taken
+    from all over."""
+    pick = _spread_positions if isinstance(view.dataset.features, RunRows) else _window_positions
+    return excerpt(view, pick(view, query_rows, size))
 
 
 def _spread_positions(view: View, query_rows: QueryRows | None, size: int) -> Array:

@@ -48,6 +48,7 @@ _TRIAL_ROWS = 512
 _FIRST_REST_ROWS = 4 * _TRIAL_ROWS
 _FITTING_NANOSECONDS = 3e7
 _SURE_PAIRS = 2**21
+_LONG_SCAN_ROWS = 2**14
 # With fewer queries, measuring a row takes about as long as searching it.
 _FEWEST_DIRECTIONS = 8
 
@@ -130,7 +131,7 @@ class FilterChooser:
         self._norm = filter_norm(self._features, metric)
         # Counts and inner products depend on nothing but the rows' values.
         self._may_drop_copies = bound.drops_copies if bound else self._norm is not None
-        self._found_copies = False
+        self._expects_copies = end - seen >= _LONG_SCAN_ROWS  # A first look for them then costs nothing.
         self._directions: Directions | None = None
         if metric.definition.negated_product and self._norm and self._count >= _FEWEST_DIRECTIONS:
             self._directions = Directions(queries)
@@ -153,10 +154,10 @@ class FilterChooser:
         if self._directions:
             left.lengths = lengths_above(train)
         while len(left) and (not self._directions or self._drop_short(left, int(numbers.min()))):
-            if self._may_drop_copies and not thinned and (self.struggling or self._found_copies):
+            if self._may_drop_copies and not thinned and (self.struggling or self._expects_copies):
                 before, thinned = len(left), True
                 left.keep(worth_searching(train, numbers, self._best.most_copies, self._best.tags.mask))
-                self._found_copies = len(left) < before
+                self._expects_copies = len(left) < before
                 self._seen += before - len(left)
                 continue
             blurred = any(not each.prefix and each.rests_until > self._seen for each in self._candidates)
@@ -230,7 +231,10 @@ class FilterChooser:
             # Without a second look, each row that is among the nearest for a while gets its true distance.
             passing = self._best.k * math.log((self._end + 1) / (self._seen + self._best.k))
             looking = timing.second_look(features).row * (self._end - self._seen) / self._count
-            look = self._second_look() if passing * self._survivor > looking else None
+            if passing * self._survivor > looking and self._may_look:
+                # Without structure, the nearest rows are too alike for codes to tell them apart.
+                is_telling = projection.is_correlated(centering.vectors(sample, scratch)[0])
+                look = self._second_look() if is_telling else None
             options = [
                 (timing.tiles(features, norm), lambda: _quantized(queries, centering, sample, scratch, look))
             ]
@@ -243,12 +247,14 @@ class FilterChooser:
         self._may_project = long_enough and self._bound is not None and fits_projection(features, self._bound)
         return candidates
 
-    def _second_look(self) -> SecondLook | None:
-        """The one that all candidates share, if these rows allow one."""
-        if not isinstance(self._best, RunningTopK):  # Its gain is in limits that tighten.
-            return None
+    @property
+    def _may_look(self) -> bool:
         dtype, k = self._queries.values.dtype, self._best.k
-        if self._look is None and self._bound and fits_second_look(self._features, dtype, self._bound, k):
+        return self._bound is not None and fits_second_look(self._features, dtype, self._bound, k)
+
+    def _second_look(self) -> SecondLook | None:
+        """The one that all candidates share, if these rows allow one. Its gain is in limits that tighten."""
+        if self._look is None and self._may_look and isinstance(self._best, RunningTopK):
             assert self._centering is not None
             self._look = SecondLook(self._queries, self._centering, self._best, self._scratch)
         return self._look

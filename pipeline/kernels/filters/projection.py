@@ -24,10 +24,7 @@ def _fitted(sample: Vectors, order: float) -> Iterator[Vectors]:
     widths = [width for width in PROJECTED_WIDTHS if width <= most]
     if not widths:
         return
-    # Rows of one length give an outlier no more say than any other row.
-    sample = sample / (np.linalg.norm(sample, axis=1, keepdims=True) + np.float32(2.0**-50))
-    sample -= sample.mean(axis=0)
-    if 3 * _dimensions(sample) > sample.shape[1]:
+    if not _uses_few_directions(sample := _evened(sample)):
         return
     if order == 2:
         yield from _principal_components(sample, widths)
@@ -35,11 +32,24 @@ def _fitted(sample: Vectors, order: float) -> Iterator[Vectors]:
         yield from (_column_sums if order == 1 else _single_columns)(sample, widths)
 
 
-def _dimensions(sample: Vectors) -> float:
-    """How many directions the rows use: in d dimensions, the mean squared cosine of two rows is 1 / d."""
+def is_correlated(sample: Vectors) -> bool:
+    with np.errstate(all="ignore"):
+        return _uses_few_directions(_evened(sample))
+
+
+def _evened(sample: Vectors) -> Vectors:
+    """Rows of one length give an outlier no more say than any other row."""
+    sample = sample / (np.linalg.norm(sample, axis=1, keepdims=True) + np.float32(2.0**-50))
+    sample -= sample.mean(axis=0)
+    return sample
+
+
+def _uses_few_directions(sample: Vectors) -> bool:
+    """At most a third of them. In d dimensions, the mean squared cosine of two rows is 1 / d."""
     step = max(2, len(sample) // 64)
     a, b = sample[::step], sample[step // 2 :: step]
-    return float(np.square(a).sum() * np.square(b).sum() / (np.square(a @ b.T).sum() + np.float32(2.0**-50)))
+    used = np.square(a).sum() * np.square(b).sum() / (np.square(a @ b.T).sum() + np.float32(2.0**-50))
+    return not 3 * used > sample.shape[1]
 
 
 def _principal_components(sample: Vectors, widths: list[int]) -> Iterator[Vectors]:
