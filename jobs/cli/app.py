@@ -73,7 +73,7 @@ def _settings_parameters(name: str) -> list[inspect.Parameter]:
         if option.metavar != "":
             flags = _SPELLINGS.get(key, [spelled(key)])
             text, panel = _OWN_HELP.get((name, key), option.help), _PANELS.get(key, option.group)
-            declared = typer.Option(*flags, metavar=option.metavar, help=text, rich_help_panel=panel)
+            declared = typer.Option(*flags, metavar=option.metavar or " ", help=text, rich_help_panel=panel)
             kind: Any = bool | None if option.metavar is None else str | None
             parameters.append(_keyword(key, Annotated[kind, declared], False if key == "quiet" else None))
     return parameters
@@ -95,7 +95,9 @@ def command(name: str) -> Callable[[Command], Command]:
         parameters = list(inspect.signature(function).parameters.values())
         if has_settings := bool(parameters) and parameters[-1].kind is inspect.Parameter.VAR_KEYWORD:
             parameters[-1:] = _settings_parameters(name)
-        as_json = typer.Option("--json", help="Print one JSON summary on stdout.", rich_help_panel=OUTPUT)
+        as_json = typer.Option(
+            "--json", metavar=" ", help="Print one JSON summary on stdout.", rich_help_panel=OUTPUT
+        )
 
         def work(repeated: list[str], arguments: dict[str, Any]) -> Summary | Info:
             if repeated:

@@ -14,7 +14,7 @@ from tileknn.storage.snapshot.files import format_1_fingerprint
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
 from tileknn.storage.store.manifest import DatasetManifest, TakenFile, digest_of
-from tileknn.storage.store.repeats import Overlap, RowKeys
+from tileknn.storage.store.repeats import RepeatedRows, RowKeys
 
 
 class SourceFile(NamedTuple):
@@ -138,13 +138,13 @@ class Intake:
             if overlap.rows:
                 self._warn_of(file, overlap)
 
-    def _warn_of(self, file: SourceFile, overlap: Overlap) -> None:
+    def _warn_of(self, file: SourceFile, overlap: RepeatedRows) -> None:
         self.warnings.append(
             f"{file.name} has at least {overlap.rows:,} rows with the features of rows in the dataset, which "
             "may now be there twice. If so, import all files again with --overwrite."
         )
 
-    def _overlap(self, file: SourceFile, start: int, stop: int) -> Overlap:
+    def _overlap(self, file: SourceFile, start: int, stop: int) -> RepeatedRows:
         if (start, stop) not in self._keys:
             spill = cast(BinaryIO, self._stack.enter_context(tempfile.TemporaryFile()))  # noqa: SIM115
             self._keys[start, stop] = RowKeys(

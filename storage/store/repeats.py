@@ -16,7 +16,7 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 _EXAMPLES = 5
 
 
-class Overlap(NamedTuple):
+class RepeatedRows(NamedTuple):
     """How a file's rows stand to a dataset's. Of a long file, only the two ends are compared."""
 
     rows: int  # Those that equal one of the dataset's.
@@ -43,7 +43,7 @@ class RowKeys:
         for first, last in ranges(start, stop, features.chunk_rows):
             file.writelines(keys.tobytes() for keys in _row_keys(features.read(first, last)))
 
-    def overlap(self, batches: Iterable[Matrix]) -> Overlap:
+    def overlap(self, batches: Iterable[Matrix]) -> RepeatedRows:
         head = tail = np.empty(0, _KEY)
         for keys in (keys for features in batches for keys in _row_keys(features)):
             room = _KEYS_KEPT - len(head)
@@ -58,7 +58,7 @@ class RowKeys:
             keys = np.frombuffer(piece, _KEY)[:_KEYS_KEPT]
             places = np.minimum(np.searchsorted(distinct, keys), len(distinct) - 1)
             is_there[places[distinct[places] == keys]] = True
-        return Overlap(int(counts[is_there].sum()), len(ends) > 1 and not missing)
+        return RepeatedRows(int(counts[is_there].sum()), len(ends) > 1 and not missing)
 
 
 def repeated_ids(earlier: Rows, grown: Rows, most_held: int) -> tuple[int, list[Any]]:

@@ -74,7 +74,7 @@ def test_no_plan_and_no_interruption_changes_a_byte(here, monkeypatch):
     force_cells(monkeypatch.setattr, cells=4, piece_bytes=2**15)
     fail_once(monkeypatch, decide._Leaves, "decide", 7)
     cli(f"{LINE} -o out.zarr", 130)
-    next(here.glob(".out*/*/decided/kept/128/rows/c.*")).write_bytes(b"damaged")
+    next(here.glob(".out*/*/decided/kept/128/features/c.*")).write_bytes(b"damaged")
     assert summary(f"{LINE} -o out.zarr")["blocks"]["reused"] >= 5
     assert contents("out.zarr") == contents("whole.zarr")
 

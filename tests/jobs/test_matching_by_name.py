@@ -70,7 +70,7 @@ def test_reordered_columns_are_matched_by_name(form):
     tileknn.import_data(first, mixed, output="all.zarr")
     tileknn.import_data(form(TABLE.iloc[:, ::-1], "later"), output="all.zarr", append=True)
     assert np.array_equal(read("all.zarr").features, np.vstack([X] * 3))
-    with pytest.raises(InputError, match="lacks the training column 'd'"):
+    with pytest.raises(InputError, match=r"lacks (the training column|1 of the 4 training genes:) 'd'"):
         tileknn.search(first, form(TABLE.rename(columns={"d": "e"}), "other"))
 
 

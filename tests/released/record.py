@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
 import zarr
 
 STORED = [
@@ -32,7 +33,7 @@ STORED = [
     "fit skipped.zarr --metric cosine --bad-rows skip --max-distance-quantile 0.9 -o cosine-model.zarr",
     "fit images.zarr --pca 5 --min-variance 0 --weights softmax --temperature 50 -o pca-model.zarr",
     "fit comma.zarr -k 1 --metric minkowski -p inf -o comma-model.zarr",
-    "fit grown.zarr -k 2 --metric manhattan -o search-model.zarr",
+    "fit grown.zarr -k 2 --metric hamming -o search-model.zarr",
     "search table.zarr -k 3 -o search.zarr",
     "predict scaled-model.zarr query.csv --proba -o classes.zarr",
     "predict target-model.zarr query.csv -o numbers.zarr",
@@ -41,6 +42,12 @@ STORED = [
     "predict scaled-model.zarr query.csv -o scored.csv --report scored.html",
     "search table.zarr query.csv -k 2 -o near.parquet",
     "run job.toml",
+    "import counts.npz --label digits.npy -o sparse.zarr",
+    "fit sparse.zarr --metric cosine -o sparse-model.zarr",
+    "fit dirty.csv --target mass --id sample --impute median --categorical site -o mixed-model.zarr",
+    "fit line.npy -k 2 -o cells-model.zarr",
+    "search table.zarr --radius 300 --among other-groups -o radius.zarr",
+    "dedup sparse.zarr --metric jaccard --radius 0.8 -o dedup.zarr",
 ]
 # Asked again of each later release, with `-o` added.
 QUESTIONS = [
@@ -53,7 +60,20 @@ QUESTIONS = [
     "predict table.zarr query.csv -k 7",
     "predict long.zarr long.parquet --rows 4090:4100",
     "cv targets.zarr -k 1,4 --folds 3",
+    "predict sparse-model.zarr counts.npz",
+    "search sparse.zarr --metric manhattan",
+    "predict mixed-model.zarr query.csv",
+    "search cells-model.zarr more.npy",
+    "predict table.zarr --from search.zarr -k 2",
 ]
+# Even a small model keeps cells, whose check words no archive can pack.
+TILEKNN = """
+from tileknn.jobs.cli.app import main
+from tileknn.pipeline.cells import prospect
+
+prospect.FEWEST_MODEL_ROWS = 0
+main()
+"""
 JOB = 'train = "scaled-model.zarr"\nquery = "inbox/*.csv"\noutput = "scored/{stem}.csv"\n'
 
 
@@ -62,7 +82,7 @@ def write_inputs():
     kinds = rng.integers(0, 3, 120)
     table = pd.DataFrame((rng.normal(size=(120, 3)) + kinds[:, None]).round(3), columns=["a", "b", "c"])
     table["mass"] = (rng.normal(4000, 300, 120) + 500 * kinds).round(1)
-    table["species"] = np.array(["adélie", "gentoo", "NA"])[kinds]
+    table["species"] = np.array(["adélie", "gentoo", "chinstrap"])[kinds]
     table["sample"] = [f"s{row:03}" for row in range(120)]
     table["site"] = rng.integers(0, 9, 120)
     train, query = table[:90], table[90:]
@@ -80,11 +100,13 @@ def write_inputs():
     pd.DataFrame(long).to_parquet("long.parquet")
     np.save("grown.npy", (np.arange(2 * 270_000) % 251).astype(np.uint8).reshape(-1, 2))
     np.save("more.npy", rng.integers(0, 256, (7, 2), np.uint8))
+    scipy.sparse.save_npz("counts.npz", scipy.sparse.csr_array(rng.poisson(0.03, (60, 500))))
+    np.save("line.npy", np.repeat(np.arange(256, dtype=np.uint8), 128).reshape(-1, 2))
     Path("job.toml").write_text(JOB)
 
 
 def run(line):
-    command = [sys.executable, "-m", "tileknn", *shlex.split(line), "--json"]
+    command = [sys.executable, "-c", TILEKNN, *shlex.split(line), "--json"]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
@@ -95,7 +117,7 @@ def record():
     Path("answers").mkdir()
     for number, line in enumerate(QUESTIONS):
         run(f"{line} -o answers/{number}.zarr")
-    for name in ("search", "classes", "numbers", "gaps", "cv"):
+    for name in ("search", "classes", "numbers", "gaps", "cv", "radius", "dedup"):
         run(f"export {name}.zarr -o answers/{name}.csv")
     stores = {path.name: sorted(zarr.open_group(path, mode="r")) for path in sorted(Path().glob("*.zarr"))}
     index = {"stored": STORED, "questions": QUESTIONS, "stores": stores}

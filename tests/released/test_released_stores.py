@@ -22,6 +22,9 @@ def released(request, here):
     return json.loads(Path("index.json").read_text())
 
 
+of_version_1 = pytest.mark.parametrize("released", ARCHIVES[:1], indirect=True, ids=["format-1"])
+
+
 def arrays(path):
     return {name: array[...] for name, array in zarr.open_group(path, mode="r").arrays()}
 
@@ -48,7 +51,7 @@ def test_every_store_opens_whole(released):
         assert {name: one["shape"] for name, one in facts["arrays"].items()} == shapes
         assert sorted(shapes) == names and facts["verified_chunks"] >= len(names)
         kinds.add(facts["kind"])
-    assert kinds == {"dataset", "model", "search", "predict", "cv"}
+    assert kinds - {"dedup"} == {"dataset", "model", "search", "predict", "cv"}
 
 
 def test_tables_and_reports_are_still_known(released):
@@ -108,16 +111,18 @@ def test_an_append_keeps_whole_chunks_and_is_not_repeated(released):
 
 
 def test_a_finished_job_stays_finished(released):
+    is_version_1 = summary("info table.zarr")["format_version"] == 1
     for line in released["stored"]:
         if not line.startswith(("run", "import grown.npy")):
             # Those that took the label NA from a text file now need to be told that it is a class.
-            reads_na = "--label species" in line or "comma.csv" in line
+            reads_na = is_version_1 and ("--label species" in line or "comma.csv" in line)
             assert summary(line + " --na-is-text" * reads_na)["already_done"], line
             if reads_na:
                 cli(line, 2)
     assert summary("run job.toml")["skipped"] == 1
 
 
+@of_version_1
 def test_a_finished_job_is_not_done_if_one_of_its_columns_is_now_left_out(released, monkeypatch):
     line = next(line for line in released["stored"] if line.startswith("import train.csv")) + " --na-is-text"
     assert summary(line)["already_done"]
@@ -135,6 +140,7 @@ def test_an_inboxs_outputs_outlast_a_new_model_and_new_gates(released):
     assert summary("info scored/monday.csv")["inputs"]["train"]["paths"][0].endswith("scaled-model.zarr")
 
 
+@of_version_1
 def test_a_glob_of_files_that_a_dataset_never_knew_apart(released):
     header, *lines = Path("train.csv").read_bytes().splitlines(keepends=True)
     Path("lab").mkdir()
@@ -147,6 +153,7 @@ def test_a_glob_of_files_that_a_dataset_never_knew_apart(released):
     assert done["rows"] == 120 and done["warnings"] == []
 
 
+@of_version_1
 def test_a_store_reads_later_files_as_it_read_its_own(released):
     Path("more.csv").write_text("a,b,c,mass,species,sample,site\n1,1,1,1,NA,1,1\n1,1,1,1, gentoo,2,1\n")
     cli("import more.csv --append -o table.zarr")

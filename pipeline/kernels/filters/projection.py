@@ -39,9 +39,9 @@ def is_correlated(sample: Vectors) -> bool:
 
 def _evened(sample: Vectors) -> Vectors:
     """Rows of one length give an outlier no more say than any other row."""
-    sample = sample / (np.linalg.norm(sample, axis=1, keepdims=True) + np.float32(2.0**-50))
-    sample -= sample.mean(axis=0)
-    return sample
+    evened: Vectors = sample / (np.linalg.norm(sample, axis=1, keepdims=True) + np.float32(2.0**-50))
+    evened -= evened.mean(axis=0)
+    return evened
 
 
 def _uses_few_directions(sample: Vectors) -> bool:

@@ -1,11 +1,12 @@
 """HDF5 files, anndata's .h5ad and netCDF-4 among them."""
 
+import gc
 import math
 import posixpath
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 import h5py
 import numpy as np
@@ -28,12 +29,29 @@ _NETCDF_FILLS: dict[str, float] = {"i2": 1 - 2**15, "u2": 2**16 - 1, "i4": 1 - 2
 _NETCDF_FILLS |= {"i8": 2 - 2**63, "u8": 2**64 - 2, "f4": 15.0 * 2**119, "f8": 15.0 * 2**119}
 
 
+class _RemoteFile:
+    """A file that pauses the garbage collector while it is read. h5py then holds its lock, and waits for the
+    thread that downloads. A collection on that thread, of any object of h5py's, would wait for the lock."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self.seek, self.tell = file, file.seek, file.tell
+
+    def read(self, size: int) -> bytes:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return self._file.read(size)
+        finally:
+            if was_enabled:
+                gc.enable()
+
+
 @contextmanager
 def _open(location: Location, cache_bytes: int = 0) -> Iterator[Any]:
     """Nothing stays open between reads, so a source needs no closing."""
     try:
         with ExitStack() as stack:
-            file = location.url if location.is_local else stack.enter_context(location.open())
+            file = location.url if location.is_local else _RemoteFile(stack.enter_context(location.open()))
             yield stack.enter_context(h5py.File(file, "r", rdcc_nbytes=cache_bytes))
     except InputError:
         raise

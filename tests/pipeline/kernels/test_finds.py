@@ -49,6 +49,7 @@ def eager(monkeypatch):
     monkeypatch.setattr(scan, "_SETUP_NANOSECONDS", 0)
     monkeypatch.setattr(scan, "SEEDED_SETUP_NANOSECONDS", 0)
     monkeypatch.setattr(chooser, "_FITTING_NANOSECONDS", 0)
+    monkeypatch.setattr(chooser, "_share_passing", lambda *_: 0.0)  # A projection wins on any CPU.
 
 
 def search(finds, train, groups):
