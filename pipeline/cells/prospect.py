@@ -68,6 +68,15 @@ def _tree_nanoseconds(forecast: Forecast, training: View, k: int) -> float:
     )
 
 
+def _projected(pair_seconds: float, view: View, k: int) -> float:
+    """A pair's seconds in a scan of all rows. Wide rows that fall into cells are correlated, so that scan
+    gets a projection. The scan of a cell is too short to fit one."""
+    bound = filter_bound(view.width, view.metric)
+    if bound is None or not fits_projection(view.width, bound):
+        return pair_seconds
+    return min(pair_seconds, costs(PROJECTED_WIDTHS[-1], view.dtype, view.dtype, view.metric, k).pair_seconds)
+
+
 def _block_rows(query_seconds: float) -> int:
     return min(max(int(_BLOCK_SECONDS / query_seconds), _SMALLEST_BLOCK), _LARGEST_BLOCK)
 
@@ -240,22 +249,11 @@ class Prospect:
 
     def _without_cells(self, blocks: int, forecast: Forecast | None) -> float:
         rows, count = len(self.training.dataset), self.work.queries
-        searching = 1e9 * self._projected_pair_seconds() * rows * count
+        searching = 1e9 * _projected(self.work.costs.pair_seconds, self.training, self.k) * rows * count
         if forecast is not None and forecast.for_trees:
             slabs = math.ceil(rows / _TREE_SLAB_ROWS)
             searching = min(searching, count * slabs * _tree_nanoseconds(forecast, self.training, self.k))
         return searching + self._reading(blocks)
-
-    def _projected_pair_seconds(self) -> float:
-        """Wide rows that fall into cells are correlated, so a scan of all of them gets a projection. The
-        scan of a cell is too short to fit one."""
-        view, pair = self.training, self.work.costs.pair_seconds
-        bound = filter_bound(view.width, view.metric)
-        if bound is None or not fits_projection(view.width, bound):
-            return pair
-        return min(
-            pair, costs(PROJECTED_WIDTHS[-1], view.dtype, view.dtype, view.metric, self.k).pair_seconds
-        )
 
     def _reading(self, blocks: int) -> float:
         """If each block reads every row, and looks up its own neighbors."""
@@ -288,11 +286,12 @@ def may_keep_cells(training: View, k: int) -> bool:
 
 
 def choose_for_model(training: View, k: int, trial: Trial) -> Forecast | None:
-    """A model serves any number of batches, so it keeps whatever cells skip most of its rows."""
+    """A model serves any number of batches, so it keeps whatever cells spare most of a scan."""
     if not may_keep_cells(training, k):
         return None
-    counts = cell_counts(training, k)
-    useful = [one for one in trial(counts) if one.share <= _MOST_MODEL_SHARE]
+    pair = costs(training.width, training.dtype, training.dtype, training.metric, k).pair_seconds
+    most = _MOST_MODEL_SHARE * _projected(pair, training, k) / pair
+    useful = [one for one in trial(cell_counts(training, k)) if one.share <= most]
     return min(useful, key=lambda one: query_nanoseconds(one, training, k), default=None)
 
 

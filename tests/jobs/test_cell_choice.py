@@ -11,9 +11,12 @@ from benchmarks.ceiling import DISK_FACTOR, folder_bytes
 from tests.cells import force_cells
 from tests.commands import cli, summary
 from tests.oracle import nearest
+from tileknn.pipeline.cells.forecast import Forecast
+from tileknn.pipeline.cells.route import Router
 from tileknn.pipeline.search.executor import Threads
 from tileknn.storage.rows import ranges
 from tileknn.storage.store.chunks import ChunkedRows
+from tileknn.storage.store.model import CELL_PREFIX
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -138,3 +141,14 @@ def test_the_labels_behind_predictions_are_read_once(monkeypatch):
     cli(f"{line} -o joined.zarr --neighbors joined.csv")
     assert sum(rows_read) - 2 * alone == 6000
     assert Path("joined.csv").read_bytes() == Path("plain.csv").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("width", "share", "is_kept"), [(16, 0.2, True), (784, 0.2, False), (784, 0.01, True)]
+)
+def test_a_model_keeps_only_cells_that_beat_a_projection(width, share, is_kept, monkeypatch):
+    monkeypatch.setattr("tileknn.pipeline.cells.prospect.FEWEST_MODEL_ROWS", 0)
+    monkeypatch.setattr("tileknn.pipeline.cells.prospect.cell_counts", lambda *_: {"centers": 8})
+    monkeypatch.setattr(Router, "_trial", lambda *_: [Forecast("centers", 8, share, 10.0)])
+    tileknn.fit(np.random.default_rng(0).random((400, width), np.float32), output="model.zarr")
+    assert any(name.startswith(CELL_PREFIX) for name in summary("info model.zarr")["arrays"]) == is_kept
