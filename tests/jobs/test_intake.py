@@ -92,3 +92,16 @@ def test_repeats_equal_the_naive_ones(earlier, new, most_held):
         overlap = keys.overlap([np.array(new[:4], float).reshape(-1, 1)])
     is_whole = len(new) > 1 and bytes(new[:4]) in bytes(earlier)
     assert overlap == (sum(name in earlier for name in new[:4]), is_whole)
+
+
+def test_shards_that_share_their_labels_are_not_doubled_when_the_oldest_is_gone():
+    def save(day):
+        np.save(f"x{day}.npy", np.random.default_rng(day).random((20, 3)))
+        np.save(f"y{day}.npy", np.arange(20) % 2)
+
+    list(map(save, range(3)))
+    cli(line := "import x*.npy --label y*.npy -o data.zarr")
+    save(3)
+    for name in ("x0.npy", "y0.npy"):
+        Path(name).unlink()
+    assert "repeats at least 40 of the rows" in refusal(f"{line} --append")

@@ -140,3 +140,12 @@ def test_a_position_may_be_a_numpy_integer():
     assert tileknn.import_data("rows.npy", label=0, output="rows.zarr").summary["already_done"]
     with pytest.raises(InputError, match="did not come from these"):
         tileknn.import_data("rows.npy", label=np.int64(2), output="rows.zarr")
+
+
+def test_whole_ids_with_a_gap_in_only_one_file(here):
+    (here / "parts").mkdir()
+    for part, ids in enumerate(([1, 2], [3, None], [5, 6])):
+        pd.DataFrame({"key": pd.array(ids, "Int64"), "x": [part, part + 0.25]}).to_parquet(
+            f"parts/{part}.parquet"
+        )
+    assert tileknn.search("parts", id="key", k=1).id.tolist() == ["1", "2", "3", "", "5", "6"]

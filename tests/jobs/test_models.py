@@ -119,3 +119,11 @@ def test_cross_validating_a_model_saves_the_best_setting_and_not_the_models_own(
     best = tileknn.cross_validate("model.zarr", save_model="best.zarr").summary["best"]
     saved = summary("info best.zarr")["settings"]
     assert (saved["k"], saved["weights"]) == (best["k"], best["weights"])
+
+
+def test_cv_of_a_model_saves_the_power_and_temperature_that_it_validated(here):
+    rows, labels = blobs(60)
+    tileknn.fit(rows, label=labels, metric="minkowski", p=4, weights="softmax", output="old.zarr")
+    cli("cv old.zarr -p 3 --weights softmax --temperature 7 --save-model new.zarr")
+    settings = summary("info new.zarr")["settings"]
+    assert (settings["p"], settings["temperature"]) == (3, 7)

@@ -182,3 +182,20 @@ def test_ground_truth_is_written_as_big_ann_reads_it():
     words, (distances, indices) = np.fromfile("truth.ibin", "<i4"), oracle.nearest(rows, rows[:20], 4)
     assert words[:82].tolist() == [20, 4, *indices.ravel()]
     assert np.array_equal(words[82:].view("<f4"), distances.ravel().astype("f4"))
+
+
+def test_an_update_tells_two_arrays_of_one_file_apart():
+    rows = np.random.default_rng(0).random((60, 3))
+    np.savez("queries.npz", a=rows[:10], b=rows[10:20])
+    tileknn.import_data(rows[20:], output="rows.zarr")
+    cli("search rows.zarr queries.npz/a -o near.zarr")
+    assert "the queries are others" in refusal("search rows.zarr queries.npz/b -o near.zarr --update")
+
+
+def test_a_vote_refuses_other_groups_than_those_searched_among():
+    rows = np.arange(30)
+    np.savez("rows.npz", x=rows[:, None] * [1.0, 2], a=rows % 2, b=rows // 15, y=rows % 3)
+    cli("search rows.npz --among same-group --group a -o near.zarr")
+    line = "predict rows.npz --from near.zarr --label y -o out.zarr --group"
+    assert "among other groups than those of --group b" in refusal(f"{line} b")
+    cli(f"{line} a")
