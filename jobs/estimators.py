@@ -1,9 +1,9 @@
 """scikit-learn's neighbors estimators, as a thin face on `search` and the vote.
 
 They take scikit-learn's parameters, of which `algorithm` and `leaf_size` have no effect, and
-`n_jobs=None` means all cores. `memory` and `cluster` are the jobs' options. `X` may be sparse, or a Zarr or
-Dask array, which is never loaded whole; `y` and what the methods return are in memory. As in scikit-learn,
-haversine takes radians and gives them.
+`n_jobs=None` means all cores. `memory` and `cluster` are the jobs' options. `X` may be sparse, an `AnnData`,
+or a Zarr or Dask array, which is never loaded whole; `y` and what the methods return are in memory. As in
+scikit-learn, haversine takes radians and gives them.
 """
 
 from collections.abc import Iterator
@@ -29,8 +29,14 @@ from tileknn.jobs.result import Result
 from tileknn.jobs.runtime.inputs import Input, is_lazy
 from tileknn.jobs.settings.options import Settings
 from tileknn.pipeline.predict.vote import Votes, Voting
+from tileknn.storage.readers.formats.in_memory import is_instance
 from tileknn.storage.readers.source import Request
 from tileknn.storage.rows import Array
+
+
+def _is_source(X: Any) -> bool:
+    """Whether it is read as a job reads it. scikit-learn's checks would load it, or know no gene names."""
+    return is_lazy(X) or is_instance(X, "anndata", "AnnData")
 
 
 # A dataclass's constructor only stores its parameters, which is just what scikit-learn asks.
@@ -63,7 +69,7 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
 
     def _keep(self, X: Any) -> None:
         Settings.parse("search", self._options())
-        if not is_lazy(X):
+        if not _is_source(X):
             self._training = validate_data(self, X, accept_sparse="csr")
             self.n_samples_fit_ = self._training.shape[0]
             return
@@ -76,7 +82,7 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
         self.__dict__.pop("feature_names_in_", None)
 
     def _search(self, X: Any, options: dict[str, Any]) -> Result:
-        query = X if X is None or is_lazy(X) else validate_data(self, X, reset=False, accept_sparse="csr")
+        query = X if X is None or _is_source(X) else validate_data(self, X, reset=False, accept_sparse="csr")
         return perform_unlogged(
             "search", self._training, query, options, keep_arrays=True, every_column=True, radians=True
         )

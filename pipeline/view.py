@@ -151,9 +151,8 @@ class View:
         if self.metric.form == PACKED_BITS and features.dtype.itemsize > 1:
             transformed += 4 * features.shape[1]  # As checked.
         beside = 48 if self.groups is None else 112
-        if self.sparse or isinstance(
-            features, SparseRows
-        ):  # The places of nonzeros, and the rows once filled.
+        if self.sparse or isinstance(features, SparseRows):
+            # The places of nonzeros, and the rows once filled.
             beside += _PLACE_BYTES * nonzeros_of(features).allowance
             beside += 0 if self.sparse else _READS_HELD * features.shape[1] * features.dtype.itemsize
         return copies * feature_row_bytes(features) + transformed + beside

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tileknn.errors import SetupError
 from tileknn.jobs.runtime.cell_plan import PlannedCells
 from tileknn.jobs.runtime.disk_use import (
     PlannedResult,
@@ -57,7 +58,15 @@ def describe_plan(
         writer = max(writer, 2 * writer_bytes(neighbors_suffix, result.neighbors))
     if not settings.is_remote:  # One ceiling must serve both.
         capacity = replace(capacity, least_bytes=max(capacity.least_bytes, spare_for_stream(writer)))
-    capacity.share(max(work.least_task_bytes, pass_bytes))
+    try:
+        capacity.share(max(work.least_task_bytes, pass_bytes))
+    except SetupError as error:
+        if settings.pca is None or not capacity.has_room(work.least_task_bytes):
+            raise
+        raise SetupError(
+            f"{error} --pca needs memory for each pair of features. Leave it out, or reduce the rows first, "
+            "such as with scikit-learn's TruncatedSVD."
+        ) from None
     if writer:
         check_writer(settings, writer)
     plan = make_plan(work, capacity, ChosenSizes(settings.block_rows, settings.span_rows), side_by_side)

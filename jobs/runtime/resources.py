@@ -57,5 +57,5 @@ def naming_the_ceiling(settings: Settings) -> Iterator[None]:
         least = _whole_machine(settings).setting_for(spare_for_stream(error.least))
         raise SetupError(
             f"{error.name} is stored in chunks or rows too large for the memory ceiling. Save it in smaller "
-            f"chunks, or use {least}."
+            f"chunks if it has any, or use at least {least}."
         ) from None

@@ -136,8 +136,8 @@ def _open_container(part: Any, request: Request, name: str) -> _Held:
     array = from_array_object(part, name)
     if not array.shape and not isinstance(part, np.ndarray) and not is_instance(part, "dask.array", "Array"):
         raise InputError(
-            f"Cannot read {name} from a {type(part).__name__}. Pass a path, a NumPy, Zarr or Dask array, or "
-            "a data frame."
+            f"Cannot read {name} from a {type(part).__name__}. Pass a path, a NumPy, Zarr or Dask array, "
+            "a SciPy matrix, an AnnData, or a data frame."
         )
     return _Held(SingleArray(array))
 

@@ -245,3 +245,31 @@ def test_the_estimators_follow_scikit_learns_encoder():
         for sparse in (True, False)
     ]
     assert np.array_equal(*shares)
+
+
+def test_the_estimators_take_cells_in_memory_by_gene_name():
+    rows, genes = texts(60, 101), pd.DataFrame(index=[f"gene {number}" for number in range(101)])
+    cells = anndata.AnnData(scipy.sparse.csr_matrix(rows), var=genes)
+    found = tileknn.NearestNeighbors(3).fit(cells).kneighbors(cells[:5, ::-1].copy())
+    right = tileknn.NearestNeighbors(3).fit(rows).kneighbors(rows[:5])
+    assert all(map(np.array_equal, found, right))
+
+
+@pytest.mark.parametrize(
+    ("width", "options", "cause"),
+    [
+        (30_000, {"pca": 5, "memory": "2GB"}, "--pca needs"),
+        (2**18, {"categorical": "3"}, "--categorical needs"),
+    ],
+)
+def test_a_refusal_names_the_option_that_was_given(width, options, cause):
+    with pytest.raises(InputError, match=cause):
+        tileknn.search(texts(60, width), **options)
+
+
+def test_rows_of_the_wrong_form_are_told_the_right_one():
+    rows = texts(20, 2**20)
+    with pytest.raises(InputError, match="as a sparse matrix"):
+        tileknn.search(rows, rows[:2].toarray())
+    scipy.sparse.save_npz("row.npz", scipy.sparse.coo_array(np.arange(5.0)))
+    assert "of 1 dimensions" in refusal("search row.npz -o out.csv")

@@ -22,6 +22,7 @@ PANEL_ROWS = 64
 TOTALS = LANES  # The lane of the last few features, whose sums go on from those of all the others.
 # The time grows with the product of two rows' lengths, and a true distance's only with their sum.
 _MOST_LEVELS, _LONGEST_QUERY = 48, 512
+assert LANES == 8, "`add_up` spells out how the lanes are added"
 
 
 class Panel(NamedTuple):

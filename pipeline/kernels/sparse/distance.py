@@ -40,6 +40,7 @@ class SparseKernelRows(NamedTuple):
         return int(np.diff(self.starts).max(initial=0))
 
 
+# The last argument is p for a distance, and the slack for an overlap.
 PairFunction = Callable[[SparseKernelRows, int, SparseKernelRows, int, float], float]
 
 

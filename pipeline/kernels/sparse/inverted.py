@@ -33,15 +33,16 @@ from tileknn.pipeline.kernels.tags import Integers
 INVERTED_INDEX = "inverted index"
 _COLUMN, _FIRST, _STOP = range(3)
 _WORD = 64
+_GLANCE = 64  # Values that are enough to tell most rows that are not whole.
+_NO_POWER = 2.0  # Only minkowski reads p, and it has no index.
 _FEW_POSTINGS = 16  # With under one for so many queries, it is quicker to go through them again.
 
 
 class _Index(NamedTuple):
     """For each column, the queries that have it and their values: its postings."""
 
-    slots: NDArray[
-        np.int32
-    ]  # A hash table of columns and the ranges of their postings. -1 marks a free slot.
+    # A hash table of columns and the ranges of their postings. -1 marks a free slot.
+    slots: NDArray[np.int32]
     queries: NDArray[np.uint32]
     values: Floats
 
@@ -96,7 +97,7 @@ class InvertedIndex:
 
 def _has_small_whole_values(rows: SparseKernelRows) -> bool:
     """Whether no sum of a pair's terms can round."""
-    if (rows.values[:_WORD] % 1).any():
+    if (rows.values[:_GLANCE] % 1).any():
         return False
     largest = float(np.abs(rows.values).max())
     is_small = largest < 2.0**24 and largest * largest * rows.longest < 2.0**48
@@ -160,7 +161,7 @@ def _kernels(overlap: Overlap, distance_of: PairFunction) -> _Kernels:
         number, both = pairing.numbers[row], pairing.query_own[query] + pairing.train_own[row]
         least = finish(both - overlap, both, pairing.train.width)
         if is_within(best, query, least, number) and not is_own(best, query, number):
-            offer(best, query, distance_of(pairing.queries, query, pairing.train, row, 2.0), number)
+            offer(best, query, distance_of(pairing.queries, query, pairing.train, row, _NO_POWER), number)
             note_limit(pairing, best, query)
 
     @bare_kernel
@@ -205,7 +206,9 @@ def _kernels(overlap: Overlap, distance_of: PairFunction) -> _Kernels:
             both = pairing.query_own[query] + pairing.train_own[row]
             least = finish(max(totals[place] - underflow, both), both, train.width)
             if is_within(best, query, least, number) and not is_own(best, query, number):
-                distance = distance_of(queries, query, train, row, 2.0)
+                distance = distance_of(queries, query, train, row, _NO_POWER)
+                if not is_within(best, query, distance, number):
+                    continue
                 # This sum has the bits of the first pass's, so each pair is offered in just one of them.
                 if not overlap_between(queries, query, train, row, pairing.slack) > 0:
                     offer(best, query, distance, number)

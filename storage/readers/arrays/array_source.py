@@ -151,14 +151,12 @@ def _check_features(array: RawArray) -> None:
             f"{array.name} holds {held}, but features must be bool, integers, float16, float32 or float64. "
             "Convert it, or name another array with --features."
         )
-    if (
-        not 0
-        < array.width
-        <= (most := MAX_SPARSE_FEATURES if isinstance(array, SparseArray) else MAX_FEATURES)
-    ):
+    is_sparse = isinstance(array, SparseArray)
+    if not 0 < array.width <= (most := MAX_SPARSE_FEATURES if is_sparse else MAX_FEATURES):
+        other_remedy = ", or give them as a sparse matrix" * (array.width > 0 and not is_sparse)
         raise InputError(
             f"{array.name} is {describe_shape(array.shape)}: {array.width:,} features a row, where tileknn "
-            f"takes 1 to {most:,}. Check that the rows run along the first axis."
+            f"takes 1 to {most:,}. Check that the rows run along the first axis{other_remedy}."
         )
 
 

@@ -63,6 +63,10 @@ class SparseArray(RawArray):
             raise malformed(self.name, f"it has values outside its {('rows', 'columns')[axis]}")
 
 
+def not_a_matrix(name: str, dimensions: int) -> InputError:
+    return InputError(f"{name} is a sparse array of {dimensions} dimensions. Give rows × features.")
+
+
 def malformed(name: str, fault: str) -> InputError:
     return InputError(f"{name} is no valid sparse matrix: {fault}. Save it again.")
 

@@ -69,7 +69,8 @@ class DaskArray(ChunkedArray):
         if type(values) not in (np.ndarray, np.memmap):
             raise InputError(
                 f"The chunks of {self.name} are of type {type(values).__name__}, and tileknn takes only "
-                "NumPy chunks. Convert them with `map_blocks`, or pass a sparse matrix as its file."
+                "NumPy chunks. Pass sparse rows as their file, or as an AnnData read with `backed='r'`. "
+                "Convert others with `map_blocks`."
             )
         shape = tuple(side.stop - side.start for side in box)
         row = self._first_row + box[0].start

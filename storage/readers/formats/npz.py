@@ -15,6 +15,7 @@ from tileknn.storage.readers.arrays.sparse_array import (
     CompressedArray,
     CoordinateArray,
     malformed,
+    not_a_matrix,
 )
 from tileknn.storage.readers.compression import damaged, naming_damage
 from tileknn.storage.readers.formats.npy import read_header, refuse_objects
@@ -96,4 +97,6 @@ def _sparse_matrix(archive: _Archive, location: Location) -> RawArray:
         return CoordinateArray(name, shape, *map(archive.named, ("data", "row", "col")))
     if layout in ("bsr", "dia"):
         raise SPARSE_BLOCKS.refusal(location)
+    if shape.size != 2:
+        raise not_a_matrix(name, shape.size)
     raise malformed(name, f"it is {describe_shape(tuple(shape.ravel().tolist()))} in the format {layout!r}")

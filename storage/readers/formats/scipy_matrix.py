@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tileknn.errors import InputError
-from tileknn.storage.readers.arrays.sparse_array import CompressedArray
+from tileknn.storage.readers.arrays.sparse_array import CompressedArray, not_a_matrix
 from tileknn.storage.readers.bad_rows import check_exact
 from tileknn.storage.readers.formats.in_memory import MemoryArray
 from tileknn.storage.sparse_matrix import COLUMN, START, SparseMatrix
@@ -17,7 +16,7 @@ class ScipyMatrix(CompressedArray):
 
     def __init__(self, name: str, given: Any) -> None:
         if given.ndim != 2:
-            raise InputError(f"{name} is a sparse array of {given.ndim} dimensions. Give rows × features.")
+            raise not_a_matrix(name, given.ndim)
         rows = given.tocsr()
         # SciPy lets its arrays have spare room at their ends.
         self._arrays = rows.data[: rows.nnz], rows.indices[: rows.nnz], rows.indptr
