@@ -197,7 +197,8 @@ class SparseAppender:
         dtype: np.dtype[Any],
         earlier: SparseRows | None,
     ) -> None:
-        dtypes = zip(SPARSE_NAMES, (START, COLUMN, dtype), strict=True)
+        kinds: list[np.dtype[Any]] = [START, COLUMN, dtype]
+        dtypes = zip(SPARSE_NAMES, kinds, strict=True)
         self._arrays, self._width = {name: appender(name, (), own) for name, own in dtypes}, width
         self._nonzeros, self._fullest, self._last_run = 0, (0,) * _LEVELS, np.empty(0, START)
         if earlier is None:
