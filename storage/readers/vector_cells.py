@@ -19,6 +19,7 @@ from tileknn.storage.wording import quoted
 
 _WRAPPING = "[]{} \t\r\n"
 _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")  # How a list of NumPy's numbers prints.
+_QUOTED_ITEM = re.compile(r"""(["'])([^"',\s]*)\1""")  # Some writers quote every number.
 _SPARK_FIELDS = {"type", "size", "indices", "values"}
 
 
@@ -29,6 +30,7 @@ def _items(cell: str) -> list[str] | None:
         return None
     inside = cell.strip(_WRAPPING)
     inside = _NUMPY_SCALAR.sub(r"\1", inside) if "np." in inside else inside
+    inside = _QUOTED_ITEM.sub(r"\2", inside) if '"' in inside or "'" in inside else inside
     return inside.split(",") if "," in inside else inside.split()
 
 

@@ -35,6 +35,10 @@ def saved(rows, name="a.jsonl"):
     [
         ("a.JSONL", LINES.encode()),
         ("a.json.gz", gzip.compress(LINES.encode())),
+        (
+            "quoted.jsonl",
+            LINES.replace("[0, 0.5]", '["0", "0.5"]').replace("[1e2, 3]", '["1e2", "3"]').encode(),
+        ),
         ("a.txt", LINES.encode("utf-16")),
         ("unnamed", ("\ufeff\r\n" + LINES.replace("\n", " \r\n\r\n").strip()).encode()),
     ],

@@ -22,6 +22,7 @@ SPELLINGS = {
     "pgvector": lambda row: f"[{','.join(map(repr, row))}]",
     "postgres": lambda row: f"{{{','.join(map(repr, row))}}}",
     "python": repr,
+    "quoted": lambda row: repr(list(map(repr, row))),
     "nested": lambda row: repr([row]),
     "scalars": lambda row: repr(list(np.array(row))),
     "numpy": lambda row: np.array2string(np.array(row), max_line_width=30, floatmode="unique"),
