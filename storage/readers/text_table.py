@@ -41,6 +41,7 @@ from tileknn.storage.readers.numerals import (
 from tileknn.storage.readers.source import BadRow, Batch, Request, Source
 from tileknn.storage.readers.source_columns import SourceColumns
 from tileknn.storage.readers.times import plain_times
+from tileknn.storage.readers.totals import ends_in_sums, names_a_total
 from tileknn.storage.readers.vector_cells import (
     find_vector_columns,
     is_vector,
@@ -57,6 +58,7 @@ _HEAD_LINES, _HEAD_BYTES = 200, 2**17
 _WIDE = 10_000  # Columns. Past this, the time that Arrow spends on each outweighs its speed.
 _ARROW_COLUMN_BYTES = 2**14  # What it holds for each column of a passage, however short.
 _COLUMN_BYTES = 400  # A column's name and its cells in the first lines, as Python objects.
+_BLANKS = b"\r\n\t ,;"
 _DIGITS = re.compile(r"[-+.,0-9eE ]+")
 
 
@@ -68,7 +70,7 @@ def read_head(text: TextFile, memory: int) -> tuple[list[bytes], float]:
         for line in lines:
             _check_width(text.location, line, len(head) + 1, memory)
             head.append(line)
-            filled, size = filled + bool(line.strip(b"\r\n\t ,;")), size + len(line)
+            filled, size = filled + bool(line.strip(_BLANKS)), size + len(line)
             if filled >= _HEAD_LINES or size > _HEAD_BYTES * (1 if filled > 8 else 8 if filled > 2 else 256):
                 return head, text.size()
     return head, size
@@ -186,6 +188,24 @@ class TextTable(Source):
         return examples, doubtful
 
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
+        last = None
+        for passage, parsed in self._parsed_passages():
+            yield from self._finish(passage, parsed)
+            last = passage if passage.content.strip(_BLANKS) else last
+        if last is not None:
+            self._refuse_totals(last)
+
+    def _refuse_totals(self, passage: Passage) -> None:
+        """Only a last line with such a word costs a second pass."""
+        if not names_a_total(passage.content.rstrip(_BLANKS).rpartition(b"\n")[2]):
+            return
+        again = (batch for parsed in self._parsed_passages() for batch in self._finish(*parsed))
+        if ends_in_sums(again, self.number_indices):
+            raise InputError(
+                f"{self.name}: its last line holds the totals of the rows above it. Remove that line."
+            )
+
+    def _parsed_passages(self) -> Iterator[tuple[Passage, tuple[Batch, Array] | None]]:
         memory = self.request.memory
         threads = max(1, min(pa.cpu_count(), 8, memory // (2**25 + 4 * self._cells * _ARROW_COLUMN_BYTES)))
         threads = 1 if self.request.serial else threads
@@ -198,10 +218,7 @@ class TextTable(Source):
             return passage, self._parse_passage(passage)
 
         passages = self._passages(size)
-        for passage, parsed in (
-            map(parse, passages) if self.request.serial else map_ahead(parse, passages, threads)
-        ):
-            yield from self._finish(passage, parsed)
+        yield from map(parse, passages) if self.request.serial else map_ahead(parse, passages, threads)
 
     def _parse_passage(self, passage: Passage) -> tuple[Batch, Array] | None:
         """The rows, and the positions of those that need a closer look; None if Arrow cannot take them."""
