@@ -57,7 +57,9 @@ def test_npz_in_many_batches(tmp_path, layout, dtype, compressed):
 
 @pytest.mark.parametrize("layout", ["csr", "csc", "coo"])
 def test_reading_keeps_to_its_memory(tmp_path, layout):
-    matrix = scipy.sparse.random_array((40_000, 2**20), density=2**-15, rng=0, format=layout)
+    random, shape = np.random.default_rng(0), (40_000, 2**20)
+    rows, columns = random.integers(0, shape, (32 * shape[0], 2), np.int32).T
+    matrix = scipy.sparse.csr_array((random.random(len(rows)), (rows, columns)), shape).asformat(layout)
     scipy.sparse.save_npz(tmp_path / "a.npz", matrix, compressed=False)
     source = open_source(tmp_path / "a.npz", Request(memory=(memory := 2**23)))
     tracemalloc.start()
