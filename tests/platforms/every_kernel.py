@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse
 from numba.core.registry import CPUDispatcher
 
 import tileknn
@@ -125,7 +126,23 @@ def jobs(paths):
         yield name, digest(found.distances, found.indices)
 
 
-PARTS = {"scans": scans, "jobs": jobs}
+def sparse_jobs(paths):
+    """Most pairs share no column. The rows are too wide to be filled."""
+    dense = noise(60, 203)
+    dense[np.abs(dense) < 0.97 * np.abs(dense).max(axis=1, keepdims=True)] = 0
+    rows = scipy.sparse.csr_array(dense)
+    rows.resize(60, 2**17 + 3)
+    for metric in ("cosine", "chebyshev"):
+        found = tileknn.search(rows, rows[:4], k=9, metric=metric)
+        right = oracle.nearest(rows.toarray(), rows[:4].toarray(), 9, metric)
+        assert np.array_equal(found.distances, right[0]) and np.array_equal(found.indices, right[1])
+        paths.update(found.summary["kernels"])
+        yield metric, digest(found.distances, found.indices)
+    tileknn.fit(rows[:, :203], metric="cosine", output="model.zarr")
+    yield "a model", digest(*chunks("model.zarr").values())
+
+
+PARTS = {"scans": scans, "jobs": jobs, "sparse": sparse_jobs}
 
 
 def kernels_run():
