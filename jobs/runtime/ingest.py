@@ -82,9 +82,8 @@ class Ingest:
 
     @staticmethod
     def of(source: Source, listing: Listing, snapshot: Snapshot, memory: int) -> "Ingest | None":
-        if (
-            source.layout.is_sparse
-        ):  # Where a task's nonzeros go is not known before the earlier ones are read.
+        # Where a task's nonzeros go is not known before the earlier ones are read.
+        if source.layout.is_sparse:
             return None
         # A store's stamps are a whole listing, which is too long to compare after each read.
         if not snapshot.has_stamps or any(any(listing.files_of(part).values()) for part in listing.parts):

@@ -77,7 +77,7 @@ class _Runner:
 
     @functools.cached_property
     def _cluster(self) -> "Cluster | None":
-        if not self._settings.is_remote and self._settings.cluster is None:
+        if not self._settings.is_shared:
             return None
         from tileknn.jobs.runtime.cluster import connect
 

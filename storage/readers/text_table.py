@@ -191,7 +191,7 @@ class TextTable(Source):
         last = None
         for passage, parsed in self._parsed_passages():
             yield from self._finish(passage, parsed)
-            last = passage if passage.content.strip(_BLANKS) else last
+            last = passage if passage.content.lstrip(_BLANKS) else last
         if last is not None:
             self._refuse_totals(last)
 
