@@ -1,9 +1,10 @@
-"""TF-IDF of Debian's package descriptions beside sparse_dot_topn and scikit-learn; ten million sparse rows.
+"""TF-IDF of Debian's package descriptions beside sparse_dot_topn and scikit-learn; many rows; uneven rows.
 
 tileknn is timed warm, from store to store, and the peers in memory. They take turns, on two cores.
 """
 
 import importlib.util
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -93,12 +94,12 @@ def text(folder: Path, cut: int, runs: int) -> bool:
     return all(are_exact)
 
 
-def _hashed_text(rows: int, seed: int) -> Any:
+def _hashed_text(rows: int, seed: int, terms: int = _ROW_TERMS) -> Any:
     """Terms whose frequencies fall as Zipf's law has it."""
-    random, count = np.random.default_rng(seed), rows * _ROW_TERMS
+    random, count = np.random.default_rng(seed), rows * terms
     ranks = np.exp2(24 * random.random(count, np.float32)).astype(np.uint32)
     columns = (ranks * np.uint32(2_654_435_761) % np.uint32(_HASHED_WIDTH)).astype(np.int32)
-    parts = np.log1p(ranks, dtype=np.float32), columns, np.arange(rows + 1) * _ROW_TERMS
+    parts = np.log1p(ranks, dtype=np.float32), columns, np.arange(rows + 1) * terms
     return scipy.sparse.csr_array(parts, shape=(rows, _HASHED_WIDTH))
 
 
@@ -126,8 +127,30 @@ def many(folder: Path, cut: int, runs: int) -> bool:
     return is_exact
 
 
+def uneven(folder: Path, cut: int, runs: int) -> bool:
+    """Short texts and books among themselves, in two orders."""
+    parts = _hashed_text(50_000 // cut, 0), _hashed_text(500 // cut, 1, 1000 * _ROW_TERMS)
+    rows = scipy.sparse.vstack(parts, format="csr")
+    rows.sum_duplicates()
+    orders = {"long rows last": rows, "shuffled": rows[np.random.default_rng(0).permutation(rows.shape[0])]}
+    print(f"\n| {rows.shape[0]:,} rows, {rows.nnz:,} nonzeros | Time | Peak | Exact |\n" + "| --- " * 4 + "|")
+    line = "search", folder / "rows.npz", "-k", K, "--metric", "cosine", "--memory", "1GB", "-o"
+    are_exact = []
+    for name, ordered in orders.items():
+        scipy.sparse.save_npz(folder / "rows.npz", ordered, compressed=False)
+        outputs = [folder / f"{name}-{run}.zarr" for run in range(runs)]
+        done = [process.tileknn(*line, output, "--include-self") for output in outputs]
+        found = zarr.open_group(outputs[0], mode="r")
+        are_exact.append(
+            _is_exact(found["distances"][:2, :K], found["indices"][:2, :K], ordered, ordered[:2])
+        )
+        seconds, peak = statistics.median(one.seconds for one in done), max(one.peak for one in done)
+        print(f"| {name} | {seconds:.1f} s | {peak / 1e6:,.0f} MB | {'yes' if are_exact[-1] else 'NO'} |")
+    return all(are_exact)
+
+
 def main() -> int:
-    parts = {part.__name__: part for part in (text, many)}
+    parts = {part.__name__: part for part in (text, many, uneven)}
     parser = timing.option_parser("sparse", __doc__)
     parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
     options = parser.parse_args()

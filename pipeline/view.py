@@ -24,7 +24,14 @@ from tileknn.storage.sparse_matrix import (
     place_of,
     stack,
 )
-from tileknn.storage.sparse_rows import SparseRows, feature_row_bytes, nonzeros_of, sparse_row_bytes
+from tileknn.storage.sparse_rows import (
+    SparseRows,
+    feature_row_bytes,
+    nonzeros_of,
+    parts_to_hold,
+    parts_to_read,
+    sparse_row_bytes,
+)
 from tileknn.storage.store.chunks import TEXT
 from tileknn.storage.store.dataset import Dataset
 
@@ -151,11 +158,16 @@ class View:
         if self.metric.form == PACKED_BITS and features.dtype.itemsize > 1:
             transformed += 4 * features.shape[1]  # As checked.
         beside = 48 if self.groups is None else 112
-        if self.sparse or isinstance(features, SparseRows):
-            # The places of nonzeros, and the rows once filled.
-            beside += _PLACE_BYTES * nonzeros_of(features).allowance
-            beside += 0 if self.sparse else _READS_HELD * features.shape[1] * features.dtype.itemsize
-        return copies * feature_row_bytes(features) + transformed + beside
+        stored = feature_row_bytes(features)
+        if self.sparse:
+            beside += _PLACE_BYTES * self.row_values
+        elif isinstance(features, SparseRows):
+            # Slabs that are filled are never cut short, so every row of one may be the longest.
+            stored = sparse_row_bytes(features.longest, features.dtype)
+            beside += (
+                _PLACE_BYTES * features.longest + _READS_HELD * features.shape[1] * features.dtype.itemsize
+            )
+        return copies * stored + transformed + beside
 
     @property
     def fixed_bytes(self) -> int:
@@ -171,10 +183,17 @@ class View:
 
     def slabs(self, start: int, stop: int, slab_rows: int, only: Array | None = None) -> Iterator[Slab]:
         """The rows of this view from `start` to `stop` (or those at the ascending positions `only`),
-        cut at the multiples of `slab_rows`. A chunk larger than a slab is still read only once."""
-        reads = ranges(start, stop, -(-self.dataset.features.chunk_rows // slab_rows) * slab_rows)
-        asked = (self._rows_within(*read, only) for read in reads)
-        for rows, status, values in map_ahead_if_waiting(self._read, filter(len, asked)):
+        cut at the multiples of `slab_rows`. A chunk larger than a slab is still read only once.
+
+        Sparse slabs are also cut where their rows are too full. Filled ones are not, since sums over them
+        must round as the dense twin's do.
+        """
+        features = self.dataset.features
+        reads = ranges(start, stop, -(-features.chunk_rows // slab_rows) * slab_rows)
+        asked = filter(len, (self._rows_within(*read, only) for read in reads))
+        planned, unit = min(slab_rows, stop - start), 1 if self.sparse else slab_rows
+        parts = (part for rows in asked for part in parts_to_read(features, rows, planned, unit))
+        for rows, status, values in map_ahead_if_waiting(self._read, parts):
             first = int(rows[0])
             for low, high in ranges(first, first + len(values), slab_rows):
                 wanted = rows[slice(*np.searchsorted(rows, (low, high)))]
@@ -216,6 +235,10 @@ class View:
         start, stop, stored = int(rows[0]), int(rows[-1]) + 1, self.dataset.columns.get("status")
         status = np.zeros(stop - start, np.uint8) if stored is None else stored.read(start, stop).copy()
         return rows, status, self.dataset.features.read(start, stop)
+
+    def parts(self, rows: Array) -> list[slice]:
+        """Of the rows at these positions: those to gather at a time, where they are too full for one slab."""
+        return parts_to_hold(self.dataset.features, rows) if self.sparse else [slice(0, len(rows))]
 
     def gather(self, rows: Array, slab_rows: int) -> Slab:
         """One slab of the rows at ascending positions."""

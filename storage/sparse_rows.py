@@ -5,13 +5,14 @@ They are three flat arrays, so whatever keeps, commits or appends to an array se
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tileknn.storage.rows import Array, MemoryRows, Rows, Stacked, take
+from tileknn.storage.rows import Array, MemoryRows, Rows, Stacked, power_of_two_below, ranges, take
 from tileknn.storage.sparse_matrix import COLUMN, START, Matrix, SparseMatrix, stack
 
 if TYPE_CHECKING:
@@ -21,13 +22,15 @@ DENSE_NAME = "features"
 STARTS_NAME, COLUMNS_NAME, VALUES_NAME = "features_starts", "features_columns", "features_values"
 SPARSE_NAMES = (STARTS_NAME, COLUMNS_NAME, VALUES_NAME)
 
-_LEVELS = 17
-_LONGEST_RUN = 2 ** (_LEVELS - 1)
-_CHUNK_NONZEROS = 2**17
+_CHUNK_NONZEROS, _MOST_CHUNK_ROWS = 2**17, 2**16
+_HEADROOM = 1.5  # Above the mean, so that rows which vary as text does are seldom cut into parts.
 
 
 class Nonzeros(NamedTuple):
-    """How many the rows have. Any n consecutive rows have at most n × `allowance` + `excess`."""
+    """How many the rows have. A plan for n rows has room for n × `allowance` + `excess`.
+
+    Rows may differ a thousandfold. Where n of them have more, they are taken in parts.
+    """
 
     mean: float
     longest: int
@@ -43,19 +46,17 @@ class SparseRows:
     columns: Rows
     values: Rows
     width: int
-    # The most nonzeros in a run of 1, 2, 4… rows that starts at a multiple of its length. Rows may differ a
-    # thousandfold, so a plan that went by their mean would break the ceiling.
-    fullest: tuple[int, ...]
+    longest: int  # The most nonzeros in a row.
 
     @staticmethod
     def of(rows: SparseMatrix) -> "SparseRows":
         starts, columns, values = map(MemoryRows, (rows.starts, rows.columns, rows.values))
-        return SparseRows(starts, columns, values, rows.width, fullest_runs(rows.lengths))
+        return SparseRows(starts, columns, values, rows.width, int(rows.lengths.max(initial=0)))
 
     @staticmethod
-    def from_arrays(arrays: Mapping[str, Rows], width: int, fullest: Sequence[int]) -> "SparseRows":
+    def from_arrays(arrays: Mapping[str, Rows], width: int, longest: int) -> "SparseRows":
         starts, columns, values = (arrays[name] for name in SPARSE_NAMES)
-        return SparseRows(starts, columns, values, width, tuple(fullest))
+        return SparseRows(starts, columns, values, width, longest)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -65,20 +66,18 @@ class SparseRows:
     def dtype(self) -> np.dtype[Any]:
         return self.values.dtype
 
-    @functools.cached_property
-    def _chunk_level(self) -> int:
-        most = max(_CHUNK_NONZEROS, 2 * self.fullest[0])
-        return max(level for level, count in enumerate(self.fullest) if count <= most)
-
     @property
     def chunk_rows(self) -> int:
         """Enough to pay for the chunks of the flat arrays that a read takes only in part."""
-        return max(1, min(1 << self._chunk_level, self.shape[0]))
+        rows = power_of_two_below(min(_CHUNK_NONZEROS // self.nonzeros.allowance, _MOST_CHUNK_ROWS))
+        return max(1, min(rows, self.shape[0]))
 
     @functools.cached_property
     def nonzeros(self) -> Nonzeros:
-        in_chunk, mean = self.fullest[self._chunk_level], self.values.shape[0] / max(1, self.shape[0])
-        return Nonzeros(mean, self.fullest[0], max(1, math.ceil(in_chunk / self.chunk_rows)), 2 * in_chunk)
+        total = self.values.shape[0]
+        mean = total / max(1, self.shape[0])
+        allowance = max(1, min(self.longest, math.ceil(_HEADROOM * mean)))
+        return Nonzeros(mean, self.longest, allowance, min(total, _CHUNK_NONZEROS + self.longest))
 
     @property
     def read_overhead(self) -> int:
@@ -94,19 +93,50 @@ class SparseRows:
 FeatureRows = Rows | SparseRows
 
 
-def fullest_runs(lengths: Array) -> tuple[int, ...]:
-    """`SparseRows.fullest`, given each row's nonzeros."""
-    fullest = []
-    for _ in range(_LEVELS):
-        fullest.append(int(lengths.max(initial=0)))
-        lengths = np.pad(lengths, (0, len(lengths) % 2)) if len(lengths) > 1 else lengths
-        lengths = lengths[::2] + lengths[1::2] if len(lengths) > 1 else lengths
-    return tuple(fullest)
+def _parts(features: SparseRows, before: Array, total: int, planned_rows: int) -> list[slice]:
+    """Of rows that have `total` nonzeros, given those `before` each. They are few and even."""
+    parts = math.ceil((total - features.longest) / _room(features, planned_rows))
+    if parts <= 1:
+        return [slice(0, len(before))]
+    # A row goes to the part in which it starts. The last part takes the rest, which is one row more at most.
+    edges = before.searchsorted(np.arange(parts) * math.ceil((total - features.longest) / parts))
+    return [slice(*part) for part in pairwise([*edges.tolist(), len(before)]) if part[0] < part[1]]
 
 
-def even_runs(rows: int, row_nonzeros: int) -> tuple[int, ...]:
-    """The same for rows that are all alike."""
-    return tuple(min(rows, 2**level) * row_nonzeros for level in range(_LEVELS))
+def _room(features: SparseRows, rows: int) -> int:
+    """The nonzeros that fit beside the longest row."""
+    return rows * features.nonzeros.allowance + _CHUNK_NONZEROS
+
+
+def parts_to_hold(features: FeatureRows, positions: Array) -> list[slice]:
+    """Parts of the rows at these positions, each of which fits a plan for them all."""
+    count = len(positions)
+    if not isinstance(features, SparseRows) or count * features.longest <= _room(features, count):
+        return [slice(0, count)]
+    lengths = take(features.starts, positions + 1) - take(features.starts, positions)
+    return _parts(features, lengths.cumsum() - lengths, int(lengths.sum()), count)
+
+
+def parts_to_read(features: FeatureRows, positions: Array, planned_rows: int, unit: int = 1) -> list[Array]:
+    """Parts of ascending positions, each of which fits a plan for so many rows with all that lies between.
+
+    They are cut only at multiples of `unit`, and so may have that many rows beyond the plan.
+    """
+    first, stop = int(positions[0]), int(positions[-1]) + 1
+    if not isinstance(features, SparseRows) or (stop - first) * features.longest <= _room(
+        features, planned_rows
+    ):
+        return [positions]
+    starts = features.starts.read(first, stop + 1)
+    before = starts[np.maximum(positions - positions % unit - first, 0)] - starts[0]
+    return [positions[part] for part in _parts(features, before, int(starts[-1] - starts[0]), planned_rows)]
+
+
+def ranges_to_read(features: FeatureRows, start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
+    """As `ranges`, but cut further where the rows are too full."""
+    for chunk in ranges(start, stop, step):
+        for part in parts_to_read(features, np.arange(*chunk), step):
+            yield int(part[0]), int(part[-1]) + 1
 
 
 def arrays_of(features: FeatureRows) -> dict[str, Rows]:
@@ -143,7 +173,8 @@ def take_features(features: FeatureRows, positions: Array) -> Matrix:
         return take(features, positions)
     distinct, places = np.unique(positions, return_inverse=True)
     chunks = np.split(distinct, np.flatnonzero(np.diff(distinct // features.chunk_rows)) + 1)
-    parts = [features.read(own[0], own[-1] + 1)[own - own[0]] for own in chunks if len(own)]
+    reads = (part for own in chunks if len(own) for part in parts_to_read(features, own, features.chunk_rows))
+    parts = [features.read(own[0], own[-1] + 1)[own - own[0]] for own in reads]
     return stack(parts)[places] if parts else features.read(0, 0)
 
 
@@ -177,14 +208,8 @@ def stacked_features(parts: Sequence[FeatureRows]) -> FeatureRows:
         return Stacked([part for part in parts if not isinstance(part, SparseRows)])
     columns, values = Stacked([part.columns for part in sparse]), Stacked([part.values for part in sparse])
     ends = map(_RowEnds, (part.starts for part in sparse), values.starts.tolist())
-    # A run may cover many short parts, or straddle two of a long part's runs.
-    fullest = (
-        max(part.fullest[level] * (-(-(2**level) // part.shape[0]) + bool(level)) for part in sparse)
-        for level in range(_LEVELS)
-    )
-    capped = tuple(min(count, values.shape[0]) for count in fullest)
     starts = Stacked([MemoryRows(np.zeros(1, START)), *ends])
-    return SparseRows(starts, columns, values, sparse[0].width, capped)
+    return SparseRows(starts, columns, values, sparse[0].width, max(part.longest for part in sparse))
 
 
 class SparseAppender:
@@ -200,14 +225,13 @@ class SparseAppender:
         kinds: list[np.dtype[Any]] = [START, COLUMN, dtype]
         dtypes = zip(SPARSE_NAMES, kinds, strict=True)
         self._arrays, self._width = {name: appender(name, (), own) for name, own in dtypes}, width
-        self._nonzeros, self._fullest, self._last_run = 0, (0,) * _LEVELS, np.empty(0, START)
+        self._nonzeros = self._longest = 0
         if earlier is None:
             self._arrays[STARTS_NAME].add(np.zeros(1, START))
             return
         for name, array in arrays_of(earlier).items():
             self._arrays[name].start_with(array)
-        rows, self._nonzeros, self._fullest = earlier.shape[0], earlier.values.shape[0], earlier.fullest
-        self._last_run = np.diff(earlier.starts.read(rows - rows % _LONGEST_RUN, rows + 1))
+        self._nonzeros, self._longest = earlier.values.shape[0], earlier.longest
 
     def add(self, rows: SparseMatrix) -> None:
         for name, values in zip(
@@ -215,10 +239,8 @@ class SparseAppender:
         ):
             self._arrays[name].add(values)
         self._nonzeros += len(rows.values)
-        lengths = np.concatenate([self._last_run, rows.lengths])
-        self._fullest = tuple(map(max, self._fullest, fullest_runs(lengths)))
-        self._last_run = lengths[len(lengths) - len(lengths) % _LONGEST_RUN :]
+        self._longest = int(rows.lengths.max(initial=self._longest))
 
     def finish(self) -> SparseRows:
         arrays = {name: array.finish() for name, array in self._arrays.items()}
-        return SparseRows.from_arrays(arrays, self._width, self._fullest)
+        return SparseRows.from_arrays(arrays, self._width, self._longest)

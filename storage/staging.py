@@ -17,7 +17,7 @@ from tileknn.storage.readers.categories import distinct_values
 from tileknn.storage.readers.source import Batch, Source
 from tileknn.storage.rows import Array, MemoryRows, Rows, ranges, slices
 from tileknn.storage.sparse_matrix import COLUMN, START, Matrix, SparseMatrix, dense
-from tileknn.storage.sparse_rows import DENSE_NAME, FeatureRows, SparseAppender, SparseRows, even_runs
+from tileknn.storage.sparse_rows import DENSE_NAME, FeatureRows, SparseAppender, SparseRows
 from tileknn.storage.store.chunks import TEXT, ChunkedRows, chunk_rows_for
 from tileknn.storage.store.dataset import OK, Dataset
 from tileknn.storage.store.labels import NO_LABEL, Vocabulary, label_text
@@ -337,9 +337,7 @@ def sketch(source: Source, first_rows: Dataset | None = None, *, with_features: 
     features = unwritten((layout.width,), layout.dtype) if with_features else source.in_place
     if with_features and (each := layout.row_nonzeros) is not None:
         columns, values = (unwritten((), dtype, rows * each) for dtype in (COLUMN, layout.dtype))
-        features = SparseRows(
-            unwritten((), START, rows + 1), columns, values, layout.width, even_runs(rows, each)
-        )
+        features = SparseRows(unwritten((), START, rows + 1), columns, values, layout.width, each)
     assert features is not None
     if first_rows is not None:
         roles = {role: unwritten((), column.dtype) for role, column in first_rows.columns.items()}

@@ -7,7 +7,13 @@ import numpy as np
 
 from tileknn.storage.rows import Array, ranges
 from tileknn.storage.sparse_matrix import Matrix, cell_columns, dense
-from tileknn.storage.sparse_rows import FeatureRows, SparseRows, feature_row_bytes, take_features
+from tileknn.storage.sparse_rows import (
+    FeatureRows,
+    SparseRows,
+    feature_row_bytes,
+    parts_to_hold,
+    take_features,
+)
 from tileknn.storage.store.group import ResultStore
 
 _PIECE_BYTES = 2**23
@@ -28,7 +34,9 @@ def _some_at_a_time(features: FeatureRows, positions: Array) -> Iterator[tuple[A
     """Places among the positions, and their rows. Whole rows may be too wide to hold together."""
     order = np.argsort(positions)
     for start, stop in ranges(0, len(order), max(1, _PIECE_BYTES // feature_row_bytes(features))):
-        yield order[start:stop], take_features(features, positions[order[start:stop]])
+        places = order[start:stop]
+        for part in parts_to_hold(features, positions[places]):
+            yield places[part], take_features(features, positions[places[part]])
 
 
 def fetch(features: FeatureRows, positions: Array, columns: Array) -> Array:

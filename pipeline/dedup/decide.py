@@ -3,6 +3,7 @@
 The rows are cut into leaves, each of which one task decides in memory. Before that, it must have met all that
 earlier leaves have kept. So after leaf n - 1, the next s leaves search what the last s have kept, where s is
 the largest power of two in n. Those are ordinary searches, and nearly all of the work is in the largest.
+A leaf of sparse rows that is too full for memory is decided in parts, one after another.
 """
 
 import math
@@ -10,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial as bind
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -43,7 +44,6 @@ from tileknn.storage.sparse_rows import (
     FeatureRows,
     SparseRows,
     arrays_of,
-    fullest_runs,
     held_in_memory,
     stacked_features,
 )
@@ -52,16 +52,23 @@ from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.workspace.checkpoints import Range
 from tileknn.storage.workspace.folder import Folder
 
+if TYPE_CHECKING:
+    from tileknn.pipeline.kernels.topk import TopK
+
 _INTEGER = np.dtype(np.int64)
 _LEAF_BYTES, _LEAF_SECONDS, _MOST_LEAF_ROWS = 2**23, 0.1, 2**17
 _CHUNKS_A_LEAF, _NEAREST_ROW_BYTES = 16, 128
 
 
 class Kept(NamedTuple):
-    """The rows that one leaf has kept, as they are searched, and their numbers."""
+    """The rows that a leaf, or a part of one, has kept, as they are searched, and their numbers."""
 
     rows: FeatureRows
     numbers: Rows
+
+    def read(self) -> tuple[Matrix, Array]:
+        count = self.numbers.shape[0]
+        return self.rows.read(0, count), self.numbers.read(0, count)
 
 
 def leaf_rows(view: View) -> int:
@@ -105,22 +112,22 @@ class _Leaves:
     ]  # Each row's nearest earlier kept row, their distance, and its status.
     folder: Folder
 
-    def _array(self, leaf: Range, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> WritableRows:
+    def _array(self, first_row: int, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> WritableRows:
         chunk_rows = max(1, min(shape[0], chunk_rows_for(shape[1:], dtype)))
-        return (self.folder / str(leaf.start)).array(name, shape, dtype, chunk_rows)
+        return (self.folder / str(first_row)).array(name, shape, dtype, chunk_rows)
 
-    def _keep(self, leaf: Range, rows: Matrix, numbers: Array) -> Kept:
+    def _keep(self, first_row: int, rows: Matrix, numbers: Array) -> Kept:
         held, arrays = held_in_memory(rows), dict[str, Rows]()
         for name, array in (arrays_of(held) | {"numbers": MemoryRows(numbers)}).items():
-            arrays[name] = written = self._array(leaf, name, array.shape, array.dtype)
+            arrays[name] = written = self._array(first_row, name, array.shape, array.dtype)
             written.write(0, array.read(0, array.shape[0]))
         if isinstance(held, SparseRows):
-            return Kept(SparseRows.from_arrays(arrays, held.width, held.fullest), arrays["numbers"])
+            return Kept(SparseRows.from_arrays(arrays, held.width, held.longest), arrays["numbers"])
         return Kept(arrays[DENSE_NAME], arrays["numbers"])
 
-    def _kept_earlier(self, leaf: Range, count: int) -> Kept | None:
+    def _kept_earlier(self, first_row: int, count: int) -> Kept | None:
         def whole(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Rows | None:
-            array = self._array(leaf, name, shape, dtype)
+            array = self._array(first_row, name, shape, dtype)
             return array if are_written([array], 0, shape[0]) else None
 
         view, numbers = self.view, whole("numbers", (count,), _INTEGER)
@@ -134,43 +141,59 @@ class _Leaves:
         columns, values = whole(COLUMNS_NAME, shape, COLUMN), whole(VALUES_NAME, shape, view.dtype)
         if columns is None or values is None:
             return None
-        return Kept(SparseRows(starts, columns, values, view.width, fullest_runs(lengths)), numbers)
+        return Kept(SparseRows(starts, columns, values, view.width, int(lengths.max(initial=0))), numbers)
 
-    def earlier(self, leaf: Range) -> Kept | None:
+    def earlier(self, leaf: Range) -> list[Kept] | None:
         """If an earlier run has decided it."""
         if not are_written(self.decided.values(), *leaf):
             return None
         is_kept = (self.decided["indices"].read(*leaf)[:, 0] < 0) & (self.decided["status"].read(*leaf) == 0)
-        return self._kept_earlier(leaf, int(is_kept.sum()))
+        parts = self.view.parts(np.arange(*leaf))
+        found = [self._kept_earlier(leaf.start + part.start, int(is_kept[part].sum())) for part in parts]
+        kept = [one for one in found if one is not None]
+        return kept if len(kept) == len(parts) else None
 
     def decide(
         self, leaf: Range, searches: Sequence[tuple[int, Mapping[str, Rows]]]
-    ) -> tuple[Kept, set[str]]:
+    ) -> tuple[list[Kept], set[str]]:
         """Given the first query and the result of each search that it was part of, in their order."""
-        from tileknn.pipeline.kernels.thinning import thin
         from tileknn.pipeline.kernels.topk import TopK
 
-        slab = self.view.gather(np.arange(*leaf), power_of_two_below(2**22 // self.view.row_bytes))
-        usable, nearest = slab.status == 0, TopK.empty(len(slab.values), 1, self.radius)
+        rows, nearest = np.arange(*leaf), TopK.empty(leaf.rows, 1, self.radius)
         for first, found in searches:
             distances, indices = (
-                found[name].read(leaf.start - first, leaf.stop - first)[usable] for name in nearest._fields
+                found[name].read(leaf.start - first, leaf.stop - first) for name in nearest._fields
             )
             is_nearer = distances < nearest.distances
             nearest.distances[is_nearer], nearest.indices[is_nearer] = (
                 distances[is_nearer],
                 indices[is_nearer],
             )
-        paths = thin(slab.values, slab.usable_rows, self.view.metric, nearest)
-        is_kept = nearest.indices[:, 0] < 0
-        kept, nearest.distances[is_kept] = (
-            self._keep(leaf, slab.values[is_kept], slab.usable_rows[is_kept]),
-            np.nan,
-        )
-        self.decided["indices"].write(leaf.start, with_gaps(nearest.indices, usable, -1))
-        self.decided["distances"].write(leaf.start, with_gaps(nearest.distances, usable, np.nan))
-        self.decided["status"].write(leaf.start, slab.status)
+        kept, paths, status = list[Kept](), set[str](), np.empty(leaf.rows, np.uint8)
+        for part in self.view.parts(rows):
+            status[part], own_paths = self._decide_part(rows[part], nearest.part(part), kept)
+            paths |= own_paths
+        nearest.distances[nearest.indices < 0] = np.nan
+        for name, values in (nearest._asdict() | {"status": status}).items():
+            self.decided[name].write(leaf.start, values)
         return kept, paths
+
+    def _decide_part(self, rows: Array, nearest: "TopK", kept: list[Kept]) -> tuple[Array, set[str]]:
+        """Updates `nearest` and what the leaf has `kept`. Returns the status codes and the paths."""
+        from tileknn.pipeline.kernels.thinning import meet, thin
+
+        slab = self.view.gather(rows, power_of_two_below(2**22 // self.view.row_bytes))
+        own = nearest.part(usable := np.flatnonzero(slab.status == 0))
+        metric, earlier = self.view.metric, [one for one in kept if one.numbers.shape[0]]
+        paths = set[str]()
+        if earlier and len(usable):
+            count = sum(one.numbers.shape[0] for one in earlier)
+            paths = meet(slab.values, int(rows[0]), metric, own, map(Kept.read, earlier), count)
+        paths |= thin(slab.values, slab.usable_rows, metric, own)
+        nearest.distances[usable], nearest.indices[usable] = own
+        is_kept = own.indices[:, 0] < 0
+        kept.append(self._keep(int(rows[0]), slab.values[is_kept], slab.usable_rows[is_kept]))
+        return slab.status, paths
 
 
 def decide(router: Router, view: View, radius: float, folder: Folder) -> Mapping[str, Rows]:
@@ -181,12 +204,12 @@ def decide(router: Router, view: View, radius: float, folder: Folder) -> Mapping
         view, radius, make_arrays(folder, columns, rows, max(1, min(rows, step))), folder / "kept"
     )
     leaves, work = [Range(*leaf) for leaf in ranges(0, rows, step)], dedup_work(view)
-    earlier: list[Kept | None] = [None] * len(leaves)
+    earlier: list[list[Kept] | None] = [None] * len(leaves)
     if common.folder.names():
         earlier = list(
             engine.map((bind(_Leaves.earlier, common, leaf) for leaf in leaves), work.least_task_bytes)
         )
-    kept, searched, working = list[Kept](), dict[int, Mapping[str, Rows] | None](), folder / "searches"
+    kept, searched, working = list[list[Kept]](), dict[int, Mapping[str, Rows] | None](), folder / "searches"
     engine.observer.begin("deduplicating", rows)
     with _quiet(engine) as observer:
         for number, (leaf, done) in enumerate(zip(leaves, earlier, strict=True)):
@@ -196,9 +219,8 @@ def decide(router: Router, view: View, radius: float, folder: Folder) -> Mapping
                     if start not in searched:
                         size = start & -start
                         asking = Consecutive(start * step, min((start + size) * step, rows))
-                        searched[start] = _search(
-                            router, common, asking, kept[start - size : start], working / str(start)
-                        )
+                        among = [part for parts in kept[start - size : start] for part in parts]
+                        searched[start] = _search(router, common, asking, among, working / str(start))
                 found = [(start * step, own) for start in _searches_of(number) if (own := searched[start])]
                 ((done, paths),) = engine.map(
                     [bind(_Leaves.decide, common, leaf, found)], work.least_task_bytes

@@ -5,7 +5,7 @@ in the same way. So a row meets only kept rows, and very many copies of one cost
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -41,10 +41,23 @@ def thin(rows: "Matrix", numbers: Integers, metric: Metric, nearest: TopK) -> se
     paths = thin(rows[first], numbers[first], metric, nearest.part(first))
     later = nearest.part(second)
     if len(kept := np.flatnonzero(nearest.indices[first, 0] < 0)):
-        finds = NearestFinds(rows[second], metric, Tagger(), later, int(numbers[second][0]))
-        finds.scan(slice(None), [(rows.take(kept, axis=0), numbers[kept])], len(kept))
-        paths |= finds.paths
+        slabs = [(rows.take(kept, axis=0), numbers[kept])]
+        paths |= meet(rows[second], int(numbers[second][0]), metric, later, slabs, len(kept))
     return paths | thin(rows[second], numbers[second], metric, later)
+
+
+def meet(
+    rows: "Matrix",
+    first_number: int,
+    metric: Metric,
+    nearest: TopK,
+    kept: Iterable[tuple["Matrix", Integers]],
+    count: int,
+) -> set[str]:
+    """Bring `nearest` up to date with `count` earlier kept rows, which come with their numbers."""
+    finds = NearestFinds(rows, metric, Tagger(), nearest, first_number)
+    finds.scan(slice(None), kept, count)
+    return finds.paths
 
 
 @functools.cache

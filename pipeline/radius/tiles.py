@@ -70,14 +70,15 @@ class _Tiles:
             return count, None
         paths, pairs, counts = set[str](), 0, list[int]()
         with self.spill.writing(name) as add:
-            for start in range(block.start, block.stop, self.block_rows):
-                part = Range(start, min(start + self.block_rows, block.stop))
-                queries = search.queries.gather(search.query_rows.rows(part), self.slab_rows)
+            for part, rows in self._parts(block):
+                queries = search.queries.gather(rows, self.slab_rows)
                 if not len(queries.values):
                     continue
                 grouped = self.arranged.queries
                 positions = (
-                    start + np.flatnonzero(queries.status == 0) if grouped is None else grouped.numbers(*part)
+                    part.start + np.flatnonzero(queries.status == 0)
+                    if grouped is None
+                    else grouped.numbers(*part)
                 )
                 groups, hand_on = (
                     search.queries.groups_of(queries),
@@ -89,6 +90,14 @@ class _Tiles:
                 search.scanner.scan(search.training, finds, groups, span, self.slab_rows)
                 paths, pairs = paths | finds.paths, pairs + finds.pairs
         return sum(counts), Scanned(frozenset(paths), pairs)
+
+    def _parts(self, block: Range) -> Iterator[tuple[Range, Array]]:
+        """The queries that are held at a time, and their rows."""
+        search = self.arranged.search
+        for start in range(block.start, block.stop, self.block_rows):
+            rows = search.query_rows.rows(Range(start, min(start + self.block_rows, block.stop)))
+            for part in search.queries.parts(rows):
+                yield Range(start + part.start, start + part.stop), rows[part]
 
     def _spill(
         self,

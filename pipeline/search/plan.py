@@ -133,9 +133,7 @@ def work_of(
 ) -> Work:
     features = training.dataset.features
     if training.sparse:
-        # Queries that are picked from among other rows may be the longest of them.
-        asked, stride = nonzeros_of(queries.dataset.features), math.ceil(len(queries.dataset) / max(1, count))
-        asked = asked._replace(allowance=min(asked.longest, asked.allowance * stride))
+        asked = nonzeros_of(queries.dataset.features)
         kernel, gathered = sparse_costs(training.width, asked, nonzeros_of(features), training.metric, k), 0
     else:
         kernel = costs(training.width, queries.dtype, training.dtype, training.metric, k)

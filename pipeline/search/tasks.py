@@ -163,26 +163,39 @@ def _scan(
     search: Search, slab_rows: int, partial: Partial, seed: Partial | None
 ) -> tuple["TopK", Array, Scanned]:
     """With a row and a status code for every query of the block."""
-    from tileknn.pipeline.kernels.finds import NearestFinds
-    from tileknn.pipeline.kernels.scan import rows_seen
     from tileknn.pipeline.kernels.topk import TopK
 
     block = partial.block
     added = Range(partial.span.start if seed is None else seed.span.stop, partial.span.stop)
-    queries = search.queries.gather(search.query_rows.rows(block), slab_rows)
-    usable = slice(None) if len(queries.values) == block.rows else queries.status == 0
     if seed is None:
         top = TopK.empty(block.rows, search.kept, search.rule.radius)
     else:
         top = TopK(*load_partial(search.partials, seed, block, search.kept)[:2])
+    rows, status, scanned = search.query_rows.rows(block), np.empty(block.rows, np.uint8), Scanned()
+    for part in search.queries.parts(rows):
+        status[part], own = _carry_on(search, rows[part], top.part(part), added, slab_rows, seed is not None)
+        scanned = Scanned(scanned.kernels | own.kernels, scanned.pairs + own.pairs)
+    return top, status, scanned
+
+
+def _carry_on(
+    search: Search, rows: Array, top: "TopK", span: Range, slab_rows: int, is_seeded: bool
+) -> tuple[Array, Scanned]:
+    """Bring `top`, of the queries at these positions, through the span. Returns their status codes too."""
+    from tileknn.pipeline.kernels.finds import NearestFinds
+    from tileknn.pipeline.kernels.scan import rows_seen
+    from tileknn.pipeline.kernels.topk import TopK
+
+    queries = search.queries.gather(rows, slab_rows)
     if not len(queries.values):
-        return top, queries.status, Scanned()
+        return queries.status, Scanned()
+    usable = slice(None) if len(queries.values) == len(rows) else queries.status == 0
     groups, so_far = search.queries.groups_of(queries), TopK(top.distances[usable], top.indices[usable])
-    seen = 0 if seed is None else rows_seen(so_far)
+    seen = rows_seen(so_far) if is_seeded else 0
     finds = NearestFinds(queries.values, search.training.metric, search.tagger(groups), so_far, seen)
-    search.scanner.scan(search.training, finds, groups, added, slab_rows)
+    search.scanner.scan(search.training, finds, groups, span, slab_rows)
     top.distances[usable], top.indices[usable] = finds.result()
-    return top, queries.status, Scanned(frozenset(finds.paths), finds.pairs)
+    return queries.status, Scanned(frozenset(finds.paths), finds.pairs)
 
 
 def merge_partials(search: Search, merged: Partial, partials: Sequence[Partial]) -> None:

@@ -69,7 +69,7 @@ class Dataset:
     def manifest(self, origin: Origin, summary: Findings) -> DatasetManifest:
         layout, features, sparse = self.layout, self.features, None
         if isinstance(features, SparseRows):
-            sparse = SparseShape(width=features.width, fullest=list(features.fullest))
+            sparse = SparseShape(width=features.width, longest=features.longest)
         return DatasetManifest(
             **vars(origin),
             kind="dataset",

@@ -105,7 +105,7 @@ class SparseShape(TypedDict):
     """What the arrays of sparse features do not say of themselves. The fields are `SparseRows`'s."""
 
     width: int
-    fullest: list[int]
+    longest: int
 
 
 @dataclass(frozen=True, kw_only=True)

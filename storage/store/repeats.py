@@ -7,7 +7,7 @@ import numpy as np
 
 from tileknn.storage.rows import Array, Rows, ranges
 from tileknn.storage.sparse_matrix import Matrix, SparseMatrix, cells
-from tileknn.storage.sparse_rows import FeatureRows
+from tileknn.storage.sparse_rows import FeatureRows, ranges_to_read
 
 _PIECE_BYTES = 2**22
 _KEYS_KEPT = 2**18  # Of each end of a file.
@@ -40,7 +40,7 @@ class RowKeys:
 
     def __init__(self, features: FeatureRows, start: int, stop: int, file: BinaryIO) -> None:
         self._file, self._rows = file, stop - start
-        for first, last in ranges(start, stop, features.chunk_rows):
+        for first, last in ranges_to_read(features, start, stop, features.chunk_rows):
             file.writelines(keys.tobytes() for keys in _row_keys(features.read(first, last)))
 
     def overlap(self, batches: Iterable[Matrix]) -> RepeatedRows:

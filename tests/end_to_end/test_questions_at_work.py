@@ -96,10 +96,12 @@ def test_long_lists_and_very_many_copies_keep_to_the_ceiling():
     assert run.peak <= 5.5e8 and run.summary["duplicates"] == len(rows) - 4
 
 
-@pytest.mark.parametrize("job", ["search rows.npz queries.npz --metric cosine", "import rows.npz"])
+@pytest.mark.parametrize(
+    "job", ["search rows.npz queries.npz --metric cosine", "fit rows.npz --metric cosine"]
+)
 def test_sparse_rows_of_very_uneven_length_keep_to_the_ceiling(job):
     """A few hundred neighboring rows hold most of the 360 MB."""
-    lengths = np.r_[np.full(30_000, 3), np.full(300, 100_000)]
+    lengths = np.r_[np.full(300_000, 3), np.full(300, 100_000)]
     starts, random = np.r_[0, lengths.cumsum()], np.random.default_rng(0)
     columns = (np.arange(starts[-1]) - np.repeat(starts[:-1], lengths)) * 160 + random.integers(
         0, 160, starts[-1]
@@ -108,8 +110,8 @@ def test_sparse_rows_of_very_uneven_length_keep_to_the_ceiling(job):
         (random.random(starts[-1]), columns.astype(np.int32), starts), (len(lengths), 2**24)
     )
     scipy.sparse.save_npz("rows.npz", rows, compressed=False)
-    scipy.sparse.save_npz("queries.npz", rows[[5, 77, 30_001]], compressed=False)
+    scipy.sparse.save_npz("queries.npz", rows[[5, 77, 300_001]], compressed=False)
     run = tileknn(*job.split(), "--memory", "600MB", "-o", "out.zarr")
     assert run.peak <= 6e8
     if job.startswith("search"):
-        assert zarr.open_group("out.zarr", mode="r")["indices"][:, 0].tolist() == [5, 77, 30_001]
+        assert zarr.open_group("out.zarr", mode="r")["indices"][:, 0].tolist() == [5, 77, 300_001]

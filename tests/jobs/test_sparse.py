@@ -14,6 +14,9 @@ from tests import oracle
 from tests.commands import chunks, contents, refusal, summary
 from tileknn.errors import InputError
 from tileknn.pipeline.dedup import decide
+from tileknn.storage import sparse_rows
+from tileknn.storage.sparse_matrix import SparseMatrix
+from tileknn.storage.sparse_rows import SparseRows, parts_to_hold
 
 pytestmark = pytest.mark.usefixtures("here")
 INVERTED = ["inverted index"]
@@ -132,6 +135,51 @@ def test_dedup_over_many_leaves(monkeypatch, output):
     distances, indices = oracle.duplicates(TRAIN.toarray(), 0.3, "cosine")
     np.testing.assert_array_equal(found.duplicate_of, indices)
     np.testing.assert_array_equal(found.distance, distances)
+
+
+@pytest.fixture
+def uneven(monkeypatch):
+    """Long rows stand together, with a bad one among them, and few of them fit a plan."""
+    monkeypatch.setattr(sparse_rows, "_CHUNK_NONZEROS", 64)
+    monkeypatch.setattr(decide, "_MOST_LEAF_ROWS", 64)
+    rows = scipy.sparse.vstack([TRAIN[:200], texts(50, seed=2, terms=150), TRAIN[200:]], format="csr")
+    rows.data[rows.indptr[210]] = np.nan
+    rows.sum_duplicates()
+    held = SparseRows.of(SparseMatrix(rows.indptr, rows.indices, rows.data, rows.shape[1]))
+    assert len(parts_to_hold(held, np.arange(192, 256))) > 2
+    return rows
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"k": 5},
+        {"k": 5, "among": "other-groups", "group": np.arange(450) % 9},
+        {"radius": 0.7},
+        {"k": 5, "scale": "standard"},
+    ],
+)
+def test_long_rows_that_stand_together_are_searched_in_parts(uneven, options):
+    plan = {"block_rows": 64, "span_rows": 130}
+    assert_twins(tileknn.search, uneven, metric="cosine", bad_rows="skip", **options, **plan)
+
+
+def test_long_rows_that_stand_together_are_deduplicated_in_parts(uneven, monkeypatch):
+    options = {"radius": 0.6, "metric": "cosine", "bad_rows": "skip"}
+    found, _ = assert_twins(tileknn.dedup, uneven, names=("duplicate_of", "distance"), **options)
+    assert (found.duplicate_of[240:250] >= 200).any()
+
+    def stop_at_row_320(leaves, leaf, searches, decide_leaf=decide._Leaves.decide):
+        if leaf.start == 320:
+            raise KeyboardInterrupt
+        return decide_leaf(leaves, leaf, searches)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(decide._Leaves, "decide", stop_at_row_320)
+        tileknn.dedup(uneven, output="dedup.zarr", **options)
+    resumed = tileknn.dedup(uneven, output="dedup.zarr", **options)
+    np.testing.assert_array_equal(resumed.duplicate_of, found.duplicate_of)
+    assert resumed.summary["blocks"]["reused"] >= 5
 
 
 @pytest.mark.parametrize(

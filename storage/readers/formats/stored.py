@@ -16,8 +16,9 @@ from tileknn.storage.readers.categories import category_text, hashed_texts
 from tileknn.storage.readers.columns import resolve_columns
 from tileknn.storage.readers.source import BadRow, Batch, Request, Source
 from tileknn.storage.readers.source_columns import IN_FOLDER_NAME, SourceColumns, as_position, name_key
-from tileknn.storage.rows import Array, ranges
+from tileknn.storage.rows import Array
 from tileknn.storage.sparse_matrix import dense
+from tileknn.storage.sparse_rows import ranges_to_read
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
 from tileknn.storage.wording import list_some
@@ -125,7 +126,8 @@ class StoredSource(Source):
 
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
         dataset, chosen = self.dataset, self._chosen
-        for start, stop in ranges(0, len(dataset), min(dataset.features.chunk_rows, 2**16)):
+        step = min(dataset.features.chunk_rows, 2**16)
+        for start, stop in ranges_to_read(dataset.features, 0, len(dataset), step):
             batch = Batch(
                 None, {role: self._read(held, start, stop) for role, held in self._stored_roles.items()}
             )

@@ -4,6 +4,7 @@ import shlex
 import subprocess
 import sys
 import tracemalloc
+from itertools import pairwise
 
 import anndata
 import h5py
@@ -18,7 +19,13 @@ from tests.storage.readers.array_helpers import assert_rows, read, refusal, refu
 from tileknn.storage.readers.open_source import open_source
 from tileknn.storage.readers.source import Request
 from tileknn.storage.sparse_matrix import SparseMatrix, dense, stack
-from tileknn.storage.sparse_rows import SparseRows, stacked_features, take_features
+from tileknn.storage.sparse_rows import (
+    SparseRows,
+    parts_to_hold,
+    parts_to_read,
+    stacked_features,
+    take_features,
+)
 
 SMALL_MEMORY = 2**21
 X = np.float32([[0, 2, 0, 1], [0, 0, 0, 0], [5, 0, 0, 7], [0, 0, 3, 0], [0, 0, 0, 0]])
@@ -198,11 +205,31 @@ def test_picking_and_stacking_match_numpy(seed, count, width):
     assert_rows(dense(take_features(whole, positions)), rows[positions])
 
 
-def test_the_allowance_covers_any_run_of_very_uneven_rows():
-    lengths = np.r_[np.ones(70_000, int), np.full(300, 3000), np.zeros(5000, int), 400_000]
+@seeded(60)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([0, 1, 40, 3000, 400_000]), st.integers(1, 3000)), min_size=1, max_size=5
+    ),
+    st.integers(1, 50),
+    st.sampled_from([1, 16, 4096]),
+)
+def test_parts_of_very_uneven_rows_fit_their_plan_and_are_few(runs, stride, planned):
+    lengths = np.repeat(*np.transpose(runs))
     starts = np.r_[0, lengths.cumsum()]
     values = np.broadcast_to(np.float32(1), starts[-1:])
-    nonzeros = SparseRows.of(SparseMatrix(starts, values, values, 2**20)).nonzeros
-    for count in (1, 7, 300, 5000, 70_000):
-        assert (starts[count:] - starts[:-count]).max() <= count * nonzeros.allowance + nonzeros.excess
-    assert nonzeros.longest == 400_000
+    rows, positions = (
+        SparseRows.of(SparseMatrix(starts, values, values, 2**20)),
+        np.arange(0, len(lengths), stride),
+    )
+
+    def assert_fit(parts, sizes, planned):
+        assert np.array_equal(np.concatenate(parts), positions)
+        assert max(sizes) <= planned * rows.nonzeros.allowance + rows.nonzeros.excess
+        assert len(parts) <= 1 + starts[-1] / (planned * rows.nonzeros.allowance)
+
+    held = [positions[part] for part in parts_to_hold(rows, positions)]
+    assert_fit(held, [lengths[part].sum() for part in held], len(positions))
+    read = parts_to_read(rows, positions, planned)
+    assert_fit(read, [starts[part[-1] + 1] - starts[part[0]] for part in read], planned)
+    whole = parts_to_read(rows, positions, planned, unit=planned)
+    assert all(before[-1] // planned < after[0] // planned for before, after in pairwise(whole))
