@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import BinaryIO, TypeVar
 
+from tileknn.storage.prefetch import map_ahead
+
 T = TypeVar("T")
 
 WINDOWS, MACOS = sys.platform == "win32", sys.platform == "darwin"
@@ -17,6 +19,7 @@ WINDOWS, MACOS = sys.platform == "win32", sys.platform == "darwin"
 _DRIVE = re.compile(r"/?([A-Za-z]:[/\\].*)")  # A file URL has a slash before it.
 _WAITS = tuple(0.01 * 2**attempt for attempt in range(9))  # Five seconds in all.
 _F_FULLFSYNC = 51
+_SYNCS_AT_ONCE = 8  # Those that wait together share one commit of the journal.
 
 
 def is_path(text: str) -> bool:
@@ -89,19 +92,23 @@ def patiently(act: Callable[[], T]) -> T:
 
 def sync(paths: Sequence[str]) -> None:
     """Have these files and folders, of one disk, outlast a power cut."""
-    for path in paths:
-        is_folder = os.path.isdir(path)
-        with suppress(PermissionError):  # Windows opens no folder, and syncs nothing that is only read.
-            descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
-            try:
-                os.fsync(descriptor)
-                if MACOS and path == paths[-1]:
-                    _flush_drive(descriptor)
-            except OSError as error:
-                if not is_folder or error.errno not in (errno.EINVAL, errno.ENOTSUP):  # As on SMB shares.
-                    raise
-            finally:
-                os.close(descriptor)
+    list(map_ahead(_sync, paths[:-1], _SYNCS_AT_ONCE))
+    if paths:
+        _sync(paths[-1], flushes_drive=MACOS)
+
+
+def _sync(path: str, *, flushes_drive: bool = False) -> None:
+    with suppress(PermissionError):  # Windows opens no folder, and syncs nothing that is only read.
+        descriptor = os.open(path, os.O_RDONLY if os.path.isdir(path) else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+            if flushes_drive:
+                _flush_drive(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some shares cannot.
+                raise
+        finally:
+            os.close(descriptor)
 
 
 def _flush_drive(descriptor: int) -> None:

@@ -85,10 +85,11 @@ class Commit:
         if not place.is_local:
             built.copy_to(place)
             return
+        _sync([built])
         if place.exists():
-            _sync([built])
             shutil.copymode(place.url, built.url)
         built.move_to(place)
+        _sync([place.parent])
 
     def replace_with(self, built: Location) -> None:
         with self.transit():
@@ -176,21 +177,21 @@ class Commit:
     def _move(self, built: Location, is_ours: Callable[[str], bool]) -> bool:
         """Put the whole folder in place in one step, if that can be done."""
         place, moving = self._place, self._transit / "store"
-        if is_taken := place.exists():
-            if not all(is_ours(one.name) for one in place.files()):
-                return False
-            _sync(built / entry.name for entry in built.files())
+        if (is_taken := place.exists()) and not all(is_ours(one.name) for one in place.files()):
+            return False
+        files = [built / entry.name for entry in built.files()]
+        _sync([*files, *{file.parent for file in files}])
         # The old store ends up here. Where the new one was built, a later run would take it for that.
         built.move_to(moving)
         if not is_taken:
             moving.move_to(place)
-            return True
-        shutil.copymode(place.url, moving.url)
-        if _exchange(moving, place):
-            _sync([place.parent])
-            return True
-        moving.move_to(built)  # So that it outlasts a kill.
-        return False
+        else:
+            shutil.copymode(place.url, moving.url)
+            if not _exchange(moving, place):
+                moving.move_to(built)  # So that it outlasts a kill.
+                return False
+        _sync([place.parent])
+        return True
 
     def _in_place(self, built: Location, extended: Mapping[str, ChunkedRows]) -> None:
         place, new, old = self._place, read_version(built), read_manifest(self._place)
@@ -299,7 +300,7 @@ def _stamped(file: Location) -> tuple[Location, str] | None:
 
 
 def _sync(locations: Iterable[Location]) -> None:
-    """Before the only other copy goes, a power cut must not be able to take this one."""
+    """A power cut must not take these: the only other copy is about to go, or the job to report success."""
     sync([location.url for location in locations if location.is_local])
 
 

@@ -177,12 +177,20 @@ def test_macos_empties_the_drives_cache_before_an_old_output_goes(macos, monkeyp
     assert flushed[0] == (51, old)
 
 
-def test_a_share_that_cannot_sync_folders(monkeypatch):
-    def of_files_only(descriptor):
-        if os.path.isdir(descriptor):
-            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+@pytest.mark.parametrize("output", ["out.zarr", "out.csv", "out.parquet/"])
+def test_a_new_output_is_synced_before_it_shows_and_its_folder_after(monkeypatch, output):
+    synced = set()
+    monkeypatch.setattr(os, "fsync", lambda file: synced.add((os.fstat(file).st_ino, os.path.exists(output))))
+    tileknn.search(np.eye(5), k=1, output=output)
+    assert {(path.stat().st_ino, False) for path in (Path(output), *Path(output).rglob("*"))} <= synced
+    assert (Path().stat().st_ino, True) in synced
 
-    monkeypatch.setattr(os, "fsync", of_files_only)
+
+def test_a_share_that_cannot_sync(monkeypatch):
+    def refuse(descriptor):
+        raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+
+    monkeypatch.setattr(os, "fsync", refuse)
     for size in (2, 3):
         tileknn.import_data(np.eye(size), output="rows.zarr", overwrite=True)
     assert summary("info rows.zarr --verify")["rows"] == 3
