@@ -14,6 +14,7 @@ from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.raw_array import RawArray
 from tileknn.storage.readers.arrow_table import index_last
 from tileknn.storage.readers.arrow_values import as_text, plain_values
+from tileknn.storage.readers.first_lines import read_head
 from tileknn.storage.readers.formats import ARROW, JSON_LINES, PARQUET, InputFormat
 from tileknn.storage.readers.formats.arrow_file import ArrowFile
 from tileknn.storage.readers.formats.csv.dialect import find_dialect
@@ -24,7 +25,6 @@ from tileknn.storage.readers.numerals import PLAIN, find_notation
 from tileknn.storage.readers.paths import FilePart
 from tileknn.storage.readers.source import Request
 from tileknn.storage.readers.source_columns import SourceColumns, as_position
-from tileknn.storage.readers.text_table import read_head
 from tileknn.storage.rows import Array
 
 _HEAD_LINES = 200

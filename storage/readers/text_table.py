@@ -7,7 +7,6 @@ rows, are read again one at a time, which gives each fault its line and column.
 import re
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -17,14 +16,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tileknn.errors import InputError
-from tileknn.storage.limits import MAX_EXACT_INTEGER, MAX_FEATURES
-from tileknn.storage.location import Location
+from tileknn.storage.limits import MAX_EXACT_INTEGER
 from tileknn.storage.prefetch import map_ahead
-from tileknn.storage.readers.arrays.raw_array import TooLittleMemoryError
 from tileknn.storage.readers.arrow_values import encode_categories
 from tileknn.storage.readers.bad_rows import RAGGED, Screen, parse_features
 from tileknn.storage.readers.categories import encode_category
 from tileknn.storage.readers.columns import resolve_columns
+from tileknn.storage.readers.first_lines import BLANKS, WIDE_COLUMNS
 from tileknn.storage.readers.folder_columns import folder_cells
 from tileknn.storage.readers.formats.csv.text import (
     Passage,
@@ -54,36 +52,8 @@ from tileknn.storage.rows import Array
 from tileknn.storage.wording import quoted
 
 _ROW_BYTES = 1024  # A row's texts, and its place if it is bad.
-_HEAD_LINES, _HEAD_BYTES = 200, 2**17
-_WIDE = 10_000  # Columns. Past this, the time that Arrow spends on each outweighs its speed.
 _ARROW_COLUMN_BYTES = 2**14  # What it holds for each column of a passage, however short.
-_COLUMN_BYTES = 400  # A column's name and its cells in the first lines, as Python objects.
-_BLANKS = b"\r\n\t ,;"
 _DIGITS = re.compile(r"[-+.,0-9eE ]+")
-
-
-def read_head(text: TextFile, memory: int) -> tuple[list[bytes], float]:
-    """The first lines, and an estimate of the whole text's size in bytes."""
-    head: list[bytes] = []
-    filled = size = 0
-    with closing(text.lines()) as lines:
-        for line in lines:
-            _check_width(text.location, line, len(head) + 1, memory)
-            head.append(line)
-            filled, size = filled + bool(line.strip(_BLANKS)), size + len(line)
-            if filled >= _HEAD_LINES or size > _HEAD_BYTES * (1 if filled > 8 else 8 if filled > 2 else 256):
-                return head, text.size()
-    return head, size
-
-
-def _check_width(location: Location, line: bytes, number: int, memory: int) -> None:
-    cells = 1 + max(map(line.count, b",;\t| ")) if len(line) > _WIDE else 0
-    if cells > MAX_FEATURES + _WIDE:
-        raise InputError(
-            f"{location}, line {number} has {cells:,} columns, and the limit is {MAX_FEATURES:,} features."
-        )
-    if cells > _WIDE and cells * _COLUMN_BYTES > memory:
-        raise TooLittleMemoryError(str(location), cells * _COLUMN_BYTES, memory)
 
 
 def _bracketed(cells: list[str]) -> list[int]:
@@ -147,7 +117,7 @@ class TextTable(Source):
         self.numeric = [at for at in self.numbers if at not in self.lengths]
         self.numeric += [at for role, at in chosen.roles.items() if role == "target"]
         self.batch_rows = max(1, request.memory // 16 // (8 * self.layout.width + _ROW_BYTES))  # Row by row.
-        self.arrow_fits = cells <= min(_WIDE, request.memory // (3 * _ARROW_COLUMN_BYTES))
+        self.arrow_fits = cells <= min(WIDE_COLUMNS, request.memory // (3 * _ARROW_COLUMN_BYTES))
 
     def measure(self, head_bytes: int, head_rows: int, whole_bytes: float) -> None:
         """Judge from the first rows how long a row is, and how many there are."""
@@ -191,13 +161,13 @@ class TextTable(Source):
         last = None
         for passage, parsed in self._parsed_passages():
             yield from self._finish(passage, parsed)
-            last = passage if passage.content.lstrip(_BLANKS) else last
+            last = passage if passage.content.lstrip(BLANKS) else last
         if last is not None:
             self._refuse_totals(last)
 
     def _refuse_totals(self, passage: Passage) -> None:
         """Only a last line with such a word costs a second pass."""
-        if not names_a_total(passage.content.rstrip(_BLANKS).rpartition(b"\n")[2]):
+        if not names_a_total(passage.content.rstrip(BLANKS).rpartition(b"\n")[2]):
             return
         again = (batch for parsed in self._parsed_passages() for batch in self._finish(*parsed))
         if ends_in_sums(again, self.number_indices):

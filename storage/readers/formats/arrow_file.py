@@ -15,7 +15,7 @@ from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.raw_array import describe_bytes
 from tileknn.storage.readers.compression import is_passing
 from tileknn.storage.readers.formats.arrow_stream import BatchSource, plain_column
-from tileknn.storage.readers.source import STREAM_BYTES, Batch, Request, Section, Source
+from tileknn.storage.readers.source import STREAM_BYTES, Request, Section, Source
 
 # One as stored and unpacked; the one before, of which our batch may be a view; what the allocator keeps.
 _BATCHES_HELD = 6
@@ -49,7 +49,6 @@ class ArrowFile:
 
     def __init__(self, location: Location, memory: int) -> None:
         self.location, self.size, self._memory = location, location.size(), memory
-        self.is_unended = False  # Whether a pass found a stream without the mark of its end.
         self.position = 0  # How far the last pass has come, in bytes.
         with self._open(None) as (reader, _):
             self.schema: pa.Schema = reader.schema
@@ -95,7 +94,8 @@ class ArrowFile:
                 self.check_memory(batch.get_total_buffer_size())
                 self.position = reads.tell()
                 yield [plain_column(batch.column(places[at])) for at in fields]
-            self.is_unended = self.batch_count is None and reads.met_end
+            if self.batch_count is None and reads.met_end:
+                raise _unended(self.location)
 
     def count_from_headers(self) -> int | None:
         if self.batch_count is None or not self.location.is_local:
@@ -104,6 +104,15 @@ class ArrowFile:
 
         with self._open(None), pa.OSFile(self.location.url) as file:
             return int(IpcFileFormat().make_fragment(file).count_rows())
+
+
+def _unended(location: Location) -> InputError:
+    """The format allows it, but Arrow's libraries leave a stream so only when they are stopped."""
+    return InputError(
+        f"{location} lacks the mark that ends an Arrow stream, so it is cut off or still being written. "
+        "Get it again. If it is whole, save it with "
+        "`pyarrow.feather.write_feather(pyarrow.ipc.open_stream(path).read_all(), new_path)`."
+    )
 
 
 class _ArrowSource(BatchSource):
@@ -141,12 +150,6 @@ class _ArrowSource(BatchSource):
 
     def sections(self) -> list[Section]:
         return [Section(0, self.rows, self._file.size, STREAM_BYTES + 2 * _BATCHES_HELD * self._batch_bytes)]
-
-    def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
-        yield from super().batches()
-        if self._file.is_unended:
-            note = f"{self.name} lacks the mark that ends an Arrow stream, so it may be cut off."
-            self.warn(note)
 
 
 def open_arrow(location: Location, request: Request) -> Source:

@@ -14,9 +14,10 @@ import pyarrow.json
 
 from tileknn.errors import InputError
 from tileknn.storage.location import Location
+from tileknn.storage.readers.first_lines import read_head
 from tileknn.storage.readers.formats.csv.text import Passage, Record, TextFile
 from tileknn.storage.readers.source import Batch, Request, Source
-from tileknn.storage.readers.text_table import TextTable, read_head
+from tileknn.storage.readers.text_table import TextTable
 from tileknn.storage.readers.unread import JSON_DOCUMENT
 from tileknn.storage.wording import list_some
 
@@ -156,13 +157,22 @@ class _JsonTable(TextTable):
         return sum(len(list(filter(bytes.strip, one.content.splitlines()))) for one in self._passages(2**20))
 
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
-        yield from super().batches()
-        if late := sorted(repr(".".join(key)) for key in self._json.late_keys):
-            note = (
-                f"{self.name}: keys that its first lines lack are not read, such as {list_some(late[:3])}. "
-                "To read one, put it in the first line, as null if need be."
-            )
-            self.warn(note)
+        takes_every_key = not (self.request.like or self.request.features or self.lengths)
+        for batch in super().batches():
+            if takes_every_key and self._json.late_keys:
+                raise InputError(
+                    f"{self._late_keys_note()} To leave them out, name the others in --features."
+                )
+            yield batch
+        if self._json.late_keys:
+            self.warn(self._late_keys_note())
+
+    def _late_keys_note(self) -> str:
+        late = sorted(repr(".".join(key)) for key in self._json.late_keys.copy())  # Other threads add to it.
+        return (
+            f"{self.name}: keys that its first lines lack are not read, such as {list_some(late[:3])}. "
+            "To read one, put it in the first line, as null if need be."
+        )
 
     def _stored_type(self, at: int, wanted: pa.DataType) -> pa.DataType | None:
         """The type as which Arrow reads the column, if that gives what its cells would."""

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 
@@ -76,10 +77,14 @@ def test_no_cut_passes_in_silence(kind):
     whole = Path(write("a.arrow", pa.table({"a": np.arange(6.0)}), kind)).read_bytes()
     for length in range(0, len(whole), 4):
         Path("a.arrow").write_bytes(whole[:length])
-        try:
-            assert "may be cut off" in read("a.arrow").source.warnings[0]
-        except ValueError as error:
-            assert "is cut off or damaged" in str(error)
+        assert "is cut off" in refusal("a.arrow")
+
+
+def test_a_stream_without_its_end_is_told_how_to_go_on():
+    whole = Path(write("a.arrow", pa.table({"a": np.arange(6.0)}), "stream")).read_bytes()
+    Path("a.arrow").write_bytes(whole[:-8])
+    exec(refusal("a.arrow").split("`")[1], {"pyarrow": pa, "path": "a.arrow", "new_path": "b.arrow"})
+    assert read("b.arrow").features.ravel().tolist() == list(range(6))
 
 
 @pytest.mark.parametrize("compression", [None, "lz4"])

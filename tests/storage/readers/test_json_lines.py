@@ -130,8 +130,10 @@ def test_faults_have_their_line():
     assert "beyond 2^53" in refusal(saved([{"a": 2**53 + 1}]))
 
 
-def test_a_late_key_is_told_of():
-    found = read(saved([{"a": 1}] * 300 + [{"a": 2, "more": {"b": 1}}]))
+def test_a_late_key_is_refused_if_it_would_be_a_feature():
+    path = saved([{"a": 1}] * 300 + [{"a": 2, "more": {"b": 1}}])
+    assert "such as 'more.b'" in refusal(path)
+    found = read(path, features=("a",))
     assert found.features.shape == (301, 1) and "'more.b'" in found.source.warnings[0]
 
 

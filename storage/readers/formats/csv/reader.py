@@ -9,6 +9,7 @@ import pyarrow.csv
 
 from tileknn.errors import InputError
 from tileknn.storage.location import Location
+from tileknn.storage.readers.first_lines import read_head
 from tileknn.storage.readers.formats.csv.dialect import Dialect, find_dialect
 from tileknn.storage.readers.formats.csv.text import (
     Passage,
@@ -26,7 +27,7 @@ from tileknn.storage.readers.numerals import (
     find_notation,
 )
 from tileknn.storage.readers.source import Batch, Request, Source
-from tileknn.storage.readers.text_table import TextTable, read_head
+from tileknn.storage.readers.text_table import TextTable
 from tileknn.storage.readers.unread import refuse_unread_text
 from tileknn.storage.rows import Array
 
