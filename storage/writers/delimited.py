@@ -14,13 +14,13 @@ import pyarrow.compute as pc
 from tileknn.storage.store.group import ResultStore
 from tileknn.storage.writers.table import ResultTable
 
-_FORMULA = r"^([\t\r]| *[-+=@])"
-_HARMLESS = r"^ *[-+]((\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?)? *$"  # A number, or a lone sign.
+_FORMULA = r"^'*([\t\r]| *[-+=@])"
+_HARMLESS = r"^'* *[-+]((\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?)? *$"  # A number, or a lone sign.
 _CELL_BYTES = 512  # A cell as a Python string and in each of its forms on the way out.
 
 
 def is_formula(text: pa.Array) -> pa.Array:
-    """Which cells a spreadsheet would run."""
+    """Which cells a spreadsheet would run, or look like such a cell with its guard."""
     return pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _HARMLESS))
 
 

@@ -95,6 +95,12 @@ def test_tables_in_and_out_by_id(here):
     assert again.summary["already_done"] and again.prediction.tolist() == ["NA", "7", "null"]
 
 
+def test_ids_that_look_guarded_read_back_as_typed(here):
+    ids = ["=x", "'=x", "''=x", "'-5", "'x"]
+    found = tileknn.search(np.eye(5), id=np.array(ids), k=1, output="near.csv")
+    assert found.id.tolist() == ids
+
+
 def test_whole_numbers_in_a_text_file_are_integer_labels(here):
     write_table("train.csv", x=[1, -1], y=[10, 9])
     result = tileknn.predict("train.csv", [[0]], label="y", k=2, ties="lowest")

@@ -122,9 +122,9 @@ def test_regression_has_no_confidence():
 
 
 def test_formulas_get_an_apostrophe_and_are_counted():
-    formulas = ["=1+1", "+a", "-1+1", "@cell", "\t=a", "\rx", " =a", "--"]
+    formulas = ["=1+1", "+a", "-1+1", "@cell", "\t=a", "\rx", " =a", "--", "'=a"]
     harmless = ["-5", "+1.5e-3", "-", "+", "a=b", "'quoted", "-,5", "x;=1"]
-    store = result("predict", id=text(*formulas, *harmless), prediction=[-1] * 16)
+    store = result("predict", id=text(*formulas, *harmless), prediction=[-1] * 17)
 
     def ids(pipe):
         return [row[0] for row in csv.reader(io.StringIO(pipe.content.decode(), newline=""))][1:]
@@ -132,7 +132,7 @@ def test_formulas_get_an_apostrophe_and_are_counted():
     guarded, raw, parquet = export(store), export(store, raw_text=True), export(store, ".parquet")
     assert ids(guarded) == ["'" + formula for formula in formulas] + harmless
     assert ids(raw) == pq.read_table(io.BytesIO(parquet.content))["id"].to_pylist() == formulas + harmless
-    assert (guarded.guarded, raw.guarded, parquet.guarded) == (8, 0, 0)
+    assert (guarded.guarded, raw.guarded, parquet.guarded) == (9, 0, 0)
     assert b'"x;=1"' in guarded.content
 
 
