@@ -21,6 +21,7 @@ NAMES = (
     "stores",
     "drift",
     "nightly",
+    "reports",
 )
 
 if __name__ == "__main__":

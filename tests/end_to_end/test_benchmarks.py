@@ -28,6 +28,8 @@ pytestmark = pytest.mark.slow
         ("tables", "| 100.00% |"),
         ("questions --only groups update copies --runs 1", "with the same bytes"),
         ("nightly", "| Finished files |"),
+        ("reports", "| 10,000 |"),
+        ("sparse --only uneven --runs 1", "| long rows last |"),
         ("stores", "every acknowledged append"),
     ],
 )
