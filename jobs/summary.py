@@ -110,6 +110,7 @@ class Info(Ended, total=False):
     accepted: bool
     features: int
     nonzeros: int  # If they are sparse.
+    nonzeros_per_row: int  # Of a sparse source: the mean, rounded up.
     dtype: str
     feature_names: Sequence[str] | None
     image_shape: Sequence[int] | None

@@ -85,6 +85,8 @@ def _of_source(path: str, settings: Settings, *, verify: bool) -> Info:
     source = Input(path, request, "source").source
     layout = source.layout
     facts: Info = {"kind": "source", "features": layout.width, "dtype": layout.dtype.name}
+    if layout.row_nonzeros is not None:
+        facts["nonzeros_per_row"] = layout.row_nonzeros
     facts |= {
         "feature_names": layout.feature_names,
         "image_shape": layout.image_shape,

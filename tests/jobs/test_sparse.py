@@ -198,6 +198,7 @@ def test_a_model_of_hashed_text_follows_the_nonzeros():
     scipy.sparse.save_npz("train.npz", train)
     scipy.sparse.save_npz("queries.npz", queries.tocsc())
     np.save("labels.npy", LABELS)
+    assert summary("info train.npz")["nonzeros_per_row"] == 5
     summary("cv train.npz --label labels.npy --metric cosine -k 3 --save-model model.zarr --memory 600MB")
     told = summary("predict model.zarr queries.npz -o out.zarr --report report.html --memory 600MB")
     assert told["kernels"] == INVERTED and told["drift"]["moved"] == []
