@@ -1,4 +1,4 @@
-"""Phrases that error messages share."""
+"""Phrases that messages and reports share."""
 
 import difflib
 from collections.abc import Iterable
@@ -7,6 +7,11 @@ from collections.abc import Iterable
 def quoted(text: str) -> str:
     """The user's text in quotes, cut short if it is long."""
     return repr(text if len(text) <= 40 else text[:40] + "…")
+
+
+def counted(count: int, noun: str) -> str:
+    plural = noun[:-1] + "ies" if noun.endswith("ry") else noun + ("es" if noun.endswith("s") else "s")
+    return f"{count:,} {noun if count == 1 else plural}"
 
 
 def list_some(items: Iterable[str], most: int = 20) -> str:

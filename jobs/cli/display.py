@@ -12,6 +12,7 @@ from rich.text import Text
 from tileknn.jobs.summary import CellSummary, Info, Summary
 from tileknn.jobs.text import printable
 from tileknn.storage.store.findings import ClassScores, Features, Scores
+from tileknn.storage.wording import counted
 
 _MOST_CLASSES = 30
 _MOST_FOLDS = 10
@@ -56,15 +57,15 @@ def show(summary: Summary | Info) -> None:
 
 
 def _show_outcome(summary: Summary) -> None:
-    what = f"{summary['rows']:,} rows"
+    what = counted(summary["rows"], "row")
     if isinstance(features := summary.get("features"), int):
-        what += f" × {features:,} features"
+        what += f" × {counted(features, 'feature')}"
     elif features is not None:
         _show_features(features)
     if "cells" in summary:
         _show_cells(summary["cells"], "skipped")
     if "pairs" in summary:
-        what += f", {summary['pairs']:,} pairs"
+        what += f", {counted(summary['pairs'], 'pair')}"
     if "duplicates" in summary:
         what += f", {summary['duplicates']:,} of them duplicates"
     if summary.get("new_files") == 0:
@@ -97,16 +98,14 @@ def _show_cells(cells: CellSummary, verb: str) -> None:
 
 
 def _show_features(features: Features) -> None:
-    def listed(count: int, noun: str, nouns: str, names: list[str]) -> str:
-        has_names = not all(map(str.isdigit, names)) or (nouns == "categories" or bool(features["left_out"]))
-        return f"{count:,} {noun if count == 1 else nouns}" + (
-            f" ({_some(names, count)})" if has_names else ""
-        )
+    def listed(count: int, noun: str, names: list[str]) -> str:
+        has_names = not all(map(str.isdigit, names)) or (noun == "category" or bool(features["left_out"]))
+        return counted(count, noun) + (f" ({_some(names, count)})" if has_names else "")
 
     categories = len(features["categories"])
     kinds = [
-        (features["count"] - categories, "number", "numbers", features["numbers"]),
-        (categories, "category", "categories", features["categories"]),
+        (features["count"] - categories, "number", features["numbers"]),
+        (categories, "category", features["categories"]),
     ]
     _say(f"Features: {' and '.join(listed(*kind) for kind in kinds if kind[0])}")
     if left_out := [f"{name} ({reason})" for name, reason in features["left_out"].items()]:
@@ -123,7 +122,7 @@ def _show_scores(scores: Scores, baseline: Mapping[str, float] | None) -> None:
     if "accuracy" not in scores:
         _say(
             f"MAE {scores['mae']:.6g}, RMSE {scores['rmse']:.6g}, R² {scores['r2']:.4f} on "
-            f"{scores['rows']:,} rows"
+            + counted(scores["rows"], "row")
         )
         if baseline:
             _say(

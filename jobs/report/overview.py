@@ -9,11 +9,12 @@ import numpy as np
 
 from tileknn.jobs.report.grid import spread
 from tileknn.jobs.report.sample import Selected
-from tileknn.jobs.report.wording import SCORE_NAMES, counted, number, percent, scaling, score
+from tileknn.jobs.report.wording import SCORE_NAMES, number, percent, scaling, score
 from tileknn.jobs.settings.options import MODEL, OPTIONS, VALIDATION
 from tileknn.pipeline.kernels.metric import METRICS
 from tileknn.storage.store.findings import Findings, Scores
 from tileknn.storage.store.group import ResultStore
+from tileknn.storage.wording import counted
 
 _SCORE_NOTES = {
     "balanced_accuracy": "every class counts the same",

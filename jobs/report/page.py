@@ -17,6 +17,7 @@ from tileknn.pipeline.predict.drift import NOTABLE_SHIFT
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import ResultStore
 from tileknn.storage.store.lists import first_of_each
+from tileknn.storage.wording import counted
 
 
 def render_page(result: ResultStore, datasets: Mapping[str, Dataset]) -> str:
@@ -99,7 +100,7 @@ def _environment(class_names: Sequence[str] | None) -> Environment:
     )
     environment.filters |= {
         "class_name": partial(wording.class_name, class_names=class_names),
-        "counted": wording.counted,
+        "counted": counted,
         "grouped": "{:,}".format,
         "legible": wording.legible,
         "number": wording.number,

@@ -63,7 +63,3 @@ def score(value: float, scoring: str) -> str:
 
 def scaling(scale: str) -> str:
     return "unscaled" if scale == "none" else f"{scale} scaling"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"

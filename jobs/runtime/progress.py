@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from tileknn.pipeline.search.engine import Observer, Silent
 from tileknn.pipeline.search.tally import Tally
+from tileknn.storage.wording import counted
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -39,7 +40,7 @@ class _Lines:
         return min(1.0, self._done / self._rows) if self._rows else 1.0
 
     def _figures(self) -> str:
-        figures = f"{self._share:.0%} of {self._rows:,.0f} rows"
+        figures = f"{self._share:.0%} of {counted(round(self._rows), 'row')}"
         if self._done > self._resumed:
             rate = (self._done - self._resumed) / max(1e-6, time.monotonic() - self._started)
             left = timedelta(seconds=round(max(0, self._rows - self._done) / rate))

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from tests.commands import TILEKNN, names, summary, write_blobs
+from tests.commands import TILEKNN, cli, names, summary, write_blobs
 
 
 def printed_and_imported(command):
@@ -27,6 +27,13 @@ def test_an_import_does_not_wait_for_the_compiler(here):
     (here / "rows.csv").write_text("x,plan,y\n1,a,yes\n2,b,no\n")
     _, imported = printed_and_imported("import rows.csv --label y -o rows.zarr")
     assert "pyarrow" in imported and "numba" not in imported
+
+
+def test_one_of_a_thing_is_no_plural(here):
+    (here / "row.csv").write_text("x,plan\n1,a\n")
+    shown = cli("import row.csv -o row.zarr")
+    assert "1 number (x) and 1 category (plan)\nWrote row.zarr: 1 row (" in shown.stdout
+    assert "of 1 row," in shown.stderr
 
 
 def test_demo(here):
