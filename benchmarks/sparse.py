@@ -56,12 +56,17 @@ def _seconds(work: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
+def _top_products(train: Any, queries: Any, k: int) -> Callable[[], Any]:
+    """The peer's search of unit rows, with its index built beforehand."""
+    from sparse_dot_topn import sp_matmul_topn
+
+    return partial(sp_matmul_topn, queries, train.T.tocsr(), k, sort=True, n_threads=timing.CORES)
+
+
 def text(folder: Path, cut: int, runs: int) -> bool:
     if not (lines := sentences.texts()[::cut]) or not importlib.util.find_spec("sparse_dot_topn"):
         print("Skipped the text: it needs `apt-cache dumpavail`, and sparse_dot_topn of the `bench` extra.")
         return True
-    from sparse_dot_topn import sp_matmul_topn
-
     print("| TF-IDF | Training × queries × features | tileknn | sparse_dot_topn | Ratio (1×) ", end="")
     print("| scikit-learn | Ratio (3×) | Exact |\n" + "| --- " * 8 + "|")
     are_exact = []
@@ -79,10 +84,7 @@ def text(folder: Path, cut: int, runs: int) -> bool:
         ours, theirs, scikit = timing.medians_in_turns(
             runs,
             partial(lambda job: timed(job, folder / "near.zarr")[0], search),
-            partial(
-                _seconds,
-                partial(sp_matmul_topn, queries, train.T.tocsr(), K, sort=True, n_threads=timing.CORES),
-            ),
+            partial(_seconds, _top_products(train, queries, K)),
             partial(_seconds, partial(peer.kneighbors, queries)),
         )
         found = search(output=folder / "near.zarr")
@@ -133,19 +135,24 @@ def uneven(folder: Path, cut: int, runs: int) -> bool:
     rows = scipy.sparse.vstack(parts, format="csr")
     rows.sum_duplicates()
     orders = {"long rows last": rows, "shuffled": rows[np.random.default_rng(0).permutation(rows.shape[0])]}
-    print(f"\n| {rows.shape[0]:,} rows, {rows.nnz:,} nonzeros | Time | Peak | Exact |\n" + "| --- " * 4 + "|")
-    line = "search", folder / "rows.npz", "-k", K, "--metric", "cosine", "--memory", "1GB", "-o"
-    are_exact = []
+    print(f"\n| {rows.shape[0]:,} rows, {rows.nnz:,} nonzeros | Time | Peak | sparse_dot_topn | Exact |")
+    print("| --- " * 5 + "|")
+    line = "search", folder / "rows.npz", "-k", K, "--metric", "cosine", "--memory", "1GB", "--include-self"
+    are_exact, has_peer = [], importlib.util.find_spec("sparse_dot_topn")
     for name, ordered in orders.items():
         scipy.sparse.save_npz(folder / "rows.npz", ordered, compressed=False)
-        outputs = [folder / f"{name}-{run}.zarr" for run in range(runs)]
-        done = [process.tileknn(*line, output, "--include-self") for output in outputs]
-        found = zarr.open_group(outputs[0], mode="r")
+        done, theirs, units = [], [], normalize(ordered)
+        for run in range(runs):
+            done.append(process.tileknn(*line, "-o", folder / f"{name}-{run}.zarr"))
+            theirs += [_seconds(_top_products(units, units, K + 1))] if has_peer else []
+        found = zarr.open_group(folder / f"{name}-0.zarr", mode="r")
         are_exact.append(
             _is_exact(found["distances"][:2, :K], found["indices"][:2, :K], ordered, ordered[:2])
         )
         seconds, peak = statistics.median(one.seconds for one in done), max(one.peak for one in done)
-        print(f"| {name} | {seconds:.1f} s | {peak / 1e6:,.0f} MB | {'yes' if are_exact[-1] else 'NO'} |")
+        peer = f"{statistics.median(theirs):.1f} s" if theirs else "not installed"
+        cells = name, f"{seconds:.1f} s", f"{peak / 1e6:,.0f} MB", peer, "yes" if are_exact[-1] else "NO"
+        print(f"| {' | '.join(cells)} |", flush=True)
     return all(are_exact)
 
 

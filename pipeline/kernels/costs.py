@@ -176,10 +176,12 @@ def sparse_costs(features: int, queries: "Nonzeros", train: "Nonzeros", metric: 
     """As `costs`, for rows that stay sparse. Their bytes count those of the rows themselves too."""
     places = 16 * place_count(k)
     packed = sum(16 * min(features, 16 * rows.longest) for rows in (queries, train))
+    laid_out = sum(16 * min(features, 8 * rows.longest) for rows in (queries, train))
+    excess = _INDEXED_BYTES * queries.excess + _STREAMED_BYTES * train.excess
     return Costs(
         query_row_bytes=_INDEXED_BYTES * queries.allowance + places + 16 * k + 256,
         train_row_bytes=_STREAMED_BYTES * train.allowance + 128,
-        fixed_bytes=2**21 + packed + _INDEXED_BYTES * queries.excess + _STREAMED_BYTES * train.excess,
+        fixed_bytes=2**21 + packed + laid_out + excess,
         block_rows=_SPARSE_BLOCK_ROWS,
         slab_rows=min(max(1, _SPARSE_SLAB_NONZEROS // train.allowance), 2**19),
         pair_seconds=1e-9 * _sparse_pair_nanoseconds(features, train.mean, metric),

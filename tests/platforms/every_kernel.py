@@ -130,6 +130,8 @@ def sparse_jobs(paths):
     """Most pairs share no column. The rows are too wide to be filled."""
     dense = noise(60, 203)
     dense[np.abs(dense) < 0.97 * np.abs(dense).max(axis=1, keepdims=True)] = 0
+    dense = np.pad(dense, ((0, 0), (0, 1000)))
+    dense[2] = noise(1, 1203, 1)  # Long enough for the others to be spliced into it.
     rows = scipy.sparse.csr_array(dense)
     rows.resize(60, 2**17 + 3)
     for metric in ("cosine", "chebyshev"):

@@ -18,6 +18,7 @@ from tileknn.pipeline.kernels.distance import formula_of, pair_distance
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.rows import KernelRows, kernel_rows, rescue_factors
 from tileknn.pipeline.kernels.sparse.overlaps import Overlap, overlap_of
+from tileknn.pipeline.kernels.sparse.splice import LOPSIDED, LaidRow, Row, splice
 
 if TYPE_CHECKING:
     from tileknn.storage.sparse_matrix import Matrix, SparseMatrix
@@ -34,6 +35,7 @@ class SparseKernelRows(NamedTuple):
     width: int
     packed: Floats  # Room for a pair of its longest rows. All zeros between uses.
     lane_ends: NDArray[np.int64]
+    laid: LaidRow
 
     @property
     def longest(self) -> int:
@@ -46,7 +48,8 @@ PairFunction = Callable[[SparseKernelRows, int, SparseKernelRows, int, float], f
 
 def sparse_kernel_rows(matrix: "SparseMatrix", metric: Metric) -> SparseKernelRows:
     lengths = matrix.lengths
-    room = min(matrix.width, 2 * LANES * int(lengths.max(initial=0))) + LANES
+    longest = int(lengths.max(initial=0))
+    room = min(matrix.width, 2 * LANES * longest) + LANES * (longest // LOPSIDED + 1)
     rows = SparseKernelRows(
         np.array(matrix.starts, np.int64),
         np.concatenate([matrix.columns, [0]], dtype=np.int32, casting="same_kind"),
@@ -54,6 +57,7 @@ def sparse_kernel_rows(matrix: "SparseMatrix", metric: Metric) -> SparseKernelRo
         matrix.width,
         np.zeros((2, room)),
         np.zeros(LANES, np.int64),
+        LaidRow.blank(longest, matrix.width),
     )
     if metric.definition.unit_rows:
         with np.errstate(under="ignore"):
@@ -88,8 +92,17 @@ def _with_themselves(distance: PairFunction) -> Callable[[SparseKernelRows, Floa
 
 
 @inlined
-def _pack(a: SparseKernelRows, i: int, b: SparseKernelRows, j: int, packed: Floats) -> int:
-    """Returns the width of the packed rows."""
+def _in_lanes(rows: SparseKernelRows, row: int) -> Row:
+    """All of a row but the last few features."""
+    start, stop = rows.starts[row], rows.starts[row + 1]
+    while stop > start and rows.columns[np.uint64(stop - 1)] >= rows.width & -LANES:
+        stop -= 1
+    return Row(rows.columns[start:stop], rows.values[start:stop])
+
+
+@inlined
+def _merge(a: SparseKernelRows, i: int, b: SparseKernelRows, j: int, packed: Floats) -> int:
+    """Packs the lanes, a nonzero at a time. Returns the width that they take."""
     left, left_stop, right, right_stop = a.starts[i], a.starts[i + 1], b.starts[j], b.starts[j + 1]
     in_lanes, ends, depth = a.width & -LANES, a.lane_ends, 0
     for lane in range(LANES):
@@ -99,7 +112,7 @@ def _pack(a: SparseKernelRows, i: int, b: SparseKernelRows, j: int, packed: Floa
         first, second = first if left < left_stop else a.width, second if right < right_stop else a.width
         column = min(first, second)
         if column >= in_lanes:
-            break
+            return depth
         lane = column & (LANES - 1)
         place = np.uint64(ends[np.uint64(lane)] + lane)
         ends[np.uint64(lane)] += LANES
@@ -107,11 +120,28 @@ def _pack(a: SparseKernelRows, i: int, b: SparseKernelRows, j: int, packed: Floa
         packed[0, place] = a.values[np.uint64(left)] * (first == column)
         packed[1, place] = b.values[np.uint64(right)] * (second == column)
         left, right = left + (first == column), right + (second == column)
-    for at in range(left, left_stop):
-        packed[0, depth + a.columns[at] - in_lanes] = a.values[at]
-    for at in range(right, right_stop):
-        packed[1, depth + b.columns[at] - in_lanes] = b.values[at]
-    return depth + a.width - in_lanes
+
+
+@inlined
+def _pack_last(rows: SparseKernelRows, row: int, packed: Floats) -> None:
+    """The features beyond the lanes."""
+    for at in range(rows.starts[row] + len(_in_lanes(rows, row).columns), rows.starts[row + 1]):
+        packed[rows.columns[at] & (LANES - 1)] = rows.values[at]
+
+
+@inlined
+def _pack(a: SparseKernelRows, i: int, b: SparseKernelRows, j: int, packed: Floats) -> int:
+    """Returns the width of the packed rows."""
+    first, second = _in_lanes(a, i), _in_lanes(b, j)
+    if len(first.columns) >= LOPSIDED * (len(second.columns) + 1):
+        depth = splice(a.laid, i, first, second, packed[0], packed[1])
+    elif len(second.columns) >= LOPSIDED * (len(first.columns) + 1):
+        depth = splice(b.laid, j, second, first, packed[1], packed[0])
+    else:
+        depth = _merge(a, i, b, j, packed)
+    _pack_last(a, i, packed[0, depth:])
+    _pack_last(b, j, packed[1, depth:])
+    return depth + a.width % LANES
 
 
 @functools.cache

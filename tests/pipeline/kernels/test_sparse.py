@@ -18,6 +18,7 @@ from tests.pipeline.kernels.samples import (
 from tileknn.pipeline.kernels.finds import FindsWithin, NearestFinds
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.sparse.inverted import INVERTED_INDEX
+from tileknn.pipeline.kernels.sparse.splice import LOPSIDED
 from tileknn.pipeline.kernels.tags import Tagger
 from tileknn.pipeline.kernels.topk import TopK
 from tileknn.storage.sparse_matrix import SparseMatrix
@@ -116,6 +117,31 @@ def test_the_order_of_disjoint_rows_of_any_length(metric, width):
     values[:, :2], values[:200, is_asked], values[200:, ~is_asked] = 0.3, 0, 0
     train, queries = np.split(values / np.linalg.norm(values, axis=1, keepdims=True), [200])
     assert_right(search(train, queries, 3, metric).result(), train, queries, metric)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@examples(60)
+@given(
+    st.sampled_from(list(SPOILERS)),
+    SEEDS,
+    st.sampled_from([64, 135, 1000, 2051]),
+    st.sampled_from([0.2, 1]),
+    st.sampled_from([slice(None), slice(3, None, 8), slice(None, 12), slice(-12, None)]),
+    st.sampled_from([slice(None), slice(3, None, 8), slice(200, -200)]),
+)
+def test_short_rows_meet_far_longer_ones(metric, kind, seed, features, density, short_place, long_place):
+    """Either kind may keep to one lane, or to a stretch of columns that the other lacks."""
+    random, columns = np.random.default_rng(seed), np.arange(features)
+    values = np.vstack(hostile(kind, seed, 14, 10, features))
+    is_set = np.zeros(values.shape, bool)
+    is_set[::3, long_place] = random.random(is_set[::3, long_place].shape) < density
+    for row in is_set:
+        row[random.choice(columns[short_place], random.integers(0, features // LOPSIDED + 1))] = True
+    values = np.where(is_set, values, 0)
+    if metric.definition.refuses_zero_rows:
+        values[~values.any(axis=1), 0] = 1
+    train, queries = np.split(values, [14])
+    assert_right(search(train, queries, 14, metric, slab=9).result(), train, queries, metric)
 
 
 def test_products_that_cancel():
