@@ -141,7 +141,7 @@ def uneven(folder: Path, cut: int, runs: int) -> bool:
     are_exact, has_peer = [], importlib.util.find_spec("sparse_dot_topn")
     for name, ordered in orders.items():
         scipy.sparse.save_npz(folder / "rows.npz", ordered, compressed=False)
-        done, theirs, units = [], [], normalize(ordered)
+        done, theirs, units = [], [], scipy.sparse.csr_matrix(normalize(ordered))
         for run in range(runs):
             done.append(process.tileknn(*line, "-o", folder / f"{name}-{run}.zarr"))
             theirs += [_seconds(_top_products(units, units, K + 1))] if has_peer else []
