@@ -20,7 +20,7 @@ from benchmarks.simulation import STORAGE_SECONDS, DaskCosts, ImaginedSearch, Si
 from benchmarks.sleepers import Sleepers, measure_costs, sleeping_cluster
 from tests.commands import contents, start, wait_for
 from tests.end_to_end.servers import scheduler, worker
-from tileknn.jobs.runtime.cluster import local_cluster
+from tileknn.jobs.cluster.connection import local_cluster
 
 FAULTS = 0.01
 

@@ -19,7 +19,7 @@ from distributed import Client
 import tileknn as library
 from benchmarks.process import Measured, scratch, tileknn
 from tests.oracle import nearest
-from tileknn.jobs.runtime.cluster import local_cluster
+from tileknn.jobs.cluster.connection import local_cluster
 
 WIDTH, K, CEILING = 128, 10, "1GB"
 ROW_BYTES = 4 * WIDTH

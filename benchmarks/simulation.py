@@ -17,14 +17,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tileknn.jobs.runtime.cluster import DISPATCH_SECONDS, FreeThreads, demand_tasks
-from tileknn.jobs.runtime.worker import PERMIT_SECONDS
+from tileknn.jobs.cluster.connection import DISPATCH_SECONDS, FreeThreads, demand_tasks
+from tileknn.jobs.cluster.worker import PERMIT_SECONDS
+from tileknn.pipeline.engine.engine import Engine, Silent
+from tileknn.pipeline.engine.executor import Attempt, Executor
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.predict.result_rows import ResultBuilder, ResultSink
 from tileknn.pipeline.query_rows import Consecutive
 from tileknn.pipeline.search import tasks
-from tileknn.pipeline.search.engine import Engine, Silent
-from tileknn.pipeline.search.executor import Attempt, Executor
 from tileknn.pipeline.search.plan import Capacity
 from tileknn.pipeline.view import View
 from tileknn.storage.layout import Layout

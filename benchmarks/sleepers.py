@@ -15,10 +15,10 @@ from distributed import Client, Worker
 from benchmarks.simulation import THREAD_BYTES, DaskCosts, Imagined, Usage
 from benchmarks.timing import ROOT
 from tests.end_to_end.servers import running, scheduler
-from tileknn.jobs.runtime.cluster import Cluster
+from tileknn.jobs.cluster.connection import Cluster
 from tileknn.jobs.settings.options import Settings
-from tileknn.pipeline.search.engine import Engine, Silent
-from tileknn.pipeline.search.executor import Attempt
+from tileknn.pipeline.engine.engine import Engine, Silent
+from tileknn.pipeline.engine.executor import Attempt
 from tileknn.storage.location import Location
 from tileknn.storage.location.fence import changing
 from tileknn.storage.workspace.folder import DiskFolder

@@ -11,12 +11,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar, Unpack
 
+from tileknn.jobs.cluster.resources import naming_the_ceiling
+from tileknn.jobs.exit_codes import log_warnings
+from tileknn.jobs.outputs.hold import Hold
+from tileknn.jobs.outputs.runner import run_job
+from tileknn.jobs.plan.job import Job
 from tileknn.jobs.result import Result
-from tileknn.jobs.runtime.exit_codes import log_warnings
-from tileknn.jobs.runtime.hold import Hold
-from tileknn.jobs.runtime.job import Job
-from tileknn.jobs.runtime.resources import naming_the_ceiling
-from tileknn.jobs.runtime.runner import run_job
 from tileknn.jobs.settings.keywords import (
     DedupKeywords,
     FitKeywords,

@@ -25,8 +25,8 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d,
 
 from tileknn.errors import InputError
 from tileknn.jobs.api import perform_unlogged
+from tileknn.jobs.inputs.input import Input, is_lazy
 from tileknn.jobs.result import Result
-from tileknn.jobs.runtime.inputs import Input, is_lazy
 from tileknn.jobs.settings.options import Settings
 from tileknn.pipeline.predict.vote import Votes, Voting
 from tileknn.storage.readers.formats.in_memory import is_instance

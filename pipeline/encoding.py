@@ -6,7 +6,7 @@ import numpy as np
 
 from tileknn.storage.layout import Layout
 from tileknn.storage.limits import MAX_FILLED_FEATURES
-from tileknn.storage.readers.categories import category_codes
+from tileknn.storage.readers.columns.categories import category_codes
 from tileknn.storage.rows import Array
 
 

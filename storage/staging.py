@@ -13,7 +13,7 @@ from tileknn.errors import InputError
 from tileknn.storage.id_column import UntypedIds
 from tileknn.storage.layout import Layout, is_kept, widened
 from tileknn.storage.limits import MAX_CATEGORY_VALUES, MAX_CLASSES, MAX_TEXT_BYTES
-from tileknn.storage.readers.categories import distinct_values
+from tileknn.storage.readers.columns.categories import distinct_values
 from tileknn.storage.readers.source import Batch, Source
 from tileknn.storage.rows import Array, MemoryRows, Rows, ranges, slices
 from tileknn.storage.sparse_matrix import COLUMN, START, Matrix, SparseMatrix, dense

@@ -16,8 +16,8 @@ from typer.core import TyperCommand
 
 import tileknn
 from tileknn.errors import InputError, TileknnError
-from tileknn.jobs.runtime import slurm
-from tileknn.jobs.runtime.exit_codes import Terminated, exit_code, failure
+from tileknn.jobs.cluster import slurm
+from tileknn.jobs.exit_codes import Terminated, exit_code, failure
 from tileknn.jobs.settings.options import OUTPUT, options_of, spelled
 from tileknn.jobs.summary import Info, JobName, Summary
 from tileknn.jobs.text import printable
@@ -223,7 +223,7 @@ def _run(
     ] = False,
 ) -> Summary:
     """Run a job from a file, for cron, Airflow or SLURM."""
-    from tileknn.jobs.commands.run.night import run_job_file
+    from tileknn.jobs.commands.run.job import run_job_file
 
     return run_job_file(job, quiet=quiet, dry_run=dry_run, accept=accept or (), rescore=rescore)
 

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tileknn.jobs.commands.stored_search import nearest_of
-from tileknn.jobs.runtime.job import Run
+from tileknn.jobs.plan.job import Run
 from tileknn.pipeline.cells.route import Question
+from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.predict.result_rows import ResultBuilder, ResultSink
 from tileknn.pipeline.query_rows import Consecutive
 from tileknn.pipeline.radius.search import NearestSink, search_nearest_within, search_within
 from tileknn.pipeline.radius.tiles import Searched
-from tileknn.pipeline.search.tally import Tally
 from tileknn.pipeline.search.tasks import Rule, Search, Sink
 from tileknn.pipeline.search.update import seed_with
 from tileknn.pipeline.view import View

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from tileknn.jobs.runtime.cell_plan import PlannedCells, cells_of_search
-from tileknn.jobs.runtime.column_warnings import column_warnings
-from tileknn.jobs.runtime.disk_use import PlannedResult, fitting_bytes
-from tileknn.jobs.runtime.dry_run import describe_plan
-from tileknn.jobs.runtime.findings import describe_answers, feature_findings, store_result
-from tileknn.jobs.runtime.inputs import Input
-from tileknn.jobs.runtime.job import Run
-from tileknn.jobs.runtime.requests import training_request, with_kept
-from tileknn.jobs.runtime.resources import stream_memory
-from tileknn.jobs.runtime.training_options import training_set, with_model_settings
+from tileknn.jobs.cluster.resources import stream_memory
+from tileknn.jobs.findings.answers import describe_answers, feature_findings, store_result
+from tileknn.jobs.findings.column_warnings import column_warnings
+from tileknn.jobs.inputs.input import Input
+from tileknn.jobs.inputs.requests import training_request, with_kept
+from tileknn.jobs.inputs.training_options import training_set, with_model_settings
+from tileknn.jobs.plan.cell_plan import PlannedCells, cells_of_search
+from tileknn.jobs.plan.disk_use import PlannedResult, fitting_bytes
+from tileknn.jobs.plan.dry_run import describe_plan
+from tileknn.jobs.plan.job import Run
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.summary import JobName, PlanSummary
 from tileknn.jobs.text import some_of
@@ -26,7 +26,7 @@ from tileknn.pipeline.prepare.training_set import TrainingSet, prepare
 from tileknn.pipeline.search.plan import Capacity
 from tileknn.pipeline.search.tasks import require_rows
 from tileknn.storage.layout import Layout
-from tileknn.storage.readers.survey import DATE, FREE_TEXT
+from tileknn.storage.readers.columns.survey import DATE, FREE_TEXT
 from tileknn.storage.rows import MemoryRows
 from tileknn.storage.staging import outline
 from tileknn.storage.store.dataset import Dataset

@@ -6,15 +6,15 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from tileknn.errors import InputError
-from tileknn.jobs.runtime.exit_codes import explaining_os_errors, log_warnings
-from tileknn.jobs.runtime.ingest import Crew
-from tileknn.jobs.runtime.outputs import checked_output, export_run, export_store
-from tileknn.jobs.runtime.progress import show_progress
-from tileknn.jobs.runtime.resources import check_writer, local_capacity, stream_memory
+from tileknn.jobs.cluster.resources import check_writer, local_capacity, stream_memory
+from tileknn.jobs.exit_codes import explaining_os_errors, log_warnings
+from tileknn.jobs.inputs.ingest import Crew
+from tileknn.jobs.outputs.files import checked_output, export_run, export_store
+from tileknn.jobs.progress import show_progress
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.summary import Summary
-from tileknn.pipeline.search.engine import Engine
-from tileknn.pipeline.search.executor import Threads
+from tileknn.pipeline.engine.engine import Engine
+from tileknn.pipeline.engine.executor import Threads
 from tileknn.storage.location import Location
 from tileknn.storage.store.group import ResultStore, open_store
 from tileknn.storage.workspace.output import Claim
@@ -65,7 +65,7 @@ def _crew(settings: Settings, claim: Claim, run: str) -> Iterator[Crew]:
     folder, capacity, cluster = claim.begin(run) / "parts", local_capacity(settings), None
     with ExitStack() as stack:
         if settings.cluster is not None:
-            from tileknn.jobs.runtime.cluster import connect
+            from tileknn.jobs.cluster.connection import connect
 
             cluster = stack.enter_context(connect(settings, capacity))
             cluster.admit(folder, [])

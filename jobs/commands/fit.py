@@ -3,23 +3,23 @@
 from dataclasses import replace
 from typing import Any
 
-from tileknn.jobs.runtime.cell_plan import PlannedCells, cells_of_model
-from tileknn.jobs.runtime.column_warnings import column_warnings
-from tileknn.jobs.runtime.disk_use import (
+from tileknn.jobs.cluster.resources import stream_memory
+from tileknn.jobs.findings.answers import first_findings
+from tileknn.jobs.findings.column_warnings import column_warnings
+from tileknn.jobs.findings.label_checks import check_labels
+from tileknn.jobs.inputs.input import Input, opened
+from tileknn.jobs.inputs.requests import how_read, training_request
+from tileknn.jobs.inputs.training_options import outcome_role, training_set, with_table_defaults
+from tileknn.jobs.plan.cell_plan import PlannedCells, cells_of_model
+from tileknn.jobs.plan.disk_use import (
     existing_bytes,
     fitting_bytes,
     model_bytes,
     output_bytes,
     staged_bytes,
 )
-from tileknn.jobs.runtime.dry_run import describe_plan
-from tileknn.jobs.runtime.findings import first_findings
-from tileknn.jobs.runtime.inputs import Input, opened
-from tileknn.jobs.runtime.job import Run
-from tileknn.jobs.runtime.label_checks import check_labels
-from tileknn.jobs.runtime.requests import how_read, training_request
-from tileknn.jobs.runtime.resources import stream_memory
-from tileknn.jobs.runtime.training_options import outcome_role, training_set, with_table_defaults
+from tileknn.jobs.plan.dry_run import describe_plan
+from tileknn.jobs.plan.job import Run
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.settings.stored import (
     model_settings,

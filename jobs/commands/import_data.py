@@ -7,18 +7,18 @@ from dataclasses import replace
 from typing import Any
 
 from tileknn.errors import InputChangedError, InputError, OutputLockedError
+from tileknn.jobs.cluster import machine
+from tileknn.jobs.cluster.resources import stream_memory
 from tileknn.jobs.commands.intake import Intake, source_files
+from tileknn.jobs.exit_codes import explaining_os_errors
+from tileknn.jobs.findings.features import describe_features
+from tileknn.jobs.findings.label_checks import check_labels
+from tileknn.jobs.inputs.input import Input
+from tileknn.jobs.inputs.requests import request_like, training_request
+from tileknn.jobs.outputs.files import result_of_store
+from tileknn.jobs.outputs.runner import run_job
+from tileknn.jobs.plan.job import Run
 from tileknn.jobs.result import Result
-from tileknn.jobs.runtime import machine
-from tileknn.jobs.runtime.exit_codes import explaining_os_errors
-from tileknn.jobs.runtime.features import describe_features
-from tileknn.jobs.runtime.inputs import Input
-from tileknn.jobs.runtime.job import Run
-from tileknn.jobs.runtime.label_checks import check_labels
-from tileknn.jobs.runtime.outputs import result_of_store
-from tileknn.jobs.runtime.requests import request_like, training_request
-from tileknn.jobs.runtime.resources import stream_memory
-from tileknn.jobs.runtime.runner import run_job
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.settings.stored import reading_settings, with_reading_defaults
 from tileknn.jobs.summary import JobName, PlanSummary, Summary, summary_of
@@ -27,9 +27,9 @@ from tileknn.pipeline.search.plan import Capacity
 from tileknn.storage.layout import ROLES, Layout, widened
 from tileknn.storage.limits import MAX_CATEGORY_VALUES
 from tileknn.storage.location import Location, redact
-from tileknn.storage.readers.paths import is_glob, separate_files
+from tileknn.storage.readers.columns.survey import too_many_values
+from tileknn.storage.readers.files.paths import is_glob, separate_files
 from tileknn.storage.readers.source import Request
-from tileknn.storage.readers.survey import too_many_values
 from tileknn.storage.sparse_rows import nonzeros_of, sparse_row_bytes
 from tileknn.storage.store.chunks import row_bytes
 from tileknn.storage.store.dataset import Dataset
@@ -108,7 +108,7 @@ class ImportJob:
         return plan
 
     def _disk_bytes(self, dataset: Dataset) -> int:
-        from tileknn.jobs.runtime.disk_use import dataset_bytes, output_bytes  # It brings Numba.
+        from tileknn.jobs.plan.disk_use import dataset_bytes, output_bytes  # It brings Numba.
 
         added = dataset_bytes(self._input)
         if self._earlier is None:

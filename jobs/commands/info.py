@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from tileknn.errors import InputError, RefusedError
-from tileknn.jobs.runtime.inputs import Input
-from tileknn.jobs.runtime.requests import training_request
-from tileknn.jobs.runtime.resources import stream_memory
+from tileknn.jobs.cluster.resources import stream_memory
+from tileknn.jobs.inputs.input import Input
+from tileknn.jobs.inputs.requests import training_request
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.summary import Info, InputInfo
 from tileknn.storage.location import Location
-from tileknn.storage.readers.listing import Listing
-from tileknn.storage.readers.paths import is_stored
+from tileknn.storage.readers.files.listing import Listing
+from tileknn.storage.readers.files.paths import is_stored
 from tileknn.storage.snapshot.snapshot import Snapshot
 from tileknn.storage.sparse_rows import SparseRows
 from tileknn.storage.store.chunks import TEXT

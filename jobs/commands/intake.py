@@ -5,10 +5,10 @@ from contextlib import ExitStack
 from typing import Any, BinaryIO, NamedTuple, cast
 
 from tileknn.errors import InputError
-from tileknn.jobs.runtime.inputs import Input
+from tileknn.jobs.inputs.input import Input
 from tileknn.storage.location import Location
-from tileknn.storage.readers.listing import is_table
-from tileknn.storage.readers.paths import FilePart
+from tileknn.storage.readers.files.listing import is_table
+from tileknn.storage.readers.files.paths import FilePart
 from tileknn.storage.readers.source import Request
 from tileknn.storage.snapshot.files import format_1_fingerprint
 from tileknn.storage.store.dataset import Dataset

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tileknn.errors import InputError
+from tileknn.jobs.cluster.resources import stream_memory
 from tileknn.jobs.commands.asking import Asked
 from tileknn.jobs.commands.stored_search import (
     check_same_bad_rows,
@@ -16,29 +17,28 @@ from tileknn.jobs.commands.stored_search import (
     search_to_vote_with,
     with_search_defaults,
 )
-from tileknn.jobs.runtime.cell_plan import PlannedCells, cells_of_search
-from tileknn.jobs.runtime.column_warnings import column_warnings
-from tileknn.jobs.runtime.disk_use import PlannedResult, fitting_bytes
-from tileknn.jobs.runtime.drift_findings import describe_drift, measure_batch
-from tileknn.jobs.runtime.dry_run import describe_plan
-from tileknn.jobs.runtime.findings import (
+from tileknn.jobs.findings.answers import (
     compare_with_training,
     describe_answers,
     first_findings,
     store_result,
 )
-from tileknn.jobs.runtime.inputs import Input
-from tileknn.jobs.runtime.job import Run
-from tileknn.jobs.runtime.label_checks import check_labels
-from tileknn.jobs.runtime.radius_plan import planned_estimate
-from tileknn.jobs.runtime.requests import has_id_column, query_request, training_request, with_kept
-from tileknn.jobs.runtime.resources import stream_memory
-from tileknn.jobs.runtime.training_options import (
+from tileknn.jobs.findings.column_warnings import column_warnings
+from tileknn.jobs.findings.drift import describe_drift, measure_batch
+from tileknn.jobs.findings.label_checks import check_labels
+from tileknn.jobs.inputs.input import Input
+from tileknn.jobs.inputs.requests import has_id_column, query_request, training_request, with_kept
+from tileknn.jobs.inputs.training_options import (
     outcome_role,
     training_set,
     voting_of,
     with_model_settings,
 )
+from tileknn.jobs.plan.cell_plan import PlannedCells, cells_of_search
+from tileknn.jobs.plan.disk_use import PlannedResult, fitting_bytes
+from tileknn.jobs.plan.dry_run import describe_plan
+from tileknn.jobs.plan.job import Run
+from tileknn.jobs.plan.radius_plan import planned_estimate
 from tileknn.jobs.settings.options import Settings, spelled
 from tileknn.jobs.summary import JobName, PlanSummary
 from tileknn.pipeline.cells.prospect import Prospect

@@ -7,17 +7,17 @@ from dataclasses import replace
 from typing import BinaryIO
 
 from tileknn.errors import InputError
+from tileknn.jobs.cluster.resources import stream_memory
 from tileknn.jobs.commands.export import open_result
+from tileknn.jobs.exit_codes import explaining_os_errors
+from tileknn.jobs.inputs.input import EVERY_ROW, Input
+from tileknn.jobs.inputs.requests import query_request, training_request, with_kept
+from tileknn.jobs.outputs.files import checked_output
 from tileknn.jobs.report.page import render_page
-from tileknn.jobs.runtime.exit_codes import explaining_os_errors
-from tileknn.jobs.runtime.inputs import EVERY_ROW, Input
-from tileknn.jobs.runtime.outputs import checked_output
-from tileknn.jobs.runtime.requests import query_request, training_request, with_kept
-from tileknn.jobs.runtime.resources import stream_memory
 from tileknn.jobs.settings.stored import settings_as_read
 from tileknn.jobs.summary import Summary
 from tileknn.jobs.text import warn
-from tileknn.pipeline.search.engine import Silent
+from tileknn.pipeline.engine.engine import Silent
 from tileknn.storage.location import Location
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.findings import Findings

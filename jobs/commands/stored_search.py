@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from tileknn.errors import InputError
-from tileknn.jobs.runtime.inputs import Input, names_a_file, opened
-from tileknn.jobs.runtime.outputs import output_at
+from tileknn.jobs.inputs.input import Input, names_a_file, opened
+from tileknn.jobs.outputs.files import output_at
 from tileknn.jobs.settings.options import MODEL, Settings, options_of, role_text, spelled
 from tileknn.pipeline.prepare.training_set import TrainingSet
-from tileknn.storage.readers.source_columns import name_key
+from tileknn.storage.readers.columns.source_columns import name_key
 from tileknn.storage.rows import Rows, SomeColumns
 from tileknn.storage.store.findings import Findings
 from tileknn.storage.store.group import ResultStore, Store, open_store

@@ -11,7 +11,7 @@ from tileknn.jobs.report.pictures import pixel_columns, thumbnails
 from tileknn.jobs.report.reading import fetch, telling_columns
 from tileknn.pipeline.outcomes import Outcomes
 from tileknn.storage.layout import Layout
-from tileknn.storage.readers.categories import category_text, hashed_texts
+from tileknn.storage.readers.columns.categories import category_text, hashed_texts
 from tileknn.storage.rows import Array, take
 from tileknn.storage.store.dataset import OK, Dataset
 from tileknn.storage.store.group import ResultStore

@@ -10,9 +10,9 @@ import numpy as np
 
 from tileknn.pipeline.cells.grouped_rows import GroupedRows
 from tileknn.pipeline.cells.prospect import SEARCH_CHUNK_ROWS, Prospect
-from tileknn.pipeline.search.engine import Engine
+from tileknn.pipeline.engine.engine import Engine
+from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.search.ledger import Ledger
-from tileknn.pipeline.search.tally import Tally
 from tileknn.pipeline.search.tasks import Finished, Neighbors, Search, without_self, write_block
 from tileknn.pipeline.shuffle import lookups
 from tileknn.pipeline.shuffle.buckets import Bucket, lost_records

@@ -17,10 +17,10 @@ from tileknn.pipeline.cells.forecast import Forecast, fit_partition, partition_o
 from tileknn.pipeline.cells.grouped_rows import GroupedRows, origins_of
 from tileknn.pipeline.cells.prospect import grouped_row_bytes, grouping_bytes
 from tileknn.pipeline.cells.same_group import Bundles
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.kernels.cells.partition import Partition, points_of
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.sampling import NumberedRows, RowSource
-from tileknn.pipeline.search.engine import Engine
 from tileknn.pipeline.shuffle.buckets import Bucket, Shuffle
 from tileknn.pipeline.shuffle.costs import SIZES
 from tileknn.pipeline.view import View

@@ -16,11 +16,11 @@ from tileknn.pipeline.cells.prospect import (
     tree_work,
 )
 from tileknn.pipeline.cells.same_group import Bundles, SameGroup
+from tileknn.pipeline.engine.engine import Engine
+from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.query_rows import Consecutive, QueryRows
 from tileknn.pipeline.sampling import RowSource
-from tileknn.pipeline.search.engine import Engine
 from tileknn.pipeline.search.plan import Work
-from tileknn.pipeline.search.tally import Tally
 from tileknn.pipeline.search.tasks import EveryRow, Search
 from tileknn.pipeline.view import View
 from tileknn.storage.rows import Rows

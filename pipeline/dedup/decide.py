@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tileknn.pipeline.cells.route import Question, Router
+from tileknn.pipeline.engine.engine import Engine, Observer, Silent
+from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.predict.result_rows import make_arrays, neighbor_columns, with_gaps
 from tileknn.pipeline.query_rows import Consecutive
-from tileknn.pipeline.search.engine import Engine, Observer, Silent
 from tileknn.pipeline.search.plan import Work, work_of
-from tileknn.pipeline.search.tally import Tally
 from tileknn.pipeline.search.tasks import Neighbors, Rule, Search
 from tileknn.pipeline.view import View
 from tileknn.storage.layout import Layout

@@ -6,10 +6,10 @@ from functools import reduce
 
 import numpy as np
 
+from tileknn.pipeline.engine.engine import Engine
+from tileknn.pipeline.engine.tally import Tally, add_tallies
 from tileknn.pipeline.predict.result_rows import ArrayTypes, make_arrays, with_gaps
-from tileknn.pipeline.search.engine import Engine
 from tileknn.pipeline.search.plan import column_bytes, result_chunk_rows
-from tileknn.pipeline.search.tally import Tally, add_tallies
 from tileknn.pipeline.shuffle.costs import SIZES
 from tileknn.pipeline.shuffle.lookups import Joined, join_stored
 from tileknn.pipeline.view import status_texts

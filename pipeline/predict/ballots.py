@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.predict.result_rows import Predictor, ResultBuilder, with_gaps
-from tileknn.pipeline.search.engine import Engine
 from tileknn.pipeline.shuffle.costs import join_bytes, worth_joining
 from tileknn.storage.rows import Array, Rows, ranges
 from tileknn.storage.store.chunks import row_bytes

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.ordered_math import ordered_sum
 from tileknn.pipeline.outcomes import Outcomes, Truth
 from tileknn.pipeline.predict.baseline import constant_errors
 from tileknn.pipeline.predict.scores import MAX_CONFUSION_CLASSES, count_classes, count_pairs, sum_errors
 from tileknn.pipeline.predict.vote import Voting
 from tileknn.pipeline.search.plan import result_chunk_rows
-from tileknn.pipeline.search.tally import Tally
 from tileknn.pipeline.search.tasks import Neighbors
 from tileknn.pipeline.view import NO_NEIGHBOR, SPLIT_VOTE, TOO_FAR, status_texts
 from tileknn.storage.rows import Array, WritableRows, take

@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 
 from tileknn.errors import InputError
-from tileknn.pipeline.search.tally import Tally
+from tileknn.pipeline.engine.tally import Tally
 from tileknn.storage.rows import Array, ranges
 from tileknn.storage.store.findings import Scores
 

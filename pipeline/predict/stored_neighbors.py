@@ -6,10 +6,10 @@ from functools import partial as bind
 import numpy as np
 
 from tileknn.errors import InputError
+from tileknn.pipeline.engine.engine import Engine
+from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.predict.result_rows import with_gaps
-from tileknn.pipeline.search.engine import Engine
 from tileknn.pipeline.search.plan import column_bytes
-from tileknn.pipeline.search.tally import Tally
 from tileknn.pipeline.search.tasks import ANY_ROW, Finished, Neighbors, Search, write_block
 from tileknn.pipeline.shuffle.costs import SIZES
 from tileknn.pipeline.shuffle.lookups import Joined, join_stored

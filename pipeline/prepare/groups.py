@@ -6,7 +6,7 @@ from functools import partial as bind
 import numpy as np
 import xxhash
 
-from tileknn.pipeline.search.engine import Engine
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.search.plan import column_bytes
 from tileknn.storage.rows import Array, Rows, WritableRows, are_written, ranges
 from tileknn.storage.store.chunks import TEXT

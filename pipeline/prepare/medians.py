@@ -9,9 +9,9 @@ from itertools import count
 
 import numpy as np
 
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.kernels.codegen.compiler import kernel
 from tileknn.pipeline.prepare.reduce import Sums, pass_bytes, reduce_rows
-from tileknn.pipeline.search.engine import Engine
 from tileknn.pipeline.view import Slab, View
 from tileknn.storage.rows import Array, power_of_two_below
 from tileknn.storage.workspace.folder import Folder

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from tileknn.pipeline.engine.blas_threads import serial_blas
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.kernels.codegen.compiler import kernel
 from tileknn.pipeline.ordered_math import project
 from tileknn.pipeline.prepare.reduce import Sums, reduce_rows
-from tileknn.pipeline.search.blas_threads import serial_blas
-from tileknn.pipeline.search.engine import Engine
 from tileknn.pipeline.view import Slab, View
 from tileknn.storage.rows import Array
 from tileknn.storage.workspace.folder import Folder

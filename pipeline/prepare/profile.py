@@ -7,10 +7,10 @@ import numpy as np
 
 from tileknn.pipeline.census import Census
 from tileknn.pipeline.encoding import measured_columns
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.outcomes import Outcomes
 from tileknn.pipeline.predict.drift import Columns
 from tileknn.pipeline.prepare.reduce import Sums, pass_bytes, reduce_rows
-from tileknn.pipeline.search.engine import Engine
 from tileknn.pipeline.statistics import Statistics
 from tileknn.pipeline.view import Slab, View
 from tileknn.storage.limits import MAX_FILLED_FEATURES

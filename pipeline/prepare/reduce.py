@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial as bind
 from functools import reduce
 
-from tileknn.pipeline.search.engine import Engine
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.view import Slab, View
 from tileknn.storage.rows import Array, power_of_two_below, ranges
 from tileknn.storage.workspace.folder import Folder

@@ -6,9 +6,9 @@ from typing import ClassVar, Protocol
 import numpy as np
 
 from tileknn.errors import InputError
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.prepare.principal_axes import principal_axes
 from tileknn.pipeline.prepare.reduce import pass_bytes
-from tileknn.pipeline.search.engine import Engine
 from tileknn.pipeline.statistics import Statistics
 from tileknn.pipeline.transform import Transform
 from tileknn.pipeline.view import View

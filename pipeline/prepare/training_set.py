@@ -12,6 +12,7 @@ from tileknn.errors import InputError
 from tileknn.pipeline.cells.route import Router
 from tileknn.pipeline.census import Census
 from tileknn.pipeline.encoding import Encoding
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.kernels.costs import is_faster_sparse
 from tileknn.pipeline.kernels.metric import PACKED_BITS, Metric
 from tileknn.pipeline.outcomes import Outcomes
@@ -22,7 +23,6 @@ from tileknn.pipeline.prepare.profile import Profile, profile, profile_bytes
 from tileknn.pipeline.prepare.steps import Fitting, Step
 from tileknn.pipeline.prepare.typical_distances import typical_distances
 from tileknn.pipeline.prepare.value_counts import by_category, count_gaps, count_values
-from tileknn.pipeline.search.engine import Engine
 from tileknn.pipeline.search.tasks import require_rows
 from tileknn.pipeline.statistics import Statistics
 from tileknn.pipeline.transform import Transform

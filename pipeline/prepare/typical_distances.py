@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tileknn.pipeline.cells.route import Question, Router
+from tileknn.pipeline.engine.engine import Engine
+from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.predict.result_rows import make_arrays, mean_distance, with_gaps
 from tileknn.pipeline.query_rows import Listed, spread_sample
-from tileknn.pipeline.search.engine import Engine
 from tileknn.pipeline.search.plan import Work, result_chunk_rows, work_of
-from tileknn.pipeline.search.tally import Tally
 from tileknn.pipeline.search.tasks import Neighbors, Search
 from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array, Rows, WritableRows

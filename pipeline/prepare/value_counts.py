@@ -6,8 +6,8 @@ from functools import partial as bind
 import numpy as np
 
 from tileknn.pipeline.encoding import Category
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.prepare.reduce import Sums, reduce_rows
-from tileknn.pipeline.search.engine import Engine
 from tileknn.pipeline.view import Slab, View
 from tileknn.storage.rows import Array
 from tileknn.storage.workspace.folder import Folder

@@ -8,9 +8,9 @@ import numpy as np
 from tileknn.errors import InputError
 from tileknn.pipeline.cells.forecast import SAMPLE_VALUES
 from tileknn.pipeline.cells.prospect import grouping_bytes
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.sampling import NumberedRows, RowSource
-from tileknn.pipeline.search.engine import Engine
 from tileknn.pipeline.search.tasks import Rule, Search
 from tileknn.storage.rows import Array
 from tileknn.storage.workspace.checkpoints import Range

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tileknn.pipeline.engine.engine import Engine
+from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.kernels.running_pairs import Pairs
 from tileknn.pipeline.predict.result_rows import ResultBuilder, make_arrays
 from tileknn.pipeline.radius.ordering import in_order
-from tileknn.pipeline.search.engine import Engine
-from tileknn.pipeline.search.tally import Tally
 from tileknn.pipeline.search.tasks import Search
 from tileknn.pipeline.shuffle.buckets import Bucket, lost_records
 from tileknn.pipeline.shuffle.costs import SIZES, value_bytes

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tileknn.pipeline.cells.route import Question, Router
+from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.predict.result_rows import ResultBuilder, make_arrays, neighbor_columns, with_gaps
 from tileknn.pipeline.radius.estimate import estimate_pairs, most_pairs
 from tileknn.pipeline.radius.tiles import SPILLED_PAIR_BYTES, Searched, find_pairs
 from tileknn.pipeline.search.plan import column_bytes
-from tileknn.pipeline.search.tally import Tally
 from tileknn.pipeline.search.tasks import Neighbors
 from tileknn.pipeline.shuffle.costs import SIZES, join_bytes
 from tileknn.pipeline.view import View

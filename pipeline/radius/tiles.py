@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tileknn.pipeline.cells.route import Arranged, Question, Router
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.kernels.costs import LEAST_PAIR_PLACES, PAIR_PLACES_A_QUERY
-from tileknn.pipeline.search.engine import Engine
 from tileknn.pipeline.search.plan import ChosenSizes, Work, make_plan
 from tileknn.pipeline.search.tasks import EveryRow, Scanned
 from tileknn.pipeline.shuffle.costs import SIZES

@@ -8,7 +8,7 @@ from functools import partial as bind
 from itertools import compress
 from typing import Any, NamedTuple
 
-from tileknn.pipeline.search.tally import Tally, add_tallies, tally_from_json
+from tileknn.pipeline.engine.tally import Tally, add_tallies, tally_from_json
 from tileknn.pipeline.search.tasks import Finished, Search
 from tileknn.storage.workspace.checkpoints import Partial, Range, is_whole, listed_partials
 

@@ -17,9 +17,10 @@ from functools import partial as bind
 from itertools import count
 from typing import Any, NamedTuple
 
+from tileknn.pipeline.engine.tally import Tally
+from tileknn.pipeline.engine.window import Task
 from tileknn.pipeline.search.ledger import Ledger, Pending
 from tileknn.pipeline.search.plan import Capacity, Plan, Work
-from tileknn.pipeline.search.tally import Tally
 from tileknn.pipeline.search.tasks import (
     Finished,
     Scanned,
@@ -29,7 +30,6 @@ from tileknn.pipeline.search.tasks import (
     remove_partials,
     scan_span,
 )
-from tileknn.pipeline.search.window import Task
 from tileknn.storage.workspace.checkpoints import LostPartialError, Partial, Range
 
 MERGED_AT_ONCE = 16

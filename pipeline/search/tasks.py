@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 
 from tileknn.errors import InputError
+from tileknn.pipeline.engine.tally import Tally, tally_from_json, tally_to_json
 from tileknn.pipeline.query_rows import QueryRows
 from tileknn.pipeline.search.plan import Work, work_of
-from tileknn.pipeline.search.tally import Tally, tally_from_json, tally_to_json
 from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array, WritableRows
 from tileknn.storage.workspace.checkpoints import Partial, Range, load_partial, save_partial

@@ -5,7 +5,7 @@ from functools import partial as bind
 
 import numpy as np
 
-from tileknn.pipeline.search.engine import Engine
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.search.plan import make_plan
 from tileknn.pipeline.search.tasks import Search
 from tileknn.storage.rows import Rows, ranges

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tileknn.errors import RunError
-from tileknn.pipeline.search.engine import Engine
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.shuffle.costs import SIZES
 from tileknn.storage.store.manifest import digest_of
 from tileknn.storage.workspace.checkpoints import Range

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tileknn.pipeline.search.engine import Engine
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.shuffle.buckets import Bucket, Shuffle, lost_records
 from tileknn.pipeline.shuffle.costs import SIZES, joining_bytes, value_bytes, worth_joining
 from tileknn.storage.rows import Array, Rows, ranges

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from tileknn.pipeline.engine.engine import Engine
+from tileknn.pipeline.engine.tally import Tally, add_tallies
 from tileknn.pipeline.outcomes import Outcomes
 from tileknn.pipeline.predict.result_rows import (
     ArrayTypes,
@@ -20,9 +22,7 @@ from tileknn.pipeline.predict.result_rows import (
 from tileknn.pipeline.predict.scores import add_classes, sum_errors
 from tileknn.pipeline.predict.vote import Voting
 from tileknn.pipeline.query_rows import InFold
-from tileknn.pipeline.search.engine import Engine
 from tileknn.pipeline.search.plan import Capacity, column_bytes, result_chunk_rows
-from tileknn.pipeline.search.tally import Tally, add_tallies
 from tileknn.pipeline.search.tasks import Neighbors
 from tileknn.pipeline.shuffle.costs import join_bytes, joining_bytes, worth_joining
 from tileknn.pipeline.validate.folds import LEFT_OUT, Folds

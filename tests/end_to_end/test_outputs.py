@@ -20,7 +20,7 @@ from tests.commands import cli, contents, names, refusal, summary, wait_for, wri
 from tests.end_to_end.deaths import KILLED, Child, after_a_lease, small_chunks
 from tests.end_to_end.store_model import Write, check_tidy, files_under, stored_rows
 from tileknn.errors import OutputLockedError, RunError, SetupError
-from tileknn.jobs.runtime import machine
+from tileknn.jobs.cluster import machine
 from tileknn.storage.location import Location
 from tileknn.storage.workspace import commit, lock
 from tileknn.storage.workspace.folder import DiskFolder

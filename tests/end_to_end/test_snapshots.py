@@ -19,7 +19,7 @@ from tests.commands import names, process, refusal, summary
 from tests.end_to_end.deaths import small_chunks
 from tests.oracle import nearest
 from tileknn.errors import InputChangedError
-from tileknn.jobs.runtime import inputs
+from tileknn.jobs.inputs import input as inputs
 from tileknn.storage.snapshot import files
 from tileknn.storage.snapshot.checked_rows import CheckedRows
 from tileknn.storage.store.chunks import ChunkAppender, ChunkedRows

@@ -18,9 +18,9 @@ import tileknn
 from benchmarks.timing import ROOT
 from tests.commands import chunks, contents, names, start, summary, wait_for
 from tests.end_to_end.servers import scheduler, worker
-from tileknn.jobs.runtime import cluster
+from tileknn.jobs.cluster import connection as cluster
 from tileknn.jobs.settings.options import Settings
-from tileknn.pipeline.search.engine import Engine, Silent
+from tileknn.pipeline.engine.engine import Engine, Silent
 from tileknn.storage.location import Location
 from tileknn.storage.location.remote import RemotePath
 from tileknn.storage.workspace.folder import DiskFolder

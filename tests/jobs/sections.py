@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tileknn.jobs.runtime import ingest
+from tileknn.jobs.inputs import ingest
 from tileknn.storage import staging_tasks
 from tileknn.storage.readers import source
 from tileknn.storage.store import chunks

@@ -13,7 +13,7 @@ from tests.commands import cli, summary
 from tests.oracle import nearest
 from tileknn.pipeline.cells.forecast import Forecast
 from tileknn.pipeline.cells.route import Router
-from tileknn.pipeline.search.executor import Threads
+from tileknn.pipeline.engine.executor import Threads
 from tileknn.storage.rows import ranges
 from tileknn.storage.store.chunks import ChunkedRows
 from tileknn.storage.store.model import CELL_PREFIX

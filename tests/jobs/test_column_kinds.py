@@ -11,8 +11,8 @@ import pytest
 import tileknn
 from tests.commands import cli, process, refusal, summary, write_table
 from tests.jobs.customers import close, customers, found_by, reference
-from tileknn.storage.readers import survey
-from tileknn.storage.readers.column_kinds import is_named_like_id
+from tileknn.storage.readers.columns import survey
+from tileknn.storage.readers.columns.column_kinds import is_named_like_id
 
 pytestmark = pytest.mark.usefixtures("here")
 

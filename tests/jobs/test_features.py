@@ -18,8 +18,8 @@ from sklearn.preprocessing import MinMaxScaler
 import tileknn
 from tests.commands import cli, refusal, summary, write_table
 from tests.jobs.customers import CATEGORIES, NUMBERS, close, customers, found_by, reference
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.prepare import medians
-from tileknn.pipeline.search.engine import Engine
 
 pytestmark = pytest.mark.usefixtures("here")
 

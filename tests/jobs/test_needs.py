@@ -11,7 +11,7 @@ import tileknn
 from benchmarks.ceiling import DISK_FACTOR, folder_bytes
 from tests.commands import blobs, chunks, refusal, summary
 from tileknn.jobs.commands.cv import job as validation
-from tileknn.pipeline.search.executor import Threads
+from tileknn.pipeline.engine.executor import Threads
 from tileknn.pipeline.search.schedule import Schedule
 from tileknn.pipeline.validate import fold_scores
 from tileknn.storage.workspace.output import Claim

@@ -17,8 +17,8 @@ from tests import oracle
 from tests.cells import force_cells
 from tests.commands import cli, contents, names, refusal, summary
 from tests.jobs.questions import assert_flat, fail_once, features, tied, write_tables
+from tileknn.pipeline.engine.executor import Threads
 from tileknn.pipeline.radius import lists, tiles
-from tileknn.pipeline.search.executor import Threads
 from tileknn.pipeline.shuffle import costs
 from tileknn.storage.writers import sizes
 

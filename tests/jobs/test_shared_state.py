@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from tileknn.jobs.runtime.shared_state import SharedState, unpack
+from tileknn.jobs.cluster.shared_state import SharedState, unpack
 
 
 @dataclass

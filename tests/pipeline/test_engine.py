@@ -17,9 +17,10 @@ from benchmarks.simulation import DaskCosts, Imagined, ImaginedSearch, Simulated
 from tests import oracle
 from tests.commands import blobs
 from tileknn.errors import InputError, RunError
-from tileknn.pipeline.search import schedule, tasks, window
-from tileknn.pipeline.search.engine import Engine, Silent
-from tileknn.pipeline.search.executor import Threads
+from tileknn.pipeline.engine import window
+from tileknn.pipeline.engine.engine import Engine, Silent
+from tileknn.pipeline.engine.executor import Threads
+from tileknn.pipeline.search import schedule, tasks
 from tileknn.pipeline.search.plan import Capacity
 from tileknn.storage.workspace.checkpoints import Range
 from tileknn.storage.workspace.folder import DiskFolder

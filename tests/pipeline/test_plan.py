@@ -5,9 +5,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tileknn.pipeline.engine.tally import tally_from_json, tally_to_json
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.search.plan import Capacity, ChosenSizes, make_plan, result_chunk_rows, work_of
-from tileknn.pipeline.search.tally import tally_from_json, tally_to_json
 from tileknn.pipeline.view import View
 from tileknn.storage.layout import Layout
 from tileknn.storage.store.chunks import ChunkedRows, chunk_rows_for

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tileknn
-from tileknn.jobs.runtime import machine
+from tileknn.jobs.cluster import machine
 
 GIB = 2**30
 

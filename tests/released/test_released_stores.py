@@ -127,7 +127,7 @@ def test_a_finished_job_is_not_done_if_one_of_its_columns_is_now_left_out(releas
     line = next(line for line in released["stored"] if line.startswith("import train.csv")) + " --na-is-text"
     assert summary(line)["already_done"]
     first = summary("info table.zarr")["feature_names"][0]
-    monkeypatch.setattr("tileknn.storage.readers.column_kinds.is_named_like_id", first.__eq__)
+    monkeypatch.setattr("tileknn.storage.readers.columns.column_kinds.is_named_like_id", first.__eq__)
     assert "--overwrite" in cli(line, 2).stderr
     assert summary("search table.zarr -o kept.zarr")["features"]["numbers"][0] == first
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tileknn.jobs.cluster.resources import stream_memory
 from tileknn.jobs.commands.cv.advice import Evidence, advise
 from tileknn.jobs.commands.cv.best import (
     FoldScore,
@@ -19,9 +20,14 @@ from tileknn.jobs.commands.cv.best import (
     shortfall,
 )
 from tileknn.jobs.commands.cv.grid import scheme_of, usable_k, with_default_grid
-from tileknn.jobs.runtime.cell_plan import cells_of_model, cells_of_search
-from tileknn.jobs.runtime.column_warnings import column_warnings
-from tileknn.jobs.runtime.disk_use import (
+from tileknn.jobs.findings.answers import describe_answers, first_findings, store_result
+from tileknn.jobs.findings.column_warnings import column_warnings
+from tileknn.jobs.findings.label_checks import check_labels
+from tileknn.jobs.inputs.input import Input, opened
+from tileknn.jobs.inputs.requests import training_request, with_kept
+from tileknn.jobs.inputs.training_options import outcome_role, training_set, voting_of, with_table_defaults
+from tileknn.jobs.plan.cell_plan import cells_of_model, cells_of_search
+from tileknn.jobs.plan.disk_use import (
     PlannedResult,
     fitting_bytes,
     model_bytes,
@@ -29,14 +35,8 @@ from tileknn.jobs.runtime.disk_use import (
     staged_bytes,
     stored_bytes,
 )
-from tileknn.jobs.runtime.dry_run import describe_plan
-from tileknn.jobs.runtime.findings import describe_answers, first_findings, store_result
-from tileknn.jobs.runtime.inputs import Input, opened
-from tileknn.jobs.runtime.job import Run
-from tileknn.jobs.runtime.label_checks import check_labels
-from tileknn.jobs.runtime.requests import training_request, with_kept
-from tileknn.jobs.runtime.resources import stream_memory
-from tileknn.jobs.runtime.training_options import outcome_role, training_set, voting_of, with_table_defaults
+from tileknn.jobs.plan.dry_run import describe_plan
+from tileknn.jobs.plan.job import Run
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.settings.stored import with_model_defaults
 from tileknn.jobs.summary import JobName, PlanSummary

@@ -6,13 +6,13 @@ from typing import Any
 from tileknn.errors import InputChangedError
 from tileknn.jobs.commands.cv.job import ValidationJob
 from tileknn.jobs.commands.fit import FitJob
+from tileknn.jobs.outputs.files import checked_output
+from tileknn.jobs.outputs.runner import run_job
 from tileknn.jobs.result import Result
-from tileknn.jobs.runtime.outputs import checked_output
-from tileknn.jobs.runtime.runner import run_job
 from tileknn.jobs.settings.options import GRID, Settings
 from tileknn.pipeline.kernels.metric import METRICS
 from tileknn.storage.location import Location
-from tileknn.storage.readers.column_kinds import KEPT
+from tileknn.storage.readers.columns.column_kinds import KEPT
 
 
 def validate_and_keep(settings: Settings, train: Any, *, keep_arrays: bool) -> Result:

@@ -8,19 +8,19 @@ from dataclasses import replace
 from tileknn.errors import InputError, TileknnError
 from tileknn.jobs.api import job_for, perform_unlogged
 from tileknn.jobs.commands.run.checked import input_stamps, mark_of
-from tileknn.jobs.runtime.exit_codes import TRIPPED
-from tileknn.jobs.runtime.gates import judged
-from tileknn.jobs.runtime.hold import Hold
-from tileknn.jobs.runtime.job import Job
-from tileknn.jobs.runtime.origin import is_same_run, origin_of
-from tileknn.jobs.runtime.outputs import output_at
+from tileknn.jobs.exit_codes import TRIPPED
+from tileknn.jobs.outputs.files import output_at
+from tileknn.jobs.outputs.gates import judged
+from tileknn.jobs.outputs.hold import Hold
+from tileknn.jobs.outputs.origin import is_same_run, origin_of
+from tileknn.jobs.plan.job import Job
 from tileknn.jobs.settings.job_file import PLACEHOLDER, JobFile
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.summary import Summary
 from tileknn.storage.location import Location
-from tileknn.storage.readers.folder_columns import folder_cells
-from tileknn.storage.readers.listing import Listing
-from tileknn.storage.readers.paths import SeparateFile
+from tileknn.storage.readers.columns.folder_columns import folder_cells
+from tileknn.storage.readers.files.listing import Listing
+from tileknn.storage.readers.files.paths import SeparateFile
 from tileknn.storage.readers.source import Request
 from tileknn.storage.snapshot.files import format_1_fingerprint
 from tileknn.storage.snapshot.snapshot import Snapshot

@@ -7,14 +7,14 @@ from pathlib import Path
 from tileknn.errors import InputError, TileknnError
 from tileknn.jobs.commands.run.checked import CheckedFiles
 from tileknn.jobs.commands.run.delivery import Delivery, filled_in
-from tileknn.jobs.runtime.exit_codes import explaining_os_errors, failure, log_warnings
+from tileknn.jobs.exit_codes import explaining_os_errors, failure, log_warnings
 from tileknn.jobs.settings.job_file import JobFile
 from tileknn.jobs.settings.options import SIDE_FILES, Settings
 from tileknn.jobs.summary import Summary
 from tileknn.jobs.text import warn
 from tileknn.storage.location import Location, redact
 from tileknn.storage.prefetch import map_ahead
-from tileknn.storage.readers.paths import SeparateFile, separate_files
+from tileknn.storage.readers.files.paths import SeparateFile, separate_files
 from tileknn.storage.workspace.output import Output
 
 _REQUESTS_AT_ONCE = 8

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from tileknn.storage.location import Location
-from tileknn.storage.readers.compression import decompressed
+from tileknn.storage.readers.files.compression import decompressed
+from tileknn.storage.readers.files.unread import refuse_unread_binary
 from tileknn.storage.readers.source import Request
-from tileknn.storage.readers.unread import refuse_unread_binary
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,10 @@ import pyarrow as pa
 from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.axes import counting
-from tileknn.storage.readers.arrow_table import TypedTable, index_last
-from tileknn.storage.readers.arrow_values import is_string
 from tileknn.storage.readers.formats.in_memory import is_instance, is_lazy_frame
 from tileknn.storage.readers.source import Batch, Request, Source
+from tileknn.storage.readers.tables.arrow_table import TypedTable, index_last
+from tileknn.storage.readers.tables.arrow_values import is_string
 
 _NAME = "the data frame"
 _PIECE_BYTES = 2**21

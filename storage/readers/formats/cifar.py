@@ -12,9 +12,9 @@ from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.binary import BinaryArray
 from tileknn.storage.readers.arrays.raw_array import Container, DerivedArray, RawArray, describe_bytes
-from tileknn.storage.readers.compression import damaged
+from tileknn.storage.readers.files.compression import damaged
+from tileknn.storage.readers.files.paths import is_seen
 from tileknn.storage.readers.formats.in_memory import MemoryArray
-from tileknn.storage.readers.paths import is_seen
 from tileknn.storage.readers.source import Request
 from tileknn.storage.rows import Array
 

@@ -6,9 +6,9 @@ from typing import Any
 import pyarrow as pa
 
 from tileknn.errors import InputError
-from tileknn.storage.readers.arrow_table import TypedTable
+from tileknn.storage.readers.columns.source_columns import SourceColumns
 from tileknn.storage.readers.source import Batch, Request, Source
-from tileknn.storage.readers.source_columns import SourceColumns
+from tileknn.storage.readers.tables.arrow_table import TypedTable
 from tileknn.storage.rows import ranges
 
 _TYPING_ROWS = 2**12

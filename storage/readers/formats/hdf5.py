@@ -16,8 +16,8 @@ from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.chunked import BoxReader, ChunkedArray
 from tileknn.storage.readers.arrays.hierarchy import ATTRIBUTES, ArrayOrGroup, Hierarchy
 from tileknn.storage.readers.arrays.raw_array import Container
+from tileknn.storage.readers.files.unread import PANDAS_HDF5
 from tileknn.storage.readers.source import Request
-from tileknn.storage.readers.unread import PANDAS_HDF5
 from tileknn.storage.rows import ranges
 
 _LIBRARY_BYTES = 2**20  # Buffers for conversion, and the index of the chunks.

@@ -14,11 +14,11 @@ import pyarrow.json
 
 from tileknn.errors import InputError
 from tileknn.storage.location import Location
-from tileknn.storage.readers.first_lines import read_head
+from tileknn.storage.readers.files.unread import JSON_DOCUMENT
 from tileknn.storage.readers.formats.csv.text import Passage, Record, TextFile
 from tileknn.storage.readers.source import Batch, Request, Source
-from tileknn.storage.readers.text_table import TextTable
-from tileknn.storage.readers.unread import JSON_DOCUMENT
+from tileknn.storage.readers.tables.first_lines import read_head
+from tileknn.storage.readers.tables.text_table import TextTable
 from tileknn.storage.wording import list_some
 
 Key = tuple[str, ...]  # From a line's object down to a value.

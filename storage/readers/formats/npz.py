@@ -17,10 +17,10 @@ from tileknn.storage.readers.arrays.sparse_array import (
     malformed,
     not_a_matrix,
 )
-from tileknn.storage.readers.compression import damaged, naming_damage
+from tileknn.storage.readers.files.compression import damaged, naming_damage
+from tileknn.storage.readers.files.unread import SPARSE_BLOCKS
 from tileknn.storage.readers.formats.npy import read_header, refuse_objects
 from tileknn.storage.readers.source import Request
-from tileknn.storage.readers.unread import SPARSE_BLOCKS
 from tileknn.storage.rows import Array
 
 _SPARSE_MEMBERS = {"data", "format", "shape"}  # What `scipy.sparse.save_npz` always writes.

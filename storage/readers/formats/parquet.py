@@ -15,11 +15,11 @@ import pyarrow.parquet as pq
 from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.prefetch import map_ahead
-from tileknn.storage.readers.arrow_table import TypedTable, index_last
-from tileknn.storage.readers.arrow_values import is_string, plain_type
-from tileknn.storage.readers.compression import is_passing
+from tileknn.storage.readers.files.compression import is_passing
 from tileknn.storage.readers.source import Batch, Request, Section, Source, section_row_bytes, section_rows
-from tileknn.storage.readers.vector_cells import is_spark_vector
+from tileknn.storage.readers.tables.arrow_table import TypedTable, index_last
+from tileknn.storage.readers.tables.arrow_values import is_string, plain_type
+from tileknn.storage.readers.tables.vector_cells import is_spark_vector
 
 _BUFFER_BYTES = 2**16
 _PAGE_BYTES = 2**20  # The size at which most writers end a page.

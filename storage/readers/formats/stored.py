@@ -12,10 +12,15 @@ from tileknn.errors import InputError
 from tileknn.storage.layout import ROLES, Layout
 from tileknn.storage.readers.arrays.axes import CELLS_BY_GENES
 from tileknn.storage.readers.bad_rows import MISSING, NOT_A_NUMBER, Screen
-from tileknn.storage.readers.categories import category_text, hashed_texts
-from tileknn.storage.readers.columns import resolve_columns
+from tileknn.storage.readers.columns.categories import category_text, hashed_texts
+from tileknn.storage.readers.columns.selection import resolve_columns
+from tileknn.storage.readers.columns.source_columns import (
+    IN_FOLDER_NAME,
+    SourceColumns,
+    as_position,
+    name_key,
+)
 from tileknn.storage.readers.source import BadRow, Batch, Request, Source
-from tileknn.storage.readers.source_columns import IN_FOLDER_NAME, SourceColumns, as_position, name_key
 from tileknn.storage.rows import Array
 from tileknn.storage.sparse_matrix import dense
 from tileknn.storage.sparse_rows import ranges_to_read

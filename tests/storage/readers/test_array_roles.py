@@ -16,7 +16,7 @@ from tests.storage.readers.array_helpers import (
 )
 from tileknn.storage.layout import Layout
 from tileknn.storage.limits import MAX_LINE_BYTES
-from tileknn.storage.readers.listing import Listing
+from tileknn.storage.readers.files.listing import Listing
 from tileknn.storage.readers.open_source import open_source
 from tileknn.storage.readers.source import Request
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.storage.readers.array_helpers import assert_rows, read, refusal, refusal_on_opening, seeded
 from tileknn.errors import InputError
-from tileknn.storage.readers.listing import Listing
+from tileknn.storage.readers.files.listing import Listing
 from tileknn.storage.readers.source import Request
 
 NAMES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")

@@ -14,7 +14,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from tests.storage.readers.array_helpers import assert_rows, counting, read, refusal, refusal_on_opening
 from tileknn.storage.location import Location
-from tileknn.storage.readers.listing import Listing
+from tileknn.storage.readers.files.listing import Listing
 from tileknn.storage.readers.open_source import open_source
 from tileknn.storage.readers.source import Request
 

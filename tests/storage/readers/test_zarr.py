@@ -25,7 +25,7 @@ from tests.storage.readers.array_helpers import (
 )
 from tileknn.errors import DamagedChunkError, InputError, RunError
 from tileknn.storage.location import Location
-from tileknn.storage.readers.listing import Listing
+from tileknn.storage.readers.files.listing import Listing
 from tileknn.storage.readers.open_source import open_source
 from tileknn.storage.readers.source import Request
 

@@ -8,11 +8,11 @@ from itertools import islice, pairwise
 from typing import NamedTuple
 
 from tileknn.errors import InputError
+from tileknn.storage.readers.columns.source_columns import as_position, name_key
 from tileknn.storage.readers.formats.csv.text import Record, split_records
-from tileknn.storage.readers.numerals import is_number, is_text
 from tileknn.storage.readers.source import Request
-from tileknn.storage.readers.source_columns import as_position, name_key
-from tileknn.storage.readers.vector_cells import is_vector
+from tileknn.storage.readers.tables.numerals import is_number, is_text
+from tileknn.storage.readers.tables.vector_cells import is_vector
 from tileknn.storage.wording import quoted
 
 _SEPARATORS = "\t;|,"

@@ -11,10 +11,10 @@ import numpy as np
 from tileknn.errors import InputError
 from tileknn.storage.limits import MAX_LINE_BYTES
 from tileknn.storage.location import Location
-from tileknn.storage.readers.compression import decompressed
-from tileknn.storage.readers.numerals import Notation
+from tileknn.storage.readers.files.compression import decompressed
+from tileknn.storage.readers.files.unread import refuse_binary
 from tileknn.storage.readers.source import Request
-from tileknn.storage.readers.unread import refuse_binary
+from tileknn.storage.readers.tables.numerals import Notation
 
 PIECE_BYTES = 2**18
 _MARKED_ENCODINGS = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # Longer marks first.

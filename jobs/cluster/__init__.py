@@ -1,0 +1,1 @@
+"""What a job runs on: this machine's memory and cores, or a Dask cluster."""

@@ -1,0 +1,1 @@
+"""What a job tells of its data: scores, warnings, drift and checks of labels."""

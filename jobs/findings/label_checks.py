@@ -1,0 +1,92 @@
+"""Labels that are probably not what was meant: amounts, and one class in two spellings."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from tileknn.errors import InputError
+from tileknn.storage.readers.columns.column_kinds import is_named_like_amount
+from tileknn.storage.readers.tables.numerals import is_number
+from tileknn.storage.rows import slices
+from tileknn.storage.store.dataset import Dataset
+from tileknn.storage.store.labels import label_text, loose_key
+from tileknn.storage.wording import list_some, quoted
+
+_FEW_CLASSES = 10  # Half stars from 0.5 to 5.0 are classes even if each comes once.
+_FRACTION = re.compile(r"[.,]\d*[1-9]\d*(e[-+]?\d+)?$", re.IGNORECASE)
+
+
+def check_labels(dataset: Dataset) -> list[str]:
+    """Refuses training labels that are amounts, and gives the warnings about the others."""
+    if "label" not in dataset.layout.roles:
+        return []
+    if are_amounts(dataset):
+        raise InputError(
+            f"{dataset.name}: --label has {dataset.class_count:,} different numbers in {len(dataset):,} "
+            "rows, which look like amounts and not classes. To predict them, use --target in place of "
+            "--label. If they are codes, put a letter before each."
+        )
+    warnings = []
+    if _are_scattered_numbers(dataset):
+        warnings.append(
+            f"--label has {dataset.class_count:,} different numbers in {len(dataset):,} rows, and each is a "
+            "class. If they are amounts, use --target in place of --label."
+        )
+    first: dict[int, str] = {}  # By hash, and cut short, since labels may be long.
+    twins = []
+    for name in _names(dataset):
+        if (key := hash(loose_key(name))) in first:
+            twins.append(f"{quoted(first[key])} and {quoted(name)}")
+        first.setdefault(key, name[:41])
+    if twins:
+        warnings.append(
+            f"These labels look alike, and are separate classes: {list_some(twins, 5)}. Unless that is "
+            "meant, spell them in one way."
+        )
+    return warnings
+
+
+def twins_in_truth(unseen: Iterable[str], known: Iterable[str]) -> str:
+    """A sentence that names the training classes of which true ones may be other spellings, or nothing."""
+    by_key = {loose_key(name): name for name in known}
+    twins = [
+        f"{quoted(one)} and {quoted(by_key[key])}" for one in unseen if (key := loose_key(one)) in by_key
+    ]
+    return (
+        f" These look alike, and do not match: {list_some(twins, 5)}. Spell them in one way." if twins else ""
+    )
+
+
+def are_amounts(dataset: Dataset) -> bool:
+    """Whether the labels are more numbers than classes would be, and fractions, a unit or the column's name
+    say that they are no codes."""
+    if dataset.layout.text_rule == "as_typed" or not _are_many(dataset):
+        return False
+    if is_named_like_amount(dataset.layout.roles.get("label", "")) and _are_scattered_numbers(dataset):
+        return True
+    assert dataset.stored_classes is not None
+    if dataset.stored_classes.dtype.kind != "f" and not dataset.layout.untyped:
+        return False
+    has_sign = False
+    for name in _names(dataset):
+        if not is_number(number := name.strip("$€£¥% ")):
+            return False
+        has_sign = has_sign or number != name or bool(_FRACTION.search(number))
+    return has_sign
+
+
+def _are_many(dataset: Dataset) -> bool:
+    return dataset.class_count > _FEW_CLASSES and dataset.class_count**2 > 4 * len(dataset)
+
+
+def _are_scattered_numbers(dataset: Dataset) -> bool:
+    """Whole prices are, but so are the numbers of products, which may well be the classes."""
+    stored = dataset.stored_classes
+    if stored is None or stored.dtype.kind not in "if" or not _are_many(dataset):
+        return False
+    numbers = stored.read(0, dataset.class_count)
+    return bool(float(numbers.max()) - float(numbers.min()) > 10 * len(numbers))
+
+
+def _names(dataset: Dataset) -> Iterator[str]:
+    for classes in () if dataset.stored_classes is None else slices(dataset.stored_classes, 2**10):
+        yield from map(label_text, classes.tolist())

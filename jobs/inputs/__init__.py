@@ -1,0 +1,1 @@
+"""A job's inputs are listed, identified and staged here."""

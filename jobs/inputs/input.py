@@ -1,0 +1,314 @@
+"""A job's TRAIN or QUERY: opened, fingerprinted, and staged if it cannot be read in place."""
+
+import functools
+import itertools
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from tileknn import __version__
+from tileknn.errors import InputChangedError, InputError
+from tileknn.jobs.inputs.ingest import Crew, Ingest
+from tileknn.jobs.result import Result
+from tileknn.pipeline.engine.engine import Observer
+from tileknn.storage.layout import Layout
+from tileknn.storage.location import Location
+from tileknn.storage.readers.bad_rows import WantedRows
+from tileknn.storage.readers.columns.role_lookup import table_columns
+from tileknn.storage.readers.columns.survey import open_surveyed
+from tileknn.storage.readers.files.listing import Listing, is_arrow_frame
+from tileknn.storage.readers.files.paths import find, is_stored
+from tileknn.storage.readers.formats.in_memory import is_instance
+from tileknn.storage.readers.formats.stored import StoredSource
+from tileknn.storage.readers.open_source import open_source
+from tileknn.storage.readers.source import Batch, ColumnKinds, Request, Source
+from tileknn.storage.rows import Rows
+from tileknn.storage.snapshot.checked_rows import CheckedRows
+from tileknn.storage.snapshot.files import format_1_fingerprint
+from tileknn.storage.snapshot.index import keep_note, recall_note
+from tileknn.storage.snapshot.rows import RowDigest, of_features
+from tileknn.storage.snapshot.snapshot import Snapshot
+from tileknn.storage.sparse_rows import FeatureRows, SparseRows, arrays_of
+from tileknn.storage.staging import outline, sample, sketch, stage, staged_layout
+from tileknn.storage.store.dataset import Dataset
+from tileknn.storage.store.group import PinnedRows, Store, open_store
+from tileknn.storage.store.manifest import InputRecord, Manifest, Origin, digest_of
+from tileknn.storage.workspace.folder import DiskFolder, Folder, MemoryFolder
+
+EVERY_ROW = (0, None)
+
+
+def is_lazy(given: Any) -> bool:
+    """Whether it is an array that may be larger than memory."""
+    if is_instance(given, "anndata", "AnnData"):
+        return bool(given.isbacked) or (not given.is_view and is_lazy(given.X))
+    return type(given).__module__.partition(".")[0] in ("dask", "xarray", "zarr")
+
+
+def _is_path(given: Any) -> bool:
+    return isinstance(given, str | os.PathLike | Location)
+
+
+def names_a_file(text: str) -> bool:
+    location = Location.of(text)
+    if "." not in text:
+        return False
+    return bool((location.exists() if location.is_local else find(location)) or table_columns(location))
+
+
+def _unwrapped(given: Any) -> Any:
+    """A lone path out of its list, and what a job returned as its location or its store."""
+    if (
+        isinstance(given, list | tuple)
+        and given
+        and all(_is_path(one) or isinstance(one, Result) for one in given)
+    ):
+        return _unwrapped(given[0]) if len(given) == 1 else list(map(_unwrapped, given))
+    if not isinstance(given, Result):
+        return given
+    if given.store is None:
+        raise InputError("That result holds no rows to search. Pass a dataset or a model.")
+    return given.store.location or given.store
+
+
+def opened(given: Any) -> Any:
+    """A store of ours that is given alone, opened, so that its settings and its rows are of one version.
+    Anything else as it is."""
+    given = _unwrapped(given)
+    if _is_path(given) and is_stored(Location.of(given)):
+        return open_store(Location.of(given))
+    return given
+
+
+class Input:
+    """One of a job's inputs."""
+
+    def __init__(
+        self, given: Any, request: Request, part: str, rows: tuple[int, int | None] = EVERY_ROW
+    ) -> None:
+        """`part` is "train", "query" or "source". Only `rows` will be used."""
+        # Readers of tables and datasets take every text for a column's name.
+        files = {
+            role: Location.of(name)
+            for role, name in request.roles.items()
+            if isinstance(name, str) and role not in request.optional and names_a_file(name)
+        }
+        self.part, self._given = part, opened(given)
+        self.store = self._given if isinstance(self._given, Store) else None
+        with_files = replace(request, roles={**request.roles, **files})
+        self.request, self.listing = with_files, Listing.of(self._given, with_files)
+        self.snapshot, self.locations = Snapshot(self.listing), self.listing.locations()
+        self._surveyed: ColumnKinds | None = None
+        self.source = self._open()
+        names = (self.layout.feature_names or (), self.layout.roles.values(), request.features or ())
+        self.snapshot.set_columns(itertools.chain(*names))
+        if not self.stored:
+            self.source.in_place = self.snapshot.checked(self.source.in_place)
+        if rows != EVERY_ROW and self.source.in_place is None:
+            self.source = WantedRows(
+                open_source(self.listing, replace(with_files, skip_bad_rows=True)), rows, request
+            )
+        if self.source.name == "the array":
+            self.source.name = f"the {part} array"
+        self._row_digest: str | None = None
+        self.sample: Dataset | None = None
+
+    def _open(self) -> Source:
+        """The survey of a large table reads all of it, so its verdict is remembered with its digest."""
+        open_with = functools.partial(open_source, self.listing)
+        if (key := self._survey_key()) is not None and (noted := recall_note(key)) is not None:
+            categories = {name: tuple(values) for name, values in noted["categories"].items()}
+            return open_with(replace(self.request, kinds=ColumnKinds(**noted | {"categories": categories})))
+        source, self._surveyed = open_surveyed(open_with, self.request, len(self.listing.parts))
+        return source
+
+    def _survey_key(self) -> list[Any] | None:
+        is_surveyed = self.request.kinds is not None and self.request.like is None
+        if not is_surveyed or (digest := self.snapshot.digest_if_worth_notes()) is None:
+            return None
+        return [__version__, digest, self.listing.inner_paths(), repr(replace(self.request, memory=0))]
+
+    def remember(self) -> None:
+        """Identify the input, and spare later jobs the reading that this and its survey took."""
+        self.snapshot.identify(remember=True)
+        if self._surveyed is not None and (key := self._survey_key()) is not None:
+            self.snapshot.confirm(just_read=True)
+            keep_note(key, vars(self._surveyed))
+
+    @property
+    def paths(self) -> list[Location] | None:
+        """As given, with globs and folders not expanded. None if the rows come from memory."""
+        parts = self._given if isinstance(self._given, list | tuple) else [self._given]
+        parts = [part.location if isinstance(part, Store) else part for part in parts]
+        return list(map(Location.of, parts)) if all(map(_is_path, parts)) else None
+
+    @property
+    def layout(self) -> Layout:
+        return self.source.layout
+
+    @property
+    def stored(self) -> StoredSource | None:
+        """The source, if it is a dataset or model of ours that serves as it is."""
+        return self.source if isinstance(self.source, StoredSource) and self.source.as_it_is else None
+
+    @functools.cached_property
+    def in_memory(self) -> bool:
+        parts = self.listing.parts
+        return not self.locations and not any(
+            is_lazy(one) or (is_arrow_frame(one) and one.on_disk) for one in parts
+        )
+
+    @property
+    def reads_files_in_place(self) -> bool:
+        """Whether the features are read where they lie, in a place that other processes can reach."""
+        features = self.source.in_place
+        return isinstance(
+            features.values if isinstance(features, SparseRows) else features, PinnedRows | CheckedRows
+        )
+
+    @functools.cached_property
+    def ingest(self) -> Ingest | None:
+        """How tasks would read it. None if it is small, or can only be read in one pass."""
+        return Ingest.of(self.source, self.listing, self.snapshot, self.request.memory)
+
+    def takes_tasks_to_identify(self) -> bool:
+        """Whether only its rows can identify it, and tasks can read those."""
+        if self.ingest is None:
+            return False
+        self.snapshot.identify(remember=True)
+        return self.snapshot.digest() is None
+
+    def identify_rows(self, crew: Crew | None) -> None:
+        self._row_digest = RowDigest.of(self.source) if self.ingest is None else self.ingest.identify(crew)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """The digest of the content, wherever that lies."""
+        self.snapshot.identify(remember=False)
+        if (digest := self.snapshot.digest()) is not None:
+            return digest
+        if self._row_digest is None:
+            self.identify_rows(None)
+        return digest_of([self._row_digest, self.store and self.store.settings])
+
+    def identity(self) -> list[Any]:
+        """The content, and which parts of it are read."""
+        return [self.fingerprint, self.listing.inner_paths(), sorted(self.layout.roles)]
+
+    def features_digest(self) -> str:
+        """The same for the same features of the same rows, whatever roles the other columns have."""
+        _, layout, parts = self.fingerprint, self.layout, self.listing.parts
+        content = self.snapshot.digest(parts) or of_features(self._row_digest or "")
+        columns = [
+            layout.width,
+            layout.feature_names,
+            layout.positions,
+            layout.array_path,
+            [*layout.categories],
+        ]
+        return digest_of([content, self.listing.inner_paths()[: len(parts)], columns])
+
+    def record(self) -> InputRecord:
+        """For a manifest: no credentials, and enough for a report to find the rows again."""
+        return InputRecord(None if self.paths is None else tuple(map(str, self.paths)), self.fingerprint)
+
+    def is_as_recorded(self, manifest: Manifest) -> bool:
+        """Whether an output was made from this content."""
+        if (recorded := manifest.inputs.get(self.part)) is None:
+            return False
+        if manifest.format_version > 1:
+            return recorded.fingerprint == self.fingerprint
+        if not self.snapshot.has_stamps or not self.locations:
+            return False
+        fingerprint, by_content = format_1_fingerprint(self.locations)
+        return recorded.fingerprint == fingerprint and (by_content or recorded.paths == self.record().paths)
+
+    def take_sample(self) -> None:
+        """Read the first rows, so that the sketch has their classes and the lengths of their texts."""
+        self.sample = None if self.stored else sample(self.source)
+
+    def sketch(self) -> Dataset:
+        if self.stored:
+            return outline(self.stored.dataset)
+        return sketch(self.source, self.sample, with_features=self.source.in_place is None)
+
+    def checkpoint_bytes(self, earlier: FeatureRows | None = None) -> int:
+        """What staging keeps on disk until it is done. `earlier` are the features that it extends."""
+        if self.ingest is None or isinstance(earlier, SparseRows):
+            return 0
+        return self.ingest.checkpoint_bytes(self.sketch(), earlier)
+
+    def dataset(
+        self, folder: Folder, observer: Observer, *, shared: bool, has_output: bool, crew: Crew | None = None
+    ) -> Dataset:
+        """`shared`: other processes will read it, so none of it may stay in memory. Otherwise rows that
+        come from memory go to the disk only for a job that has an output."""
+        if self.stored:
+            dataset = self.stored.dataset
+            if shared and self.in_memory:
+                return Dataset.from_store(_keep(dataset, dataset.arrays(), folder), dataset.name)
+            return dataset
+        in_place = None if shared and not self.reads_files_in_place else self.source.in_place
+        stays_in_memory = self.in_memory and not shared and not has_output
+        if stays_in_memory or (in_place is not None and not self.layout.roles):
+            return stage(self.source, MemoryFolder(), with_features=in_place is None)
+        if (earlier := folder.earlier_store()) is not None:
+            if earlier.features is not None:
+                return Dataset.from_store(earlier, self.source.name)
+            if in_place is not None:
+                return Dataset.from_store(earlier, self.source.name, in_place)
+        observer.begin(f"reading {self.part}", self.source.estimate_rows())
+        dataset = self.stage(folder, observer, crew, with_features=in_place is None)
+        left = {} if in_place is None else arrays_of(in_place)
+        _keep(dataset, {name: rows for name, rows in dataset.arrays().items() if name not in left}, folder)
+        if crew is not None:
+            crew.folder.clear()
+        return dataset
+
+    def stage(
+        self,
+        folder: Folder,
+        observer: Observer,
+        crew: Crew | None,
+        *,
+        with_features: bool = True,
+        earlier: Dataset | None = None,
+    ) -> Dataset:
+        """Copy the rows into `folder`, and make sure that they were those of the snapshot. With a `crew`,
+        tasks do that where they can, and go on from where an earlier run's stopped."""
+        self.snapshot.identify(remember=False)
+        if not self.snapshot.has_stamps:
+            _ = self.fingerprint  # Only a second reading can show that the first was of one version.
+        is_dense = not staged_layout(self.source, earlier).is_sparse
+        try:
+            if crew is not None and self.ingest is not None and is_dense and isinstance(folder, DiskFolder):
+                dataset, is_unchanged = self.ingest.stage(folder, crew, earlier)
+            else:
+                dataset, is_unchanged = self._stage_in_one_pass(folder, observer, with_features, earlier)
+        except (InputError, FileNotFoundError):  # A file that is being written looks damaged.
+            self.snapshot.confirm(just_read=True)
+            raise
+        self.snapshot.confirm(just_read=True)
+        if not is_unchanged:
+            raise InputChangedError(self.source.name)
+        return dataset
+
+    def _stage_in_one_pass(
+        self, folder: Folder, observer: Observer, with_features: bool, earlier: Dataset | None
+    ) -> tuple[Dataset, bool]:
+        """The dataset, and whether its rows were those that identify the input, if any do."""
+        read = RowDigest(self.layout) if self._row_digest and with_features and not self.in_memory else None
+
+        def on_batch(batch: Batch) -> None:
+            observer.advance(batch.rows)
+            if read is not None:
+                read.add(batch)
+
+        folder.clear()
+        dataset = stage(self.source, folder, with_features=with_features, earlier=earlier, on_batch=on_batch)
+        return dataset, read is None or read.hexdigest() == self._row_digest
+
+
+def _keep(dataset: Dataset, arrays: Mapping[str, Rows], folder: Folder) -> Store:
+    return folder.make_store(dataset.manifest(Origin(), {"rows": len(dataset)}), arrays)

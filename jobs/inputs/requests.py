@@ -1,0 +1,74 @@
+"""What the options ask of the readers: for a training set, and for the files that must match it."""
+
+from dataclasses import replace
+
+from tileknn.jobs.inputs.input import Input
+from tileknn.jobs.settings.options import Settings, role_text
+from tileknn.jobs.settings.stored import with_column_defaults
+from tileknn.storage.layout import ROLES, kept_roles, query_option
+from tileknn.storage.readers.columns.source_columns import as_position, name_key
+from tileknn.storage.readers.files.listing import is_name
+from tileknn.storage.readers.source import ColumnKinds, Request
+from tileknn.storage.store.group import Store
+from tileknn.storage.store.manifest import ReadingSettings
+
+_TEXT_OPTIONS = ("header", "separator", "decimal", "encoding")
+
+
+def how_read(store: Store | None) -> ReadingSettings:
+    """How a dataset's or model's files were read."""
+    return ReadingSettings() if store is None else store.manifest.reading
+
+
+def request_like(store: Store | None, settings: Settings, memory: int) -> Request:
+    """For a later file, which is read as the store's were unless it shows that it differs."""
+    stored = how_read(store)
+    request = training_request(with_column_defaults(settings, stored), memory)
+    usual = {name: value for name in _TEXT_OPTIONS if (value := getattr(stored, name)) is not None}
+    return replace(request, usual=usual)
+
+
+def training_request(settings: Settings, memory: int) -> Request:
+    return Request(
+        roles={role: getattr(settings, role) for role in ROLES if getattr(settings, role) is not None},
+        features=settings.features,
+        drop=settings.drop,
+        keep=settings.keep,
+        kinds=None if settings.every_column else ColumnKinds(dict.fromkeys(settings.categorical, ())),
+        keep_missing=settings.impute == "median",
+        skip_bad_rows=settings.bad_rows == "skip",
+        fill_missing_chunks=settings.missing_chunks == "fill",
+        na_is_text=settings.na_is_text,
+        memory=memory,
+        **{name: getattr(settings, name) for name in _TEXT_OPTIONS},
+    )
+
+
+def with_kept(request: Request) -> Request:
+    """For the input whose rows are those of the output."""
+    return replace(request, roles={**request.roles, **kept_roles(request.keep)})
+
+
+def query_request(settings: Settings, training: Input, outcome: str | None, memory: int) -> Request:
+    """A query is read as the training set was. It may have the same roles, and need have none."""
+    request = request_like(training.store, settings, memory)
+    named = {outcome or "": settings.truth, "id": settings.query_id, "group": settings.query_group}
+    named = {role: value for role, value in named.items() if value is not None}
+    inherited = {
+        **training.layout.roles,
+        **{role: name for role, name in request.roles.items() if is_name(name)},
+    }
+    return replace(
+        request,
+        roles=inherited | named | kept_roles(settings.keep),
+        optional=frozenset(inherited.keys() - named.keys()),
+        like=training.layout,
+        options={role: query_option(role) for role in named},
+    )
+
+
+def has_id_column(training: Input, settings: Settings) -> bool:
+    """Whether the training rows' ids were one of their columns, rather than a file or values of their own."""
+    name, given = training.layout.roles.get("id"), how_read(training.store).id or role_text(settings.id)
+    # Ids that are no column have the role's own name, which a column may have too.
+    return name is not None and (name != "id" or name_key(given) == name or as_position(given) is not None)

@@ -1,0 +1,1 @@
+"""The runner, which takes a job to its committed output, with the side files, gates and holds."""

@@ -1,0 +1,152 @@
+"""Which outputs a command may write, how a result becomes a table, and how either is read again."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from typing import BinaryIO
+
+import numpy as np
+
+from tileknn.errors import InputError
+from tileknn.jobs.inputs.ingest import Crew
+from tileknn.jobs.outputs.table_parts import write_parts
+from tileknn.jobs.result import Result
+from tileknn.jobs.settings.parsers import names_parts
+from tileknn.jobs.summary import Summary
+from tileknn.storage.location import Location
+from tileknn.storage.rows import Array
+from tileknn.storage.store.group import ResultStore, Store
+from tileknn.storage.store.lists import is_flat
+from tileknn.storage.store.manifest import ExportManifest, Manifest
+from tileknn.storage.workspace.output import Claim, Output
+from tileknn.storage.workspace.parts import table_names
+from tileknn.storage.writers.export import SEPARATORS, SUFFIXES, TABLE_SUFFIXES, write_export
+
+_SUFFIXES = {
+    "import": (".zarr",),
+    "fit": (".zarr",),
+    "search": (".zarr", *SUFFIXES),
+    "predict": (".zarr", *TABLE_SUFFIXES),
+    "cv": (".zarr", *TABLE_SUFFIXES),
+    "dedup": (".zarr", *TABLE_SUFFIXES),
+    "export": SUFFIXES,
+    "report": (".html",),
+    "neighbors": TABLE_SUFFIXES,
+}
+_TABLE_COMMANDS = ("search", "predict", "cv", "dedup", "export")
+
+
+def output_at(path: str, command: str) -> Output:
+    named = Location.of(path)
+    asks_for_store = ".zarr" in _SUFFIXES[command] and named.url.lower().endswith(".zarr")
+    is_store = command in ("import", "fit") or asks_for_store
+    return Output.at(named, is_store=is_store, is_parts=command in _TABLE_COMMANDS and names_parts(path))
+
+
+def checked_output(path: str | None, command: str, inputs: Iterable[Location]) -> Output | None:
+    if path is None:
+        return None
+    output = output_at(path, command)
+    if output.location.is_web:
+        raise InputError(
+            f"Cannot write {output.location}: a web URL can only be read. Use a path or an s3:// URL."
+        )
+    output.keep_apart_from(inputs)
+    # A model or a dataset can only be Zarr, so any name will do that promises no other format.
+    if output.suffix not in _SUFFIXES[command] and not (
+        output.is_store and output.suffix not in _SUFFIXES["export"]
+    ):
+        raise InputError(
+            f"Cannot write {output.location}: the name must end in {' or '.join(_SUFFIXES[command])}."
+        )
+    return output
+
+
+def export_run(run: str, output: Output, *, raw_text: bool) -> str:
+    """Only in text tables does `raw_text` make another output."""
+    return f"{run}-raw" if raw_text and output.suffix in SEPARATORS else run
+
+
+def escaped_warning(cells: int) -> str:
+    return (
+        f"{cells} cells begin like a spreadsheet formula and got a leading apostrophe. --raw-text keeps them "
+        "as they are."
+    )
+
+
+def export_store(
+    store: ResultStore, claim: Claim, run: str, *, raw_text: bool, memory: int, crew: Crew | None
+) -> ExportManifest:
+    """Write the file as the output of `run`, and return what is remembered beside it. A folder of parts
+    takes a `crew`."""
+
+    def described(escaped: int) -> ExportManifest:
+        summary = store.manifest.summary | {"escaped_cells": escaped}
+        if escaped:
+            summary["warnings"] = [*summary["warnings"], escaped_warning(escaped)]
+        return ExportManifest(
+            **vars(replace(store.manifest, run=run, summary=summary)),
+            dtypes={name: rows.dtype.str for name, rows in sorted(store.arrays.items())},
+            raw_text=raw_text,
+            k=0 if is_flat(store) or "indices" not in store.arrays else store.arrays["indices"].shape[1],
+        )
+
+    def write(stream: BinaryIO) -> ExportManifest:
+        return described(write_export(store, stream, claim.output.suffix, raw_text=raw_text, memory=memory))
+
+    if not claim.output.is_parts:
+        return claim.write_file(write)
+    assert crew is not None
+    write_parts(store, manifest := described(0), claim, crew)
+    return manifest
+
+
+def _check_not_replaced(output: Output, manifest: Manifest) -> None:
+    if (now := output.manifest()) is None or not now.holds_rows_of(manifest.version_id):
+        raise InputError(
+            f"{output.location} has been replaced or removed since this result was made. Run the job again."
+        )
+
+
+def result_of_store(summary: Summary, store: Store) -> Result:
+    def read(name: str) -> Array:
+        if store.location is not None:
+            _check_not_replaced(Output.at(store.location, is_store=True), store.manifest)
+        return store.whole(name)
+
+    return Result(summary, {name: partial(read, name) for name in store.arrays}, store)
+
+
+def result_of_table(summary: Summary, output: Output, manifest: ExportManifest) -> Result:
+    """A table holds fewer arrays than a store."""
+    dtypes = manifest.dtypes
+
+    def read(name: str) -> Array:
+        from tileknn.storage.writers.readback import read_back
+
+        _check_not_replaced(output, manifest)
+        dtype = np.dtype(dtypes[name])
+        values = read_back(
+            [output.location / part for part in table_names(output.location)]
+            if output.is_parts
+            else [output.location],
+            output.suffix,
+            manifest.kind,
+            name,
+            dtype=dtype,
+            k=manifest.k,
+            raw_text=manifest.raw_text,
+        )
+        _check_not_replaced(output, manifest)
+        return values
+
+    names = ["id", "prediction", "confidence", "status", "proba", "fold"]
+    if manifest.kind == "search":
+        names = ["distances", "neighbor_id" if "neighbor_id" in dtypes else "indices"]
+        names += ["id"] * bool(manifest.k)  # A query with nothing within the radius has no line.
+    if manifest.kind == "dedup":
+        names = ["id", "keep", "duplicate_id" if "duplicate_id" in dtypes else "duplicate_of", "distance"]
+    return Result(
+        summary,
+        {name: partial(read, name) for name in names if name in dtypes and output.suffix in TABLE_SUFFIXES},
+    )

@@ -1,0 +1,61 @@
+"""A result written as a folder of Parquet parts, by tasks that resume."""
+
+import functools
+import uuid
+from contextlib import closing, suppress
+from typing import NamedTuple
+
+from tileknn.jobs.inputs.ingest import Crew, or_none
+from tileknn.storage.rows import ranges
+from tileknn.storage.store.group import ResultStore
+from tileknn.storage.store.manifest import ExportManifest
+from tileknn.storage.workspace.folder import DiskFolder
+from tileknn.storage.workspace.output import Claim
+from tileknn.storage.workspace.parts import file_digest, part_name
+from tileknn.storage.writers.sizes import TableShape, writer_bytes
+
+_LEAST_TASK_BYTES = 2**26
+
+
+class _Part(NamedTuple):
+    file: str
+    digest: str
+
+
+def write_parts(result: ResultStore, manifest: ExportManifest, claim: Claim, crew: Crew) -> None:
+    """Write the parts that `crew.folder` lacks, and commit them all."""
+    table, folder, observer = TableShape.of(result), crew.folder, crew.engine.observer
+    assert isinstance(folder, DiskFolder)
+    shares = ranges(0, table.rows, table.part_rows) or [(0, 0)]  # Without rows, a table still has columns.
+    write = _try_part if crew.shared else _write_part
+    tasks = (functools.partial(write, result, folder, rows) for rows in shares)
+    task_bytes = max(_LEAST_TASK_BYTES, writer_bytes(".parquet", table.one_part()))
+    observer.begin("writing", table.rows)
+    parts = {}
+    with closing(crew.engine.map(tasks, task_bytes)) as written:  # type: ignore[type-var]
+        for number, (rows, part) in enumerate(zip(shares, written, strict=True)):
+            # What a worker cannot see, the client may.
+            parts[part_name(number, len(shares))] = part or _write_part(result, folder, rows)
+            observer.advance(rows[1] - rows[0])
+    record = manifest.to_json() | {"parts": {name: part.digest for name, part in parts.items()}}
+    claim.commit.replace_parts({name: folder.location / part.file for name, part in parts.items()}, record)
+
+
+def _try_part(result: ResultStore, folder: DiskFolder, rows: tuple[int, int]) -> _Part | None:
+    return or_none(_write_part, result, folder, rows)
+
+
+def _write_part(result: ResultStore, folder: DiskFolder, rows: tuple[int, int]) -> _Part:
+    """Each attempt has a file of its own, so no late copy of a task can touch one that has been committed."""
+    from tileknn.storage.writers.parquet import write_parquet  # A job with a Zarr output is spared Arrow.
+
+    name = "-".join(map(str, rows))
+    if (receipt := folder.load_json(f"{name}.done")) is not None:
+        with suppress(FileNotFoundError):
+            if file_digest(folder.location / (earlier := _Part(*receipt)).file) == earlier.digest:
+                return earlier
+    file = folder.location / f"{name}-{uuid.uuid4().hex}.parquet"
+    with file.create() as stream:
+        write_parquet(result, stream, rows)
+    folder.save_json(f"{name}.done", part := _Part(file.name, file_digest(file)))
+    return part

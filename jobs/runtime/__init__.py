@@ -1,1 +1,0 @@
-"""What every job goes through: inputs, resources, a cluster, the output and the summary."""

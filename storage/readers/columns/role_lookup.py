@@ -1,0 +1,177 @@
+"""Finding the arrays that a request names: the features, and each role's."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from tileknn.errors import InputError
+from tileknn.storage.layout import query_option
+from tileknn.storage.location import Location, redact
+from tileknn.storage.readers.arrays.array_source import ArraySource
+from tileknn.storage.readers.arrays.raw_array import Container, RawArray
+from tileknn.storage.readers.columns.role_arrays import WithColumns, memory_for
+from tileknn.storage.readers.columns.source_columns import as_position, name_key
+from tileknn.storage.readers.files import paths
+from tileknn.storage.readers.formats import DELIMITED, STORED, WORKBOOK, ZARR, format_by_name
+from tileknn.storage.readers.formats.csv.text import TextFile
+from tileknn.storage.readers.source import Request, Source
+from tileknn.storage.wording import suggestion
+
+
+def open_in_container(container: Container, inner: str, request: Request) -> Source:
+    """The features in a container, with the roles that are its arrays or the features' columns."""
+    path, request = _features_path(container, inner, request)
+    features = container.features(path, request.like)
+    columns, positions, warnings = {}, {}, []
+    for role, given in request.roles.items():
+        array = find_beside(container, path, str(given))
+        if array is None and (as_position(given) is not None or _has_column(features, given)):
+            positions[role] = given
+        elif role not in request.optional:
+            if array is None:
+                raise _unknown_role(container, request.option(role), str(given))
+            columns[role] = array
+        elif array is None:
+            continue
+        elif array.shape[:1] != features.shape[:1]:  # Training and query rows often share one file.
+            warnings.append(f"{array.name} differs in length from {features.name}, so it is not its {role}.")
+        elif _is_the_training_sets(container, path, str(given), array, request):
+            warnings.append(
+                f"{array.name} is the training set's {role}, so it is not taken for that of {features.name}. "
+                f"Name the query's own with {query_option(role)}."
+            )
+        else:
+            columns[role] = array
+    memory = request.memory - memory_for(columns, request.memory)
+    source: Source = ArraySource(features, replace(request, roles=positions, memory=memory))
+    source.warnings, source.layout = tuple(warnings), replace(source.layout, array_path=path)
+    names = {role: str(request.roles[role]) for role in columns}
+    return WithColumns(source, columns, names, request) if columns else source
+
+
+def _has_column(array: RawArray, name: object) -> bool:
+    return name_key(name) in map(name_key, array.column_names or ())
+
+
+def _is_the_training_sets(
+    container: Container, path: str, name: str, array: RawArray, request: Request
+) -> bool:
+    training = request.like.array_path if request.like else ""
+    if training in ("", path) or container.array(training) is None:
+        return False
+    theirs = find_beside(container, training, name)
+    return theirs is not None and theirs.name == array.name
+
+
+def find_beside(container: Container, features_path: str, name: str) -> RawArray | None:
+    """The array of this name: next to the features, in a group above them, or in anndata's `obs`."""
+    name = name.strip("/")
+    if {"", ".", ".."} & {*name.split("/")}:
+        return None
+    groups = features_path.split("/") if features_path else []
+    beside = ["/".join([*groups[:depth], name]) for depth in range(len(groups), -1, -1)]
+    return next(filter(None, map(container.role, [*beside, f"obs/{name}"])), None)
+
+
+def _features_path(container: Container, inner: str, request: Request) -> tuple[str, Request]:
+    """Also the request without `--features`, where that named the array."""
+    if container.array(inner) is not None:
+        return inner, request
+    prefix = f"{inner}/" if inner else ""
+    if request.features and len(request.features) == 1:
+        named = prefix + str(request.features[0]).strip("/")
+        # A query's only array may go by another name, but anndata's `X` is no stand-in for a layer.
+        is_needed = request.like is None or container.main is not None
+        if is_needed and container.main and container.array(named) is None and not inner:
+            is_needed = not _has_column(container.features(container.main, None), request.features[0])
+        if container.array(named) is not None or (is_needed and as_position(request.features[0]) is None):
+            return named, replace(request, features=None)
+    if not inner and container.main is not None:
+        return container.main, request
+    taken = {prefix + str(given) for given in request.roles.values()}
+    return _only_choice(container, inner, taken, "--features NAME", wide=True), request
+
+
+def _only_choice(container: Container, inner: str, taken: set[str], option: str, *, wide: bool) -> str:
+    prefix = f"{inner}/" if inner else ""
+    shapes = {path: shape for path, shape in container.shapes().items() if path.startswith(prefix) and shape}
+    if inner and not shapes:
+        return inner  # Opening it names the typo.
+    free = [path for path in shapes if path not in taken]
+    choices = [path for path in free if any(length > 1 for length in shapes[path][1:]) == wide] or free
+    if len(choices) != 1:
+        example = f"{container.name}/{choices[0] if choices else 'NAME'}"
+        raise InputError(
+            f"Say which array of {container.name} you mean, as in {example} or with {option}. "
+            f"It holds: {container.listing()}."
+        )
+    return choices[0]
+
+
+def _unknown_role(container: Container, option: str, given: str) -> InputError:
+    names = [path.removeprefix("obs/") for path in container.shapes()]
+    hint = suggestion(given, names) or paths.near_name(Location.of(given))
+    return InputError(
+        f"{option} {redact(given)}: there is no such file, and no such array in {container.name}.{hint} "
+        f"Give an array's name, a file, or a column position such as -1. It holds: {container.listing()}."
+    )
+
+
+def role_parts(given: Any) -> list[paths.FilePart]:
+    """The files that a role's value names; none if it is a name or a position."""
+    if isinstance(given, os.PathLike | Location):
+        location = Location.of(given)
+        return paths.find(location) or table_columns(location) or paths.expand(location)
+    if not isinstance(given, str) or not given:
+        return []
+    location = Location.of(given)
+    # A folder that happens to be called `labels` is not what `--label labels` means.
+    if location.is_local and location.is_folder() and os.path.basename(given) == given and "." not in given:
+        return []
+    return paths.find(location) or table_columns(location)
+
+
+def table_columns(location: Location) -> list[paths.FilePart]:
+    """The tables that a path such as `meta.parquet/section` leads into. A column's name may hold a slash."""
+    for table in location.ancestors():
+        if (named := format_by_name(table)) and not named.holds_arrays:
+            return [part._replace(inner=location.relative_to(table)) for part in paths.find(table)]
+    return []
+
+
+def open_role_file(
+    part: paths.FilePart, role: str, request: Request, rows: int | None, count_rows: Callable[[], int]
+) -> RawArray:
+    """`rows` and `count_rows` are those of `TextColumn.align`."""
+    if part.format in (DELIMITED, WORKBOOK):
+        from tileknn.storage.readers.formats.csv.text_column import TextColumn
+
+        text, column = _text_and_column(part, request)
+        if not column and not (lines := TextColumn(text, role, request)).has_columns:
+            lines.align(rows, count_rows)
+            return lines
+        from tileknn.storage.readers.tables.table_column import DelimitedColumn
+
+        return DelimitedColumn(text, column, role, request)
+    if not part.format.holds_arrays and part.format != STORED:
+        from tileknn.storage.readers.tables.table_column import open_column
+
+        return open_column(part, role, request)
+    container: Container = (ZARR if part.format == STORED else part.format).open(part.location, request)
+    return role_array(container, part.inner, request.option(role))
+
+
+def _text_and_column(part: paths.FilePart, request: Request) -> tuple[TextFile, str]:
+    if part.format == DELIMITED:
+        return TextFile(part.location, request), part.inner
+    from tileknn.storage.readers.formats.workbook import SheetText
+
+    sheet = SheetText(part.location, part.inner, request)
+    return sheet, sheet.rest
+
+
+def role_array(container: Container, inner: str, option: str) -> RawArray:
+    if container.array(inner) is None:
+        inner = _only_choice(container, inner, set(), f"{option} FILE/NAME", wide=False)
+    return container.role(inner) or container.named(inner)

@@ -1,0 +1,369 @@
+"""Which of a source's columns are the features, and which have a role.
+
+A reader describes its columns as `SourceColumns`, and reads the positions that `resolve_columns` chooses.
+The rules are the same for every format, and nothing here reads a file.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
+from typing import Any
+
+import numpy as np
+
+from tileknn.errors import InputError
+from tileknn.storage.layout import Layout, is_kept
+from tileknn.storage.limits import MAX_FEATURES
+from tileknn.storage.readers.columns.column_kinds import (
+    KEPT,
+    find_categories,
+    folder_categories,
+    is_named_like_id,
+    left_out_unasked,
+    names_to_drop,
+)
+from tileknn.storage.readers.columns.source_columns import NAMELESS, SourceColumns, as_position, name_key
+from tileknn.storage.readers.source import Request
+from tileknn.storage.wording import list_some
+
+
+@dataclass(frozen=True)
+class ChosenColumns:
+    """The positions of the features and of each role, among a source's columns."""
+
+    columns: SourceColumns
+    features: Sequence[int]
+    roles: dict[str, int]
+    role_names: dict[str, str]  # By which a query or a later file finds each role.
+    left_out: dict[int, str]  # The columns that the user did not ask to leave out, and why they are.
+    source_columns: int | None  # As in `Layout`.
+    categories: Mapping[int, tuple[str, ...]]  # By index among `features`, as in `Layout`.
+    whole: "ChosenColumns | None" = None  # The choice of which this is the part that a survey reads.
+
+    def narrowed(self, indices: Sequence[int]) -> "ChosenColumns":
+        return replace(
+            self,
+            features=[self.features[index] for index in indices],
+            roles={role: at for role, at in self.roles.items() if role == "label"},
+            categories=dict.fromkeys(range(len(indices)), ()),
+            whole=self,
+        )
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the features are all the columns, in their order."""
+        if len(self.features) != self.columns.count:
+            return False
+        return self.features == range(self.columns.count) or all(
+            at == index for index, at in enumerate(self.features)
+        )
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        columns = self.columns
+        nameless = [at for at, reason in self.left_out.items() if reason == NAMELESS]
+        return tuple(
+            f"{columns.source}: column {columns.title(at)} is {NAMELESS}, so it is no feature. "
+            f'To use it for ids, pass --id "{columns.name(at)}".'
+            for at in nameless[:3]
+        )
+
+    def layout(self, dtype: np.dtype[Any], like: Layout | None, list_width: int | None = None) -> Layout:
+        """`list_width` is a row's width where list columns make it differ from their count."""
+        if self.whole is not None:
+            return self.whole.layout(dtype, like, list_width)
+        columns = self.columns
+        width = len(self.features) if list_width is None else list_width
+        if width > MAX_FEATURES and not columns.are_sparse:
+            raise InputError(
+                f"{columns.source} has {width:,} features, and the limit is {MAX_FEATURES:,}. "
+                "Choose some with --features."
+            )
+        if like and width != like.width:
+            raise InputError(
+                f"{columns.source} has {width:,} features, but the rows that it must match have "
+                f"{like.width:,}. Check the path. Without names on both sides, columns are matched by "
+                "position: give the others a role (--label, --id) or leave them out with --drop."
+            )
+        names = None
+        if columns.names is not None and list_width is None:
+            names = (like and like.feature_names) or tuple(map(columns.name, self.features))
+        is_plain = list_width is None
+        doubtful = None
+        if columns.doubtful is not None and is_plain:
+            doubtful = tuple(index for index, at in enumerate(self.features) if at in columns.doubtful)
+        return Layout(
+            width,
+            dtype,
+            names,
+            roles=self.role_names,
+            source_columns=self.source_columns,
+            positions=tuple(self.features) if is_plain and names is None and not self.is_whole else None,
+            categories=self.categories,
+            left_out={columns.name(at): reason for at, reason in sorted(self.left_out.items())},
+            doubtful=doubtful,
+            from_table=columns.doubtful is not None,
+        )
+
+
+def resolve_columns(columns: SourceColumns, request: Request) -> ChosenColumns:
+    """Decide each column's part, and match a query or a later file to `request.like`."""
+    like, unfit = request.like, {}
+    _check_few_enough_to_list(columns, request)
+    roles, guessed = _find_roles(columns, request)
+    if like is None:
+        _check_references(columns, request)
+    unasked = left_out_unasked(columns, request, roles)
+    request = replace(request, drop=(*request.drop, *names_to_drop(columns, request, unasked)))
+    if like and like.feature_names and _matches_by_name(columns, like.feature_names):
+        features = _match_names(columns, like.feature_names, request.drop)
+    elif listed := _listed_columns(columns, request, roles, guessed):
+        features, guessed = listed
+    else:
+        features, guessed = _remaining_columns(columns, request, roles, guessed)
+        features = _one_list(columns, features, like)
+        dropped = {columns.find(one) for one in request.drop} if columns.unfit else set()
+        if named := folder_categories(columns, request):
+            features = [*features, *named]
+        unfit = {at: reason for at, reason in columns.unfit.items() if at not in dropped and at not in named}
+    # An optional role that falls on a feature is one that this query lacks. Only an id can be both.
+    roles = {
+        role: at
+        for role, at in roles.items()
+        if role == "id" or role not in request.optional or at not in features
+    }
+    certain = {at for role, at in roles.items() if not is_kept(role)}
+    for role, position in guessed.items():
+        at = columns.at(position)
+        if at is not None and at not in certain and at not in features:
+            roles[role] = at
+    _check_choice(columns, features, roles, reads_text=request.kinds is not None)
+    if request.expects_ids and "id" not in roles:
+        _check_ids_are_absent(columns, request, {*features, *roles.values()})
+    left_out = {at: reason for at, reason in (unfit | unasked).items() if at not in roles.values()}
+    used = {at for role, at in roles.items() if not is_kept(role)}
+    left_out |= {at: KEPT for at in roles.values() if like is None and at not in used and at not in features}
+    names = {
+        role: columns.name(at) if columns.names else str(request.roles[role]) for role, at in roles.items()
+    }
+    count = like.source_columns if like else _count_for_positions(columns, request)
+    chosen = ChosenColumns(
+        columns, features, roles, names, left_out, count, find_categories(columns, request, features)
+    )
+    return chosen if request.surveyed is None else chosen.narrowed(request.surveyed)
+
+
+def _check_few_enough_to_list(columns: SourceColumns, request: Request) -> None:
+    """To take one column out, all the others are listed."""
+    named = [*request.drop, *(one for role, one in request.roles.items() if role not in request.optional)]
+    if columns.count > MAX_FEATURES and not request.features and any(map(columns.has, named)):
+        raise InputError(
+            f"{columns.source} has {columns.count:,} columns, and some can be taken out only of up to "
+            f"{MAX_FEATURES:,}. Save the features alone, and give labels and the like as files of their own."
+        )
+
+
+def _check_ids_are_absent(columns: SourceColumns, request: Request, used: set[int]) -> None:
+    """Positions in place of ids that were only renamed would join to the wrong rows."""
+    assert request.like is not None
+    wanted, taken = request.like.roles["id"], {*used, *map(columns.named, request.drop)}
+    taken |= columns.folder_cells.keys()
+    same = [name for name in columns.not_imported if name_key(name) == name_key(wanted)]
+    if lost := same or list(filter(is_named_like_id, columns.not_imported)):
+        raise InputError(
+            f"{columns.source} lacks the id column {wanted!r}, and its import left out {lost[0]!r}. Import "
+            f'it again with --id "{lost[0]}" --overwrite.'
+        )
+    if columns.names and (spare := [at for at in range(len(columns.names)) if at not in taken]):
+        likely = max(
+            spare, key=lambda at: SequenceMatcher(None, name_key(columns.name(at)), name_key(wanted)).ratio()
+        )
+        raise InputError(
+            f"{columns.source} lacks the id column {wanted!r}, and has "
+            f"{list_some(map(columns.title, spare))} to spare. Say which holds its ids, as in --query-id "
+            f'"{columns.name(likely)}"; or, for positions as ids, give it only the training columns.'
+        )
+
+
+def _count_for_positions(columns: SourceColumns, request: Request) -> int | None:
+    references = (*request.roles.values(), *(request.features or ()), *request.drop)
+    return columns.count if any(columns.position(one) is not None for one in references) else None
+
+
+def _find_roles(columns: SourceColumns, request: Request) -> tuple[dict[str, int], dict[str, int]]:
+    """The roles that are certain; and the optional ones that only a training column's position gives."""
+    like, roles, guessed = request.like, {}, {}
+    for role, reference in request.roles.items():
+        if like and role in like.roles and columns.names is not None and as_position(reference) is not None:
+            # The position was the training column's, and this table's columns may stand elsewhere.
+            name = like.roles[role]
+            if as_position(name) is None or (like.feature_names and columns.named(name) is not None):
+                reference = name
+        if role not in request.optional:
+            roles[role] = columns.require(reference, request.option(role))
+        elif (at := columns.named(reference)) is not None:
+            roles[role] = at
+        elif (position := as_position(reference)) is not None:
+            guessed[role] = position
+    return roles, guessed
+
+
+def _check_references(columns: SourceColumns, request: Request) -> None:
+    """Training rows must have every column that is named. A query need not."""
+    for reference in request.features or ():
+        columns.require(reference, "--features")
+    names_are_the_querys = request.drop_is_shared and columns.names is None
+    for reference in request.drop:
+        if not names_are_the_querys or as_position(reference) is not None:
+            columns.require(reference, "--drop")
+
+
+def _matches_by_name(columns: SourceColumns, wanted: Sequence[str]) -> bool:
+    """A table with a list column and none of the training names has its features in that list."""
+    return columns.names is not None and (not columns.lists or any(map(columns.has, wanted)))
+
+
+def _match_names(columns: SourceColumns, wanted: Sequence[str], drop: Sequence[str]) -> Sequence[int]:
+    names, ignored = columns.names or [], set()
+    if len(set(names)) < len(names):  # Positions in --drop are how one of two namesakes is chosen.
+        ignored = {columns.find(one) for one in drop if as_position(one) is not None}
+    found = [columns.named(name, ignored) for name in wanted]
+    if missing := [repr(name) for name, at in zip(wanted, found, strict=True) if at is None]:
+        if columns.are_genes:
+            raise InputError(
+                f"{columns.source} lacks {len(missing):,} of the {len(wanted):,} training genes: "
+                f"{list_some(missing, 5)}. If they go by other names, rename them. Or else train on the "
+                "shared ones, `train[:, train.var_names.isin(query.var_names)]`. If they were measured and "
+                'never seen, add them as zeros with `anndata.concat([query, train[:0]], join="outer")`.'
+            )
+        raise InputError(
+            f"{columns.source} lacks the training column{'s' * (len(missing) > 1)} {list_some(missing)}. "
+            f"{columns.describe()} Add or rename columns, or leave them out of the training rows with --drop."
+        )
+    return [at for at in found if at is not None]
+
+
+def _listed_columns(
+    columns: SourceColumns, request: Request, roles: dict[str, int], guessed: dict[str, int]
+) -> tuple[Sequence[int], dict[str, int]] | None:
+    """Those that --features names, and the positions of the `guessed` roles; None in a query that does not
+    have each of them, or in which they may have moved."""
+    like, references, drop = request.like, request.features or (), request.drop
+    positions = [at for at in map(columns.position, references) if at is not None]
+    if positions and like and like.source_columns and columns.count < like.source_columns:
+        truth = guessed.get("label", guessed.get("target"))
+        if truth in (-1, columns.count) and columns.count == like.source_columns - 1:
+            references, drop = _moved_up(columns, references), _moved_up(columns, drop)
+            guessed = {role: at + (at < 0) for role, at in guessed.items() if at != truth}
+        elif columns.count != like.width and (guessed or set(positions) != set(range(len(references)))):
+            return None
+    if not references or not all(map(columns.has, references)):
+        return None
+    listed = list(dict.fromkeys(columns.require(one, "--features") for one in references))
+    if like and len(listed) < len(set(references)):
+        return None
+    # An id among the features, where the other columns are just enough to be the features instead.
+    is_own_id = like and like.roles.get("id") != str(request.roles.get("id")) and roles.get("id") in listed
+    if positions and like and is_own_id and columns.count - len(roles) == like.width:
+        raise _unclear_positions(columns)
+    return _without(listed, set(map(columns.find, drop))), guessed
+
+
+def _moved_up(columns: SourceColumns, references: Sequence[str]) -> tuple[str, ...]:
+    """The references to the same columns, once the last one is gone."""
+    pairs = zip(references, map(columns.position, references), strict=True)
+    return tuple(str(at + 1) if at is not None and at < -1 else one for one, at in pairs)
+
+
+def _unclear_positions(columns: SourceColumns) -> InputError:
+    return InputError(
+        f"{columns.source} has other columns than the rows that it must match, so the positions given for "
+        "those may mean other columns here. Give it the same columns in the same order, or only the "
+        "features (with ids in a file of their own), or give both files a header."
+    )
+
+
+def _remaining_columns(
+    columns: SourceColumns, request: Request, roles: dict[str, int], guessed: dict[str, int]
+) -> tuple[Sequence[int], dict[str, int]]:
+    """The columns that nothing else claims, and the positions of the `guessed` roles that are there."""
+    width = request.like.width if request.like and not columns.lists else None
+    taken = {*columns.unfit, *roles.values(), *map(columns.named, request.drop)}
+    free = _without(range(columns.count), taken)
+    if len(free) == width and (request.optional or not roles):
+        return free, guessed  # No column to spare, so the training set's positions do not apply.
+    positions = {*guessed.values(), *(at for at in map(columns.position, request.drop) if at is not None)}
+    truth = guessed.get("label", guessed.get("target"))
+    expected = request.like.source_columns if request.like else None
+    if truth in (-1, columns.count):
+        # Only a last column can go missing and leave the others where they were, counted from the start.
+        others = {at + (at < 0) for at in positions - {truth}}
+        if len(_without(free, set(map(columns.at, others)))) == width:
+            positions, guessed = others, {role: at + (at < 0) for role, at in guessed.items() if at != truth}
+            expected = expected and expected - 1
+    claimed = set(map(columns.at, positions))
+    if width is not None and (None in claimed or len(claimed) < len(positions)):
+        return free, {}  # Some other column is missing, and nothing shows which. The width is refused.
+    features = _without(free, claimed)
+    if expected and columns.count != expected and len(features) == width:
+        # A column that is gone may have stood anywhere. One that is new moves those counted past it.
+        new = [at for at in taken - claimed if at is not None and at < columns.count]
+        moved = (one < at if at >= 0 else one > columns.count + at for at in positions for one in new)
+        if (positions and columns.count < expected) or any(moved):
+            raise _unclear_positions(columns)
+    return features, guessed
+
+
+def _without(positions: Sequence[int], taken: set[int | None]) -> Sequence[int]:
+    # An array's million columns stay a range where nothing is taken.
+    return [at for at in positions if at not in taken] if taken - {None} else positions
+
+
+def _one_list(columns: SourceColumns, features: Sequence[int], like: Layout | None) -> Sequence[int]:
+    """An embedding is never joined to the columns beside it unasked."""
+    embeddings = [at for at in sorted(columns.lists) if at in features]
+    if not embeddings or len(features) == 1:
+        return features
+    if like and len(embeddings) == 1:
+        return embeddings
+    others = list_some(columns.title(at) for at in features if at != embeddings[0])
+    raise InputError(
+        f"{columns.source} has the list column {columns.title(embeddings[0])}, and also {others}. "
+        f'Say which are the features, as in --features "{columns.name(embeddings[0])}".'
+    )
+
+
+def _check_choice(
+    columns: SourceColumns, features: Sequence[int], roles: dict[str, int], *, reads_text: bool
+) -> None:
+    source, held = columns.source, columns.non_numeric
+    for role, at in roles.items():
+        if role != "id" and not is_kept(role) and at in features:
+            raise InputError(
+                f"{source}: column {columns.title(at)} is both the --{role} and a feature. "
+                "Take it out of --features."
+            )
+        if role == "target" and (at in held or at in columns.lists):
+            raise InputError(
+                f"{source}: the --target column {columns.title(at)} holds {held.get(at, 'lists')}, not "
+                "numbers. For classes, use --label."
+            )
+    if not features:
+        raise InputError(
+            f"{source} has no column left to be a feature. Check --drop, --features and --separator."
+        )
+    if columns.names is not None:
+        ((name, count),) = Counter(map(columns.name, features)).most_common(1)
+        if count > 1:
+            columns.named(name)  # Which refuses namesakes.
+    if reads_text and not any(at in features for at in columns.lists):
+        return
+    if text := [at for at in features if at in held] if held else []:
+        found = list_some(f"{columns.title(at)} ({held[at]})" for at in text)
+        raise InputError(
+            f"{source}: features must be numbers, and "
+            + (f"column {found} is not. " if len(text) == 1 else f"columns {found} are not. ")
+            + f'Leave them out with --drop "{",".join(map(columns.name, text[:20]))}", choose columns with '
+            "--features, or give one a role with --label or --id."
+        )

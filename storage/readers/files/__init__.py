@@ -1,0 +1,1 @@
+"""Which files a path or a glob means, and how their bytes are opened."""

@@ -1,0 +1,1 @@
+"""What all tables share, whether their cells are typed or are text."""

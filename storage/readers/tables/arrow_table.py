@@ -1,0 +1,310 @@
+"""Tables whose columns have types (Parquet, pandas): from Arrow's record batches to ours."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tileknn.storage.layout import is_kept
+from tileknn.storage.limits import MAX_EXACT_INTEGER
+from tileknn.storage.location import Location
+from tileknn.storage.readers.bad_rows import (
+    MISSING,
+    RAGGED,
+    Locate,
+    Screen,
+    inexact_integer,
+    parse_features,
+)
+from tileknn.storage.readers.columns.folder_columns import folder_cells
+from tileknn.storage.readers.columns.selection import resolve_columns
+from tileknn.storage.readers.columns.source_columns import SourceColumns
+from tileknn.storage.readers.source import Batch, Request
+from tileknn.storage.readers.tables.arrow_values import (
+    as_text,
+    encode_categories,
+    is_list,
+    is_string,
+    plain_type,
+    plain_values,
+)
+from tileknn.storage.readers.tables.numerals import PLAIN, find_notation
+from tileknn.storage.readers.tables.vector_cells import (
+    find_vector_columns,
+    is_spark_vector,
+    parse_vector,
+    quick_vectors,
+    spark_lengths,
+    spark_vectors,
+    text_lengths,
+    usual_length,
+    wrong_length,
+)
+from tileknn.storage.rows import Array
+from tileknn.storage.store.chunks import TEXT, row_bytes
+from tileknn.storage.wording import quoted
+
+_BAD_ROW_BYTES = 384
+_SPELLED_BYTES = 128  # A number as text, in each of the forms that it passes through.
+
+
+def _number_dtype(kind: pa.DataType) -> np.dtype[Any] | None:
+    """The narrowest dtype that the search takes and that holds this type's values."""
+    if pa.types.is_boolean(kind) or pa.types.is_null(kind):
+        return np.dtype(np.uint8)
+    if pa.types.is_decimal(kind):
+        return np.dtype(np.float64)
+    if pa.types.is_floating(kind):
+        return np.dtype(f"f{max(4, kind.byte_width)}")
+    if pa.types.is_integer(kind):
+        return np.dtype(f"{'i' if pa.types.is_signed_integer(kind) else 'u'}{kind.byte_width}")
+    return None
+
+
+def index_last(schema: pa.Schema) -> tuple[list[int], int]:
+    """The fields' positions, with those that hold a pandas index last; and how many those are."""
+    try:
+        columns: list[Any] = json.loads((schema.metadata or {})[b"pandas"])["index_columns"]
+        index = {name for name in columns if isinstance(name, str)}
+    except (KeyError, TypeError, ValueError):
+        index = set()
+    is_index = [name in index for name in schema.names]
+    return sorted(range(len(schema)), key=is_index.__getitem__), sum(is_index)
+
+
+class TypedTable:
+    """A table whose columns have Arrow types: the columns to read, and their conversion to batches."""
+
+    def __init__(
+        self,
+        source: str,
+        names: Sequence[str] | None,
+        index_columns: int,
+        types: Sequence[pa.DataType],
+        request: Request,
+        first_values: Callable[[int], pa.Array],
+        has_nulls: Callable[[int], bool],
+        location: Location | None = None,
+    ) -> None:
+        """The last `index_columns` are a pandas index. The folders of `location` may add columns."""
+        self.request, self.types = request, [plain_type(kind) for kind in types]
+        lists = {at: plain_type(kind.value_type) for at, kind in enumerate(self.types) if is_list(kind)}
+        lists |= {at: pa.float64() for at, kind in enumerate(self.types) if is_spark_vector(kind)}
+        dtypes = [_number_dtype(lists.get(at, kind)) for at, kind in enumerate(self.types)]
+        non_numeric = {
+            at: "text" if "string" in str(kind) else f"values of type {kind}"
+            for at, kind in enumerate(self.types)
+            if dtypes[at] is None
+        }
+        self.columns = SourceColumns(
+            source,
+            len(types) - index_columns,
+            names,
+            lists.keys() - non_numeric.keys(),
+            non_numeric,
+            doubtful=non_numeric.keys()
+            | {at for at, kind in enumerate(self.types) if pa.types.is_null(kind)},
+            folder_cells=folder_cells(location, names),
+        )
+        self.spelled = find_vector_columns(
+            self.columns,
+            request,
+            (at for at, kind in enumerate(self.types) if is_string(kind)),
+            lambda at: plain_values(first_values(at)).drop_null()[:32].to_pylist(),
+        )
+        self.columns.add_vectors(self.spelled)
+        self.chosen = chosen = resolve_columns(self.columns, request)
+        folders = self.columns.folder_cells
+        self.types += [pa.string()] * len(folders)
+        dtypes += [None] * len(folders)
+        # One column at least, which tells the number of rows.
+        self.used = [
+            at for at in dict.fromkeys([*chosen.features, *chosen.roles.values()]) if at not in folders
+        ] or [0]
+        self._from_folders = [at for at in folders if at in chosen.features or at in chosen.roles.values()]
+        self.lengths = {
+            at: self._list_length(at, first_values)
+            for at in chosen.features
+            if at in lists or at in self.spelled
+        }
+        self._orders = {at: _logical_order(types[at]) for at in self.lengths}
+        width = sum(self.lengths.get(at, 1) for at in chosen.features)
+        dtype = np.result_type(*{dtypes[at] or np.dtype(np.float64) for at in chosen.features})
+        if chosen.categories or (request.keep_missing and dtype.kind != "f"):
+            dtype = np.dtype(np.float64)
+        self.layout = chosen.layout(dtype, request.like, width if self.lengths else None)
+        # Whole numbers and truth values have no way to be empty, so with gaps that are allowed they are text.
+        kinds = {role: self.types[at] for role, at in chosen.roles.items() if role != "target"}
+        whole = {
+            role for role, kind in kinds.items() if pa.types.is_integer(kind) or pa.types.is_boolean(kind)
+        }
+        self.gapped_roles = frozenset(
+            role for role in whole if not request.requires(role) and has_nulls(chosen.roles[role])
+        )
+        self.text_roles = {role for role, kind in kinds.items() if not pa.types.is_floating(kind)} - whole
+        self.text_roles |= self.gapped_roles
+        kept_types = {role: str(self.types[at]) for role, at in chosen.roles.items() if is_kept(role)}
+        kept_types = {role: kind for role, kind in kept_types.items() if chosen.roles[role] not in folders}
+        self.layout = replace(
+            self.layout,
+            kept_types=kept_types,
+            untyped=chosen.roles.get("label") in folders,
+            untyped_ids=chosen.roles.get("id") in folders,
+        )
+        self.text_roles |= kept_types.keys()
+        self.row_bytes = width * dtype.itemsize + row_bytes((len(chosen.roles),), TEXT)
+        self.row_bytes += row_bytes((sum(at in non_numeric for at in chosen.features),), TEXT)
+        self.row_bytes += _SPELLED_BYTES * sum(self.lengths.get(at, 0) for at in self.spelled)
+        self.row_bytes += _BAD_ROW_BYTES * request.skip_bad_rows  # Every row may be one.
+
+    def _list_length(self, at: int, first_values: Callable[[int], pa.Array]) -> int:
+        like, columns = self.request.like, self.columns
+        if pa.types.is_fixed_size_list(self.types[at]) and self.types[at].list_size:
+            return int(self.types[at].list_size)
+        if like and len(self.chosen.features) == 1:
+            return like.width
+        values = plain_values(first_values(at))
+        if at in self.spelled:
+            lengths = text_lengths(values.drop_null().to_pylist())
+        elif is_spark_vector(self.types[at]):
+            lengths = spark_lengths(values)
+        else:
+            lengths = pc.list_value_length(values).drop_null().to_numpy()
+        return usual_length(columns, at, lengths)
+
+    def convert(self, arrays: Sequence[pa.Array], first_row: int) -> Batch:
+        """`arrays` are the columns in `used`."""
+        chosen, screen = self.chosen, Screen(self.request)
+        stored = dict(zip(self.used, arrays, strict=True))
+        stored |= {at: pa.repeat(self.columns.folder_cells[at], len(arrays[0])) for at in self._from_folders}
+        texts: dict[float, str] = {}
+
+        def locate(at: int, row: int) -> str:
+            title = self.columns.title(at)
+            return f"{self.columns.source}, row {first_row + row} (counted from 0), column {title}"
+
+        parts = [
+            pa.array(encode_categories(stored[at], texts))
+            if index in chosen.categories
+            else self._feature(at, plain_values(stored[at]), partial(locate, at), screen)
+            for index, at in enumerate(chosen.features)
+        ]
+        if self.lengths:
+            features = parts[0] if len(parts) == 1 else np.column_stack(parts)
+        else:
+            table = pa.RecordBatch.from_arrays(parts, [""] * len(parts))
+            features = table.to_tensor(row_major=True).to_numpy()
+        owners = np.repeat(chosen.features, [self.lengths.get(at, 1) for at in chosen.features])
+        screen.check_features(
+            features, lambda row, index: locate(owners[index], row), categories=chosen.categories
+        )
+        roles = {
+            role: self._role(role, plain_values(stored[at]), partial(locate, at), screen)
+            for role, at in chosen.roles.items()
+        }
+        return screen.finish(Batch(features, roles, texts=texts))
+
+    def _feature(self, at: int, column: pa.Array, locate: Locate, screen: Screen) -> Any:
+        """A column of numbers as an Arrow array, or one of lists as a matrix. Gaps become zeros or NaN."""
+        keeps, holds_lists = self.request.keep_missing, at in self.lengths
+        gap = np.nan if keeps else 0
+        if column.null_count and (holds_lists or not keeps):
+            screen.flag(_nulls(column), MISSING, locate, imputable=not holds_lists)
+        if at in self.columns.non_numeric or at in self._from_folders:
+            return self._parsed(as_text(column).fill_null(""), locate, screen)
+        if not holds_lists:
+            return _as_numbers(column, self.layout.dtype, locate, gap)
+        length = self.lengths[at]
+        if at in self.spelled:
+            return self._parsed_vectors(column, length, locate, screen)
+        is_spark = is_spark_vector(column.type)
+        lengths = spark_lengths(column) if is_spark else pc.list_value_length(column).fill_null(-1).to_numpy()
+        right = lengths == length
+        screen.flag(~right, RAGGED, lambda row: wrong_length(locate(row), lengths[row], length))
+        if is_spark:
+            matrix, broken = spark_vectors(column, length)
+            screen.flag(broken, RAGGED, lambda row: f"{locate(row)} (indices that do not fit its size)")
+            return matrix
+        rows = np.flatnonzero(right)
+        values = plain_values((column if right.all() else column.filter(right)).flatten())
+        if values.null_count and not keeps:
+            holed = rows[np.flatnonzero(_nulls(values)) // length]
+            screen.flag(np.isin(np.arange(len(column)), holed), MISSING, locate, imputable=True)
+        numbers = _as_numbers(values, self.layout.dtype, lambda index: locate(rows[index // length]), gap)
+        stored = numbers.to_numpy().reshape(-1, length)
+        stored = stored if (order := self._orders[at]) is None else stored.take(order, axis=1)
+        if right.all():
+            return stored
+        matrix = np.zeros((len(column), length), self.layout.dtype)
+        matrix[rows] = stored
+        return matrix
+
+    def _parsed_vectors(self, column: pa.Array, length: int, locate: Locate, screen: Screen) -> Array:
+        matrix = quick_vectors(column, length)
+        for row in np.flatnonzero(~(np.abs(matrix) < MAX_EXACT_INTEGER).all(axis=1)).tolist():
+            cell, keeps = column[row].as_py() or "", self.request.keep_missing
+            matrix[row], faults = parse_vector(cell, length, locate(row), keep_missing=keeps)
+            if bad := next(faults, None):
+                screen.add(bad._replace(position=row))
+        return matrix
+
+    def _parsed(self, column: pa.Array, locate: Locate, screen: Screen) -> pa.Array:
+        """Numbers that are stored as text."""
+        cells, notation = (
+            column.to_pylist(),
+            find_notation(self.columns.source, (), "", self.request) or PLAIN,
+        )
+        numbers, faults = parse_features(
+            cells,
+            notation,
+            lambda row: f"{locate(row)} ({quoted(cells[row])})",
+            keep_missing=self.request.keep_missing,
+        )
+        for bad in faults:
+            screen.add(bad)
+        return pa.array(numbers, pa.float64())
+
+    def _role(self, role: str, column: pa.Array, locate: Locate, screen: Screen) -> Array:
+        missing = _nulls(column) if column.null_count else None
+        if self.chosen.roles[role] in self._from_folders:  # Its text is read as a cell of CSV is.
+            cells = column.to_numpy(zero_copy_only=False)
+            cells = screen.without_markers(cells, locate) if role == "label" else cells
+            return screen.check_role(role, cells, None, locate)
+        if role in self.text_roles:
+            column = as_text(column).fill_null("")
+            column.validate(full=True)  # Arrow takes a file's word that its text is UTF-8.
+        elif role == "target":
+            column = _as_numbers(column, np.dtype(np.float64), locate)
+        elif column.null_count and not pa.types.is_floating(column.type):
+            column = column.fill_null(pa.scalar(0).cast(column.type))
+        return screen.check_role(role, column.to_numpy(zero_copy_only=False), missing, locate)
+
+
+def _logical_order(kind: pa.DataType) -> Array | None:
+    """Where each value of a tensor lies, if it is stored with its axes in another order."""
+    if not isinstance(kind, pa.FixedShapeTensorType) or not kind.permutation:
+        return None
+    return np.arange(kind.storage_type.list_size).reshape(kind.shape).transpose(kind.permutation).ravel()
+
+
+def _nulls(column: pa.Array) -> Array:
+    return np.asarray(column.is_null())
+
+
+def _as_numbers(values: pa.Array, dtype: np.dtype[Any], locate: Locate, gap: float = 0) -> pa.Array:
+    """`values` in `dtype`, with `gap` for nulls."""
+    kind, wanted = values.type, pa.from_numpy_dtype(dtype)
+    decimal = pa.types.is_decimal(kind)
+    if decimal or (pa.types.is_integer(kind) and kind.byte_width == 8):
+        for extreme in pc.min_max(values).values():
+            if abs(number := extreme.as_py() or 0) > MAX_EXACT_INTEGER:
+                raise inexact_integer(f"{locate(pc.index(values, extreme).as_py())}: {number}")
+    if kind != wanted:
+        # Arrow's direct cast of a decimal does not always give the nearest float.
+        values = (values.cast(pa.string()) if decimal else values).cast(wanted, safe=False)
+    return values.fill_null(gap) if values.null_count else values

@@ -1,0 +1,372 @@
+"""Tables that are lines of text, in which every cell is text until it is read.
+
+Arrow parses whole passages on several threads. The few lines that it cannot take, or that may be bad
+rows, are read again one at a time, which gives each fault its line and column.
+"""
+
+import re
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tileknn.errors import InputError
+from tileknn.storage.limits import MAX_EXACT_INTEGER
+from tileknn.storage.prefetch import map_ahead
+from tileknn.storage.readers.bad_rows import RAGGED, Screen, parse_features
+from tileknn.storage.readers.columns.categories import encode_category
+from tileknn.storage.readers.columns.folder_columns import folder_cells
+from tileknn.storage.readers.columns.selection import resolve_columns
+from tileknn.storage.readers.columns.source_columns import SourceColumns
+from tileknn.storage.readers.formats.csv.text import (
+    Passage,
+    Record,
+    TextFile,
+)
+from tileknn.storage.readers.source import BadRow, Batch, Request, Source
+from tileknn.storage.readers.tables.arrow_values import encode_categories
+from tileknn.storage.readers.tables.first_lines import BLANKS, WIDE_COLUMNS
+from tileknn.storage.readers.tables.numerals import (
+    MISSING_LABELS,
+    PLAIN,
+    Notation,
+    is_number,
+    is_text,
+)
+from tileknn.storage.readers.tables.times import plain_times
+from tileknn.storage.readers.tables.totals import ends_in_sums, names_a_total
+from tileknn.storage.readers.tables.vector_cells import (
+    find_vector_columns,
+    is_vector,
+    parse_vector,
+    quick_vectors,
+    text_lengths,
+    usual_length,
+)
+from tileknn.storage.rows import Array
+from tileknn.storage.wording import quoted
+
+_ROW_BYTES = 1024  # A row's texts, and its place if it is bad.
+_ARROW_COLUMN_BYTES = 2**14  # What it holds for each column of a passage, however short.
+_DIGITS = re.compile(r"[-+.,0-9eE ]+")
+
+
+def _bracketed(cells: list[str]) -> list[int]:
+    joined = "".join(cells)  # Most rows need no closer look.
+    return [at for at, cell in enumerate(cells) if is_vector(cell)] if "[" in joined or "{" in joined else []
+
+
+class TextTable(Source):
+    """A format says how its lines become cells, both by Arrow and one at a time."""
+
+    notation: Notation | None = PLAIN  # None until a number with a decimal mark is met.
+
+    def __init__(
+        self,
+        text: TextFile,
+        request: Request,
+        names: Sequence[str] | None,
+        width: int,
+        cells: int,
+        sample: Sequence[Record],
+    ) -> None:
+        """A line has `cells`, of which any past `width` are empty. `sample` is the first whole rows."""
+        self.name, self.text, self.request, self.width = text.name, text, request, width
+        self._cells = cells
+        worded, doubtful = self._text_columns(sample)
+        self.columns = SourceColumns(
+            self.name,
+            width,
+            names,
+            non_numeric=worded,
+            doubtful=doubtful,
+            folder_cells=folder_cells(text.location, names),
+        )
+
+        def first_cells(at: int) -> list[str]:
+            return [row.cells[at] for row in sample]
+
+        bracketed = {at for row in sample[:32] for at in _bracketed(row.cells[:width])}
+        candidates = bracketed if sample else range(width)
+        self.columns.add_vectors(find_vector_columns(self.columns, request, candidates, first_cells))
+        self.chosen = chosen = resolve_columns(self.columns, request)
+        self.lengths = {
+            at: request.like.width
+            if request.like and len(chosen.features) == 1
+            else usual_length(self.columns, at, text_lengths(first_cells(at)))
+            for at in self.columns.lists
+            if at in chosen.features
+        }
+        joined = (
+            len(chosen.features) + sum(self.lengths.values()) - len(self.lengths) if self.lengths else None
+        )
+        self.layout = replace(
+            chosen.layout(np.dtype(np.float64), request.like, joined), untyped=True, untyped_ids=True
+        )
+        self.warnings, self._row_width = chosen.warnings, joined or len(chosen.features)
+        self.text_roles = {role: at for role, at in chosen.roles.items() if role != "target"}
+        self.number_indices = [
+            index for index in range(len(chosen.features)) if index not in chosen.categories
+        ]
+        self.numbers = [chosen.features[index] for index in self.number_indices]
+        self.numeric = [at for at in self.numbers if at not in self.lengths]
+        self.numeric += [at for role, at in chosen.roles.items() if role == "target"]
+        self.batch_rows = max(1, request.memory // 16 // (8 * self.layout.width + _ROW_BYTES))  # Row by row.
+        self.arrow_fits = cells <= min(WIDE_COLUMNS, request.memory // (3 * _ARROW_COLUMN_BYTES))
+
+    def measure(self, head_bytes: int, head_rows: int, whole_bytes: float) -> None:
+        """Judge from the first rows how long a row is, and how many there are."""
+        self.row_bytes = max(1, head_bytes) / max(1, head_rows)
+        self.estimate = round(whole_bytes / self.row_bytes)
+
+    @abstractmethod
+    def _passages(self, size: int) -> Iterator[Passage]: ...
+
+    @abstractmethod
+    def _rows(self, lines: Iterable[tuple[int, bytes]]) -> Iterator[Record]:
+        """The rows in these numbered lines."""
+
+    @abstractmethod
+    def _ragged(self, record: Record) -> str | None:
+        """The record's place, if its cells are not those of the table's columns."""
+
+    @abstractmethod
+    def _read_passage(self, passage: Passage, types: dict[str, pa.DataType]) -> pa.Table | None:
+        """The columns in `types`, which are named by their positions. None if Arrow cannot take the lines."""
+
+    def estimate_rows(self) -> int:
+        return self.estimate
+
+    def _text_columns(self, rows: Sequence[Record]) -> tuple[dict[int, str], set[int]]:
+        """Of the first rows: the columns with words and no number, and those with a word or with no number.
+        In a query, words may only be bad rows."""
+        examples, doubtful = {}, set()
+        for at in range(self.width) if self.request.like is None else ():
+            if _DIGITS.fullmatch("".join(row.cells[at] for row in rows)) and is_number(rows[0].cells[at]):
+                continue  # Most columns need no closer look.
+            example = next((row for row in rows if is_text(row.cells[at])), None)
+            has_number = any(is_number(row.cells[at]) for row in rows)
+            if example or not has_number:
+                doubtful.add(at)
+            if example and not has_number:
+                examples[at] = f"text such as {quoted(example.cells[at])} on line {example.line}"
+        return examples, doubtful
+
+    def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
+        last = None
+        for passage, parsed in self._parsed_passages():
+            yield from self._finish(passage, parsed)
+            last = passage if passage.content.lstrip(BLANKS) else last
+        if last is not None:
+            self._refuse_totals(last)
+
+    def _refuse_totals(self, passage: Passage) -> None:
+        """Only a last line with such a word costs a second pass."""
+        if not names_a_total(passage.content.rstrip(BLANKS).rpartition(b"\n")[2]):
+            return
+        again = (batch for parsed in self._parsed_passages() for batch in self._finish(*parsed))
+        if ends_in_sums(again, self.number_indices):
+            raise InputError(
+                f"{self.name}: its last line holds the totals of the rows above it. Remove that line."
+            )
+
+    def _parsed_passages(self) -> Iterator[tuple[Passage, tuple[Batch, Array] | None]]:
+        memory = self.request.memory
+        threads = max(1, min(pa.cpu_count(), 8, memory // (2**25 + 4 * self._cells * _ARROW_COLUMN_BYTES)))
+        threads = 1 if self.request.serial else threads
+        # A byte of text becomes up to four as float64, in Arrow and again in NumPy. Cells' offsets, what the
+        # allocator keeps, and a Python string for each id and label come on top.
+        growth = 32 + int(256 * len(self.text_roles) / self.row_bytes) + 16 * bool(self.chosen.categories)
+        size = min(max(2**21, self._cells * 2**13), memory // (growth * (threads + 2)))
+
+        def parse(passage: Passage) -> tuple[Passage, tuple[Batch, Array] | None]:
+            return passage, self._parse_passage(passage)
+
+        passages = self._passages(size)
+        yield from map(parse, passages) if self.request.serial else map_ahead(parse, passages, threads)
+
+    def _parse_passage(self, passage: Passage) -> tuple[Batch, Array] | None:
+        """The rows, and the positions of those that need a closer look; None if Arrow cannot take them."""
+        if not self.arrow_fits or passage.content.startswith(b"\xef\xbb\xbf"):
+            return None
+        types = dict.fromkeys(map(str, self.chosen.features), pa.dictionary(pa.int32(), pa.string()))
+        types |= {str(at): pa.float64() for at in self.numeric} | {
+            str(at): pa.string() for at in self.lengths
+        }
+        if any(str(at) in types for at in self.text_roles.values()):
+            return None
+        types |= {str(at): pa.string() for at in self.text_roles.values()}
+        folders = {str(at): cell for at, cell in self.columns.folder_cells.items() if str(at) in types}
+        own = {name: kind for name, kind in types.items() if name not in folders}
+        # One column at least, which tells the number of rows.
+        table = self._read_passage(passage, own or {"0": pa.dictionary(pa.int32(), pa.string())})
+        if table is None or not table.num_rows:
+            return None
+        for name, cell in folders.items():
+            value = (self.notation or PLAIN).parse(cell) if types[name] == pa.float64() else cell
+            if value is None or isinstance(value, int):
+                return None
+            table = table.append_column(name, pa.repeat(value, table.num_rows))
+        return self._convert(table)
+
+    def _finish(self, passage: Passage, parsed: tuple[Batch, Array] | None) -> Iterator[Batch]:
+        notation = self.notation or PLAIN
+        if parsed is not None:
+            batch, doubtful = parsed
+            if not len(doubtful) or self._look_again(passage, batch, doubtful, notation):
+                yield batch
+                return
+        yield from self._parse_rows(self._rows(passage.numbered_lines()), notation)
+
+    def _look_again(self, passage: Passage, batch: Batch, doubtful: Array, notation: Notation) -> bool:
+        """Mend `batch` by reading its doubtful rows again; False if their lines are not known."""
+        assert batch.features is not None
+        if len(batch.features) != passage.lines or len(doubtful) > self.batch_rows:
+            return False
+        chosen = set((passage.line + doubtful).tolist())
+        lines = (line for line in passage.numbered_lines() if line[0] in chosen)
+        again = next(self._parse_rows(self._rows(lines), notation), None)
+        if again is None or again.features is None or len(again.features) != len(doubtful):
+            return False  # Some were only separators, which make no row.
+        batch.features = np.require(batch.features, requirements="W")
+        batch.features[doubtful] = again.features
+        batch.texts |= again.texts
+        for role, values in again.columns.items():
+            batch.columns[role] = np.require(batch.columns[role], requirements="W")
+            batch.columns[role][doubtful] = values
+        batch.bad_rows = [row._replace(position=int(doubtful[row.position])) for row in again.bad_rows]
+        return True
+
+    def _parse_rows(self, records: Iterator[Record], notation: Notation) -> Iterator[Batch]:
+        """One row at a time: slow, but it knows each fault's line and column."""
+        chosen, folders = self.chosen, list(self.columns.folder_cells.values())
+        while True:
+            screen, features = Screen(self.request), np.zeros((self.batch_rows, self._row_width))
+            hashed: dict[float, str] = {}
+            lines, texts = [], {role: list[str]() for role in chosen.roles}
+            for row, record in enumerate(islice(records, self.batch_rows)):
+                lines.append(record.line)
+                place = self._ragged(record)
+                if folders and not place:
+                    record = record._replace(cells=record.cells[: self.width] + folders)
+                if place:
+                    screen.add(BadRow(row, RAGGED, place))
+                elif bad := self._parse_features(record, notation, features[row], hashed):
+                    screen.add(bad._replace(position=row))
+                for role, at in chosen.roles.items():
+                    # A ragged row's cells stand under other columns, where a target may be anything.
+                    is_there = at < len(record.cells) and not (place and role == "target")
+                    texts[role].append(
+                        self.columns.folder_cells.get(at, record.cells[at] if is_there else "")
+                    )
+            if not lines:
+                return
+            batch = Batch(
+                features if len(lines) == self.batch_rows else features[: len(lines)].copy(), texts=hashed
+            )
+            for role, at in chosen.roles.items():
+                locate = partial(self._locate_role, lines, at, texts[role])
+                values = np.array(texts[role], object)
+                values = screen.without_markers(values, locate) if role == "label" else values
+                batch.columns[role] = screen.check_role(role, values, None, locate, notation)
+            yield screen.finish(batch)
+
+    def _parse_features(
+        self, record: Record, notation: Notation, row: Array, texts: dict[float, str]
+    ) -> BadRow | None:
+        """Fill `row`, and add to `texts`. Gives the record's first fault."""
+        if self.lengths:
+            return self._parse_vectors(record, notation, row)
+        chosen, cells = self.chosen, [record.cells[at] for at in self.numbers]
+        locate = partial(self._locate_number, record)
+        numbers, faults = parse_features(cells, notation, locate, keep_missing=self.request.keep_missing)
+        row[self.number_indices if chosen.categories else slice(None)] = numbers
+        for index in chosen.categories:
+            row[index], text = encode_category(record.cells[chosen.features[index]])
+            if text is not None:
+                texts[float(row[index])] = text
+        return next(faults, None)
+
+    def _parse_vectors(self, record: Record, notation: Notation, row: Array) -> BadRow | None:
+        start, keeps = 0, self.request.keep_missing
+        for at in self.numbers:
+            if at in self.lengths:
+                place = self._place(record.line, at, "")
+                numbers, faults = parse_vector(record.cells[at], self.lengths[at], place, keep_missing=keeps)
+            else:
+                locate = partial(self._locate_role, [record.line], at, [record.cells[at]])
+                numbers, faults = parse_features([record.cells[at]], notation, locate, keep_missing=keeps)
+            if fault := next(faults, None):
+                return fault
+            row[start : start + len(numbers)] = numbers
+            start += len(numbers)
+        return None
+
+    def _locate_number(self, record: Record, index: int) -> str:
+        at = self.numbers[index]
+        return self._place(record.line, at, record.cells[at])
+
+    def _locate_role(self, lines: list[int], at: int, cells: list[str], row: int) -> str:
+        return self._place(lines[row], at, cells[row])
+
+    def _place(self, line: int, at: int, cell: str) -> str:
+        value = f" ({quoted(cell)})" if cell.strip() else ""
+        return f"{self.name}, line {line}, column {self.columns.title(at)}{value}"
+
+    def _doubtful_rows(self, values: Array) -> Array:
+        doubtful = (np.abs(values) >= MAX_EXACT_INTEGER).any(axis=1)
+        if self.request.surveyed is None:
+            missing = np.isnan(values)
+            own = [at not in self.columns.folder_cells for at in self.chosen.features]
+            # It may be a line with only separators.
+            doubtful |= (missing if self.lengths else missing[:, own]).all(axis=1)
+            if not self.request.keep_missing:
+                doubtful |= (missing if self.lengths else missing[:, self.number_indices]).any(axis=1)
+        return np.asarray(doubtful)
+
+    def _convert(self, table: pa.Table) -> tuple[Batch, Array]:
+        categories, rows = self.chosen.categories, table.num_rows
+        (features,) = table.select(list(map(str, self.chosen.features))).combine_chunks().to_batches()
+        texts: dict[float, str] = {}
+        if categories:
+            columns = [
+                pa.array(encode_categories(column, texts)) if index in categories else column
+                for index, column in enumerate(features.columns)
+            ]
+            features = pa.RecordBatch.from_arrays(columns, features.schema.names)
+        if self.lengths:
+            parts = [
+                quick_vectors(column, self.lengths[at]) if at in self.lengths else np.asarray(column)
+                for at, column in zip(self.chosen.features, features.columns, strict=True)
+            ]
+            values = parts[0] if len(parts) == 1 else np.column_stack(parts)
+        else:
+            values = features.to_tensor(null_to_nan=True, row_major=True).to_numpy()
+        doubtful = np.zeros(rows, bool)
+        if not -MAX_EXACT_INTEGER < values.min() <= values.max() < MAX_EXACT_INTEGER:
+            doubtful = self._doubtful_rows(values)
+        batch = Batch(values, texts=texts)
+        for role, at in self.chosen.roles.items():
+            column = table[str(at)]
+            if role == "target":
+                batch.columns[role] = column.to_numpy()
+                lacking = ~(np.abs(batch.columns[role]) < MAX_EXACT_INTEGER)
+                doubtful |= lacking if self.request.requires(role) else lacking & column.is_valid().to_numpy()
+                continue
+            if role == "time":
+                is_used, notation = self.request.requires(role), self.notation or PLAIN
+                batch.columns[role] = plain_times(column.to_numpy(), notation) if is_used else np.zeros(rows)
+                doubtful |= is_used and batch.columns[role] == ""
+                continue
+            if role == "label" and self.request.text_rule == "clean":
+                is_marker = pc.is_in(pc.utf8_trim_whitespace(column), pa.array(list(MISSING_LABELS)))
+                column = pc.if_else(is_marker, "", column)
+            batch.columns[role] = column.to_numpy()
+            if self.request.requires(role):
+                doubtful |= pc.binary_length(pc.utf8_trim_whitespace(column)).to_numpy() == 0
+        return batch, np.flatnonzero(doubtful)
