@@ -26,7 +26,9 @@ from tileknn.jobs.settings.keywords import (
     ValidationKeywords,
 )
 from tileknn.jobs.settings.options import Settings, options_of
+from tileknn.jobs.settings.spelling import respelled
 from tileknn.jobs.summary import JobName
+from tileknn.marks import on_command_line
 
 Function = TypeVar("Function", bound=Callable[..., Result])
 
@@ -115,6 +117,7 @@ def perform(
     """Any of the above by its command's name. `keep_arrays` is `run_job`'s."""
     result = perform_unlogged(command, train, query, options, keep_arrays=keep_arrays)
     log_warnings(result.summary)
+    result.summary = respelled(result.summary, on_command_line)
     return result
 
 

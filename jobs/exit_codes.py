@@ -52,4 +52,4 @@ def failure(error: BaseException) -> Summary:
             "error": "Interrupted. The same command resumes the job.",
             "exit_code": 128 + number,
         }
-    return {"status": "error", "error": str(error), "exit_code": getattr(error, "exit_code", 1)}
+    return {"status": "error", "error": f"{error}", "exit_code": getattr(error, "exit_code", 1)}

@@ -3,6 +3,7 @@
 import logging
 import re
 
+from tileknn.marks import on_command_line
 from tileknn.storage.wording import list_some
 
 # Control characters, line separators, direction overrides, lone surrogates and non-characters. Joiners and
@@ -15,7 +16,7 @@ def printable(value: object) -> str:
 
 
 def warn(message: str) -> None:
-    logging.getLogger("tileknn").warning("%s", printable(message))
+    logging.getLogger("tileknn").warning("%s", printable(on_command_line(message)))
 
 
 def some_of(names: list[str]) -> str:

@@ -302,7 +302,7 @@ class View:
             others = slab.array != slab.array.astype(np.int16)
         if others.any():
             raise InputError(
-                f"{self._cell(slab, others)} is no byte, as --packed-bits needs. Remove that option if "
+                f"{self._cell(slab, others)} is no byte, as `--packed-bits` needs. Remove that option if "
                 "each value is one feature, or cut wider integers into bytes with NumPy's view(numpy.uint8)."
             )
 
@@ -331,7 +331,7 @@ class View:
                 f"{fault}, which is within ±{'π/2' if is_latitude else '2π'}. Give latitude and then "
                 "longitude, in radians: numpy.radians converts degrees."
             )
-        order = " If the longitude comes first, name the two in the other order with --features."
+        order = " If the longitude comes first, name the two in the other order with `--features`."
         return (
             f"{fault}, which is within ±{90 if is_latitude else 360} degrees.{order * is_latitude} "
             f"{ways_out(imputable=False)}"

@@ -163,7 +163,7 @@ class _DatasetWriter:
         if codes.max(initial=0) >= MAX_CLASSES:
             raise InputError(
                 f"{self._source.name} has over {MAX_CLASSES:,} different labels, which is the limit. Check "
-                "--label: for numbers use --target, and for names of rows --id."
+                "`--label`: for numbers use `--target`, and for names of rows `--id`."
             )
         self._write_long_classes()
         return codes
@@ -182,7 +182,7 @@ class _DatasetWriter:
             row, length = next(one for one in lengths if one[1] > MAX_TEXT_BYTES)
             raise InputError(
                 f"{self._source.name}, row {row} (counting from 0): the {name} has {length:,} bytes, and "
-                f"the limit is {MAX_TEXT_BYTES:,}. Check --{option}."
+                f"the limit is {MAX_TEXT_BYTES:,}. Check `--{option}`."
             )
         self._longest_text = max(self._longest_text, longest)
 

@@ -52,7 +52,7 @@ class TimeColumn:
             if self._opened(kind).dtype != kind:
                 this, others = ("date", "numbers") if kind == _DATES else ("number", "dates")
                 raise InputError(
-                    f"{self._source}, row {self._rows + row} (counting from 0): --time has a {this}, but "
+                    f"{self._source}, row {self._rows + row} (counting from 0): `--time` has a {this}, but "
                     f"earlier rows have {others}. Write all times in one way."
                 )
         if self._column is not None:

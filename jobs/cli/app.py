@@ -19,8 +19,10 @@ from tileknn.errors import InputError, TileknnError
 from tileknn.jobs.cluster import slurm
 from tileknn.jobs.exit_codes import Terminated, exit_code, failure
 from tileknn.jobs.settings.options import OUTPUT, options_of, spelled
+from tileknn.jobs.settings.spelling import respelled
 from tileknn.jobs.summary import Info, JobName, Summary
 from tileknn.jobs.text import printable
+from tileknn.marks import on_command_line
 
 app = typer.Typer(
     help="Exact k-nearest-neighbor search, classification and regression on data larger than RAM.",
@@ -102,7 +104,7 @@ def command(name: str) -> Callable[[Command], Command]:
         def work(repeated: list[str], arguments: dict[str, Any]) -> Summary | Info:
             if repeated:
                 raise InputError(
-                    f"{repeated[0]} is given twice. Give it once; a list takes commas, as in A,B."
+                    f"`{repeated[0]}` is given twice. Give it once; a list takes commas, as in A,B."
                 )
             return function(**arguments)
 
@@ -135,6 +137,7 @@ def _conclude(work: Callable[[], Summary | Info], *, as_json: bool) -> int:
         summary = work()
     except (TileknnError, OSError, KeyboardInterrupt) as raised:
         summary = failure(raised)
+    summary = respelled(summary, on_command_line)
     if error := summary.get("error"):
         print(f"error: {printable(error)}", file=sys.stderr)
     if as_json:
@@ -146,7 +149,7 @@ def _conclude(work: Callable[[], Summary | Info], *, as_json: bool) -> int:
 
 def _perform(name: JobName, train: Any, query: str | None, options: dict[str, Any]) -> Summary:
     if options["output"] is None and name != "cv" and not options["dry_run"]:
-        raise InputError(f"{name} needs somewhere to write: add -o OUT.")
+        raise InputError(f"{name} needs somewhere to write: add `-o OUT`.")
     from tileknn.jobs.api import perform
 
     return perform(name, train, query, options, keep_arrays=False).summary

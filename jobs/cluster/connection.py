@@ -29,6 +29,7 @@ from tileknn.jobs.cluster.worker import PERMIT_SECONDS, WorkerCheck, run_task, v
 from tileknn.jobs.inputs.input import Input
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.text import warn
+from tileknn.marks import as_typed
 from tileknn.pipeline.engine.executor import Attempt
 from tileknn.pipeline.search.plan import Capacity
 from tileknn.storage.location import redact
@@ -136,7 +137,7 @@ class Cluster:
             waited, most = self.now() - began, self._settings.worker_wait
             state = " that are not paused or closing" if listed else ""
             if waited > most:
-                raise _NoWorkers(f"The cluster has had no workers{state} for {most:g} s (--worker-wait).")
+                raise _NoWorkers(f"The cluster has had no workers{state} for {most:g} s (`--worker-wait`).")
             if waited >= told * _REMINDER_SECONDS:
                 told += 1
                 self.want_more(True)
@@ -174,7 +175,7 @@ class Cluster:
             threads,
             limit,
             elastic=False,
-            setting="dask worker --memory-limit",
+            setting="dask worker --memory-limit {}",
             usable_share=_USABLE_SHARE,
         )
 
@@ -373,8 +374,8 @@ def _join(where: str) -> Client:
     is_file = os.path.isfile(where)
     if not is_file and not where.rpartition(":")[2].isdigit():
         raise SetupError(
-            f"--cluster {redact(where)} is neither 'local', an address like tcp://host:8786, nor a "
-            "scheduler file that exists."
+            f"`--cluster {as_typed(redact(where))}` is neither 'local', an address like tcp://host:8786, nor "
+            "a scheduler file that exists."
         )
     try:
         # A client that fails for want of a certificate takes a minute to close.
@@ -385,5 +386,5 @@ def _join(where: str) -> Client:
         raise RunError(f"Cannot reach the Dask scheduler at {redact(where)}: {redact(str(error))}") from None
     except (ValueError, TypeError, KeyError, RuntimeError) as error:
         raise SetupError(
-            f"--cluster {redact(where)}: {error} Check the address and Dask's TLS configuration."
+            f"`--cluster {as_typed(redact(where))}`: {error} Check the address and Dask's TLS configuration."
         ) from None

@@ -58,7 +58,8 @@ def _check_worker(check: WorkerCheck) -> None:
     remedy = "Use a path or URL that every worker shares"
     if not check.token.exists():
         raise SetupError(
-            f"{worker} cannot see {check.token.parent}. {remedy} for the output (without one, for --scratch)."
+            f"{worker} cannot see {check.token.parent}. {remedy} for the output (without one, for "
+            "`--scratch`)."
         )
     for location, rows in check.in_place.items():
         try:

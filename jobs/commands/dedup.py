@@ -104,5 +104,5 @@ def _not_compared(layout: Layout) -> list[str]:
         return []
     return [
         f"Rows count as duplicates even if they differ in {some_of(names)}: free text and dates are no "
-        "features. To compare such a column, name it in --categorical; to ignore it, in --drop."
+        "features. To compare such a column, name it in `--categorical`; to ignore it, in `--drop`."
     ]

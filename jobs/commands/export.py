@@ -29,12 +29,12 @@ def export(path: str, options: Mapping[str, Any]) -> Summary:
     started, settings, store = time.perf_counter(), Settings.parse("export", options), open_result(path)
     output = checked_output(settings.output, "export", [Location.of(path)])
     if output is None:
-        raise InputError("export needs somewhere to write: add -o FILE.")
+        raise InputError("export needs somewhere to write: add `-o FILE`.")
     table = TableShape.of(store)
     check_writer(settings, writer_bytes(output.suffix, table.one_part() if output.is_parts else table))
     notes = []
     if settings.cluster is not None and not output.is_parts:
-        notes = ["A single file is written by one process. To use --cluster, end the name with .parquet/."]
+        notes = ["A single file is written by one process. To use `--cluster`, end the name with .parquet/."]
     run = export_run(store.manifest.run, output, raw_text=settings.raw_text)
     with explaining_os_errors(), output.claim() as claim:
         manifest = done = output.finished(lambda earlier: earlier.run == run, overwrite=settings.overwrite)

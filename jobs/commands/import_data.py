@@ -190,10 +190,10 @@ def _feature_bytes_as(dataset: Dataset, layout: Layout) -> int:
 
 def _dataset_to_extend(path: str | None) -> Store:
     if path is None:
-        raise InputError("--append needs the dataset to add to: give it with -o.")
+        raise InputError("`--append` needs the dataset to add to: give it with `-o`.")
     store = open_store(Output.at(Location.of(path), is_store=True).location)
     if store.kind != "dataset":
-        raise InputError(f"{store.location} is not a dataset, so nothing can be appended. Check -o.")
+        raise InputError(f"{store.location} is not a dataset, so nothing can be appended. Check `-o`.")
     return store
 
 
@@ -202,11 +202,11 @@ def _request_to_extend(earlier: Store, settings: Settings, request: Request) -> 
     if settings.categorical not in ((), earlier.manifest.reading.categorical):
         raise InputError(
             f"An append cannot change which columns of {earlier.location} are categories. Leave out "
-            "--categorical here, and give it to the jobs that read the dataset."
+            "`--categorical` here, and give it to the jobs that read the dataset."
         )
     if added := request.roles.keys() - layout.roles.keys():
         raise InputError(
-            f"{earlier.location} was imported without --{added.pop()}, so appended rows cannot have it."
+            f"{earlier.location} was imported without `--{added.pop()}`, so appended rows cannot have it."
         )
     like = request_like(earlier, settings, request.memory)
     return replace(like, roles={**layout.roles, **request.roles}, like=layout)
@@ -251,7 +251,7 @@ def _id_warnings(earlier: Dataset, grown: Dataset, name: str, memory: int) -> li
         return []
     return [
         f"{count:,} ids of {name} are already in the dataset, such as {some_of(list(map(str, examples)))}, "
-        "so those rows may now be there twice. If so, import the right files again with --overwrite."
+        "so those rows may now be there twice. If so, import the right files again with `--overwrite`."
     ]
 
 

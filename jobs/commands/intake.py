@@ -127,7 +127,7 @@ class Intake:
                 raise InputError(
                     f"{file.name} has changed since {self.dataset.location} took it in, and repeats at least "
                     f"{rows:,} of the rows from then, so nothing is appended. Move it away and put only the "
-                    "new rows in a file of another name, or import all files again with --overwrite."
+                    "new rows in a file of another name, or import all files again with `--overwrite`."
                 )
             self.warnings.append(
                 f"{file.name} has changed since the dataset took it in. Its rows are all different, so they "
@@ -141,7 +141,7 @@ class Intake:
     def _warn_of(self, file: SourceFile, overlap: RepeatedRows) -> None:
         self.warnings.append(
             f"{file.name} has at least {overlap.rows:,} rows with the features of rows in the dataset, which "
-            "may now be there twice. If so, import all files again with --overwrite."
+            "may now be there twice. If so, import all files again with `--overwrite`."
         )
 
     def _overlap(self, file: SourceFile, start: int, stop: int) -> RepeatedRows:

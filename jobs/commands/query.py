@@ -106,9 +106,9 @@ class QueryJob:
     def _check_groups(self) -> None:
         if self.settings.among is None or self._stored is not None:
             return
-        for one, option in zip(self.inputs, ("--group", "--query-group"), strict=False):
+        for one, option in zip(self.inputs, ("`--group`", "`--query-group`"), strict=False):
             if "group" not in one.layout.roles:
-                raise InputError(f"--among needs the groups of {one.source.name}. Name them with {option}.")
+                raise InputError(f"`--among` needs the groups of {one.source.name}. Name them with {option}.")
 
     def identity(self) -> dict[str, Any]:
         identity = self.settings.identity(self.command) | {"drift": self._watches_drift}
@@ -196,7 +196,7 @@ class QueryJob:
     def _query_rows(self, queries: Dataset, *, exact: bool = True) -> Consecutive:
         start, stop = self.settings.rows
         if exact and start and start >= len(queries):
-            raise InputError(f"--rows starts at {start}, but {queries.name} has only {len(queries)} rows.")
+            raise InputError(f"`--rows` starts at {start}, but {queries.name} has only {len(queries)} rows.")
         return Consecutive(start, max(start, len(queries) if stop is None else min(stop, len(queries))))
 
     def _predictor(self, outcomes: Outcomes, class_counts: Array | None, queries: Dataset) -> Predictor:
@@ -252,7 +252,7 @@ class QueryJob:
         if "id" in dataset.columns and "id" not in queries.columns:
             warnings.append(
                 f"{queries.name} has no ids as the training rows have, so positions stand for them. "
-                "If it has some elsewhere, name them with --query-id."
+                "If it has some elsewhere, name them with `--query-id`."
             )
         summary["warnings"] += warnings
         builder = self._builder(prepared, queries)
@@ -303,22 +303,22 @@ def _check_options(command: JobName, settings: Settings, *, has_query: bool) -> 
     if command == "predict" and not has_query and settings.from_ is None:
         raise InputError("predict needs a QUERY. To score the training rows themselves, use cv.")
     if settings.keep and output.endswith(tuple(GRAPH_WRITERS)):
-        raise InputError("--keep needs an output with columns. Write .csv, .parquet or .zarr.")
+        raise InputError("`--keep` needs an output with columns. Write .csv, .parquet or .zarr.")
     if settings.radius is not None and output.endswith(".ivecs"):
         raise InputError(NO_FLAT_IVECS)
     if settings.update and not output.endswith(".zarr"):
         raise InputError(
-            "--update needs a .zarr output, since a table holds too little. Export it afterwards."
+            "`--update` needs a .zarr output, since a table holds too little. Export it afterwards."
         )
     if command == "search" and settings.group is not None and settings.among is None:
         raise InputError(
-            "--group does nothing in a search without --among. Add that, or remove --group and, if it names "
-            "a column that is no feature, leave that out with --drop."
+            "`--group` does nothing in a search without `--among`. Add that, or remove `--group` and, if it "
+            "names a column that is no feature, leave that out with `--drop`."
         )
     if settings.query_group is not None and settings.among is None:
-        raise InputError("--query-group does nothing without --among. Add that, or remove it.")
+        raise InputError("`--query-group` does nothing without `--among`. Add that, or remove it.")
     if has_query and settings.include_self:
-        raise InputError("--include-self is for a search without a QUERY. Remove one of them.")
+        raise InputError("`--include-self` is for a search without a QUERY. Remove one of them.")
     for name in () if has_query else ("max_drift", "query_id", "query_group", "truth"):
         if getattr(settings, name) is not None:
-            raise InputError(f"{spelled(name)} needs a QUERY. Give one, or remove the option.")
+            raise InputError(f"`{spelled(name)}` needs a QUERY. Give one, or remove the option.")

@@ -8,6 +8,7 @@ from tileknn.errors import InputError
 from tileknn.jobs.inputs.input import Input, names_a_file, opened
 from tileknn.jobs.outputs.files import output_at
 from tileknn.jobs.settings.options import MODEL, Settings, options_of, role_text, spelled
+from tileknn.marks import as_typed
 from tileknn.pipeline.prepare.training_set import TrainingSet
 from tileknn.storage.readers.columns.source_columns import name_key
 from tileknn.storage.rows import Rows, SomeColumns
@@ -24,12 +25,12 @@ _ALSO_DECIDING = ("impute", "rows")
 def search_to_vote_with(given: Any) -> ResultStore:
     store = opened(given)
     if not isinstance(store, Store) or store.kind not in ("search", "predict") or store.location is None:
-        raise InputError("--from takes the .zarr output of a search. Write one with -o near.zarr.")
+        raise InputError("`--from` takes the .zarr output of a search. Write one with `-o near.zarr`.")
     result = ResultStore.of(store)
     if not result.manifest.searched:
         raise InputError(f"{result.location} does not record which rows it searched. Run that search again.")
     if is_flat(result):
-        raise InputError(f"{result.location} has the lists of a --radius. To vote, search with -k alone.")
+        raise InputError(f"{result.location} has the lists of a `--radius`. To vote, search with `-k` alone.")
     return result
 
 
@@ -64,17 +65,20 @@ def check_votable(search: ResultStore, settings: Settings, inputs: Sequence[Inpu
     for name in deciding:
         if name != "k" and name in wanted and wanted[name] != stored.get(name):
             raise InputError(
-                f"{search.location} was searched with {spelled(name)} {stored.get(name)}. Leave that option "
-                "out, or predict without --from."
+                f"{search.location} was searched with `{spelled(name)} {as_typed(stored.get(name))}`. Leave "
+                "that option out, or predict without `--from`."
             )
     for name in ("group", "query_group") if settings.among is not None else ():
         if wanted.get(name) not in (None, stored.get(name)):
             raise InputError(
-                f"{search.location} was searched among other groups than those of {spelled(name)} "
-                f"{wanted[name]}. Leave that option out, or predict without --from."
+                f"{search.location} was searched among other groups than those of "
+                f"`{spelled(name)} {as_typed(wanted[name])}`. Leave that option out, or predict without "
+                "`--from`."
             )
     if wanted["k"] > stored["k"]:
-        raise InputError(f"{search.location} has only {stored['k']} neighbors. Use -k {stored['k']} or less.")
+        raise InputError(
+            f"{search.location} has only {stored['k']} neighbors. Use `-k {stored['k']}` or less."
+        )
     if len(inputs) != len(search.manifest.searched):
         remedy = "Give no QUERY" if len(inputs) > 1 else "Give that QUERY too"
         raise InputError(
@@ -93,7 +97,7 @@ def check_same_bad_rows(search: ResultStore, found: Findings) -> None:
     if (then and (then["count"], then["rows"])) != (now and (now["count"], now["rows"])):
         raise InputError(
             f"{search.location} has left out other training rows than are bad now, such as those without "
-            "this label. Search again with this --label or --target, or predict without --from."
+            "this label. Search again with this `--label` or `--target`, or predict without `--from`."
         )
 
 
@@ -116,7 +120,7 @@ def search_to_update(
 
     def refuse(reason: str) -> NoReturn:
         raise InputError(
-            f"Cannot update {place.location}: {reason}. To search anew, use --overwrite instead."
+            f"Cannot update {place.location}: {reason}. To search anew, use `--overwrite` instead."
         )
 
     if (store := open_store(place.location)).kind != "search":
@@ -127,15 +131,15 @@ def search_to_update(
     for name, value in origin.settings.items():
         if digest_of(then.settings.get(name)) != digest_of(value):
             refuse(
-                f"it was made with {spelled(name)} {then.settings.get(name)}"
+                f"it was made with `{spelled(name)} {as_typed(then.settings.get(name))}`"
                 if name != "drift"
-                else "--max-drift differs"
+                else "`--max-drift` differs"
             )
     asked = [(then.inputs["query"].fingerprint, then.searched["query"])] if "query" in then.inputs else []
     if asked != [(one.fingerprint, one.features_digest()) for one in queries]:
         refuse("the queries are others")
     if train.store is None:
-        refuse(f"{train.source.name} is no dataset that has grown by import --append")
+        refuse(f"{train.source.name} is no dataset that has grown by import `--append`")
     if not train.store.manifest.holds_rows_of(then.training_version):
         refuse(f"{train.source.name} has changed by more than appends, or by over 100 of them")
     if training.steps or training.is_encoded:

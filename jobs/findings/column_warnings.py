@@ -41,11 +41,11 @@ def _most_variance(settings: Settings, prepared: Prepared, best_scale: str) -> l
         share = 1 / ((deviations / deviations[column]) ** 2).sum()
     if share < _DOMINANT_SHARE:
         return []
-    remedy = "Unless that is meant, use --scale standard"
+    remedy = "Unless that is meant, use `--scale standard`"
     if best_scale != "none":
-        remedy = f"Keep --scale {best_scale}"
+        remedy = f"Keep `--scale {best_scale}`"
     elif prepared.training.model is not None:
-        remedy = "Unless that is meant, fit the model again with --scale standard"
+        remedy = "Unless that is meant, fit the model again with `--scale standard`"
     return [
         f"Without scaling, column {layout.title(int(numbers[column]))} dominates the distance: it has "
         f"{share:.0%} of the variance. {remedy}."

@@ -21,15 +21,15 @@ def check_labels(dataset: Dataset) -> list[str]:
         return []
     if are_amounts(dataset):
         raise InputError(
-            f"{dataset.name}: --label has {dataset.class_count:,} different numbers in {len(dataset):,} "
-            "rows, which look like amounts and not classes. To predict them, use --target in place of "
-            "--label. If they are codes, put a letter before each."
+            f"{dataset.name}: `--label` has {dataset.class_count:,} different numbers in {len(dataset):,} "
+            "rows, which look like amounts and not classes. To predict them, use `--target` in place of "
+            "`--label`. If they are codes, put a letter before each."
         )
     warnings = []
     if _are_scattered_numbers(dataset):
         warnings.append(
-            f"--label has {dataset.class_count:,} different numbers in {len(dataset):,} rows, and each is a "
-            "class. If they are amounts, use --target in place of --label."
+            f"`--label` has {dataset.class_count:,} different numbers in {len(dataset):,} rows, and each is "
+            "a class. If they are amounts, use `--target` in place of `--label`."
         )
     first: dict[int, str] = {}  # By hash, and cut short, since labels may be long.
     twins = []

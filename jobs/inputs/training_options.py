@@ -51,7 +51,7 @@ def outcome_role(settings: Settings, layout: Layout, name: str) -> str:
     roles = named or [role for role in ("label", "target") if role in layout.roles]
     if len(roles) != 1:
         raise InputError(
-            f"Say what to predict from {name}: --label X for classes, or --target X for numbers."
+            f"Say what to predict from {name}: `--label X` for classes, or `--target X` for numbers."
         )
     class_options = {"class_weight": settings.class_weight != "none", "proba": settings.proba}
     class_options |= {
@@ -59,9 +59,9 @@ def outcome_role(settings: Settings, layout: Layout, name: str) -> str:
     }
     if roles == ["target"] and any(class_options.values()):
         option = next(option for option, used in class_options.items() if used)
-        raise InputError(f"{spelled(option)} applies to classes (--label), not to --target. Remove it.")
+        raise InputError(f"`{spelled(option)}` applies to classes (`--label`), not to `--target`. Remove it.")
     if roles == ["label"] and settings.max_rmse is not None:
-        raise InputError("--max-rmse applies to numbers (--target). For classes, use --min-accuracy.")
+        raise InputError("`--max-rmse` applies to numbers (`--target`). For classes, use `--min-accuracy`.")
     return roles[0]
 
 
@@ -81,7 +81,7 @@ def with_model_settings(settings: Settings, train: Input, model: Model | None) -
     wanted, own = (with_model_defaults(one, model) for one in (settings, Settings()))
     changed = [name for name in _TRANSFORM_OPTIONS if getattr(wanted, name) != getattr(own, name)]
     if changed or train.stored is None:
-        what = spelled(changed[0]) if changed else "columns"
+        what = f"`{spelled(changed[0])}`" if changed else "columns"
         raise InputError(
             f"{train.source.name} is a model, fitted with other {what}. Leave that out, or fit a new model."
         )

@@ -69,8 +69,8 @@ def export_run(run: str, output: Output, *, raw_text: bool) -> str:
 
 def escaped_warning(cells: int) -> str:
     return (
-        f"{cells} cells begin like a spreadsheet formula and got a leading apostrophe. --raw-text keeps them "
-        "as they are."
+        f"{cells} cells begin like a spreadsheet formula and got a leading apostrophe. `--raw-text` keeps "
+        "them as they are."
     )
 
 

@@ -29,7 +29,7 @@ def _tripped(found: Findings, settings: Settings) -> Iterator[str]:
     elif settings.max_unanswered is not None and unanswered / rows > settings.max_unanswered:
         yield (
             f"{unanswered:,} of {rows:,} rows have no answer, a share of {unanswered / rows:.4g}, past "
-            f"--max-unanswered {settings.max_unanswered:g}."
+            f"`--max-unanswered {settings.max_unanswered:g}`."
         )
     if settings.min_accuracy is not None:
         yield from _accuracy(found, settings.min_accuracy)
@@ -40,7 +40,7 @@ def _tripped(found: Findings, settings: Settings) -> Iterator[str]:
         change = f": it {column['change']}" if column.get("change") else ""
         yield (
             f"Column {column['name']!r} has drifted by {drift['largest']:.3g}, past "
-            f"--max-drift {settings.max_drift:g}{change}."
+            f"`--max-drift {settings.max_drift:g}`{change}."
         )
 
 
@@ -51,28 +51,28 @@ def _unscored(found: Findings) -> int:
 
 def _accuracy(found: Findings, least: float) -> Iterator[str]:
     if "accuracy" not in found.get("scores", {}):
-        yield "--min-accuracy cannot be met: no row has both an answer and a known truth."
+        yield "`--min-accuracy` cannot be met: no row has both an answer and a known truth."
         return
     scores, unscored = found["scores"], _unscored(found)
     if (accuracy := scores["correct"] / (scores["rows"] + unscored)) < least:
         counted = f" with {unscored:,} unanswered rows counted as wrong" if unscored else ""
-        yield f"The accuracy, {accuracy:.4f}{counted}, is below --min-accuracy {least:g}."
+        yield f"The accuracy, {accuracy:.4f}{counted}, is below `--min-accuracy {least:g}`."
 
 
 def _rmse(found: Findings, most: float) -> Iterator[str]:
     if "rmse" not in found.get("scores", {}):
-        yield "--max-rmse cannot be met: no row has both an answer and a known truth."
+        yield "`--max-rmse` cannot be met: no row has both an answer and a known truth."
         return
     scores, unscored = found["scores"], _unscored(found)
     if scores["rmse"] > most:
-        yield f"The RMSE, {scores['rmse']:.6g}, is above --max-rmse {most:g}."
+        yield f"The RMSE, {scores['rmse']:.6g}, is above `--max-rmse {most:g}`."
     elif (rmse := found.get("rmse_with_withheld", 0.0)) > most:
         yield (
             f"The RMSE, {rmse:.6g} with the predictions that were withheld from unanswered rows, is above "
-            f"--max-rmse {most:g}."
+            f"`--max-rmse {most:g}`."
         )
     elif unscored > scores["rows"]:
         yield (
-            f"--max-rmse cannot be met: {unscored:,} rows have no answer, and only {scores['rows']:,} could "
-            "be scored."
+            f"`--max-rmse` cannot be met: {unscored:,} rows have no answer, and only {scores['rows']:,} "
+            "could be scored."
         )

@@ -64,8 +64,8 @@ def describe_plan(
         if settings.pca is None or not capacity.has_room(work.least_task_bytes):
             raise
         raise SetupError(
-            f"{error} --pca needs memory for each pair of features. Leave it out, or reduce the rows first, "
-            "such as with scikit-learn's TruncatedSVD."
+            f"{error} `--pca` needs memory for each pair of features. Leave it out, or reduce the rows "
+            "first, such as with scikit-learn's TruncatedSVD."
         ) from None
     if writer:
         check_writer(settings, writer)

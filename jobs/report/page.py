@@ -13,6 +13,8 @@ from tileknn.jobs.report import classes, duplicates, grid, overview, plots, word
 from tileknn.jobs.report.examples import NEIGHBORS_SHOWN, examples
 from tileknn.jobs.report.sample import NamedArrays, select_rows
 from tileknn.jobs.report.scatter import scatter
+from tileknn.jobs.settings.spelling import respelled
+from tileknn.marks import on_command_line
 from tileknn.pipeline.predict.drift import NOTABLE_SHIFT
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import ResultStore
@@ -60,7 +62,7 @@ def _render(result: ResultStore, template: str, **own: Any) -> str:
         .render(
             kind=result.kind,
             manifest=manifest,
-            summary=manifest.summary,
+            summary=respelled(manifest.summary, on_command_line),
             title=overview.title(result),
             inputs=overview.input_names(result),
             settings=overview.listed_settings(result) | overview.listed_features(result),

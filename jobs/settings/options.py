@@ -51,11 +51,10 @@ def _metric(value: Any) -> Any:
 
 def _neighbors_file(value: Any) -> Any:
     if str(value).strip().isdigit():
-        raise ValueError("a file to write. For the number of neighbors, use -k")
+        raise ValueError("a file to write. For the number of neighbors, use `-k`")
     return parsers.path(value)
 
 
-_WITH_P = [name for name, metric in METRICS.items() if metric.takes_p]
 _WITH_BITS = [name for name, metric in METRICS.items() if PACKED_BITS in metric.forms]
 _scoring = one_of(
     *("accuracy", "balanced_accuracy", "macro_f1", "roc_auc", "rmse", "mae", "r2"),
@@ -226,17 +225,17 @@ class Settings:
         for name in options:
             if name not in known:
                 if name in OPTIONS:
-                    remedy = "For their number, use -k" if name == "neighbors" else "Remove it"
-                    raise InputError(f"{spelled(name)} does not apply to {command}. {remedy}.")
+                    remedy = "For their number, use `-k`" if name == "neighbors" else "Remove it"
+                    raise InputError(f"`{spelled(name)}` does not apply to {command}. {remedy}.")
                 raise InputError(f"Unknown option {name!r} for {command}.{name_hint(name, known)}")
         values = {name: _parsed(name, value) for name, value in options.items() if value is not None}
         settings = Settings(**values, given=frozenset(values))
         for name in GRID:
             if command != "cv" and len(getattr(settings, name)) > 1:
-                raise InputError(f"{command} takes one value for {spelled(name)}. Compare several with cv.")
+                raise InputError(f"{command} takes one value for `{spelled(name)}`. Compare several with cv.")
         for first, second in _EXCLUSIVE:
             if all(name in values and values[name] is not False for name in (first, second)):
-                raise InputError(f"{spelled(first)} and {spelled(second)} exclude each other. Keep one.")
+                raise InputError(f"`{spelled(first)}` and `{spelled(second)}` exclude each other. Keep one.")
         return settings
 
     @property
@@ -271,14 +270,14 @@ class Settings:
     def check_pairs(self) -> None:
         """An option that would be ignored is a mistake worth a message."""
         if "p" in self.given and not any(METRICS[name].takes_p for name in self.metric):
-            raise InputError(f"-p applies only to --metric {' or '.join(_WITH_P)}. Add that, or remove -p.")
+            raise InputError("`-p` applies only to `--metric minkowski`. Add that, or remove `-p`.")
         if "packed_bits" in self.given and self.packed_bits and not set(self.metric) <= set(_WITH_BITS):
             raise InputError(
-                f"--packed-bits applies only to --metric {' or '.join(_WITH_BITS)}. Use one of those, or "
-                "remove it."
+                f"`--packed-bits` applies only to `--metric {_WITH_BITS[0]}` or {_WITH_BITS[1]}. Use one of "
+                "those, or remove it."
             )
         if "temperature" in self.given and "softmax" not in self.weights:
-            raise InputError("--temperature applies only to --weights softmax. Add that, or remove it.")
+            raise InputError("`--temperature` applies only to `--weights softmax`. Add that, or remove it.")
         transforms = {"scale": self.scale != ("none",), "pca": self.pca, "min_variance": self.min_variance}
         for metric in self.metrics:
             for name, value in transforms.items():
@@ -290,11 +289,11 @@ class Settings:
         (metric,) = self.metrics
         if not metric.definition.signed:
             if self.radius is not None and self.radius < 0:
-                raise InputError(f"--radius is {self.radius:g}, but no {metric.name} distance is below 0.")
+                raise InputError(f"`--radius` is {self.radius:g}, but no {metric.name} distance is below 0.")
         elif command == "dedup" or self.include_self:
-            what = "--include-self" if self.include_self else command
+            what = "`--include-self`" if self.include_self else command
             raise InputError(
-                f"{what} does not apply to --metric {metric.name}, under which a row need not be its own "
+                f"{what} does not apply to `--metric {metric.name}`, under which a row need not be its own "
                 "nearest. Use cosine or euclidean."
             )
 
@@ -303,8 +302,8 @@ class Settings:
         for metric in (metric for metric in self.metrics if metric.definition.signed):
             if "distance" in self.weights:
                 raise InputError(
-                    f"--weights distance does not apply to --metric {metric.name}, whose distances may be "
-                    "negative, so that 1/d is no weight. Use --weights softmax or uniform."
+                    f"`--weights distance` does not apply to `--metric {metric.name}`, whose distances may "
+                    "be negative, so that 1/d is no weight. Use `--weights softmax` or uniform."
                 )
             if self.max_distance_quantile is not None:
                 reason = "under which a long row seems near to everything"
@@ -312,7 +311,7 @@ class Settings:
 
     def _refuse_under(self, metric: Metric, name: str, reason: str) -> None:
         remedy = "Remove it" if name in self.given else "It is the model's, so fit another model without it"
-        raise InputError(f"{spelled(name)} does not apply to --metric {metric.name}, {reason}. {remedy}.")
+        raise InputError(f"`{spelled(name)}` does not apply to `--metric {metric.name}`, {reason}. {remedy}.")
 
     def identity(self, command: str) -> dict[str, Any]:
         """All that shapes the answer, as JSON, with defaults spelled out."""
@@ -357,7 +356,7 @@ def _parsed(name: str, value: Any) -> Any:
     try:
         return OPTIONS[name].parse(value)
     except ValueError as error:
-        raise InputError(f"{spelled(name)} is {value!r}, but must be {error}.") from None
+        raise InputError(f"`{spelled(name)}` is {value!r}, but must be {error}.") from None
 
 
 def role_text(value: Any) -> str | None:

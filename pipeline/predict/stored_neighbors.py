@@ -47,7 +47,7 @@ def _vote(search: Search, indices: Rows, distances: Rows, joined: Joined, block:
     if search.rule == ANY_ROW and (found[:, 0] < 0).any():
         raise InputError(
             f"The search left out row {rows[usable][found[:, 0] < 0][0]} (counting from 0) of "
-            f"{search.queries.dataset.name}, which is no bad row now. Predict without --from."
+            f"{search.queries.dataset.name}, which is no bad row now. Predict without `--from`."
         )
     has_any = found[:, 0] >= 0
     for role, values in joined.load()((block.start + np.flatnonzero(usable))[has_any]).items():

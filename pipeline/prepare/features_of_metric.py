@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from tileknn.errors import InputError
+from tileknn.marks import as_typed
 from tileknn.pipeline.kernels.metric import PACKED_BITS, Metric
 from tileknn.storage.layout import Layout
 
@@ -24,19 +25,19 @@ def check_features(metric: Metric, layout: Layout, name: str, *, imputes: bool) 
 def _check_bytes(layout: Layout, name: str, imputes: bool) -> None:
     if layout.categories:
         raise InputError(
-            f"Column {layout.title(min(layout.categories))} of {name} is a category, but --packed-bits takes "
-            "only bytes. Leave it out with --drop."
+            f"Column {layout.title(min(layout.categories))} of {name} is a category, but `--packed-bits` "
+            "takes only bytes. Leave it out with `--drop`."
         )
     if imputes:
         raise InputError(
-            "--impute does not apply to --packed-bits: the median of some bytes says nothing of their "
-            "bits. Use --impute none, and leave the rows with gaps out with --bad-rows skip."
+            "`--impute` does not apply to `--packed-bits`: the median of some bytes says nothing of their "
+            "bits. Use `--impute none`, and leave the rows with gaps out with `--bad-rows skip`."
         )
 
 
 def _check_places(metric: Metric, layout: Layout, name: str, imputes: bool) -> None:
     named = _coordinates(layout)
-    choice = f"--features {','.join(map(layout.name, named)) if named else 'LATITUDE,LONGITUDE'}"
+    choice = f"`--features {as_typed(*map(layout.name, named)) if named else 'LATITUDE,LONGITUDE'}`"
     if layout.width != 2:
         raise InputError(
             f"{metric.name} takes two features, latitude and then longitude, but {name} has {layout.width}. "
@@ -50,12 +51,12 @@ def _check_places(metric: Metric, layout: Layout, name: str, imputes: bool) -> N
     if layout.categories:
         raise InputError(
             f"Column {layout.title(min(layout.categories))} of {name} is a category, but {metric.name} takes "
-            "degrees as plain numbers, such as -33.87. Write them so, and leave it out of --categorical."
+            "degrees as plain numbers, such as -33.87. Write them so, and leave it out of `--categorical`."
         )
     if imputes:
         raise InputError(
-            f"--impute does not apply to --metric {metric.name}: a median is no row's place. Use --impute "
-            "none, and leave the rows with gaps out with --bad-rows skip."
+            f"`--impute` does not apply to `--metric {metric.name}`: a median is no row's place. Use "
+            "`--impute none`, and leave the rows with gaps out with `--bad-rows skip`."
         )
 
 
@@ -64,11 +65,11 @@ def coordinates_hint(metrics: list[Metric], layout: Layout) -> list[str]:
     if any(metric.definition.pole for metric in metrics) or (named := _coordinates(layout)) is None:
         return []
     are_all = named == (0, 1) and layout.width == 2
-    choice = "" if are_all else f" --features {','.join(map(layout.name, named))}"
+    choice = "" if are_all else f" `--features {as_typed(*map(layout.name, named))}`"
     return [
         f"Columns {layout.title(named[0])} and {layout.title(named[1])} look like latitude and longitude, "
-        f"which {metrics[0].name} distances treat as flat. For kilometres on the globe, use --metric "
-        f"haversine{choice}."
+        f"which {metrics[0].name} distances treat as flat. For kilometres on the globe, use "
+        f"`--metric haversine`{choice}."
     ]
 
 
@@ -83,7 +84,7 @@ def packing_hint(metric: Metric, highest: float) -> list[str]:
         return []
     return [
         f"The features are bytes of up to {highest:.0f}, and {metric.name} takes each as one feature. If "
-        "each holds eight, use --packed-bits."
+        "each holds eight, use `--packed-bits`."
     ]
 
 

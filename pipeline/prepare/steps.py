@@ -55,7 +55,7 @@ def steps_for(scale: str, min_variance: float | None, pca: int | None) -> tuple[
 class KeepVarying(Step):
     """Keeps the columns whose variance is above a limit."""
 
-    option = "--min-variance"
+    option = "`--min-variance`"
     min_variance: float
 
     def fit(self, transform: Transform, rows: Fitting) -> Transform:
@@ -63,8 +63,8 @@ class KeepVarying(Step):
         # The margin is for the rounding of the sums: a variance at the limit is not above it.
         if not (kept := deviations > np.sqrt(self.min_variance) * (1 + 2.0**-40)).any():
             raise InputError(
-                f"--min-variance {self.min_variance:g} would drop every column of {rows.view.dataset.name}: "
-                f"the largest variance is {deviations.max() ** 2:g}. Lower it."
+                f"`--min-variance {self.min_variance:g}` would drop every column of "
+                f"{rows.view.dataset.name}: the largest variance is {deviations.max() ** 2:g}. Lower it."
             )
         return replace(transform, kept=kept)
 
@@ -74,7 +74,7 @@ class Scale(Step):
     """Brings each column to mean 0 and deviation 1 (standard), or to the range 0 to 1 (minmax).
     A column that is constant but for rounding noise becomes 0. Categories stay 0 and 1."""
 
-    option = "--scale"
+    option = "`--scale`"
     method: str
 
     def fit(self, transform: Transform, rows: Fitting) -> Transform:
@@ -92,13 +92,13 @@ class Scale(Step):
 class PrincipalComponents(Step):
     """Centers the rows, and projects them onto the axes of the most variance."""
 
-    option = "--pca"
+    option = "`--pca`"
     count: int
 
     def sketch(self, transform: Transform) -> Transform:
         if self.count > (width := transform.width):
             raise InputError(
-                f"--pca is {self.count}, but there are only {width} features. Use --pca {width} or less."
+                f"`--pca` is {self.count}, but there are only {width} features. Use `--pca {width}` or less."
             )
         return replace(transform, basis=np.broadcast_to(0.0, (width, self.count)))
 
@@ -108,8 +108,8 @@ class PrincipalComponents(Step):
     def fit(self, transform: Transform, rows: Fitting) -> Transform:
         if self.count > (most := min(transform.width, int(rows.statistics.rows))):
             raise InputError(
-                f"--pca is {self.count}, but there are only {transform.width} features and "
-                f"{rows.statistics.rows} training rows. Use --pca {most} or less."
+                f"`--pca` is {self.count}, but there are only {transform.width} features and "
+                f"{rows.statistics.rows} training rows. Use `--pca {most}` or less."
             )
         centered = replace(transform, offset=rows.statistics.mean)
         # Wide rows' axes differ between machines, so a run that resumes on another keeps the first.

@@ -70,11 +70,11 @@ class TrainingSet:
     def _filling_option(self) -> str | None:
         """One that works only on dense rows."""
         if self.is_encoded:  # First, since it may bring a scaling that nobody asked for.
-            return "--impute" if self._has_medians else "--categorical"
+            return "`--impute`" if self._has_medians else "`--categorical`"
         if self.steps:
             return self.steps[-1].option
         if not self.metric.definition.skips_zeros:
-            return "--packed-bits" if self.metric.form == PACKED_BITS else f"--metric {self.metric.name}"
+            return "`--packed-bits`" if self.metric.form == PACKED_BITS else f"`--metric {self.metric.name}`"
         return None
 
     @property

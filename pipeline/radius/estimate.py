@@ -42,9 +42,9 @@ class Estimate(NamedTuple):
         if smaller := self.smallest[rank]:
             remedy = f"a radius below {smaller:.3g}, which leaves a query about {_SUGGESTED_NEIGHBORS}"
         raise InputError(
-            f"--radius {radius:g} would give about {float(f'{pairs:.2g}'):,.0f} pairs: "
+            f"`--radius {radius:g}` would give about {float(f'{pairs:.2g}'):,.0f} pairs: "
             f"{pairs // queries:,} for each query, and {pairs * _PAIR_BYTES / 1e9:,.0f} GB in all. "
-            f"Use {remedy}, or add -k to keep only each query's nearest."
+            f"Use {remedy}, or add `-k` to keep only each query's nearest."
         )
 
 

@@ -38,7 +38,7 @@ class Capacity:
     threads: int  # In each process.
     ceiling: int  # Of each process.
     elastic: bool = True  # Whether we may leave threads idle to save memory.
-    setting: str = "--memory"  # What sets the ceiling,
+    setting: str = "`--memory {}`"  # What sets the ceiling,
     usable_share: float = 1.0  # and how much of that may be used.
     least_bytes: int = 0  # What the job's other steps need.
     held_bytes: int = 0  # What the job holds beside its tasks.
@@ -72,7 +72,7 @@ class Capacity:
 
     def setting_for(self, spare_bytes: int) -> str:
         least = (BASELINE_BYTES + _SLACK * (spare_bytes + 1)) / self.usable_share
-        return f"{self.setting} {math.ceil(least / 1e6)}MB"
+        return self.setting.format(f"{math.ceil(least / 1e6)}MB")
 
     def narrowed(self, least_task_bytes: int) -> "Capacity":
         return replace(self, threads=self.share(least_task_bytes)[0] // self.processes)

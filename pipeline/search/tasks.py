@@ -268,7 +268,7 @@ def require_rows(k: int, rows: int, name: str, *, exclude_self: bool) -> None:
 def _too_few_rows(k: int, rows: int, name: str, exclude_self: bool) -> InputError:
     others = f", so each has only {rows - 1} others" if exclude_self and rows else ""
     remedy = (
-        f"Use -k {rows - exclude_self} or less"
+        f"Use `-k {rows - exclude_self}` or less"
         if rows > exclude_self
         else "Give a training set with more rows"
     )

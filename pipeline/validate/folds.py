@@ -174,11 +174,11 @@ def assign_folds(view: View, outcomes: Outcomes, whole: Profile, scheme: FoldSch
 
 
 def _too_few(what: str, dataset: Dataset, scheme: FoldScheme) -> InputError:
-    remedy = "Change --holdout" if scheme.holdout else "Use fewer --folds"
+    remedy = "Change `--holdout`" if scheme.holdout else "Use fewer `--folds`"
     folds = f"{len(scheme.shares)} folds"
     if scheme.by == "time":
         folds = f"{scheme.validated} fold{'s' * (scheme.validated > 1)} and the rows before them"
-        remedy = "Check --time" if scheme.holdout else "Use fewer --folds, or --holdout"
+        remedy = "Check `--time`" if scheme.holdout else "Use fewer `--folds`, or `--holdout`"
     return InputError(f"{dataset.name} has too few {what} to fill {folds}. {remedy}.")
 
 
@@ -216,10 +216,12 @@ def _by_group(members: _Members, dataset: Dataset, scheme: FoldScheme) -> tuple[
         if len(few := np.union1d(few, group_hashes(take(groups, rows)))) > most:
             break
     if one_each and not 2 <= len(few) <= most:
-        count, remedy = ("only one group", "Check --group") if len(few) < 2 else (f"over {most:,} groups", "")
+        count, remedy = (
+            ("only one group", "Check `--group`") if len(few) < 2 else (f"over {most:,} groups", "")
+        )
         raise InputError(
-            f"--folds loo leaves one group out at a time, but {dataset.name} has {count}. "
-            f"{remedy or 'Use k folds, such as --folds 10'}."
+            f"`--folds loo` leaves one group out at a time, but {dataset.name} has {count}. "
+            f"{remedy or 'Use k folds, such as `--folds 10`'}."
         )
     scheme = replace(scheme, folds=len(few)) if one_each else scheme
     is_scarce = len(np.unique(few % _BUNDLES)) < len(scheme.shares)  # Then no two may share a bundle.

@@ -115,7 +115,9 @@ class Screen:
             return labels
         missing = np.fromiter(map(markers.__contains__, labels), bool, len(labels))
         if self.request.requires("label"):
-            self.flag(missing, MISSING, lambda row: f"{locate(row)}, which is a class only with --na-is-text")
+            self.flag(
+                missing, MISSING, lambda row: f"{locate(row)}, which is a class only with `--na-is-text`"
+            )
         return np.where(missing, "", labels)
 
     def finish(self, batch: Batch) -> Batch:
@@ -135,8 +137,8 @@ def _refusal(bad: BadRow) -> InputError:
 
 def ways_out(*, imputable: bool) -> str:
     """What can be done about a bad row."""
-    fill = "fill missing numbers with --impute median, " if imputable else ""
-    return f"Mend the row, {fill}or leave such rows out with --bad-rows skip."
+    fill = "fill missing numbers with `--impute median`, " if imputable else ""
+    return f"Mend the row, {fill}or leave such rows out with `--bad-rows skip`."
 
 
 def parse_features(
@@ -172,7 +174,7 @@ def parse_numbers(
             return BadRow(at, MISSING if word else EMPTY, locate(at))
         if parsed[at] is not None:
             return BadRow(at, NOT_FINITE, locate(at))
-        hint = f", with {notation.decimal!r} as the --decimal mark" if is_number(word) else ""
+        hint = f", with {notation.decimal!r} as the `--decimal` mark" if is_number(word) else ""
         return BadRow(at, NOT_A_NUMBER, locate(at) + hint)
 
     numbers = [math.nan if number is None else float(number) for number in parsed]
@@ -194,7 +196,7 @@ def check_exact(rows: Matrix, name: str, start: int, columns: Sequence[int] | No
 def inexact_integer(cell: str) -> InputError:
     """The error for a whole number that float64 would round. `cell` gives its place and its value."""
     return InputError(
-        f"{cell} is beyond 2^53 and would be rounded. If the column holds ids, use --id or --drop; "
+        f"{cell} is beyond 2^53 and would be rounded. If the column holds ids, use `--id` or `--drop`; "
         "if it holds packed bits, cut them into bytes; otherwise subtract an offset from it."
     )
 

@@ -112,7 +112,7 @@ class Chain(Source):
                     dtype, name = first_types.setdefault(role, (values.dtype, source.name))
                     if values.dtype != dtype:
                         raise InputError(
-                            f"{self._first_request.option(role)} is {_describe(dtype)} in {name} but "
+                            f"`{self._first_request.option(role)}` is {_describe(dtype)} in {name} but "
                             f"{_describe(values.dtype)} in {source.name}. Save it with one type in all files."
                         )
                 yield replace(batch, columns=columns)
@@ -135,7 +135,7 @@ def _open_like(link: Link, request: Request, first: Layout, first_name: str) -> 
     source = link.open(request)
     if lacking := [role for role in first.roles if role not in source.layout.roles]:
         raise InputError(
-            f"{first_name} has the --{lacking[0]} '{first.roles[lacking[0]]}', but {source.name} does not. "
+            f"{first_name} has the `--{lacking[0]}` '{first.roles[lacking[0]]}', but {source.name} does not. "
             "Give files that all have it, or that all lack it."
         )
     if source.layout.class_names != first.class_names:

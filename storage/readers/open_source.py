@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tileknn.errors import InputError
+from tileknn.marks import as_typed
 from tileknn.storage.location import Location, redact
 from tileknn.storage.readers.arrays.raw_array import Container, RawArray, SingleArray, TooLittleMemoryError
 from tileknn.storage.readers.chain import Chain, ChainedArray, Link
@@ -184,6 +185,8 @@ def _role_column(
     if (
         files[0].format in (DELIMITED, WORKBOOK) and not files[0].inner
     ):  # No count shows which of them have a header line.
-        raise InputError(f"{option} {redact(str(given))} names several text files. Join them into one.")
+        raise InputError(
+            f"`{option} {as_typed(redact(str(given)))}` names several text files. Join them into one."
+        )
     arrays = [open_role_file(file, role, request, None, count_rows) for file in files]
     return ChainedArray(str(Location.of(given)), arrays)

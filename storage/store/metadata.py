@@ -125,7 +125,7 @@ def _read_arrays(location: Location) -> tuple[Manifest, dict[str, ChunkedRows]]:
         if _dimensions(name, len(array.shape))[0] == "row" and rows not in (None, array.shape[0]):
             raise InputError(
                 f"{location / name} has {array.shape[0]:,} rows, but was written with {rows:,}. Restore it "
-                "from a copy; to add rows, use import --append."
+                "from a copy; to add rows, use import `--append`."
             )
     for name, digest in manifest.chunk_digests.items() if isinstance(manifest, DatasetManifest) else ():
         arrays[name] = replace(arrays[name], known=DigestSoFar(arrays[name].whole_chunks, digest))

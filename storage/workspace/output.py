@@ -135,7 +135,7 @@ class Output:
                 return manifest
             except DamagedChunkError as error:
                 if not overwrite:
-                    raise DamagedChunkError(f"{error} Add --overwrite to make it again.") from None
+                    raise DamagedChunkError(f"{error} Add `--overwrite` to make it again.") from None
         if self.is_parts:
             if self._are_parts_free():
                 return None
@@ -157,7 +157,7 @@ class Output:
         if not overwrite:
             raise InputError(
                 f"{self.location} exists, and did not come from these inputs and settings. "
-                "Add --overwrite to replace it, or choose another output."
+                "Add `--overwrite` to replace it, or choose another output."
             )
         return None
 

@@ -37,7 +37,7 @@ def scratch_folder(parent: str | None) -> Iterator[DiskFolder]:
                 continue
             except (NotADirectoryError, PermissionError) as error:
                 raise InputError(
-                    f"Cannot write in {root}: {error.strerror}. Choose another --scratch."
+                    f"Cannot write in {root}: {error.strerror}. Choose another `--scratch`."
                 ) from None
         stack.callback(_empty, folder)
         yield DiskFolder(folder) / "work"

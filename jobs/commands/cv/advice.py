@@ -42,8 +42,8 @@ def _edge_of_grid(evidence: Evidence) -> str | None:
         return None
     beyond = (k, 2 * k, 4 * k) if k == grid[-1] else sorted({1, max(1, k // 2), k})
     return (
-        f"The best k, {k}, is at the edge of the grid, so a better one may lie beyond. Try -k "
-        f"{','.join(map(str, beyond))}."
+        f"The best k, {k}, is at the edge of the grid, so a better one may lie beyond. "
+        f"Try `-k {','.join(map(str, beyond))}`."
     )
 
 
@@ -52,7 +52,7 @@ def _unheeded_role(evidence: Evidence) -> str | None:
     if not {"group", "time"} <= evidence.space.dataset.layout.roles.keys():
         return None
     leak = "a group may straddle them" if by == "time" else "they train on later rows too"
-    return f"The dataset has both groups and times. The folds follow --{by} alone, so {leak}."
+    return f"The dataset has both groups and times. The folds follow `--{by}` alone, so {leak}."
 
 
 def _rare_classes(evidence: Evidence) -> str | None:
@@ -62,14 +62,14 @@ def _rare_classes(evidence: Evidence) -> str | None:
         return None
     return (
         f"Classes with fewer rows than the {folds} folds: {some_of(rare)}. Some folds never test them. Use "
-        "fewer --folds, or merge or drop those classes."
+        "fewer `--folds`, or merge or drop those classes."
     )
 
 
 def _duplicates(evidence: Evidence) -> str | None:
     if not evidence.duplicates:
         return None
-    other = "" if evidence.folds.scheme.by == "time" else ", or keep them together with --group"
+    other = "" if evidence.folds.scheme.by == "time" else ", or keep them together with `--group`"
     return (
         f"Identical rows straddle folds: {evidence.duplicates} validated rows have a duplicate among their "
         f"training rows, which flatters small k. Remove the duplicates{other}."
@@ -85,7 +85,7 @@ def _imbalance(evidence: Evidence) -> str | None:
     most, least, names = counts.argmax(), present[counts[present].argmin()], evidence.outcomes.names
     return (
         f"The classes are imbalanced: {names[most]!r} has {counts[most]} rows and {names[least]!r} has "
-        f"{counts[least]}. Use --class-weight balanced and --scoring balanced_accuracy."
+        f"{counts[least]}. Use `--class-weight balanced` and `--scoring balanced_accuracy`."
     )
 
 
@@ -105,6 +105,6 @@ def _lost_contrast(evidence: Evidence) -> str | None:
         return None
     return (
         f"Distances have lost their contrast: their standard deviation is {contrast:.1%} of their mean, so "
-        "the nearest rows are barely nearer than any others (the curse of dimensionality). Use --pca, or "
-        "choose fewer --features."
+        "the nearest rows are barely nearer than any others (the curse of dimensionality). Use `--pca`, or "
+        "choose fewer `--features`."
     )

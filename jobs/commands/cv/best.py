@@ -27,7 +27,7 @@ def score_fold(parts: Array, scoring: str, metric: str) -> FoldScore:
     """`parts` holds the fold's tallies, in one or several parts."""
     score = class_scores if scoring in CLASS_SCORES else target_scores
     if not parts.any():
-        raise InputError(f"A fold has no usable row under --metric {metric}. Use fewer --folds.")
+        raise InputError(f"A fold has no usable row under `--metric {metric}`. Use fewer `--folds`.")
     samples = [score(part)[scoring] for part in parts if part.any()] if len(parts) > 1 else []
     return FoldScore(score(parts.sum(axis=0))[scoring], samples)
 
@@ -35,8 +35,8 @@ def score_fold(parts: Array, scoring: str, metric: str) -> FoldScore:
 def score_areas(whole: float, parts: list[float]) -> FoldScore:
     if math.isnan(whole):
         raise InputError(
-            "A fold has rows of only one class, for which --scoring roc_auc means nothing. Use fewer --folds "
-            "or a larger --holdout, or --scoring balanced_accuracy."
+            "A fold has rows of only one class, for which `--scoring roc_auc` means nothing. Use fewer "
+            "`--folds` or a larger `--holdout`, or `--scoring balanced_accuracy`."
         )
     return FoldScore(whole, [area for area in parts if not math.isnan(area)])
 

@@ -19,13 +19,13 @@ def scheme_of(settings: Settings, layout: Layout) -> FoldScheme:
     by = [role for role in held if getattr(settings, role) is not None] or held
     if len(by) > 1:
         raise InputError(
-            "--time and --group exclude each other in cv: folds are cut by time or dealt out by group. Name "
-            "just one of them."
+            "`--time` and `--group` exclude each other in cv: folds are cut by time or dealt out by group. "
+            "Name just one of them."
         )
     if by == ["time"] and folds is None:
         raise InputError(
-            "--folds loo would train on later rows, which --time rules out. Use k folds, such as --folds 5, "
-            "or --holdout."
+            "`--folds loo` would train on later rows, which `--time` rules out. Use k folds, such as "
+            "`--folds 5`, or `--holdout`."
         )
     return FoldScheme(folds, settings.holdout, settings.sample, settings.seed, by[0] if by else None)
 
@@ -45,19 +45,20 @@ def with_default_grid(settings: Settings, layout: Layout, outcome: str, *, from_
     settings.check_votes()
     if settings.scoring not in scorings:
         raise InputError(
-            f"--scoring {settings.scoring} does not apply to --{outcome}. Use one of {', '.join(scorings)}."
+            f"`--scoring {settings.scoring}` does not apply to `--{outcome}`. Use one of "
+            f"{', '.join(scorings)}."
         )
     if leave_one_out and (layout.categories or settings.impute != "none"):
         raise InputError(
-            "With --folds loo, categories and --impute would have to be fitted again for every row. Use k "
-            "folds instead, such as --folds 10."
+            "With `--folds loo`, categories and `--impute` would have to be fitted again for every row. Use "
+            "k folds instead, such as `--folds 10`."
         )
     if leave_one_out and any(
         steps_for(scale, settings.min_variance, settings.pca) for scale in settings.scale
     ):
         raise InputError(
-            "With --folds loo, --scale, --pca and --min-variance would have to be fitted again for every "
-            "row. Use k folds instead, such as --folds 10."
+            "With `--folds loo`, `--scale`, `--pca` and `--min-variance` would have to be fitted again for "
+            "every row. Use k folds instead, such as `--folds 10`."
         )
     return replace(settings, k=tuple(sorted(settings.k)))
 
@@ -68,12 +69,12 @@ def usable_k(settings: Settings, folds: Folds, name: str) -> tuple[int, ...]:
     ks = tuple(k for k in settings.k if "k" in settings.given or k <= max(1, most // 2))
     if ks[-1] > most:
         other = (
-            "a smaller --holdout"
+            "a smaller `--holdout`"
             if scheme.holdout
-            else f"{'fewer' if scheme.by == 'time' else 'more'} --folds"
+            else f"{'fewer' if scheme.by == 'time' else 'more'} `--folds`"
         )
         raise InputError(
-            f"k is {ks[-1]}, but a fold of {name} leaves only {most} training rows. Use -k {most} or less, "
+            f"k is {ks[-1]}, but a fold of {name} leaves only {most} training rows. Use `-k {most}` or less, "
             f"or {other}."
         )
     return ks

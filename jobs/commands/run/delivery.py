@@ -177,7 +177,7 @@ class Delivery:
     def _way_out(self) -> str:
         return (
             f"Its output is held in {self._hold.output.location}. Replace or remove the file, release the "
-            "output with --accept, or try a new model with --rescore."
+            "output with `--accept`, or try a new model with `--rescore`."
         )
 
     def _still_held(self, gates: list[str]) -> Summary:
@@ -189,7 +189,7 @@ class Delivery:
         if held is None:
             raise InputError(
                 f"{self.query} has no held output of its present content to accept. Run the job without "
-                "--accept first."
+                "`--accept` first."
             )
         summary = Summary(status="ok", accepted=True, output=str(self.output.location))
         if self._settings.dry_run:

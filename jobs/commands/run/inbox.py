@@ -12,6 +12,7 @@ from tileknn.jobs.settings.job_file import JobFile
 from tileknn.jobs.settings.options import SIDE_FILES, Settings
 from tileknn.jobs.summary import Summary
 from tileknn.jobs.text import warn
+from tileknn.marks import as_typed
 from tileknn.storage.location import Location, redact
 from tileknn.storage.prefetch import map_ahead
 from tileknn.storage.readers.files.paths import SeparateFile, separate_files
@@ -84,4 +85,6 @@ def _named(name: str, typed_in: Path, files: list[SeparateFile]) -> SeparateFile
     if len(same) == 1:
         return same[0]
     fault = f"may be {same[0].file} or {same[1].file}" if same else "is not in the inbox"
-    raise InputError(f"--accept {redact(name)} {fault}. Give the path of the input whose output is held.")
+    raise InputError(
+        f"`--accept {as_typed(redact(name))}` {fault}. Give the path of the input whose output is held."
+    )

@@ -16,8 +16,10 @@ from tileknn.jobs.cluster import machine
 from tileknn.jobs.commands.run.inbox import run_inbox
 from tileknn.jobs.exit_codes import TRIPPED, exit_code, failure, log_warnings
 from tileknn.jobs.settings.job_file import JobFile, log_path, parse_job, read_table
+from tileknn.jobs.settings.spelling import respelled
 from tileknn.jobs.summary import Summary
 from tileknn.jobs.text import warn
+from tileknn.marks import on_command_line
 from tileknn.storage.location import redact
 from tileknn.storage.store.findings import Scores
 
@@ -50,7 +52,7 @@ def run_job_file(
                 _gather(files, run_inbox(job, marks, accept=accept, typed_in=typed_in, rescore=rescore))
             elif accept or rescore:
                 raise InputError(
-                    "--accept and --rescore apply to an inbox, whose output has {stem} or {parent}. Any "
+                    "`--accept` and `--rescore` apply to an inbox, whose output has {stem} or {parent}. Any "
                     "other output is replaced with overwrite = true."
                 )
             else:
@@ -147,7 +149,7 @@ def _append(log: Path, record: Summary) -> None:
             return {key: lean(one) for key, one in value.items() if key not in _BULKY}
         return list(map(lean, value)) if isinstance(value, list) else value
 
-    line = json.dumps(lean(record))
+    line = json.dumps(lean(respelled(record, on_command_line)))
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("ab", buffering=0) as file:  # One write, so that overlapping runs cannot mix their lines.
         file.write(f"{line}\n".encode())

@@ -49,8 +49,8 @@ class ArraySource(Source):
         if ((self._picked and not is_matched) or self._roles) and len(array.shape) != 2:
             raise InputError(
                 f"{array.name} is {describe_shape(array.shape)}, and only a 2-D array has column positions. "
-                "Give labels and the like as a file or an array of their own, and leave out --features and "
-                "--drop."
+                "Give labels and the like as a file or an array of their own, and leave out `--features` and "
+                "`--drop`."
             )
         self._categories = chosen.categories
         self._keeps_gaps = array.masked and (request.keep_missing or bool(chosen.categories))
@@ -149,7 +149,7 @@ def _check_features(array: RawArray) -> None:
         held = "text or objects" if array.dtype.kind in "OSUT" else array.dtype
         raise InputError(
             f"{array.name} holds {held}, but features must be bool, integers, float16, float32 or float64. "
-            "Convert it, or name another array with --features."
+            "Convert it, or name another array with `--features`."
         )
     is_sparse = isinstance(array, SparseArray)
     if not 0 < array.width <= (most := MAX_SPARSE_FEATURES if is_sparse else MAX_FEATURES):

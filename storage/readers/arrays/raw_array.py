@@ -190,8 +190,8 @@ class TooLittleMemoryError(InputError):
     def __str__(self) -> str:
         return (
             f"{self.name} is stored in chunks or rows too large for the memory ceiling: reading it takes at "
-            f"least {describe_bytes(self.least)}, and --memory leaves {describe_bytes(self.allowed)} for "
-            "reading. Raise --memory, or save the array in smaller chunks."
+            f"least {describe_bytes(self.least)}, and `--memory` leaves {describe_bytes(self.allowed)} for "
+            "reading. Raise `--memory`, or save the array in smaller chunks."
         )
 
 

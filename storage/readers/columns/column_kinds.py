@@ -74,13 +74,13 @@ def find_categories(
         for name, values in request.kinds.categories.items():
             if (at := columns.require(name, "--categorical")) not in features:
                 raise InputError(
-                    f"{columns.source}: column {columns.title(at)} is --categorical, but it is no feature. "
-                    "Take it out of --categorical, or check --features, --drop and the roles."
+                    f"{columns.source}: column {columns.title(at)} is `--categorical`, but it is no feature. "
+                    "Take it out of `--categorical`, or check `--features`, `--drop` and the roles."
                 )
             categories[features.index(at)] = values
     if categories and any(at in features for at in columns.lists):
         raise InputError(
             f"{columns.source}: a list column cannot be joined to categories. Choose one or the other with "
-            "--features."
+            "`--features`."
         )
     return dict(sorted(categories.items()))

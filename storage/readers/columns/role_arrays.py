@@ -71,12 +71,12 @@ class WithColumns(Source):
         for role, array in columns.items():
             if not array.shape or array.width != 1:
                 raise InputError(
-                    f"{request.option(role)} takes one value a row, but {array.name} is "
+                    f"`{request.option(role)}` takes one value a row, but {array.name} is "
                     f"{describe_shape(array.shape)}. Give a single column."
                 )
             if array.dtype.kind not in ("biufOSUT" if role == "target" else "biufOSUTM"):
                 raise InputError(
-                    f"{request.option(role)} takes numbers or text, but {array.name} holds {array.dtype}."
+                    f"`{request.option(role)}` takes numbers or text, but {array.name} holds {array.dtype}."
                 )
         self.rows = source.rows
         if self.rows is not None:
@@ -141,7 +141,7 @@ class WithColumns(Source):
             if rows > array.shape[0] or (complete and rows < array.shape[0]):
                 raise InputError(
                     f"{self.name} has {'' if complete else 'at least '}{rows:,} rows, but {array.name} has "
-                    f"{array.shape[0]:,} values. {self._request.option(role)} needs one value a row."
+                    f"{array.shape[0]:,} values. `{self._request.option(role)}` needs one value a row."
                 )
 
 

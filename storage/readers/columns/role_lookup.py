@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tileknn.errors import InputError
+from tileknn.marks import as_typed
 from tileknn.storage.layout import query_option
 from tileknn.storage.location import Location, redact
 from tileknn.storage.readers.arrays.array_source import ArraySource
@@ -39,7 +40,7 @@ def open_in_container(container: Container, inner: str, request: Request) -> Sou
         elif _is_the_training_sets(container, path, str(given), array, request):
             warnings.append(
                 f"{array.name} is the training set's {role}, so it is not taken for that of {features.name}. "
-                f"Name the query's own with {query_option(role)}."
+                f"Name the query's own with `{query_option(role)}`."
             )
         else:
             columns[role] = array
@@ -103,7 +104,7 @@ def _only_choice(container: Container, inner: str, taken: set[str], option: str,
     if len(choices) != 1:
         example = f"{container.name}/{choices[0] if choices else 'NAME'}"
         raise InputError(
-            f"Say which array of {container.name} you mean, as in {example} or with {option}. "
+            f"Say which array of {container.name} you mean, as in {example} or with `{option}`. "
             f"It holds: {container.listing()}."
         )
     return choices[0]
@@ -113,8 +114,9 @@ def _unknown_role(container: Container, option: str, given: str) -> InputError:
     names = [path.removeprefix("obs/") for path in container.shapes()]
     hint = suggestion(given, names) or paths.near_name(Location.of(given))
     return InputError(
-        f"{option} {redact(given)}: there is no such file, and no such array in {container.name}.{hint} "
-        f"Give an array's name, a file, or a column position such as -1. It holds: {container.listing()}."
+        f"`{option} {as_typed(redact(given))}`: there is no such file, and no such array in "
+        f"{container.name}.{hint} Give an array's name, a file, or a column position such as -1. It holds: "
+        f"{container.listing()}."
     )
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tileknn.errors import InputError
+from tileknn.marks import in_quotes
 from tileknn.storage.layout import Layout, is_kept
 from tileknn.storage.limits import MAX_FEATURES
 from tileknn.storage.readers.columns.column_kinds import (
@@ -65,7 +66,7 @@ class ChosenColumns:
         nameless = [at for at, reason in self.left_out.items() if reason == NAMELESS]
         return tuple(
             f"{columns.source}: column {columns.title(at)} is {NAMELESS}, so it is no feature. "
-            f'To use it for ids, pass --id "{columns.name(at)}".'
+            f"To use it for ids, pass `--id {in_quotes(columns.name(at))}`."
             for at in nameless[:3]
         )
 
@@ -78,13 +79,13 @@ class ChosenColumns:
         if width > MAX_FEATURES and not columns.are_sparse:
             raise InputError(
                 f"{columns.source} has {width:,} features, and the limit is {MAX_FEATURES:,}. "
-                "Choose some with --features."
+                "Choose some with `--features`."
             )
         if like and width != like.width:
             raise InputError(
                 f"{columns.source} has {width:,} features, but the rows that it must match have "
                 f"{like.width:,}. Check the path. Without names on both sides, columns are matched by "
-                "position: give the others a role (--label, --id) or leave them out with --drop."
+                "position: give the others a role (`--label`, `--id`) or leave them out with `--drop`."
             )
         names = None
         if columns.names is not None and list_width is None:
@@ -173,7 +174,7 @@ def _check_ids_are_absent(columns: SourceColumns, request: Request, used: set[in
     if lost := same or list(filter(is_named_like_id, columns.not_imported)):
         raise InputError(
             f"{columns.source} lacks the id column {wanted!r}, and its import left out {lost[0]!r}. Import "
-            f'it again with --id "{lost[0]}" --overwrite.'
+            f"it again with `--id {in_quotes(lost[0])}` `--overwrite`."
         )
     if columns.names and (spare := [at for at in range(len(columns.names)) if at not in taken]):
         likely = max(
@@ -181,8 +182,9 @@ def _check_ids_are_absent(columns: SourceColumns, request: Request, used: set[in
         )
         raise InputError(
             f"{columns.source} lacks the id column {wanted!r}, and has "
-            f"{list_some(map(columns.title, spare))} to spare. Say which holds its ids, as in --query-id "
-            f'"{columns.name(likely)}"; or, for positions as ids, give it only the training columns.'
+            f"{list_some(map(columns.title, spare))} to spare. Say which holds its ids, as in "
+            f"`--query-id {in_quotes(columns.name(likely))}`; or, for positions as ids, give it only the "
+            "training columns."
         )
 
 
@@ -239,7 +241,8 @@ def _match_names(columns: SourceColumns, wanted: Sequence[str], drop: Sequence[s
             )
         raise InputError(
             f"{columns.source} lacks the training column{'s' * (len(missing) > 1)} {list_some(missing)}. "
-            f"{columns.describe()} Add or rename columns, or leave them out of the training rows with --drop."
+            f"{columns.describe()} Add or rename columns, or leave them out of the training rows with "
+            "`--drop`."
         )
     return [at for at in found if at is not None]
 
@@ -330,7 +333,7 @@ def _one_list(columns: SourceColumns, features: Sequence[int], like: Layout | No
     others = list_some(columns.title(at) for at in features if at != embeddings[0])
     raise InputError(
         f"{columns.source} has the list column {columns.title(embeddings[0])}, and also {others}. "
-        f'Say which are the features, as in --features "{columns.name(embeddings[0])}".'
+        f"Say which are the features, as in `--features {in_quotes(columns.name(embeddings[0]))}`."
     )
 
 
@@ -341,17 +344,17 @@ def _check_choice(
     for role, at in roles.items():
         if role != "id" and not is_kept(role) and at in features:
             raise InputError(
-                f"{source}: column {columns.title(at)} is both the --{role} and a feature. "
-                "Take it out of --features."
+                f"{source}: column {columns.title(at)} is both the `--{role}` and a feature. "
+                "Take it out of `--features`."
             )
         if role == "target" and (at in held or at in columns.lists):
             raise InputError(
-                f"{source}: the --target column {columns.title(at)} holds {held.get(at, 'lists')}, not "
-                "numbers. For classes, use --label."
+                f"{source}: the `--target` column {columns.title(at)} holds {held.get(at, 'lists')}, not "
+                "numbers. For classes, use `--label`."
             )
     if not features:
         raise InputError(
-            f"{source} has no column left to be a feature. Check --drop, --features and --separator."
+            f"{source} has no column left to be a feature. Check `--drop`, `--features` and `--separator`."
         )
     if columns.names is not None:
         ((name, count),) = Counter(map(columns.name, features)).most_common(1)
@@ -364,6 +367,6 @@ def _check_choice(
         raise InputError(
             f"{source}: features must be numbers, and "
             + (f"column {found} is not. " if len(text) == 1 else f"columns {found} are not. ")
-            + f'Leave them out with --drop "{",".join(map(columns.name, text[:20]))}", choose columns with '
-            "--features, or give one a role with --label or --id."
+            + f"Leave them out with `--drop {in_quotes(*map(columns.name, text[:20]))}`, choose columns with "
+            "`--features`, or give one a role with `--label` or `--id`."
         )

@@ -86,7 +86,7 @@ class SourceColumns:
         if len(found) > 1:
             raise InputError(
                 f"{self.source}: columns {list_some(map(str, found))} (from 0) are all named {name!r}. "
-                "Rename them, or leave all but one out by position with --drop."
+                "Rename them, or leave all but one out by position with `--drop`."
             )
         return found[0] if found else None
 
@@ -109,6 +109,6 @@ class SourceColumns:
         at = self.find(reference)
         if at is None:
             raise InputError(
-                f"{self.source} has no column {redact(str(reference))!r} for {option}. {self.describe()}"
+                f"{self.source} has no column {redact(str(reference))!r} for `{option}`. {self.describe()}"
             )
         return at

@@ -13,6 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from tileknn.errors import InputError
+from tileknn.marks import in_quotes
 from tileknn.storage.layout import Layout
 from tileknn.storage.limits import MAX_CATEGORY_VALUES
 from tileknn.storage.readers.bad_rows import RAGGED
@@ -182,8 +183,8 @@ def open_surveyed(
     if len(left_out) == layout.width:
         found = list_some(f"{name!r} is {reason}" for name, reason in (layout.left_out | left_out).items())
         raise InputError(
-            f"{source.name} has no column left to be a feature: {found}. Check --separator, or name the "
-            "columns to use all the same with --features."
+            f"{source.name} has no column left to be a feature: {found}. Check `--separator`, or name the "
+            "columns to use all the same with `--features`."
         )
     kinds = ColumnKinds(categories, left_out, asked.keeps_spare)
     return (source if kinds == asked else open_with(replace(request, kinds=kinds))), kinds
@@ -198,7 +199,8 @@ def _values(source: str, name: str, column: _Column) -> tuple[str, ...]:
 def too_many_values(source: str, name: str) -> InputError:
     return InputError(
         f"{source}: column {name!r} has over {MAX_CATEGORY_VALUES:,} different values, which is the limit "
-        f'for a category. Leave it out: name it in --drop "{name}", and not in --features or --categorical.'
+        f"for a category. Leave it out: name it in `--drop {in_quotes(name)}`, and not in `--features` or "
+        "`--categorical`."
     )
 
 
@@ -206,8 +208,8 @@ def _check_has_values(source: str, name: str, column: _Column, request: Request)
     """Skipping the rows with a gap would leave none."""
     if column.cells >= _LEAST_ROWS and not (column.numbers or column.words or request.keep_missing):
         raise InputError(
-            f'{source}: column {name!r} is missing in every row. Leave it out with --drop "{name}", or fill '
-            "missing numbers with --impute median."
+            f"{source}: column {name!r} is missing in every row. Leave it out with "
+            f"`--drop {in_quotes(name)}`, or fill missing numbers with `--impute median`."
         )
 
 
@@ -221,8 +223,8 @@ def _check_not_amounts(source: str, name: str, column: _Column) -> None:
             example = next(found[0] for found in amounts if found.groups() == unit)
             raise InputError(
                 f"{source}: column {name!r} holds numbers with a unit, such as {quoted(example)}. Save them "
-                f'as plain numbers, or leave the column out with --drop "{name}". If they are codes, take '
-                f'them as a category with --categorical "{name}".'
+                f"as plain numbers, or leave the column out with `--drop {in_quotes(name)}`. If they are "
+                f"codes, take them as a category with `--categorical {in_quotes(name)}`."
             )
 
 
@@ -230,11 +232,13 @@ def _check_mostly_numbers(source: str, name: str, column: _Column) -> None:
     """A few words among numbers are bad rows. Many say that the column is something else."""
     filled = column.numbers + column.words
     if column.words >= 3 and 10 * column.words >= filled:
-        as_category = "" if column.values is None else f'take it as a category with --categorical "{name}", '
+        as_category = (
+            "" if column.values is None else f"take it as a category with `--categorical {in_quotes(name)}`, "
+        )
         raise InputError(
             f"{source}: column {name!r} is partly text: {column.words:,} of its {filled:,} values are no "
             f"numbers, such as {quoted(min(column.distinct_words))}. Mend them, {as_category}or leave the "
-            f'column out with --drop "{name}".'
+            f"column out with `--drop {in_quotes(name)}`."
         )
 
 

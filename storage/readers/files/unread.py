@@ -132,7 +132,7 @@ def refuse_binary(location: Location, head: bytes) -> None:
         text = head[: len(head) // 2 * 2].decode(encoding, "replace").encode()
         if len(text) < 0.75 * len(head) and _CONTROLS.isdisjoint(text):
             raise InputError(
-                f"{location} looks like UTF-16 text without a byte-order mark. Pass --encoding {encoding}."
+                f"{location} looks like UTF-16 text without a byte-order mark. Pass `--encoding {encoding}`."
             )
     raise InputError(
         f"{location} is binary, and in no format that tileknn knows. Save its rows as .npy, Parquet or CSV."

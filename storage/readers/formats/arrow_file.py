@@ -58,8 +58,8 @@ class ArrowFile:
         if _BATCHES_HELD * batch_bytes > self._memory:
             raise InputError(
                 f"{self.location} has a record batch that takes at least "
-                f"{describe_bytes(_BATCHES_HELD * batch_bytes)} to read, and --memory leaves "
-                f"{describe_bytes(self._memory)} for reading. Raise --memory, or write smaller batches, as "
+                f"{describe_bytes(_BATCHES_HELD * batch_bytes)} to read, and `--memory` leaves "
+                f"{describe_bytes(self._memory)} for reading. Raise `--memory`, or write smaller batches, as "
                 "with `pyarrow.feather.write_feather(table, path, chunksize=1000)`."
             )
 

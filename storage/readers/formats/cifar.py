@@ -102,8 +102,8 @@ def _open_pickled(location: Location, request: Request) -> Container:
     if images.least_memory > request.memory:
         raise InputError(
             f"{location} is a pickle, which can only be read whole: that takes "
-            f"{describe_bytes(images.least_memory)}, and --memory leaves {describe_bytes(request.memory)} "
-            "for reading. Raise --memory, or use CIFAR-10's binary version."
+            f"{describe_bytes(images.least_memory)}, and `--memory` leaves {describe_bytes(request.memory)} "
+            "for reading. Raise `--memory`, or use CIFAR-10's binary version."
         )
     labels = _read_batch(location)[1]
     images.shape = (len(labels), *_IMAGE_SHAPE)

@@ -54,7 +54,9 @@ class _Frame(Source):
         except (*_NOT_ARROW, UnicodeError) as error:
             # There is no `table` yet while it looks at the first values.
             title = SourceColumns(self.name, len(self.series), self._names).title(at)
-            raise InputError(f"Column {title} of {self.name} cannot be read ({error}). Use --drop.") from None
+            raise InputError(
+                f"Column {title} of {self.name} cannot be read ({error}). Use `--drop`."
+            ) from None
         return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
 
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:

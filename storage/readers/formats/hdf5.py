@@ -96,7 +96,7 @@ class _Dataset(ChunkedArray):
         if written < expected:
             raise DamagedChunkError(
                 f"{self.name} has {written:,} of its {expected:,} chunks; the rest were never written. "
-                f"To read them as the fill value ({dataset.fillvalue}), pass --missing-chunks fill."
+                f"To read them as the fill value ({dataset.fillvalue}), pass `--missing-chunks fill`."
             )
 
     def chunk_ranges(self, axis: int, most: int = 1) -> Iterator[tuple[int, int]]:

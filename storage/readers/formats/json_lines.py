@@ -161,7 +161,7 @@ class _JsonTable(TextTable):
         for batch in super().batches():
             if takes_every_key and self._json.late_keys:
                 raise InputError(
-                    f"{self._late_keys_note()} To leave them out, name the others in --features."
+                    f"{self._late_keys_note()} To leave them out, name the others in `--features`."
                 )
             yield batch
         if self._json.late_keys:

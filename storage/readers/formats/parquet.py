@@ -235,7 +235,7 @@ class _Parquet(Source):
         if held > self.request.memory:
             raise InputError(
                 f"{self.name}: column {self.table.columns.title(at)} is stored in pages that take "
-                f"{held // 2**20:,} MiB to read. Raise --memory, or write the file with smaller row groups."
+                f"{held // 2**20:,} MiB to read. Raise `--memory`, or write the file with smaller row groups."
             )
         return max(held, 0) + _PAGE_BYTES
 

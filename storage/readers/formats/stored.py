@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tileknn.errors import InputError
+from tileknn.marks import as_typed
 from tileknn.storage.layout import ROLES, Layout
 from tileknn.storage.readers.arrays.axes import CELLS_BY_GENES
 from tileknn.storage.readers.bad_rows import MISSING, NOT_A_NUMBER, Screen
@@ -53,11 +54,11 @@ class _StoredColumns(SourceColumns):
         return super().at(position)
 
     def describe(self) -> str:
-        held = ", ".join(f"--{role} {name}" for role, name in self._roles.items())
+        held = ", ".join(f"`--{role} {as_typed(name)}`" for role, name in self._roles.items())
         left_out = list_some(f"{name!r} ({reason})" for name, reason in self.not_imported.items())
-        return (
-            f"{super().describe()} It was imported with {held or 'no --label, --target, --id or --group'}."
-            + (f" The import left out {left_out}: to keep one, import with --features." if left_out else "")
+        held = held or "no `--label`, `--target`, `--id` or `--group`"
+        return f"{super().describe()} It was imported with {held}." + (
+            f" The import left out {left_out}: to keep one, import with `--features`." if left_out else ""
         )
 
 
@@ -149,7 +150,7 @@ class StoredSource(Source):
                     batch.columns["target"] = batch.columns["target"].astype(np.float64)
                 except ValueError as error:
                     raise InputError(
-                        f"--target needs numbers, but {self.name} has text there ({error})."
+                        f"`--target` needs numbers, but {self.name} has text there ({error})."
                     ) from None
             if "status" in dataset.columns:
                 codes = dataset.columns["status"].read(start, stop)

@@ -129,8 +129,8 @@ class SheetText(TextFile):
     def _check_memory(self, needed: int, memory: int) -> None:
         if needed > memory:
             raise InputError(
-                f"{self.location} takes over {describe_bytes(needed)} to read, which is more than --memory "
-                "leaves for that. Raise --memory, or save the sheet as CSV."
+                f"{self.location} takes over {describe_bytes(needed)} to read, which is more than `--memory` "
+                "leaves for that. Raise `--memory`, or save the sheet as CSV."
             )
 
     def _choose(self, book: Any, path: str) -> tuple[Any, str]:

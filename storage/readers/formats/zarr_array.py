@@ -278,7 +278,7 @@ class ZarrArray(ChunkedArray):
         if not self._fill_missing:
             raise DamagedChunkError(
                 f"Chunk {chunk} is missing. If it was lost, restore it. Zarr also leaves out a chunk that "
-                f"holds only the fill value ({self._open().fill_value}): if so, pass --missing-chunks fill."
+                f"holds only the fill value ({self._open().fill_value}): if so, pass `--missing-chunks fill`."
             )
 
 

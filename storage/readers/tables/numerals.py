@@ -74,7 +74,7 @@ def named_notation(request: Request) -> Notation | None:
     if request.decimal is None:
         return None
     if request.decimal not in _DECIMALS:
-        raise InputError(f"--decimal takes point or comma, not {request.decimal!r}.")
+        raise InputError(f"`--decimal` takes point or comma, not {request.decimal!r}.")
     return Notation(_DECIMALS[request.decimal], grouped=True)
 
 
@@ -104,6 +104,6 @@ def find_notation(
         line, cell = doubtful.get(",") or doubtful["."]
         raise InputError(
             f"{table}, line {line}: {quoted(cell)} may have a decimal mark or a thousands separator, and no "
-            "number near it tells which. Name the decimal mark with --decimal point or --decimal comma."
+            "number near it tells which. Name the decimal mark with `--decimal point` or `--decimal comma`."
         )
     return PLAIN if doubtful else None

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from tileknn.errors import InputError
+from tileknn.marks import in_quotes
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.raw_array import RawArray
 from tileknn.storage.readers.columns.source_columns import SourceColumns, as_position
@@ -37,9 +38,10 @@ def _choose(columns: SourceColumns, reference: str, option: str) -> int:
         return columns.require(reference, option)
     named = [at for at in range(columns.count) if at not in columns.unfit]
     if len(named) != 1:
+        example = f"{columns.source}/{columns.name(columns.count - 1)}"
         raise InputError(
             f"{columns.source} has {columns.count} columns, where one is needed. {columns.describe()} Say "
-            f'which, as in {option} "{columns.source}/{columns.name(columns.count - 1)}".'
+            f"which, as in `{option} {in_quotes(example)}`."
         )
     return named[0]
 
@@ -126,7 +128,7 @@ class _TypedColumn(RawArray):
         self.name, kind = f"{table}/{self._field.name}", self._field.type
         kind = kind.value_type if pa.types.is_dictionary(kind) else kind
         if pa.types.is_nested(kind):
-            raise InputError(f"{option} takes one value a row, but {self.name} holds {kind}.")
+            raise InputError(f"`{option}` takes one value a row, but {self.name} holds {kind}.")
         is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
         self._type = kind if is_number else pa.large_string()
         self.dtype = np.asarray(pa.array([], self._type)).dtype

@@ -96,7 +96,7 @@ def usual_length(columns: SourceColumns, at: int, lengths: Array) -> int:
     if not len(found):
         raise InputError(
             f"{columns.source}: the first rows of column {columns.title(at)} hold no list with a number "
-            "in it, so the number of features is unknown. Choose another column with --features."
+            "in it, so the number of features is unknown. Choose another column with `--features`."
         )
     return int(found[np.lexsort((first, -counts))[0]])
 

@@ -57,7 +57,7 @@ def find_dialect(table: str, head: Sequence[bytes], request: Request) -> Dialect
     lines = list(enumerate(head, 1))
     separator = _SEPARATOR_WORDS.get(request.separator or "", request.separator)
     if separator is not None and (len(separator.encode()) != 1 or separator in '"\r\n\0'):
-        raise InputError(f"--separator takes one ASCII character, tab or space, not {separator!r}.")
+        raise InputError(f"`--separator` takes one ASCII character, tab or space, not {separator!r}.")
     if head and (hint := re.fullmatch(rb'"?sep=([\t -~])"?[,;\s]*', head[0], re.IGNORECASE)):  # Excel's.
         separator, lines = separator or hint[1].decode(), lines[1:]
     separator = separator or _find_separator(lines)
@@ -106,7 +106,7 @@ def _refuse_cut_vectors(table: str, records: Sequence[Record], separator: str) -
     if opens and closes and is_vector(",".join(cells[opens[0] : closes[0] + 1])):
         raise InputError(
             f"{table}, line {line}: the separator {separator!r} also stands within a vector. Put each vector "
-            'in quotes, as in "[1,2,3]", or set the columns apart with tabs and pass --separator tab.'
+            'in quotes, as in "[1,2,3]", or set the columns apart with tabs and pass `--separator tab`.'
         )
 
 
@@ -306,8 +306,8 @@ def _holds_values(table: str, record: Record, rows: Sequence[Record], request: R
 def _header_or_row(table: str, record: Record) -> InputError:
     line = quoted(",".join(cell.strip() for cell in record.cells[:20]))
     return InputError(
-        f"{table}, line {record.line}: {line} may be a header or a row of data. Say which with --header or "
-        "--no-header."
+        f"{table}, line {record.line}: {line} may be a header or a row of data. Say which with `--header` or "
+        "`--no-header`."
     )
 
 

@@ -124,7 +124,7 @@ class _Delimited(TextTable):
             return None
         whose = "the other rows have" if dialect.names is None else "the header has"
         counts = f"{len(cells)} cell{'s' * (len(cells) > 1)} where {whose} {dialect.width}"
-        return f"{self.name}, line {record.line} ({counts}, with --separator {dialect.separator!r})"
+        return f"{self.name}, line {record.line} ({counts}, with `--separator` {dialect.separator!r})"
 
     def _read_passage(self, passage: Passage, types: dict[str, pa.DataType]) -> pa.Table | None:
         dialect, content = self.dialect, passage.content

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tileknn.errors import InputError
+from tileknn.marks import as_typed
 from tileknn.storage.limits import MAX_LINE_BYTES
 from tileknn.storage.location import Location
 from tileknn.storage.readers.files.compression import decompressed
@@ -55,7 +56,9 @@ class TextFile:
         try:
             "".encode(self._named or "utf-8")
         except LookupError:
-            raise InputError(f"--encoding {self._named} is unknown. Try utf-8, utf-16 or cp1252.") from None
+            raise InputError(
+                f"`--encoding {as_typed(self._named)}` is unknown. Try utf-8, utf-16 or cp1252."
+            ) from None
         # Unicode needs no remembering: a later file is UTF-8, or has its own mark.
         usual = codecs.lookup(request.usual.get("encoding", "utf-8")).name
         self._remembered = None if self._named or usual.startswith("utf") else usual
@@ -93,8 +96,8 @@ class TextFile:
             line += _count_lines(error.object[: error.start].decode(encoding, "ignore").encode())
         return InputError(
             f"{self.location}, line {line}: the text is not valid {encoding}. Save it as UTF-8, or name its "
-            "encoding with --encoding, such as cp1252 (Western European), cp1250 (Central European), cp1251 "
-            "(Cyrillic), gbk or big5 (Chinese), shift_jis (Japanese) or cp949 (Korean)."
+            "encoding with `--encoding`, such as cp1252 (Western European), cp1250 (Central European), "
+            "cp1251 (Cyrillic), gbk or big5 (Chinese), shift_jis (Japanese) or cp949 (Korean)."
         )
 
     def _refuse_utf8(self, raw: bytes) -> None:
@@ -103,7 +106,7 @@ class TextFile:
         if not text.isascii() and "\ufffd" not in text:
             raise InputError(
                 f"{self.location} looks like UTF-8, but earlier files were read as {self._remembered}. "
-                f"Say which it is with --encoding utf-8 or --encoding {self._remembered}."
+                f"Say which it is with `--encoding utf-8` or `--encoding {self._remembered}`."
             )
 
     def lines(self) -> Generator[bytes]:
