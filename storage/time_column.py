@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tileknn.errors import InputError
-from tileknn.storage.readers.tables.times import parse_time
+from tileknn.storage.readers.values.times import parse_time
 from tileknn.storage.rows import Array, Rows, ranges
 from tileknn.storage.store.chunks import TEXT
 from tileknn.storage.workspace.folder import Appender

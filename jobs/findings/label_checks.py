@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from tileknn.errors import InputError
 from tileknn.storage.readers.columns.column_kinds import is_named_like_amount
-from tileknn.storage.readers.tables.numerals import is_number
+from tileknn.storage.readers.values.numerals import is_number
 from tileknn.storage.rows import slices
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.labels import label_text, loose_key

@@ -15,13 +15,13 @@ from tileknn.pipeline.engine.engine import Observer
 from tileknn.storage.layout import Layout
 from tileknn.storage.location import Location
 from tileknn.storage.readers.bad_rows import WantedRows
-from tileknn.storage.readers.columns.role_lookup import table_columns
 from tileknn.storage.readers.columns.survey import open_surveyed
 from tileknn.storage.readers.files.listing import Listing, is_arrow_frame
 from tileknn.storage.readers.files.paths import find, is_stored
 from tileknn.storage.readers.formats.in_memory import is_instance
 from tileknn.storage.readers.formats.stored import StoredSource
 from tileknn.storage.readers.open_source import open_source
+from tileknn.storage.readers.roles.role_lookup import table_columns
 from tileknn.storage.readers.source import Batch, ColumnKinds, Request, Source
 from tileknn.storage.rows import Rows
 from tileknn.storage.snapshot.checked_rows import CheckedRows

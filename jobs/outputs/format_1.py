@@ -11,7 +11,7 @@ from tileknn.jobs.inputs.input import EVERY_ROW, Input
 from tileknn.jobs.plan.job import Job
 from tileknn.storage.readers.files.listing import Listing, is_table
 from tileknn.storage.readers.open_source import open_source
-from tileknn.storage.readers.tables.numerals import MISSING_LABELS
+from tileknn.storage.readers.values.numerals import MISSING_LABELS
 from tileknn.storage.rows import MemoryRows
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.labels import Vocabulary, clean_label, label_text, plain_integers

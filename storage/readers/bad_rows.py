@@ -10,8 +10,8 @@ from tileknn.errors import InputError
 from tileknn.storage.layout import is_kept
 from tileknn.storage.limits import MAX_EXACT_INTEGER
 from tileknn.storage.readers.source import BadRow, Batch, Request, Source
-from tileknn.storage.readers.tables.numerals import MISSING_LABELS, MISSING_WORDS, PLAIN, Notation, is_number
-from tileknn.storage.readers.tables.times import plain_times
+from tileknn.storage.readers.values.numerals import MISSING_LABELS, MISSING_WORDS, PLAIN, Notation, is_number
+from tileknn.storage.readers.values.times import plain_times
 from tileknn.storage.rows import Array
 from tileknn.storage.sparse_matrix import (
     Matrix,

@@ -10,7 +10,7 @@ import numpy as np
 from tileknn.errors import InputError
 from tileknn.storage.layout import Layout, widened
 from tileknn.storage.readers.arrays.raw_array import RawArray
-from tileknn.storage.readers.columns.role_arrays import WithColumns
+from tileknn.storage.readers.arrays.role_arrays import WithColumns
 from tileknn.storage.readers.source import STREAM_BYTES, Batch, Request, Section, Source, section_row_bytes
 from tileknn.storage.rows import Array
 from tileknn.storage.store.labels import label_text

@@ -12,19 +12,19 @@ from tileknn.errors import InputError
 from tileknn.marks import as_typed
 from tileknn.storage.location import Location, redact
 from tileknn.storage.readers.arrays.raw_array import Container, RawArray, SingleArray, TooLittleMemoryError
+from tileknn.storage.readers.arrays.role_arrays import WithColumns, memory_for
 from tileknn.storage.readers.chain import Chain, ChainedArray, Link
-from tileknn.storage.readers.columns.role_arrays import WithColumns, memory_for
-from tileknn.storage.readers.columns.role_lookup import (
-    find_beside,
-    open_in_container,
-    open_role_file,
-    role_array,
-)
 from tileknn.storage.readers.files.listing import Listing, is_arrow_frame, is_name, is_table, is_zarr
 from tileknn.storage.readers.files.paths import FilePart
 from tileknn.storage.readers.formats import DELIMITED, JSON_LINES, WORKBOOK
 from tileknn.storage.readers.formats.in_memory import from_array_object, is_instance
 from tileknn.storage.readers.formats.stored import StoredSource
+from tileknn.storage.readers.roles.role_lookup import (
+    find_beside,
+    open_in_container,
+    open_role_file,
+    role_array,
+)
 from tileknn.storage.readers.source import Request, Source
 from tileknn.storage.store.group import Store
 from tileknn.storage.wording import list_some

@@ -18,9 +18,9 @@ from tileknn.storage.readers.arrays.raw_array import (
     check_memory,
     describe_shape,
 )
+from tileknn.storage.readers.arrays.role_arrays import read_role, role_batch_rows
 from tileknn.storage.readers.arrays.sparse_array import SparseArray
 from tileknn.storage.readers.bad_rows import Screen, check_exact
-from tileknn.storage.readers.columns.role_arrays import read_role, role_batch_rows
 from tileknn.storage.readers.columns.selection import resolve_columns
 from tileknn.storage.readers.columns.source_columns import SourceColumns
 from tileknn.storage.readers.source import Batch, Request, Section, Source, section_row_bytes, section_rows

@@ -13,7 +13,7 @@ import numpy as np
 
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.raw_array import RawArray, describe_shape
-from tileknn.storage.readers.files.compression import compression_of, damaged
+from tileknn.storage.readers.content.compression import compression_of, damaged
 from tileknn.storage.rows import Array, ranges
 
 MOST_DEFLATE_RATIO = 1032

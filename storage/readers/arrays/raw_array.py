@@ -10,7 +10,7 @@ import numpy as np
 
 from tileknn.errors import InputError
 from tileknn.storage.layout import Layout
-from tileknn.storage.readers.tables.numerals import PLAIN, Notation
+from tileknn.storage.readers.values.numerals import PLAIN, Notation
 from tileknn.storage.rows import Array, ranges
 from tileknn.storage.sparse_rows import FeatureRows
 from tileknn.storage.store.chunks import TEXT_BYTES

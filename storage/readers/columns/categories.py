@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from tileknn.storage.limits import MAX_EXACT_INTEGER
-from tileknn.storage.readers.tables.numerals import MISSING_WORDS, Notation, is_number
+from tileknn.storage.readers.values.numerals import MISSING_WORDS, Notation, is_number
 from tileknn.storage.rows import Array
 from tileknn.storage.store.labels import clean_label
 

@@ -19,7 +19,7 @@ from tileknn.storage.limits import MAX_CATEGORY_VALUES
 from tileknn.storage.readers.bad_rows import RAGGED
 from tileknn.storage.readers.columns.categories import FIRST_HASHED_CODE, category_text
 from tileknn.storage.readers.source import Batch, ColumnKinds, Request, Source
-from tileknn.storage.readers.tables.numerals import is_number, is_text
+from tileknn.storage.readers.values.numerals import is_number, is_text
 from tileknn.storage.rows import Array
 from tileknn.storage.sparse_matrix import dense
 from tileknn.storage.store.labels import Vocabulary

@@ -1,1 +1,1 @@
-"""Which files a path or a glob means, and how their bytes are opened."""
+"""Which files a path, a folder or a glob means."""

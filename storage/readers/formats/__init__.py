@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from tileknn.storage.location import Location
-from tileknn.storage.readers.files.compression import decompressed
-from tileknn.storage.readers.files.unread import refuse_unread_binary
+from tileknn.storage.readers.content.compression import decompressed
+from tileknn.storage.readers.content.unread import refuse_unread_binary
 from tileknn.storage.readers.source import Request
 
 

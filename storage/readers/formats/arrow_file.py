@@ -13,7 +13,7 @@ import pyarrow as pa
 from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.raw_array import describe_bytes
-from tileknn.storage.readers.files.compression import is_passing
+from tileknn.storage.readers.content.compression import is_passing
 from tileknn.storage.readers.formats.arrow_stream import BatchSource, plain_column
 from tileknn.storage.readers.source import STREAM_BYTES, Request, Section, Source
 

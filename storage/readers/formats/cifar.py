@@ -12,7 +12,7 @@ from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.binary import BinaryArray
 from tileknn.storage.readers.arrays.raw_array import Container, DerivedArray, RawArray, describe_bytes
-from tileknn.storage.readers.files.compression import damaged
+from tileknn.storage.readers.content.compression import damaged
 from tileknn.storage.readers.files.paths import is_seen
 from tileknn.storage.readers.formats.in_memory import MemoryArray
 from tileknn.storage.readers.source import Request

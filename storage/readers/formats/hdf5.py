@@ -16,7 +16,7 @@ from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.chunked import BoxReader, ChunkedArray
 from tileknn.storage.readers.arrays.hierarchy import ATTRIBUTES, ArrayOrGroup, Hierarchy
 from tileknn.storage.readers.arrays.raw_array import Container
-from tileknn.storage.readers.files.unread import PANDAS_HDF5
+from tileknn.storage.readers.content.unread import PANDAS_HDF5
 from tileknn.storage.readers.source import Request
 from tileknn.storage.rows import ranges
 

@@ -9,7 +9,7 @@ from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.binary import BinaryArray, read_exactly
 from tileknn.storage.readers.arrays.raw_array import Container, SingleArray
-from tileknn.storage.readers.files.compression import open_decompressed
+from tileknn.storage.readers.content.compression import open_decompressed
 from tileknn.storage.readers.source import Request
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

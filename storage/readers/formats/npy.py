@@ -10,7 +10,7 @@ from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.binary import BinaryArray, Opener
 from tileknn.storage.readers.arrays.raw_array import Container, SingleArray
-from tileknn.storage.readers.files.compression import damaged, open_decompressed
+from tileknn.storage.readers.content.compression import damaged, open_decompressed
 from tileknn.storage.readers.source import Request
 
 _HEADER_BYTES = 2**14  # NumPy itself refuses a header of over 10,000.

@@ -17,8 +17,8 @@ from tileknn.storage.readers.arrays.sparse_array import (
     malformed,
     not_a_matrix,
 )
-from tileknn.storage.readers.files.compression import damaged, naming_damage
-from tileknn.storage.readers.files.unread import SPARSE_BLOCKS
+from tileknn.storage.readers.content.compression import damaged, naming_damage
+from tileknn.storage.readers.content.unread import SPARSE_BLOCKS
 from tileknn.storage.readers.formats.npy import read_header, refuse_objects
 from tileknn.storage.readers.source import Request
 from tileknn.storage.rows import Array

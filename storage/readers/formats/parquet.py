@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.prefetch import map_ahead
-from tileknn.storage.readers.files.compression import is_passing
+from tileknn.storage.readers.content.compression import is_passing
 from tileknn.storage.readers.source import Batch, Request, Section, Source, section_row_bytes, section_rows
 from tileknn.storage.readers.tables.arrow_table import TypedTable, index_last
 from tileknn.storage.readers.tables.arrow_values import is_string, plain_type

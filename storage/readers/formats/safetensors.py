@@ -13,7 +13,7 @@ from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.bfloat16 import Bfloat16Array
 from tileknn.storage.readers.arrays.binary import BinaryArray, read_exactly
 from tileknn.storage.readers.arrays.raw_array import Container, RawArray
-from tileknn.storage.readers.files.compression import damaged
+from tileknn.storage.readers.content.compression import damaged
 from tileknn.storage.readers.source import Request
 
 _MOST_HEADER_BYTES = 10**8  # As in the format's own library.

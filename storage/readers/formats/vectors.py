@@ -8,7 +8,7 @@ import numpy as np
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.binary import BinaryArray, read_exactly
 from tileknn.storage.readers.arrays.raw_array import Container, DerivedArray, RawArray, SingleArray
-from tileknn.storage.readers.files.compression import damaged
+from tileknn.storage.readers.content.compression import damaged
 from tileknn.storage.readers.source import Request
 from tileknn.storage.rows import Array
 

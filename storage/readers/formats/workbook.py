@@ -19,11 +19,11 @@ from tileknn.errors import InputError, TileknnError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.raw_array import describe_bytes
 from tileknn.storage.readers.columns.source_columns import name_key
-from tileknn.storage.readers.files.compression import damaged, is_passing
+from tileknn.storage.readers.content.compression import damaged, is_passing
 from tileknn.storage.readers.formats.csv.reader import delimited_table
-from tileknn.storage.readers.formats.csv.text import PIECE_BYTES, TextFile
 from tileknn.storage.readers.source import Request, Source
-from tileknn.storage.readers.tables.numerals import PLAIN, named_notation
+from tileknn.storage.readers.tables.text_file import PIECE_BYTES, TextFile
+from tileknn.storage.readers.values.numerals import PLAIN, named_notation
 from tileknn.storage.wording import list_some
 
 # What openpyxl holds: every text of the workbook, and something of each row that it has passed.

@@ -33,7 +33,6 @@ from tileknn.storage.readers.tables.arrow_values import (
     plain_type,
     plain_values,
 )
-from tileknn.storage.readers.tables.numerals import PLAIN, find_notation
 from tileknn.storage.readers.tables.vector_cells import (
     find_vector_columns,
     is_spark_vector,
@@ -45,6 +44,7 @@ from tileknn.storage.readers.tables.vector_cells import (
     usual_length,
     wrong_length,
 )
+from tileknn.storage.readers.values.numerals import PLAIN, find_notation
 from tileknn.storage.rows import Array
 from tileknn.storage.store.chunks import TEXT, row_bytes
 from tileknn.storage.wording import quoted

@@ -6,7 +6,7 @@ from tileknn.errors import InputError
 from tileknn.storage.limits import MAX_FEATURES
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.raw_array import TooLittleMemoryError
-from tileknn.storage.readers.formats.csv.text import TextFile
+from tileknn.storage.readers.tables.text_file import TextFile
 
 _HEAD_LINES, _HEAD_BYTES = 200, 2**17
 WIDE_COLUMNS = 10_000  # Past this, the time that Arrow spends on each outweighs its speed.

@@ -23,22 +23,14 @@ from tileknn.storage.readers.columns.categories import encode_category
 from tileknn.storage.readers.columns.folder_columns import folder_cells
 from tileknn.storage.readers.columns.selection import resolve_columns
 from tileknn.storage.readers.columns.source_columns import SourceColumns
-from tileknn.storage.readers.formats.csv.text import (
+from tileknn.storage.readers.source import BadRow, Batch, Request, Source
+from tileknn.storage.readers.tables.arrow_values import encode_categories
+from tileknn.storage.readers.tables.first_lines import BLANKS, WIDE_COLUMNS
+from tileknn.storage.readers.tables.text_file import (
     Passage,
     Record,
     TextFile,
 )
-from tileknn.storage.readers.source import BadRow, Batch, Request, Source
-from tileknn.storage.readers.tables.arrow_values import encode_categories
-from tileknn.storage.readers.tables.first_lines import BLANKS, WIDE_COLUMNS
-from tileknn.storage.readers.tables.numerals import (
-    MISSING_LABELS,
-    PLAIN,
-    Notation,
-    is_number,
-    is_text,
-)
-from tileknn.storage.readers.tables.times import plain_times
 from tileknn.storage.readers.tables.totals import ends_in_sums, names_a_total
 from tileknn.storage.readers.tables.vector_cells import (
     find_vector_columns,
@@ -48,6 +40,14 @@ from tileknn.storage.readers.tables.vector_cells import (
     text_lengths,
     usual_length,
 )
+from tileknn.storage.readers.values.numerals import (
+    MISSING_LABELS,
+    PLAIN,
+    Notation,
+    is_number,
+    is_text,
+)
+from tileknn.storage.readers.values.times import plain_times
 from tileknn.storage.rows import Array
 from tileknn.storage.wording import quoted
 

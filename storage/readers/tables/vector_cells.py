@@ -13,7 +13,7 @@ from tileknn.storage.layout import is_kept
 from tileknn.storage.readers.bad_rows import MISSING, NOT_A_NUMBER, RAGGED, parse_features
 from tileknn.storage.readers.columns.source_columns import SourceColumns, name_key
 from tileknn.storage.readers.source import BadRow, Request
-from tileknn.storage.readers.tables.numerals import MISSING_WORDS, PLAIN, is_number, is_text
+from tileknn.storage.readers.values.numerals import MISSING_WORDS, PLAIN, is_number, is_text
 from tileknn.storage.rows import Array
 from tileknn.storage.wording import quoted
 

@@ -14,7 +14,7 @@ from tests.storage.readers import array_helpers
 from tests.storage.readers.array_helpers import assert_rows, counting, idx_bytes
 from tileknn.errors import InputError
 from tileknn.storage.location import Location
-from tileknn.storage.readers.files.compression import open_decompressed
+from tileknn.storage.readers.content.compression import open_decompressed
 
 CONTENT = b"".join(b"%d,%d\n" % (row, row * row) for row in range(3000))
 

@@ -18,8 +18,8 @@ from tests.storage.readers.table_helpers import TINY_MEMORY, gather, open_text, 
 from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.formats.csv.reader import open_delimited
-from tileknn.storage.readers.formats.csv.text import PIECE_BYTES
 from tileknn.storage.readers.source import Request
+from tileknn.storage.readers.tables.text_file import PIECE_BYTES
 
 CLEAN = "mass,length,kind\n1250.5,2,Adélie\n-0.25,40,x\n3,0.125,Adélie\n"
 FEATURES = [[1250.5, 2], [-0.25, 40], [3, 0.125]]

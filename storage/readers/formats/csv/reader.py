@@ -9,9 +9,12 @@ import pyarrow.csv
 
 from tileknn.errors import InputError
 from tileknn.storage.location import Location
-from tileknn.storage.readers.files.unread import refuse_unread_text
+from tileknn.storage.readers.content.unread import refuse_unread_text
 from tileknn.storage.readers.formats.csv.dialect import Dialect, find_dialect
-from tileknn.storage.readers.formats.csv.text import (
+from tileknn.storage.readers.formats.json_lines import json_table, looks_like_json
+from tileknn.storage.readers.source import Batch, Request, Source
+from tileknn.storage.readers.tables.first_lines import read_head
+from tileknn.storage.readers.tables.text_file import (
     Passage,
     Record,
     TextFile,
@@ -19,16 +22,13 @@ from tileknn.storage.readers.formats.csv.text import (
     is_row_a_line,
     split_records,
 )
-from tileknn.storage.readers.formats.json_lines import json_table, looks_like_json
-from tileknn.storage.readers.source import Batch, Request, Source
-from tileknn.storage.readers.tables.first_lines import read_head
-from tileknn.storage.readers.tables.numerals import (
+from tileknn.storage.readers.tables.text_table import TextTable
+from tileknn.storage.readers.values.numerals import (
     MISSING_WORDS,
     PLAIN,
     Notation,
     find_notation,
 )
-from tileknn.storage.readers.tables.text_table import TextTable
 from tileknn.storage.rows import Array
 
 _ARROW_NULLS = sorted({spelling for word in MISSING_WORDS for spelling in (word, word.upper(), word.title())})

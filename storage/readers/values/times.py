@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import numpy as np
 
-from tileknn.storage.readers.tables.numerals import PLAIN, Notation
+from tileknn.storage.readers.values.numerals import PLAIN, Notation
 from tileknn.storage.rows import Array
 
 _EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)

@@ -9,9 +9,9 @@ import numpy as np
 
 from tileknn.errors import InputError
 from tileknn.storage.readers.arrays.raw_array import RawArray
-from tileknn.storage.readers.formats.csv.text import TextFile, split_records
 from tileknn.storage.readers.source import Request
-from tileknn.storage.readers.tables.numerals import PLAIN, find_notation, is_number, is_text
+from tileknn.storage.readers.tables.text_file import TextFile, split_records
+from tileknn.storage.readers.values.numerals import PLAIN, find_notation, is_number, is_text
 from tileknn.storage.rows import Array
 from tileknn.storage.wording import quoted
 

@@ -18,14 +18,14 @@ from tileknn.storage.readers.files.paths import FilePart
 from tileknn.storage.readers.formats import ARROW, JSON_LINES, PARQUET, InputFormat
 from tileknn.storage.readers.formats.arrow_file import ArrowFile
 from tileknn.storage.readers.formats.csv.dialect import find_dialect
-from tileknn.storage.readers.formats.csv.text import Record, TextFile, split_records
 from tileknn.storage.readers.formats.json_lines import JsonLines
 from tileknn.storage.readers.formats.parquet import open_file
 from tileknn.storage.readers.source import Request
 from tileknn.storage.readers.tables.arrow_table import index_last
 from tileknn.storage.readers.tables.arrow_values import as_text, plain_values
 from tileknn.storage.readers.tables.first_lines import read_head
-from tileknn.storage.readers.tables.numerals import PLAIN, find_notation
+from tileknn.storage.readers.tables.text_file import Record, TextFile, split_records
+from tileknn.storage.readers.values.numerals import PLAIN, find_notation
 from tileknn.storage.rows import Array
 
 _HEAD_LINES = 200

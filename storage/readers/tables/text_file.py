@@ -12,10 +12,10 @@ from tileknn.errors import InputError
 from tileknn.marks import as_typed
 from tileknn.storage.limits import MAX_LINE_BYTES
 from tileknn.storage.location import Location
-from tileknn.storage.readers.files.compression import decompressed
-from tileknn.storage.readers.files.unread import refuse_binary
+from tileknn.storage.readers.content.compression import decompressed
+from tileknn.storage.readers.content.unread import refuse_binary
 from tileknn.storage.readers.source import Request
-from tileknn.storage.readers.tables.numerals import Notation
+from tileknn.storage.readers.values.numerals import Notation
 
 PIECE_BYTES = 2**18
 _MARKED_ENCODINGS = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # Longer marks first.

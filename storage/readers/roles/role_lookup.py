@@ -11,12 +11,12 @@ from tileknn.storage.layout import query_option
 from tileknn.storage.location import Location, redact
 from tileknn.storage.readers.arrays.array_source import ArraySource
 from tileknn.storage.readers.arrays.raw_array import Container, RawArray
-from tileknn.storage.readers.columns.role_arrays import WithColumns, memory_for
+from tileknn.storage.readers.arrays.role_arrays import WithColumns, memory_for
 from tileknn.storage.readers.columns.source_columns import as_position, name_key
 from tileknn.storage.readers.files import paths
 from tileknn.storage.readers.formats import DELIMITED, STORED, WORKBOOK, ZARR, format_by_name
-from tileknn.storage.readers.formats.csv.text import TextFile
 from tileknn.storage.readers.source import Request, Source
+from tileknn.storage.readers.tables.text_file import TextFile
 from tileknn.storage.wording import suggestion
 
 
@@ -147,17 +147,17 @@ def open_role_file(
 ) -> RawArray:
     """`rows` and `count_rows` are those of `TextColumn.align`."""
     if part.format in (DELIMITED, WORKBOOK):
-        from tileknn.storage.readers.formats.csv.text_column import TextColumn
+        from tileknn.storage.readers.roles.text_column import TextColumn
 
         text, column = _text_and_column(part, request)
         if not column and not (lines := TextColumn(text, role, request)).has_columns:
             lines.align(rows, count_rows)
             return lines
-        from tileknn.storage.readers.tables.table_column import DelimitedColumn
+        from tileknn.storage.readers.roles.table_column import DelimitedColumn
 
         return DelimitedColumn(text, column, role, request)
     if not part.format.holds_arrays and part.format != STORED:
-        from tileknn.storage.readers.tables.table_column import open_column
+        from tileknn.storage.readers.roles.table_column import open_column
 
         return open_column(part, role, request)
     container: Container = (ZARR if part.format == STORED else part.format).open(part.location, request)

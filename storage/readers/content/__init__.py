@@ -1,0 +1,1 @@
+"""The bytes of a file: unpacked if they are compressed, and refused if they are damaged or unreadable."""

@@ -1,0 +1,1 @@
+"""How the text of one cell spells a number or a time."""
