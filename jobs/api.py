@@ -13,9 +13,10 @@ from typing import Any, TypeVar, Unpack
 
 from tileknn.jobs.cluster.resources import naming_the_ceiling
 from tileknn.jobs.exit_codes import log_warnings
+from tileknn.jobs.inputs.job import Job, open_job
 from tileknn.jobs.outputs.hold import Hold
 from tileknn.jobs.outputs.runner import run_job
-from tileknn.jobs.plan.job import Job
+from tileknn.jobs.plan.job import Maker
 from tileknn.jobs.result import Result
 from tileknn.jobs.settings.keywords import (
     DedupKeywords,
@@ -144,20 +145,20 @@ def perform_unlogged(
             from tileknn.jobs.commands.import_data import import_rows
 
             return import_rows(settings, train, keep_arrays=keep_arrays)
-        job = job_for(command, settings, train, query)
+        job = _maker(open_job(command, settings, train, query))
         return run_job(job, keep_arrays=keep_arrays, replace_own=hold is not None, hold=hold)
 
 
-def job_for(command: JobName, settings: Settings, train: Any, query: Any) -> Job:
-    """The job of `fit`, `dedup`, `search` or `predict`. Only the one in hand is imported."""
-    if command == "fit":
+def _maker(job: Job) -> Maker:
+    """The maker of `fit`, `dedup`, `search` or `predict`. Only the one in hand is imported."""
+    if job.command == "fit":
         from tileknn.jobs.commands.fit import FitJob
 
-        return FitJob(settings, train)
-    if command == "dedup":
+        return FitJob(job)
+    if job.command == "dedup":
         from tileknn.jobs.commands.dedup import DedupJob
 
-        return DedupJob(settings, train)
+        return DedupJob(job)
     from tileknn.jobs.commands.query import QueryJob
 
-    return QueryJob(command, settings, train, query)
+    return QueryJob(job)

@@ -26,6 +26,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d,
 from tileknn.errors import InputError
 from tileknn.jobs.api import perform_unlogged
 from tileknn.jobs.inputs.input import Input, is_lazy
+from tileknn.jobs.inputs.rules import Usage, check_resolved
 from tileknn.jobs.result import Result
 from tileknn.jobs.settings.options import Settings
 from tileknn.pipeline.predict.vote import Votes, Voting
@@ -213,7 +214,7 @@ class _Voters(MultiOutputMixin, _Neighbors):  # type: ignore[misc]
     def _voting(self, class_counts: Array | None, ties: str | None = None) -> Voting:
         rules = {"weights": self.weights, "temperature": self.temperature, "ties": ties}
         settings = Settings.parse("predict", rules | {"metric": self.metric})
-        settings.check_votes()
+        check_resolved(Usage("predict", settings), only="weights")
         return Voting(settings.weights[0], settings.temperature, settings.ties, class_counts)
 
 

@@ -16,7 +16,7 @@ from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial as bind
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dask.config
 from dask.task_spec import Task
@@ -26,7 +26,6 @@ import tileknn
 from tileknn.errors import RunError, SetupError, TileknnError
 from tileknn.jobs.cluster.shared_state import Packed, SharedState
 from tileknn.jobs.cluster.worker import PERMIT_SECONDS, WorkerCheck, run_task, version
-from tileknn.jobs.inputs.input import Input
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.text import warn
 from tileknn.marks import as_typed
@@ -34,6 +33,9 @@ from tileknn.pipeline.engine.executor import Attempt
 from tileknn.pipeline.search.plan import Capacity
 from tileknn.storage.location import redact
 from tileknn.storage.workspace.folder import DiskFolder
+
+if TYPE_CHECKING:
+    from tileknn.jobs.inputs.input import Input
 
 # What a task costs Dask's scheduler, with its result's way back. `benchmarks/cluster.py` measures it.
 DISPATCH_SECONDS = 0.003
@@ -179,7 +181,7 @@ class Cluster:
             usable_share=_USABLE_SHARE,
         )
 
-    def admit(self, workspace: DiskFolder, inputs: Iterable[Input]) -> None:
+    def admit(self, workspace: DiskFolder, inputs: Iterable["Input"]) -> None:
         """Make sure that the workers can do this run's work."""
         token = workspace.location / f"started-{uuid.uuid4().hex}"
         token.write(b"")

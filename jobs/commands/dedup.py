@@ -1,22 +1,18 @@
 """`dedup`: keep each row unless an earlier kept row is within a radius."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from tileknn.jobs.cluster.resources import stream_memory
 from tileknn.jobs.findings.answers import describe_answers, feature_findings, store_result
 from tileknn.jobs.findings.column_warnings import column_warnings
-from tileknn.jobs.inputs.input import Input
-from tileknn.jobs.inputs.requests import training_request, with_kept
-from tileknn.jobs.inputs.training_options import training_set, with_model_settings
+from tileknn.jobs.inputs.job import Job
+from tileknn.jobs.inputs.training_options import training_set
 from tileknn.jobs.plan.cell_plan import PlannedCells, cells_of_search
 from tileknn.jobs.plan.disk_use import PlannedResult, fitting_bytes
 from tileknn.jobs.plan.dry_run import describe_plan
-from tileknn.jobs.plan.job import Run
-from tileknn.jobs.settings.options import Settings
-from tileknn.jobs.summary import JobName, PlanSummary
+from tileknn.jobs.plan.job import Maker, Run
+from tileknn.jobs.summary import PlanSummary
 from tileknn.jobs.text import some_of
 from tileknn.pipeline.cells.prospect import Prospect, grouped_row_bytes
 from tileknn.pipeline.dedup.decide import decide, dedup_work
@@ -31,27 +27,16 @@ from tileknn.storage.rows import MemoryRows
 from tileknn.storage.staging import outline
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
-from tileknn.storage.store.model import Model
 
 _DECISION_BYTES = 32  # A row's nearest kept row as it is decided, and as searches have found it.
 
 
-class DedupJob:
+class DedupJob(Maker):
     """Makes the result of `dedup`."""
 
-    command: JobName = "dedup"
-
-    def __init__(self, settings: Settings, data: Any) -> None:
-        self._data = Input(data, with_kept(training_request(settings, stream_memory(settings))), "train")
-        self._model = Model.of(self._data.store)
-        settings = with_model_settings(settings, self._data, self._model)
-        self._radius = settings.radius or 0.0
-        self.settings, self.inputs = replace(settings, k=(1,), radius=self._radius), [self._data]
-        settings.check_pairs()
-        settings.check_radius(self.command)
-
-    def identity(self) -> dict[str, Any]:
-        return self.settings.identity(self.command)
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._data, self._model, self._radius = job.train, job.model, job.settings.radius or 0.0
 
     def _training(self, dataset: Dataset) -> TrainingSet:
         return training_set(self.settings, dataset, None, self._model)

@@ -1,15 +1,11 @@
 """`fit`: keep rows, settings, transform and training profile together."""
 
 from dataclasses import replace
-from typing import Any
 
-from tileknn.jobs.cluster.resources import stream_memory
 from tileknn.jobs.findings.answers import first_findings
 from tileknn.jobs.findings.column_warnings import column_warnings
 from tileknn.jobs.findings.label_checks import check_labels
-from tileknn.jobs.inputs.input import Input, opened
-from tileknn.jobs.inputs.requests import how_read, training_request
-from tileknn.jobs.inputs.training_options import outcome_role, training_set, with_table_defaults
+from tileknn.jobs.inputs.training_options import training_set
 from tileknn.jobs.plan.cell_plan import PlannedCells, cells_of_model
 from tileknn.jobs.plan.disk_use import (
     existing_bytes,
@@ -19,15 +15,8 @@ from tileknn.jobs.plan.disk_use import (
     staged_bytes,
 )
 from tileknn.jobs.plan.dry_run import describe_plan
-from tileknn.jobs.plan.job import Run
-from tileknn.jobs.settings.options import Settings
-from tileknn.jobs.settings.stored import (
-    model_settings,
-    reading_settings,
-    with_model_defaults,
-    with_reading_defaults,
-)
-from tileknn.jobs.summary import JobName, PlanSummary
+from tileknn.jobs.plan.job import Maker, Run
+from tileknn.jobs.summary import PlanSummary
 from tileknn.pipeline.cells.prospect import grouping_bytes, may_keep_cells
 from tileknn.pipeline.prepare.training_set import TrainingSet, prepare
 from tileknn.pipeline.prepare.typical_distances import typical_work
@@ -37,37 +26,19 @@ from tileknn.storage.rows import MemoryRows
 from tileknn.storage.staging import outline
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
-from tileknn.storage.store.manifest import ModelManifest, settings_to_json
-from tileknn.storage.store.model import CELL_PREFIX, Model
+from tileknn.storage.store.manifest import ModelManifest
+from tileknn.storage.store.model import CELL_PREFIX
 
 
-class FitJob:
+class FitJob(Maker):
     """Makes a model."""
 
-    command: JobName = "fit"
-
-    def __init__(self, settings: Settings, train: Any) -> None:
-        settings = with_model_defaults(settings, Model.of(train := opened(train)))
-        settings.check_pairs()
-        settings.check_votes()
-        self._train = Input(train, training_request(settings, stream_memory(settings)), "train")
-        self.settings, self.inputs = with_table_defaults(settings, self._train), [self._train]
-        layout = self._train.layout
-        # A model with neither labels nor targets still serves `search`.
-        predicts = not layout.roles.keys().isdisjoint(("label", "target"))
-        self._outcome = outcome_role(settings, layout, self._train.source.name) if predicts else None
-
-    def identity(self) -> dict[str, Any]:
-        settings = with_reading_defaults(self.settings, how_read(self._train.store))
-        kept = settings_to_json(reading_settings(settings)) | settings_to_json(model_settings(settings))
-        return settings.identity(self.command) | kept
-
     def _training(self, dataset: Dataset) -> TrainingSet:
-        return replace(training_set(self.settings, dataset, self._outcome), watched=True)
+        return replace(training_set(self.settings, dataset, self.job.outcome), watched=True)
 
     def plan(self, capacity: Capacity) -> PlanSummary:
-        dataset = self._train.sketch()
-        if self._train.source.rows is not None:
+        dataset = self.job.train.sketch()
+        if self.job.train.source.rows is not None:
             require_rows(self.settings.k[0], len(dataset), dataset.name, exclude_self=False)
         return self._plan(capacity, dataset)
 
@@ -76,7 +47,7 @@ class FitJob:
         view, cells = training.sketch, PlannedCells(typical_work(training.sketch, training.k))
         may_group = may_keep_cells(view, training.k + 1)
         if settings.dry_run and may_group:
-            cells = cells_of_model(capacity, cells.work, training, self._train)
+            cells = cells_of_model(capacity, cells.work, training, self.job.train)
         plan = describe_plan(
             settings,
             capacity,
@@ -87,17 +58,17 @@ class FitJob:
             pass_bytes=max(training.task_bytes, may_group * grouping_bytes(view)),
         )
         if settings.dry_run:  # What is staged is part of the model, and the old one is counted already.
-            counted = staged_bytes(settings, self._train) + existing_bytes(settings.output)
+            counted = staged_bytes(settings, self.job.train) + existing_bytes(settings.output)
             plan["bytes_to_write"] += (
-                output_bytes(settings.output, model_bytes(self._train, training)) - counted
+                output_bytes(settings.output, model_bytes(self.job.train, training)) - counted
             )
         return plan | {"rows": len(dataset)}
 
     def build(self, run: Run) -> Store:
         # What has to be staged is staged where the model will be.
-        dataset = run.dataset(self._train, run.result)
-        if self._outcome is not None:
-            other = "target" if self._outcome == "label" else "label"
+        dataset = run.dataset(self.job.train, run.result)
+        if self.job.outcome is not None:
+            other = "target" if self.job.outcome == "label" else "label"
             roles = {role: name for role, name in dataset.layout.roles.items() if role != other}
             dataset = replace(dataset, layout=replace(dataset.layout, roles=roles))
         self._plan(run.engine.capacity(), outline(dataset))  # Only now are the classes and the texts known.

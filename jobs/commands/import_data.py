@@ -14,17 +14,18 @@ from tileknn.jobs.exit_codes import explaining_os_errors
 from tileknn.jobs.findings.features import describe_features
 from tileknn.jobs.findings.label_checks import check_labels
 from tileknn.jobs.inputs.input import Input
+from tileknn.jobs.inputs.job import Job
 from tileknn.jobs.inputs.requests import request_like, training_request
+from tileknn.jobs.inputs.rules import Usage, check_given
 from tileknn.jobs.outputs.files import result_of_store
 from tileknn.jobs.outputs.runner import run_job
-from tileknn.jobs.plan.job import Run
+from tileknn.jobs.plan.job import Maker, Run
 from tileknn.jobs.result import Result
 from tileknn.jobs.settings.options import Settings
-from tileknn.jobs.settings.stored import reading_settings, with_reading_defaults
-from tileknn.jobs.summary import JobName, PlanSummary, Summary, summary_of
+from tileknn.jobs.summary import PlanSummary, Summary, summary_of
 from tileknn.jobs.text import some_of
 from tileknn.pipeline.search.plan import Capacity
-from tileknn.storage.layout import ROLES, Layout, widened
+from tileknn.storage.layout import Layout, widened
 from tileknn.storage.limits import MAX_CATEGORY_VALUES
 from tileknn.storage.location import Location, redact
 from tileknn.storage.readers.columns.survey import too_many_values
@@ -35,7 +36,7 @@ from tileknn.storage.store.chunks import row_bytes
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.findings import Findings
 from tileknn.storage.store.group import Store, open_held_store, open_store
-from tileknn.storage.store.manifest import DatasetManifest, TakenFile, settings_to_json
+from tileknn.storage.store.manifest import DatasetManifest, TakenFile
 from tileknn.storage.store.repeats import repeated_ids
 from tileknn.storage.workspace.output import Output
 
@@ -45,12 +46,12 @@ _VERSIONS_REMEMBERED = 100  # A job that reads a dataset goes on through this ma
 
 def import_rows(settings: Settings, sources: Any, *, keep_arrays: bool) -> Result:
     """Import all of the sources, or append those of their files that are new to the dataset."""
+    check_given(Usage("import", settings))
     request = training_request(settings, stream_memory(settings))
     if not settings.append:
         request = replace(request, kinds=request.kinds and replace(request.kinds, keeps_spare=True))
-        return run_job(
-            ImportJob(settings, Input(sources, request, "source"), request), keep_arrays=keep_arrays
-        )
+        job = Job("import", settings, Input(sources, request, "source"))
+        return run_job(ImportJob(job, request), keep_arrays=keep_arrays)
     started, earlier = time.perf_counter(), _dataset_to_extend(settings.output)
     request = _request_to_extend(earlier, settings, request)
     with explaining_os_errors():
@@ -63,30 +64,17 @@ def import_rows(settings: Settings, sources: Any, *, keep_arrays: bool) -> Resul
             return _nothing_new(earlier, settings, intake.warnings, started)
         if len(intake.new) < len(files):
             source = Input([path for file in intake.new for path in file.paths], request, "source")
-    return run_job(ImportJob(settings, source, request, intake), keep_arrays=keep_arrays, replace_own=True)
+    job = Job("import", settings, source, appends_to=earlier)
+    return run_job(ImportJob(job, request, intake), keep_arrays=keep_arrays, replace_own=True)
 
 
-class ImportJob:
+class ImportJob(Maker):
     """Makes a dataset, or a longer one."""
 
-    command: JobName = "import"
-
-    def __init__(
-        self, settings: Settings, source: Input, request: Request, intake: Intake | None = None
-    ) -> None:
+    def __init__(self, job: Job, request: Request, intake: Intake | None = None) -> None:
         """An append has an `intake`."""
-        self.settings, self.inputs = settings, [source]
-        self._input, self._request, self._intake = source, request, intake
-        self._earlier = None if intake is None else intake.dataset
-
-    def identity(self) -> dict[str, Any]:
-        if self._earlier is None:
-            return self.settings.identity(self.command) | settings_to_json(reading_settings(self.settings))
-        earlier = self._earlier.manifest.reading
-        settings = with_reading_defaults(self.settings, earlier)
-        # The dataset's own roles, so that spelling them out again does not make this another append.
-        reading = replace(reading_settings(settings), **{role: getattr(earlier, role) for role in ROLES})
-        return settings.identity(self.command) | settings_to_json(reading) | {"append": True}
+        super().__init__(job)
+        self._input, self._earlier, self._request, self._intake = job.train, job.appends_to, request, intake
 
     def plan(self, capacity: Capacity) -> PlanSummary:
         capacity.share(1)

@@ -7,15 +7,12 @@ from typing import Any
 import numpy as np
 
 from tileknn.errors import InputError
-from tileknn.jobs.cluster.resources import stream_memory
 from tileknn.jobs.commands.asking import Asked
 from tileknn.jobs.commands.stored_search import (
     check_same_bad_rows,
     check_votable,
     nearest_of,
     search_to_update,
-    search_to_vote_with,
-    with_search_defaults,
 )
 from tileknn.jobs.findings.answers import (
     compare_with_training,
@@ -26,21 +23,14 @@ from tileknn.jobs.findings.answers import (
 from tileknn.jobs.findings.column_warnings import column_warnings
 from tileknn.jobs.findings.drift import describe_drift, measure_batch
 from tileknn.jobs.findings.label_checks import check_labels
-from tileknn.jobs.inputs.input import Input
-from tileknn.jobs.inputs.requests import has_id_column, query_request, training_request, with_kept
-from tileknn.jobs.inputs.training_options import (
-    outcome_role,
-    training_set,
-    voting_of,
-    with_model_settings,
-)
+from tileknn.jobs.inputs.job import Job
+from tileknn.jobs.inputs.training_options import training_set, voting_of
 from tileknn.jobs.plan.cell_plan import PlannedCells, cells_of_search
 from tileknn.jobs.plan.disk_use import PlannedResult, fitting_bytes
 from tileknn.jobs.plan.dry_run import describe_plan
-from tileknn.jobs.plan.job import Run
+from tileknn.jobs.plan.job import Maker, Run
 from tileknn.jobs.plan.radius_plan import planned_estimate
-from tileknn.jobs.settings.options import Settings, spelled
-from tileknn.jobs.summary import JobName, PlanSummary
+from tileknn.jobs.summary import PlanSummary
 from tileknn.pipeline.cells.prospect import Prospect
 from tileknn.pipeline.outcomes import Outcomes, Truth
 from tileknn.pipeline.predict.baseline import constant_answer
@@ -59,60 +49,17 @@ from tileknn.storage.rows import Array, ranges
 from tileknn.storage.staging import outline
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
-from tileknn.storage.store.model import Model
-from tileknn.storage.writers.export import GRAPH_WRITERS
-from tileknn.storage.writers.graph import NO_FLAT_IVECS
 
 
-class QueryJob:
+class QueryJob(Maker):
     """Makes the result of `search` or `predict`."""
 
-    def __init__(self, command: JobName, settings: Settings, train: Any, query: Any) -> None:
-        """Without a query, each training row is searched for among the others."""
-        self._stored = None if settings.from_ is None else search_to_vote_with(settings.from_)
-        if self._stored is not None:
-            settings = with_search_defaults(settings, self._stored)
-        _check_options(command, settings, has_query=query is not None)
-        self.command, memory = command, stream_memory(settings)
-        request = replace(training_request(settings, memory), drop_is_shared=query is not None)
-        self._train = Input(train, with_kept(request) if query is None else request, "train")
-        self._model = Model.of(self._train.store)
-        self.settings = settings = with_model_settings(settings, self._train, self._model)
-        settings.check_pairs()
-        if command == "predict":
-            settings.check_votes()
-        layout = self._train.layout
-        self._outcome = (
-            outcome_role(settings, layout, self._train.source.name) if command == "predict" else None
-        )
-        self._query = None
-        if query is not None:
-            request = query_request(settings, self._train, self._outcome, memory)
-            request = replace(request, expects_ids=has_id_column(self._train, settings))
-            self._query = Input(query, request, "query", settings.rows)
-        self.inputs = [self._train] if self._query is None else [self._train, self._query]
-        settings.check_radius(command)
-        self._check_groups()
-        self._has_k = settings.radius is None or "k" in settings.given
-        self._rule = Rule(math.inf if settings.radius is None else settings.radius, settings.among)
-        # For arrays only on request: its two passes can cost as much as a small search.
-        self._watches_drift = self._query is not None and (
-            self._model is not None
-            or layout.has_table_names
-            or bool(layout.categories)
-            or settings.max_drift is not None
-        )
-
-    def _check_groups(self) -> None:
-        if self.settings.among is None or self._stored is not None:
-            return
-        for one, option in zip(self.inputs, ("`--group`", "`--query-group`"), strict=False):
-            if "group" not in one.layout.roles:
-                raise InputError(f"`--among` needs the groups of {one.source.name}. Name them with {option}.")
-
-    def identity(self) -> dict[str, Any]:
-        identity = self.settings.identity(self.command) | {"drift": self._watches_drift}
-        return identity if self._has_k else identity | {"k": None}
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._train, self._query, self._model, self._outcome = job.train, job.query, job.model, job.outcome
+        self._stored, self._watches_drift = job.stored_search, job.watches_drift
+        radius, self._has_k = job.settings.radius, job.k is not None
+        self._rule = Rule(math.inf if radius is None else radius, job.settings.among)
 
     def _require_rows(self, rows: int, name: str) -> None:
         """Where lists may be short, one row will do."""
@@ -296,29 +243,3 @@ class QueryJob:
         numbers = group_numbers(run.engine, [view.dataset for view in views], run.folder)
         views = [replace(view, groups=own) for view, own in zip(views, numbers, strict=True)]
         return views[0], views[-1]
-
-
-def _check_options(command: JobName, settings: Settings, *, has_query: bool) -> None:
-    output = (settings.output or "").lower().rstrip("/")
-    if command == "predict" and not has_query and settings.from_ is None:
-        raise InputError("predict needs a QUERY. To score the training rows themselves, use cv.")
-    if settings.keep and output.endswith(tuple(GRAPH_WRITERS)):
-        raise InputError("`--keep` needs an output with columns. Write .csv, .parquet or .zarr.")
-    if settings.radius is not None and output.endswith(".ivecs"):
-        raise InputError(NO_FLAT_IVECS)
-    if settings.update and not output.endswith(".zarr"):
-        raise InputError(
-            "`--update` needs a .zarr output, since a table holds too little. Export it afterwards."
-        )
-    if command == "search" and settings.group is not None and settings.among is None:
-        raise InputError(
-            "`--group` does nothing in a search without `--among`. Add that, or remove `--group` and, if it "
-            "names a column that is no feature, leave that out with `--drop`."
-        )
-    if settings.query_group is not None and settings.among is None:
-        raise InputError("`--query-group` does nothing without `--among`. Add that, or remove it.")
-    if has_query and settings.include_self:
-        raise InputError("`--include-self` is for a search without a QUERY. Remove one of them.")
-    for name in () if has_query else ("max_drift", "query_id", "query_group", "truth"):
-        if getattr(settings, name) is not None:
-            raise InputError(f"`{spelled(name)}` needs a QUERY. Give one, or remove the option.")

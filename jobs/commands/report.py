@@ -10,11 +10,11 @@ from tileknn.errors import InputError
 from tileknn.jobs.cluster.resources import stream_memory
 from tileknn.jobs.commands.export import open_result
 from tileknn.jobs.exit_codes import explaining_os_errors
+from tileknn.jobs.inputs.defaults import settings_as_read
 from tileknn.jobs.inputs.input import EVERY_ROW, Input
 from tileknn.jobs.inputs.requests import query_request, training_request, with_kept
 from tileknn.jobs.outputs.files import checked_output
 from tileknn.jobs.report.page import render_page
-from tileknn.jobs.settings.stored import settings_as_read
 from tileknn.jobs.summary import Summary
 from tileknn.jobs.text import warn
 from tileknn.pipeline.engine.engine import Silent

@@ -1,59 +1,21 @@
 """Whether a job may build on a stored search: `predict --from`, and `search --update`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from tileknn.errors import InputError
-from tileknn.jobs.inputs.input import Input, names_a_file, opened
+from tileknn.jobs.inputs.input import Input
 from tileknn.jobs.outputs.files import output_at
-from tileknn.jobs.settings.options import MODEL, Settings, options_of, role_text, spelled
+from tileknn.jobs.settings.options import MODEL, Settings, options_of, spelled
 from tileknn.marks import as_typed
 from tileknn.pipeline.prepare.training_set import TrainingSet
-from tileknn.storage.readers.columns.source_columns import name_key
 from tileknn.storage.rows import Rows, SomeColumns
 from tileknn.storage.store.findings import Findings
-from tileknn.storage.store.group import ResultStore, Store, open_store
-from tileknn.storage.store.lists import is_flat
-from tileknn.storage.store.manifest import VALUES_IN_MEMORY, Origin, digest_of
+from tileknn.storage.store.group import ResultStore, open_store
+from tileknn.storage.store.manifest import Origin, digest_of
 
-_NOT_HANDED_ON = ("label", "target", "keep", "radius", "include_self")
 # Beside the features and the options for neighbors, these decide what a search finds.
 _ALSO_DECIDING = ("impute", "rows")
-
-
-def search_to_vote_with(given: Any) -> ResultStore:
-    store = opened(given)
-    if not isinstance(store, Store) or store.kind not in ("search", "predict") or store.location is None:
-        raise InputError("`--from` takes the .zarr output of a search. Write one with `-o near.zarr`.")
-    result = ResultStore.of(store)
-    if not result.manifest.searched:
-        raise InputError(f"{result.location} does not record which rows it searched. Run that search again.")
-    if is_flat(result):
-        raise InputError(f"{result.location} has the lists of a `--radius`. To vote, search with `-k` alone.")
-    return result
-
-
-def with_search_defaults(settings: Settings, search: ResultStore) -> Settings:
-    """The options of the search, wherever the user named none. What was no feature then is none now."""
-    stored, usual = search.settings, Settings().identity("search")
-    options = {
-        name: value
-        for name, value in stored.items()
-        if name in usual and name not in _NOT_HANDED_ON and value != VALUES_IN_MEMORY
-        if value != usual[name] or name in ("k", "metric", "scale")
-    }
-    if "features" not in options:
-        roles = [stored.get(role) for role in ("label", "target")]
-        apart = [*(one for one in roles if one not in (None, VALUES_IN_MEMORY)), *(stored.get("keep") or ())]
-        apart = [*options.get("drop", ()), *(name for name in apart if not names_a_file(name))]
-        now = [
-            *map(role_text, (settings.label, settings.target, settings.id, settings.group)),
-            *settings.keep,
-        ]
-        options["drop"] = [name for name in apart if name_key(name) not in map(name_key, now)] or None
-    defaults = Settings.parse("predict", options)
-    return replace(settings.over(defaults), given=settings.given | defaults.given)
 
 
 def check_votable(search: ResultStore, settings: Settings, inputs: Sequence[Input]) -> None:

@@ -2,29 +2,20 @@
 
 from dataclasses import replace
 
+from tileknn.jobs.inputs.defaults import COLUMN_OPTIONS, TEXT_OPTIONS, as_imported
 from tileknn.jobs.inputs.input import Input
 from tileknn.jobs.settings.options import Settings, role_text
-from tileknn.jobs.settings.stored import with_column_defaults
 from tileknn.storage.layout import ROLES, kept_roles, query_option
 from tileknn.storage.readers.columns.source_columns import as_position, name_key
 from tileknn.storage.readers.files.listing import is_name
 from tileknn.storage.readers.source import ColumnKinds, Request
 from tileknn.storage.store.group import Store
-from tileknn.storage.store.manifest import ReadingSettings
-
-_TEXT_OPTIONS = ("header", "separator", "decimal", "encoding")
-
-
-def how_read(store: Store | None) -> ReadingSettings:
-    """How a dataset's or model's files were read."""
-    return ReadingSettings() if store is None else store.manifest.reading
 
 
 def request_like(store: Store | None, settings: Settings, memory: int) -> Request:
     """For a later file, which is read as the store's were unless it shows that it differs."""
-    stored = how_read(store)
-    request = training_request(with_column_defaults(settings, stored), memory)
-    usual = {name: value for name in _TEXT_OPTIONS if (value := getattr(stored, name)) is not None}
+    request = training_request(settings.over(as_imported(store, COLUMN_OPTIONS)), memory)
+    usual = {name: value for name, value in as_imported(store, TEXT_OPTIONS).items() if value is not None}
     return replace(request, usual=usual)
 
 
@@ -40,7 +31,7 @@ def training_request(settings: Settings, memory: int) -> Request:
         fill_missing_chunks=settings.missing_chunks == "fill",
         na_is_text=settings.na_is_text,
         memory=memory,
-        **{name: getattr(settings, name) for name in _TEXT_OPTIONS},
+        **{name: getattr(settings, name) for name in TEXT_OPTIONS},
     )
 
 
@@ -69,6 +60,7 @@ def query_request(settings: Settings, training: Input, outcome: str | None, memo
 
 def has_id_column(training: Input, settings: Settings) -> bool:
     """Whether the training rows' ids were one of their columns, rather than a file or values of their own."""
-    name, given = training.layout.roles.get("id"), how_read(training.store).id or role_text(settings.id)
+    name = training.layout.roles.get("id")
+    given = as_imported(training.store, ["id"]).get("id") or role_text(settings.id)
     # Ids that are no column have the role's own name, which a column may have too.
     return name is not None and (name != "id" or name_key(given) == name or as_position(given) is not None)

@@ -8,7 +8,7 @@ import numpy as np
 from tileknn.errors import InputError
 from tileknn.jobs.findings.label_checks import are_amounts
 from tileknn.jobs.inputs.input import EVERY_ROW, Input
-from tileknn.jobs.plan.job import Job
+from tileknn.jobs.inputs.job import Job
 from tileknn.storage.readers.files.listing import Listing, is_table
 from tileknn.storage.readers.open_source import open_source
 from tileknn.storage.readers.values.numerals import MISSING_LABELS

@@ -1,8 +1,8 @@
 """What a job's output comes from, and whether an output that is there already came from just that."""
 
+from tileknn.jobs.inputs.job import Job
 from tileknn.jobs.outputs.files import export_run
 from tileknn.jobs.outputs.format_1 import were_read_alike
-from tileknn.jobs.plan.job import Job
 from tileknn.storage.readers.columns.source_columns import IN_FOLDER_NAME, NAMELESS
 from tileknn.storage.store.manifest import Manifest, Origin, digest_of
 from tileknn.storage.workspace.output import Output

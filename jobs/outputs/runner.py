@@ -17,7 +17,7 @@ from tileknn.jobs.outputs.gates import judged
 from tileknn.jobs.outputs.hold import Hold
 from tileknn.jobs.outputs.origin import is_same_run, origin_of
 from tileknn.jobs.outputs.side_files import neighbors_run, side_files, write_neighbors
-from tileknn.jobs.plan.job import Job, Run
+from tileknn.jobs.plan.job import Maker, Run
 from tileknn.jobs.progress import show_progress
 from tileknn.jobs.result import Result
 from tileknn.jobs.summary import Summary, summary_of
@@ -41,7 +41,7 @@ _KINDS = {"import": "dataset", "fit": "model"}
 
 
 def run_job(
-    job: Job, *, keep_arrays: bool = True, replace_own: bool = False, hold: Hold | None = None
+    job: Maker, *, keep_arrays: bool = True, replace_own: bool = False, hold: Hold | None = None
 ) -> Result:
     """Take a job from its plan to its summary.
 
@@ -58,7 +58,7 @@ def run_job(
 
 
 class _Runner:
-    def __init__(self, job: Job, stack: ExitStack, hold: Hold | None) -> None:
+    def __init__(self, job: Maker, stack: ExitStack, hold: Hold | None) -> None:
         self._job, self._settings, self._stack, self._hold = job, job.settings, stack, hold
         self._started = time.perf_counter()
         sources = [location for one in job.inputs for location in one.locations]
@@ -92,12 +92,12 @@ class _Runner:
             for one in self._job.inputs:
                 if one.reads_files_in_place:
                     one.snapshot.identify(remember=False)
-            return Origin(settings=self._job.identity())
+            return Origin(settings=self._job.job.identity())
         for one in self._job.inputs:
             if one.takes_tasks_to_identify():
                 with self._scratch() if self._claim is None else self._claim.temporary() as folder:
                     one.identify_rows(Crew(self._engine(folder, Silent()), folder, self._cluster is not None))
-        return origin_of(self._job, self._output)
+        return origin_of(self._job.job, self._output)
 
     def _engine(self, folder: Folder, observer: Observer) -> Engine:
         """One whose tasks can reach `folder`."""
@@ -136,7 +136,7 @@ class _Runner:
             return None
         output = self._claim.output
         is_own = replace_own and output.is_a(_KINDS.get(self._job.command, self._job.command))
-        is_this_run = functools.partial(is_same_run, self._job, self._origin, output)
+        is_this_run = functools.partial(is_same_run, self._job.job, self._origin, output)
         # An update replaces its output too, once it has seen that it may.
         overwrite = self._settings.overwrite or self._settings.update or is_own
         done = output.finished(is_this_run, overwrite=overwrite)

@@ -1,13 +1,14 @@
 """What a job is, and what it has to build with."""
 
 import functools
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING
 
 from tileknn.jobs.inputs.ingest import Crew
 from tileknn.jobs.inputs.input import Input
-from tileknn.jobs.settings.options import Settings
-from tileknn.jobs.summary import CellSummary, JobName, PlanSummary, Summary
+from tileknn.jobs.inputs.job import Job
+from tileknn.jobs.summary import CellSummary, PlanSummary, Summary
 from tileknn.pipeline.cells.route import Router
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.search.plan import Capacity
@@ -68,18 +69,16 @@ class Run:
         return self.datasets[source.part]
 
 
-class Job(Protocol):
-    """A command that makes a store from inputs. The runner does the rest."""
+class Maker(ABC):
+    """Makes a job's store. The runner does the rest."""
 
-    command: JobName
-    settings: Settings
-    inputs: list[Input]
+    def __init__(self, job: Job) -> None:
+        self.job, self.command, self.settings, self.inputs = job, job.command, job.settings, job.inputs
 
-    def identity(self) -> dict[str, Any]:
-        """All but the inputs that shapes the output."""
-
+    @abstractmethod
     def plan(self, capacity: Capacity) -> PlanSummary:
         """Refuse what cannot work, and size the rest, without reading any rows."""
 
+    @abstractmethod
     def build(self, run: Run) -> Store:
         """The output, as a store in `run.result`. Its manifest must not depend on the plan."""

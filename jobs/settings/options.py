@@ -49,13 +49,17 @@ def _metric(value: Any) -> Any:
     return one_of(*METRICS, aliases=aliases)(value)
 
 
+def _counts(value: Any) -> Any:
+    return tuple(sorted(list_of(whole(1, MAX_NEIGHBORS))(value)))
+
+
 def _neighbors_file(value: Any) -> Any:
     if str(value).strip().isdigit():
         raise ValueError("a file to write. For the number of neighbors, use `-k`")
     return parsers.path(value)
 
 
-_WITH_BITS = [name for name, metric in METRICS.items() if PACKED_BITS in metric.forms]
+WITH_BITS = [name for name, metric in METRICS.items() if PACKED_BITS in metric.forms]
 _scoring = one_of(
     *("accuracy", "balanced_accuracy", "macro_f1", "roc_auc", "rmse", "mae", "r2"),
     aliases={"f1_macro": "macro_f1", "f1": "macro_f1", "auc": "roc_auc", "roc_auc_ovr": "roc_auc"},
@@ -116,7 +120,7 @@ class Settings:
     na_is_text: bool = _option(False, INPUT, _READING, None, flag,
         "NA, N/A, NaN, null and ? in a text file's labels are classes, and not missing values.")
 
-    k: tuple[int, ...] = _option((5,), MODEL, "search predict fit cv", "N", list_of(whole(1, MAX_NEIGHBORS)),
+    k: tuple[int, ...] = _option((5,), MODEL, "search predict fit cv", "N", _counts,
         "Neighbors (5).")
     radius: float | None = _option(None, MODEL, "search dedup", "R", _finite,
         "Every row at most this far away; with -k, at most k of them.")
@@ -129,7 +133,7 @@ class Settings:
     p: float = _option(2.0, MODEL, _SEARCHING, "P", _power,
         "Minkowski's power, at least 1 (2).")
     packed_bits: bool = _option(False, MODEL, _SEARCHING, None, flag,
-        f"For {' and '.join(_WITH_BITS)}: each value is a byte that holds eight features.")
+        f"For {' and '.join(WITH_BITS)}: each value is a byte that holds eight features.")
     weights: tuple[str, ...] = _option(("uniform",), MODEL, _VOTING, "NAME",
         list_of(one_of("uniform", "distance", "softmax")),
         "uniform (default), distance (1/d) or softmax (exp(-d/T)).")
@@ -214,6 +218,7 @@ class Settings:
     # fmt: on
 
     given: frozenset[str] = frozenset()  # The options that the user named.
+    inherited: frozenset[str] = frozenset()  # Those that have taken a default by `over`.
     # For the estimators: every column is a number and a feature, and no option could say otherwise.
     every_column: bool = False
     radians: bool = False  # For them too: angles are in radians, and so are the distances between places.
@@ -228,14 +233,11 @@ class Settings:
                     remedy = "For their number, use `-k`" if name == "neighbors" else "Remove it"
                     raise InputError(f"`{spelled(name)}` does not apply to {command}. {remedy}.")
                 raise InputError(f"Unknown option {name!r} for {command}.{name_hint(name, known)}")
-        values = {name: _parsed(name, value) for name, value in options.items() if value is not None}
+        values = _parsed(options)
         settings = Settings(**values, given=frozenset(values))
         for name in GRID:
             if command != "cv" and len(getattr(settings, name)) > 1:
                 raise InputError(f"{command} takes one value for `{spelled(name)}`. Compare several with cv.")
-        for first, second in _EXCLUSIVE:
-            if all(name in values and values[name] is not False for name in (first, second)):
-                raise InputError(f"`{spelled(first)}` and `{spelled(second)}` exclude each other. Keep one.")
         return settings
 
     @property
@@ -263,55 +265,18 @@ class Settings:
         """Whether a default may switch scaling on."""
         return not any(metric.definition.untransformed or metric.definition.signed for metric in self.metrics)
 
-    def over(self, defaults: "Settings") -> "Settings":
-        """The options that the user named, and `defaults` for the others."""
-        return replace(defaults, **{name: getattr(self, name) for name in self.given}, given=self.given)
+    def over(self, defaults: Mapping[str, Any]) -> "Settings":
+        """These settings with `defaults` for the options that are neither given nor inherited yet. A
+        default is written as a user would give it, and None is no default."""
+        settled = self.given | self.inherited
+        values = _parsed({name: value for name, value in defaults.items() if name not in settled})
+        return replace(self, **values, inherited=self.inherited.union(values))
 
-    def check_pairs(self) -> None:
-        """An option that would be ignored is a mistake worth a message."""
-        if "p" in self.given and not any(METRICS[name].takes_p for name in self.metric):
-            raise InputError("`-p` applies only to `--metric minkowski`. Add that, or remove `-p`.")
-        if "packed_bits" in self.given and self.packed_bits and not set(self.metric) <= set(_WITH_BITS):
-            raise InputError(
-                f"`--packed-bits` applies only to `--metric {_WITH_BITS[0]}` or {_WITH_BITS[1]}. Use one of "
-                "those, or remove it."
-            )
-        if "temperature" in self.given and "softmax" not in self.weights:
-            raise InputError("`--temperature` applies only to `--weights softmax`. Add that, or remove it.")
-        transforms = {"scale": self.scale != ("none",), "pca": self.pca, "min_variance": self.min_variance}
-        for metric in self.metrics:
-            for name, value in transforms.items():
-                if value is not None and value is not False and (what := metric.definition.untransformed):
-                    self._refuse_under(metric, name, f"which takes {what} as they are")
-
-    def check_radius(self, command: str) -> None:
-        """For a search or a `dedup`."""
-        (metric,) = self.metrics
-        if not metric.definition.signed:
-            if self.radius is not None and self.radius < 0:
-                raise InputError(f"`--radius` is {self.radius:g}, but no {metric.name} distance is below 0.")
-        elif command == "dedup" or self.include_self:
-            what = "`--include-self`" if self.include_self else command
-            raise InputError(
-                f"{what} does not apply to `--metric {metric.name}`, under which a row need not be its own "
-                "nearest. Use cosine or euclidean."
-            )
-
-    def check_votes(self) -> None:
-        """For a job that votes, or keeps the rules for it."""
-        for metric in (metric for metric in self.metrics if metric.definition.signed):
-            if "distance" in self.weights:
-                raise InputError(
-                    f"`--weights distance` does not apply to `--metric {metric.name}`, whose distances may "
-                    "be negative, so that 1/d is no weight. Use `--weights softmax` or uniform."
-                )
-            if self.max_distance_quantile is not None:
-                reason = "under which a long row seems near to everything"
-                self._refuse_under(metric, "max_distance_quantile", reason)
-
-    def _refuse_under(self, metric: Metric, name: str, reason: str) -> None:
-        remedy = "Remove it" if name in self.given else "It is the model's, so fit another model without it"
-        raise InputError(f"`{spelled(name)}` does not apply to `--metric {metric.name}`, {reason}. {remedy}.")
+    def asks_for(self, name: str, *, or_inherits: bool = False) -> bool:
+        """Whether the user named an option, other than to leave it off, as `--scale none` does."""
+        default = getattr(Settings, name)
+        is_off = (default is False or default in ("none", ("none",))) and getattr(self, name) == default
+        return not is_off and (name in self.given or (or_inherits and name in self.inherited))
 
     def identity(self, command: str) -> dict[str, Any]:
         """All that shapes the answer, as JSON, with defaults spelled out."""
@@ -325,13 +290,6 @@ OPTIONS: dict[str, Option] = {one.name: one.metadata["option"] for one in fields
 SIDE_FILES = ("report", "neighbors")
 GRID = ("k", "metric", "weights", "scale")
 _ROLES = ("label", "target", "id", "group", "time", "truth", "query_id", "query_group")
-_EXCLUSIVE = (
-    ("label", "target"),
-    ("folds", "holdout"),
-    ("cluster", "client"),
-    ("append", "overwrite"),
-    ("update", "overwrite"),
-)
 _BY_COMMAND = {
     command: {name: option for name, option in OPTIONS.items() if command in option.commands.split()}
     for command in (*_READING.split(), "export")
@@ -352,11 +310,15 @@ def name_hint(name: str, known: Iterable[str]) -> str:
     return suggestion(meant, known) or f" Known: {', '.join(known)}."
 
 
-def _parsed(name: str, value: Any) -> Any:
-    try:
-        return OPTIONS[name].parse(value)
-    except ValueError as error:
-        raise InputError(f"`{spelled(name)}` is {value!r}, but must be {error}.") from None
+def _parsed(options: Mapping[str, Any]) -> dict[str, Any]:
+    values = {}
+    for name, value in options.items():
+        try:
+            if value is not None:
+                values[name] = OPTIONS[name].parse(value)
+        except ValueError as error:
+            raise InputError(f"`{spelled(name)}` is {value!r}, but must be {error}.") from None
+    return values
 
 
 def role_text(value: Any) -> str | None:

@@ -5,7 +5,7 @@ A field's name is its key in the stored JSON, so renaming one changes the format
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar
 
 import xxhash
@@ -263,7 +263,3 @@ def manifest_from_json(stored: Mapping[str, Any]) -> Manifest:
 def _record(record: type[Record], stored: Mapping[str, Any]) -> Record:
     values = {one.name: stored[one.name] for one in fields(record) if one.name in stored}  # type: ignore[arg-type]
     return record(**{name: tuple(one) if isinstance(one, list) else one for name, one in values.items()})
-
-
-def settings_to_json(record: ReadingSettings | ModelSettings) -> dict[str, Any]:
-    return {name: list(one) if isinstance(one, tuple) else one for name, one in asdict(record).items()}

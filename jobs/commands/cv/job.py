@@ -4,11 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice, product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from tileknn.jobs.cluster.resources import stream_memory
 from tileknn.jobs.commands.cv.advice import Evidence, advise
 from tileknn.jobs.commands.cv.best import (
     FoldScore,
@@ -19,13 +18,12 @@ from tileknn.jobs.commands.cv.best import (
     score_setting,
     shortfall,
 )
-from tileknn.jobs.commands.cv.grid import scheme_of, usable_k, with_default_grid
+from tileknn.jobs.commands.cv.grid import scheme_of, usable_k
 from tileknn.jobs.findings.answers import describe_answers, first_findings, store_result
 from tileknn.jobs.findings.column_warnings import column_warnings
 from tileknn.jobs.findings.label_checks import check_labels
-from tileknn.jobs.inputs.input import Input, opened
-from tileknn.jobs.inputs.requests import training_request, with_kept
-from tileknn.jobs.inputs.training_options import outcome_role, training_set, voting_of, with_table_defaults
+from tileknn.jobs.inputs.job import Job
+from tileknn.jobs.inputs.training_options import training_set, voting_of
 from tileknn.jobs.plan.cell_plan import cells_of_model, cells_of_search
 from tileknn.jobs.plan.disk_use import (
     PlannedResult,
@@ -36,10 +34,8 @@ from tileknn.jobs.plan.disk_use import (
     stored_bytes,
 )
 from tileknn.jobs.plan.dry_run import describe_plan
-from tileknn.jobs.plan.job import Run
-from tileknn.jobs.settings.options import Settings
-from tileknn.jobs.settings.stored import with_model_defaults
-from tileknn.jobs.summary import JobName, PlanSummary
+from tileknn.jobs.plan.job import Maker, Run
+from tileknn.jobs.summary import PlanSummary
 from tileknn.pipeline.cells.prospect import Prospect, may_keep_cells
 from tileknn.pipeline.cells.route import Question
 from tileknn.pipeline.outcomes import Outcomes, Truth
@@ -64,7 +60,6 @@ from tileknn.storage.rows import Array, MemoryRows
 from tileknn.storage.staging import outline
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
-from tileknn.storage.store.model import Model
 
 # Searches run side by side until their transforms, votes and tallies take this much.
 _ROUND_BYTES = 2**24
@@ -98,26 +93,12 @@ class _Rounds(NamedTuple):
     held_bytes: int  # By the job, beside its tasks.
 
 
-class ValidationJob:
+class ValidationJob(Maker):
     """Scores a grid of settings, and keeps the best one's out-of-fold predictions."""
 
-    command: JobName = "cv"
-
-    def __init__(self, settings: Settings, train: Any) -> None:
-        model = Model.of(train := opened(train))
-        # No row is left unanswered here, whatever the model would do.
-        settings = replace(
-            with_model_defaults(settings, model), min_confidence=None, max_distance_quantile=None
-        )
-        self._train = Input(train, with_kept(training_request(settings, stream_memory(settings))), "train")
-        self.inputs, layout = [self._train], self._train.layout
-        settings = with_table_defaults(settings, self._train)
-        self._outcome = outcome_role(settings, layout, self._train.source.name)
-        self.settings = with_default_grid(settings, layout, self._outcome, from_model=model is not None)
-        self._scheme = scheme_of(settings, layout)
-
-    def identity(self) -> dict[str, Any]:
-        return self.settings.identity(self.command)
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._train, self._outcome, self._scheme = job.train, job.outcome, scheme_of(job)
 
     def _training_set(self, dataset: Dataset, space: Space, mask: Mask) -> TrainingSet:
         """A fold's. Its classes are counted when the folds are dealt, and k is checked against them."""

@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tileknn.errors import InputError, TileknnError
-from tileknn.jobs.api import job_for, perform_unlogged
+from tileknn.jobs.api import perform_unlogged
 from tileknn.jobs.commands.run.checked import input_stamps, mark_of
 from tileknn.jobs.exit_codes import TRIPPED
+from tileknn.jobs.inputs.job import Job, open_job
 from tileknn.jobs.outputs.files import output_at
 from tileknn.jobs.outputs.gates import judged
 from tileknn.jobs.outputs.hold import Hold
 from tileknn.jobs.outputs.origin import is_same_run, origin_of
-from tileknn.jobs.plan.job import Job
 from tileknn.jobs.settings.job_file import PLACEHOLDER, JobFile
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.summary import Summary
@@ -153,7 +153,7 @@ class Delivery:
         return snapshot.digest()
 
     def _opened_job(self) -> Job:
-        return job_for(self._job.command, self._settings, self._job.train, self.query)
+        return open_job(self._job.command, self._settings, self._job.train, self.query)
 
     def _score(self) -> Summary:
         job, output = self._job, self.output

@@ -8,6 +8,7 @@ from tileknn.errors import InputError, TileknnError
 from tileknn.jobs.commands.run.checked import CheckedFiles
 from tileknn.jobs.commands.run.delivery import Delivery, filled_in
 from tileknn.jobs.exit_codes import explaining_os_errors, failure, log_warnings
+from tileknn.jobs.inputs.rules import Usage, check_given
 from tileknn.jobs.settings.job_file import JobFile
 from tileknn.jobs.settings.options import SIDE_FILES, Settings
 from tileknn.jobs.summary import Summary
@@ -33,6 +34,7 @@ def run_inbox(
     output_of = {found: Location.of(filled_in(job.options["output"], found.file)).folded for found in files}
     outputs = Counter(output_of.values())
     settings, checked = Settings.parse(job.command, job.options), CheckedFiles(marks)
+    check_given(Usage(job.command, settings, has_query=True))
 
     def look_at(found: SeparateFile) -> tuple[Delivery, str | None]:
         delivery = Delivery(job, settings, found)

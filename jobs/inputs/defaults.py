@@ -1,0 +1,135 @@
+"""Where an option that the user did not name gets its value."""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+from tileknn.errors import InputError
+from tileknn.jobs.inputs.input import Input, names_a_file
+from tileknn.jobs.settings.options import Settings, options_of, role_text
+from tileknn.pipeline.predict.scores import CLASS_SCORES, TARGET_SCORES
+from tileknn.storage.layout import Layout
+from tileknn.storage.readers.columns.source_columns import name_key
+from tileknn.storage.store.group import ResultStore, Store
+from tileknn.storage.store.manifest import VALUES_IN_MEMORY, ModelManifest, ResultManifest
+
+Defaults = dict[str, Any]  # Values by option, as `Settings.over` takes them.
+
+COLUMN_OPTIONS = ("features", "drop", "categorical", "impute")
+TEXT_OPTIONS = ("header", "separator", "decimal", "encoding")
+SCORINGS = {"label": CLASS_SCORES, "target": TARGET_SCORES}  # The first is the default.
+
+_CV_K = (1, 3, 5, 7, 9, 11, 15, 21, 31, 51)
+# `cv` tries a grid of its own. And a model's bad training rows do not excuse a bad query.
+_NOT_FROM_MODEL = {"cv": ("k", "weights"), **dict.fromkeys(("search", "predict", "dedup"), ("bad_rows",))}
+
+
+def resolve(
+    command: str, given: Settings, search: ResultStore | None, store: Store | None, train: Input | None
+) -> Settings:
+    """Give each option the first value that one of these has: the user, the search of `--from`, the model,
+    the dataset, the table's columns, the command, the option table.
+
+    `store` is TRAIN if that is a dataset or a model. Without `train`, only as much is resolved as it takes
+    to open it.
+    """
+    settings = given.over(_of_search(search, given)).over(_of_model(command, store))
+    if train is None:
+        return settings
+    settings = settings.over(as_imported(store, ["impute"]))
+    settings = settings.over(_of_table(command, settings, train.layout))
+    return settings.over(_of_command(command, settings, train))
+
+
+def _of_search(search: ResultStore | None, given: Settings) -> Defaults:
+    if search is None:
+        return {}
+    stored = _without_values(search.settings.items())
+    shared = options_of("search").keys() & options_of("predict").keys() - {"label", "target", "keep"}
+    defaults = {name: value for name, value in stored.items() if name in shared}
+    if "features" in defaults:
+        return defaults
+    # What was no feature then is none now.
+    apart = [*(stored[role] for role in ("label", "target") if role in stored), *stored.get("keep", ())]
+    apart = [*stored.get("drop", ()), *(name for name in apart if not names_a_file(name))]
+    now = [*map(role_text, (given.label, given.target, given.id, given.group)), *given.keep]
+    return defaults | {"drop": [name for name in apart if name_key(name) not in map(name_key, now)] or None}
+
+
+def _of_model(command: str, store: Store | None) -> Defaults:
+    if store is None or not isinstance(store.manifest, ModelManifest):
+        return {}
+    stored = asdict(store.manifest.model_settings) | as_imported(store, ["bad_rows"])
+    taken = options_of(command).keys() - _NOT_FROM_MODEL.get(command, ())
+    return {name: value for name, value in stored.items() if name in taken}
+
+
+def as_imported(store: Store | None, names: Iterable[str]) -> Defaults:
+    """The values that these options had when a dataset's or a model's files were read."""
+    return {} if store is None else {name: getattr(store.manifest.reading, name) for name in names}
+
+
+def _of_table(command: str, settings: Settings, layout: Layout) -> Defaults:
+    """Numbers are scaled where they stand beside categories. On any other table, `cv` tries both."""
+    if not settings.may_scale:
+        return {}
+    if layout.categories:
+        return {"scale": "standard"}
+    is_table = layout.has_table_names or (layout.untyped and layout.image_shape is None)
+    if command == "cv" and is_table and not leaves_one_row_out(settings, layout):
+        return {"scale": ("none", "standard")}
+    return {}
+
+
+def _of_command(command: str, settings: Settings, train: Input) -> Defaults:
+    if command == "dedup":
+        return {"k": 1, "radius": 0}
+    if command != "cv":
+        return {}
+    is_signed = any(metric.definition.signed for metric in settings.metrics)
+    return {
+        "k": _CV_K,
+        "weights": "uniform" if is_signed else ("uniform", "distance"),
+        "scoring": SCORINGS[outcome_role(settings, train)][0],
+    }
+
+
+def _roles_in_force(settings: Settings, layout: Layout, *rivals: str) -> list[str]:
+    """Those of the rival roles that are named now, or else those that the dataset was imported with."""
+    named = [role for role in rivals if getattr(settings, role) is not None]
+    return named or [role for role in rivals if role in layout.roles]
+
+
+def outcome_role(settings: Settings, train: Input) -> str:
+    """Which role is predicted, label or target. It is never guessed: it was named now, or at the import."""
+    if len(roles := _roles_in_force(settings, train.layout, "label", "target")) != 1:
+        raise InputError(
+            f"Say what to predict from {train.source.name}: `--label X` for classes, or `--target X` for "
+            "numbers."
+        )
+    return roles[0]
+
+
+def fold_role(settings: Settings, layout: Layout) -> str | None:
+    """Which role decides a row's fold in `cv`: group, time or neither."""
+    if len(roles := _roles_in_force(settings, layout, "group", "time")) > 1:
+        raise InputError(
+            "`--time` and `--group` exclude each other in cv: folds are cut by time or dealt out by group. "
+            "Name just one of them."
+        )
+    return roles[0] if roles else None
+
+
+def leaves_one_row_out(settings: Settings, layout: Layout) -> bool:
+    return settings.folds == "loo" and fold_role(settings, layout) is None
+
+
+def settings_as_read(manifest: ResultManifest) -> Settings:
+    """Settings that read a finished job's inputs once more."""
+    stored = asdict(manifest.reading) | asdict(manifest.query_settings)
+    return Settings().over(_without_values(stored.items()))
+
+
+def _without_values(stored: Iterable[tuple[str, Any]]) -> Defaults:
+    """Leave out what is unset, and the roles that were given as values in memory, which no manifest keeps."""
+    return {name: value for name, value in stored if value not in (None, VALUES_IN_MEMORY)}

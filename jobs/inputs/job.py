@@ -1,0 +1,114 @@
+"""A job: a command whose inputs are open and whose options are resolved."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tileknn.errors import InputError
+from tileknn.jobs.cluster.resources import stream_memory
+from tileknn.jobs.inputs.defaults import COLUMN_OPTIONS, TEXT_OPTIONS, as_imported, outcome_role, resolve
+from tileknn.jobs.inputs.input import Input, opened
+from tileknn.jobs.inputs.requests import has_id_column, query_request, training_request, with_kept
+from tileknn.jobs.inputs.rules import Usage, check_given, check_resolved
+from tileknn.jobs.settings.options import Settings, spelled
+from tileknn.jobs.summary import JobName
+from tileknn.storage.layout import ROLES
+from tileknn.storage.store.group import ResultStore, Store
+from tileknn.storage.store.lists import is_flat
+from tileknn.storage.store.model import Model
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a command is asked to do. It holds no plan, and no row has been staged."""
+
+    command: JobName
+    settings: Settings
+    train: Input  # For `import`, the source.
+    query: Input | None = None  # Without one, the training rows are the queries.
+    model: Model | None = None  # TRAIN, if it is a model that serves as it is. `fit` and `cv` fit anew.
+    outcome: str | None = None  # The role that is predicted: label or target.
+    stored_search: ResultStore | None = None  # What `--from` names.
+    appends_to: Store | None = None  # The dataset that `import --append` extends.
+
+    @property
+    def inputs(self) -> list[Input]:
+        return [self.train] if self.query is None else [self.train, self.query]
+
+    @property
+    def k(self) -> int | None:
+        """The neighbors of each query, in `cv` the most. None for a search of all rows within a radius."""
+        is_unlimited = self.command == "search" and self.settings.radius is not None
+        return None if is_unlimited and "k" not in self.settings.given else max(self.settings.k)
+
+    @property
+    def watches_drift(self) -> bool:
+        """Whether the query's columns are compared with the training rows'. For arrays that is done only on
+        request, since its two passes can cost as much as a small search."""
+        layout = self.train.layout
+        is_table = layout.has_table_names or bool(layout.categories)
+        return self.query is not None and (
+            is_table or self.model is not None or self.settings.max_drift is not None
+        )
+
+    def identity(self) -> dict[str, Any]:
+        """All but the inputs that shapes the output, as the JSON that its manifest keeps."""
+        settings, extra = self.settings, dict[str, Any]()
+        if self.command in ("search", "predict"):
+            extra = {"k": self.k, "drift": self.watches_drift}
+        elif self.command == "fit":
+            settings = settings.over(as_imported(self.train.store, COLUMN_OPTIONS + TEXT_OPTIONS))
+        elif self.appends_to is not None:
+            settings = settings.over(as_imported(self.appends_to, COLUMN_OPTIONS + TEXT_OPTIONS))
+            # The dataset's own roles, so that spelling them out again does not make this another append.
+            extra = as_imported(self.appends_to, ROLES) | {"append": True}
+        return settings.identity(self.command) | extra
+
+
+def open_job(command: JobName, given: Settings, train: Any, query: Any = None) -> Job:
+    """Open the inputs, resolve the options, and refuse what cannot apply. `import` opens its own source."""
+    has_query, memory = query is not None, stream_memory(given)
+    check_given(Usage(command, given, has_query))
+    if command == "predict" and not has_query and given.from_ is None:
+        raise InputError("predict needs a QUERY. To score the training rows themselves, use cv.")
+    search, train = None if given.from_ is None else _stored_search(given.from_), opened(train)
+    store = train if isinstance(train, Store) else None
+    request = training_request(resolve(command, given, search, store, None), memory)
+    train = Input(train, replace(request, drop_is_shared=True) if has_query else with_kept(request), "train")
+    settings = resolve(command, given, search, store, train)
+    model = None if command in ("fit", "cv") else Model.of(store)
+    if model is not None:
+        _check_serves_as_it_is(train, model, settings)
+    # A model with neither labels nor targets still serves `search`.
+    has_outcome = not train.layout.roles.keys().isdisjoint(("label", "target"))
+    predicts = command in ("predict", "cv") or (command == "fit" and has_outcome)
+    outcome = outcome_role(settings, train) if predicts else None
+    if has_query:
+        request = query_request(settings, train, outcome, memory)
+        request = replace(request, expects_ids=has_id_column(train, settings))
+        query = Input(query, request, "query", settings.rows)
+    job = Job(command, settings, train, query, model, outcome, search)
+    check_resolved(Usage(command, settings, has_query, job.inputs, outcome))
+    return job
+
+
+def _stored_search(given: Any) -> ResultStore:
+    store = opened(given)
+    if not isinstance(store, Store) or store.kind not in ("search", "predict") or store.location is None:
+        raise InputError("`--from` takes the .zarr output of a search. Write one with `-o near.zarr`.")
+    result = ResultStore.of(store)
+    if not result.manifest.searched:
+        raise InputError(f"{result.location} does not record which rows it searched. Run that search again.")
+    if is_flat(result):
+        raise InputError(f"{result.location} has the lists of a `--radius`. To vote, search with `-k` alone.")
+    return result
+
+
+def _check_serves_as_it_is(train: Input, model: Model, settings: Settings) -> None:
+    """Refuse other columns or another transform than the model's, which would take another fit."""
+    wanted = {"scale": settings.scale[0], "min_variance": settings.min_variance, "pca": settings.pca}
+    changed = [name for name, value in wanted.items() if value != getattr(model.settings, name)]
+    if changed or train.stored is None:
+        what = f"`{spelled(changed[0])}`" if changed else "columns"
+        raise InputError(
+            f"{train.source.name} is a model, fitted with other {what}. Leave that out, or fit a new model."
+        )
