@@ -18,7 +18,7 @@ _WHOLE = np.dtype(np.int64)
 
 
 class UntypedIds:
-    """An appender whose numbers wait in a temporary file until the first text, or the last id, has come."""
+    """Appends ids. Numbers wait in a temporary file until the first text, or the last id, has come."""
 
     dtype: np.dtype[Any] = TEXT  # Of what `add` takes.
 

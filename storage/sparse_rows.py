@@ -5,18 +5,15 @@ They are three flat arrays, so whatever keeps, commits or appends to an array se
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tileknn.storage.rows import Array, MemoryRows, Rows, Stacked, power_of_two_below, ranges, take
 from tileknn.storage.sparse_matrix import COLUMN, START, Matrix, SparseMatrix, stack
-
-if TYPE_CHECKING:
-    from tileknn.storage.workspace.folder import Appender
 
 DENSE_NAME = "features"
 STARTS_NAME, COLUMNS_NAME, VALUES_NAME = "features_starts", "features_columns", "features_values"
@@ -210,37 +207,3 @@ def stacked_features(parts: Sequence[FeatureRows]) -> FeatureRows:
     ends = map(_RowEnds, (part.starts for part in sparse), values.starts.tolist())
     starts = Stacked([MemoryRows(np.zeros(1, START)), *ends])
     return SparseRows(starts, columns, values, sparse[0].width, max(part.longest for part in sparse))
-
-
-class SparseAppender:
-    """Writes the three arrays as rows come, after those of `earlier`."""
-
-    def __init__(
-        self,
-        appender: Callable[[str, tuple[int, ...], np.dtype[Any]], "Appender"],
-        width: int,
-        dtype: np.dtype[Any],
-        earlier: SparseRows | None,
-    ) -> None:
-        kinds: list[np.dtype[Any]] = [START, COLUMN, dtype]
-        dtypes = zip(SPARSE_NAMES, kinds, strict=True)
-        self._arrays, self._width = {name: appender(name, (), own) for name, own in dtypes}, width
-        self._nonzeros = self._longest = 0
-        if earlier is None:
-            self._arrays[STARTS_NAME].add(np.zeros(1, START))
-            return
-        for name, array in arrays_of(earlier).items():
-            self._arrays[name].start_with(array)
-        self._nonzeros, self._longest = earlier.values.shape[0], earlier.longest
-
-    def add(self, rows: SparseMatrix) -> None:
-        for name, values in zip(
-            SPARSE_NAMES, (rows.starts[1:] + self._nonzeros, rows.columns, rows.values), strict=True
-        ):
-            self._arrays[name].add(values)
-        self._nonzeros += len(rows.values)
-        self._longest = int(rows.lengths.max(initial=self._longest))
-
-    def finish(self) -> SparseRows:
-        arrays = {name: array.finish() for name, array in self._arrays.items()}
-        return SparseRows.from_arrays(arrays, self._width, self._longest)

@@ -1,10 +1,10 @@
 """Staging: a source's batches, streamed into the chunked arrays of a dataset."""
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -13,18 +13,27 @@ from tileknn.errors import InputError
 from tileknn.storage.id_column import UntypedIds
 from tileknn.storage.layout import Layout, is_kept, widened
 from tileknn.storage.limits import MAX_CATEGORY_VALUES, MAX_CLASSES, MAX_TEXT_BYTES
+from tileknn.storage.prefetch import map_ahead
 from tileknn.storage.readers.columns.categories import distinct_values
 from tileknn.storage.readers.source import Batch, Source
 from tileknn.storage.rows import Array, MemoryRows, Rows, ranges, slices
 from tileknn.storage.sparse_matrix import COLUMN, START, Matrix, SparseMatrix, dense
-from tileknn.storage.sparse_rows import DENSE_NAME, FeatureRows, SparseAppender, SparseRows
+from tileknn.storage.sparse_rows import (
+    COLUMNS_NAME,
+    DENSE_NAME,
+    STARTS_NAME,
+    VALUES_NAME,
+    FeatureRows,
+    SparseRows,
+    arrays_of,
+)
 from tileknn.storage.store.chunks import TEXT, ChunkedRows, chunk_rows_for
 from tileknn.storage.store.dataset import OK, Dataset
 from tileknn.storage.store.labels import NO_LABEL, Vocabulary, label_text
 from tileknn.storage.time_column import TimeColumn
 from tileknn.storage.workspace.folder import Appender, Folder, MemoryFolder
 
-_PLACES_KEPT = 20
+_MOST_PLACES = 20
 _COLUMN_DTYPES: dict[str, np.dtype[Any]] = {
     "label": np.dtype(np.int32),
     "target": np.dtype(np.float64),
@@ -34,7 +43,7 @@ _COLUMN_DTYPES: dict[str, np.dtype[Any]] = {
 
 
 def staged_layout(source: Source, earlier: Dataset | None) -> Layout:
-    """That of the dataset which the source's rows will make, or extend."""
+    """The layout of the dataset that the source's rows will make, or extend."""
     if earlier is None:
         return source.layout
     untyped = earlier.layout.untyped or source.layout.untyped
@@ -42,44 +51,50 @@ def staged_layout(source: Source, earlier: Dataset | None) -> Layout:
 
 
 def unlisted_categories(layout: Layout) -> list[int]:
-    """The categories whose values no survey has listed, so that staging must."""
+    """The features that are categories whose values no survey has listed, so that staging must."""
     return [at for at, listed in layout.categories.items() if not listed]
 
 
-class _FeatureWriter:
-    """Writes features after those of `earlier`, dense or sparse as the layout says."""
+class _SparseAppender:
+    """Writes the three arrays of sparse features as rows come, whether those are sparse or dense."""
 
     def __init__(self, folder: Folder, layout: Layout, earlier: FeatureRows | None) -> None:
-        self._appender: Appender | SparseAppender
-        if layout.is_sparse:
-            sparse = earlier if isinstance(earlier, SparseRows) else None
-            self._appender = SparseAppender(folder.appender, layout.width, layout.dtype, sparse)
-            if earlier is not None and sparse is None:
-                for start, stop in ranges(0, earlier.shape[0], earlier.chunk_rows):
-                    self.add(earlier.read(start, stop))
+        dtypes: dict[str, np.dtype[Any]] = {
+            STARTS_NAME: START,
+            COLUMNS_NAME: COLUMN,
+            VALUES_NAME: layout.dtype,
+        }
+        self._arrays = {name: folder.appender(name, (), dtype) for name, dtype in dtypes.items()}
+        self._width, self._nonzeros, self._longest = layout.width, 0, 0
+        if isinstance(earlier, SparseRows):
+            for name, array in arrays_of(earlier).items():
+                self._arrays[name].start_with(array)
+            self._nonzeros, self._longest = earlier.values.shape[0], earlier.longest
             return
-        assert not isinstance(earlier, SparseRows)
-        self._appender = folder.appender(DENSE_NAME, (layout.width,), layout.dtype)
-        if earlier is not None:
-            self._appender.start_with(earlier)
+        self._arrays[STARTS_NAME].add(np.zeros(1, START))
+        for rows in () if earlier is None else slices(earlier, earlier.chunk_rows):
+            self.add(rows)
 
     def add(self, rows: Matrix) -> None:
-        if not isinstance(self._appender, SparseAppender):
-            self._appender.add(dense(rows))
-        elif isinstance(rows, SparseMatrix):
-            self._appender.add(rows)
-        else:  # A little at a time, since full rows take more room this way.
-            for start, stop in ranges(0, len(rows), max(1, 2**17 // rows.shape[1])):
-                self._appender.add(SparseMatrix.of(rows[start:stop]))
+        if not isinstance(rows, SparseMatrix):  # A little at a time, since full rows take more room this way.
+            for start, stop in ranges(0, len(rows), max(1, 2**17 // self._width)):
+                self.add(SparseMatrix.of(rows[start:stop]))
+            return
+        self._arrays[STARTS_NAME].add(rows.starts[1:] + self._nonzeros)
+        self._arrays[COLUMNS_NAME].add(rows.columns)
+        self._arrays[VALUES_NAME].add(rows.values)
+        self._nonzeros += len(rows.values)
+        self._longest = int(rows.lengths.max(initial=self._longest))
 
-    def finish(self) -> FeatureRows:
-        return self._appender.finish()
+    def finish(self) -> SparseRows:
+        arrays = {name: array.finish() for name, array in self._arrays.items()}
+        return SparseRows.from_arrays(arrays, self._width, self._longest)
 
 
-class _DatasetWriter:
-    def __init__(
-        self, source: Source, folder: Folder, *, with_features: bool, earlier: Dataset | None
-    ) -> None:
+class DatasetWriter:
+    """Writes the columns of a dataset other than its features, after those of `earlier`."""
+
+    def __init__(self, source: Source, folder: Folder, earlier: Dataset | None = None) -> None:
         self._source, self._folder = source, folder
         self._layout = staged_layout(source, earlier)
         self._rows = self._skipped = self._longest_text = 0
@@ -93,8 +108,6 @@ class _DatasetWriter:
         self._values = {at: set(self._layout.categories[at]) for at in unlisted_categories(source.layout)}
         if "time" in source.layout.roles:
             self._columns["time"] = TimeColumn(partial(folder.appender, "time", ()), source.name)
-        features = None if earlier is None else earlier.features
-        self._features = _FeatureWriter(folder, self._layout, features) if with_features else None
         if earlier is not None:
             self._start_with(earlier)
 
@@ -123,32 +136,25 @@ class _DatasetWriter:
         return self._columns[role]
 
     def add(self, batch: Batch) -> None:
-        if self._features is not None:
-            assert batch.features is not None
-            self._features.add(batch.features)
-            if self._values:
-                self.list_values(dense(batch.features.take(list(self._values), axis=1)), batch)
+        bad_rows = [bad.position for bad in batch.bad_rows]
         for role, values in batch.columns.items():
             if is_kept(role):
                 values = _spelled(values)
             if values.dtype == TEXT:
                 self._measure_text(role, values)
             if role == "label":
-                values = self._encode(values, [bad.position for bad in batch.bad_rows])
+                values = self._encode(values, bad_rows)
             elif role == "time" and values.dtype == TEXT:  # A ragged row may have anything there.
-                values = np.where(
-                    np.isin(np.arange(len(values)), [bad.position for bad in batch.bad_rows]), "", values
-                )
+                values = np.where(np.isin(np.arange(len(values)), bad_rows), "", values)
             elif role not in ("target", "time"):
                 values = self._as_names(role, values)
             self._column(role, values.dtype).add(values)
-        rows = batch.rows
-        if batch.bad_rows or "status" in self._columns:
-            self._add_statuses(batch, rows)
-        self._rows += rows
+        if bad_rows or "status" in self._columns:
+            self._add_statuses(batch)
+        self._rows += batch.rows
 
     def list_values(self, categories: Array, batch: Batch) -> None:
-        """`categories` are the batch's columns of the unlisted ones."""
+        """Note the values in `categories`, which are the batch's columns of the unlisted categories."""
         bad_rows = [bad.position for bad in batch.bad_rows]
         for column, values in zip(categories.T, self._values.values(), strict=True):
             if len(values) <= MAX_CATEGORY_VALUES:
@@ -156,7 +162,7 @@ class _DatasetWriter:
                 values.update(distinct_values(codes, batch.texts)[: MAX_CATEGORY_VALUES + 1])
 
     def _encode(self, labels: Array, bad_rows: list[int]) -> Array:
-        """A bad row's label, which may be a repeated header, makes no class."""
+        """The code of each label. That of a bad row, which may be a repeated header, makes no class."""
         codes, good = np.full(len(labels), NO_LABEL, np.int32), np.ones(len(labels), bool)
         good[bad_rows] = False
         codes[good] = self._vocabulary.encode(labels[good])
@@ -187,12 +193,10 @@ class _DatasetWriter:
         self._longest_text = max(self._longest_text, longest)
 
     def _as_names(self, role: str, values: Array) -> Array:
-        """Ids and groups are whole numbers or text, as the first of them were."""
+        """Convert ids or groups to whole numbers or to text, whichever the first of them were."""
         whole = values.dtype.kind in "iu" and values.max(initial=0) < 2**63
-        if (
-            self._column(role, np.dtype(np.int64) if whole and values.dtype != np.uint64 else TEXT).dtype
-            == TEXT
-        ):
+        dtype = np.dtype(np.int64) if whole and values.dtype != np.uint64 else TEXT
+        if self._column(role, dtype).dtype == TEXT:
             return values if values.dtype == TEXT else np.array(list(map(label_text, values.tolist())), TEXT)
         if whole:
             return values
@@ -205,25 +209,23 @@ class _DatasetWriter:
             )
         return numbers[codes]
 
-    def _add_statuses(self, batch: Batch, rows: int) -> None:
+    def _add_statuses(self, batch: Batch) -> None:
         if "status" not in self._columns:
             column = self._column("status", _COLUMN_DTYPES["status"])
             for start, stop in ranges(0, self._rows, 2**20):
                 column.add(np.zeros(stop - start, np.uint8))
-        codes = np.zeros(rows, np.uint8)
+        codes = np.zeros(batch.rows, np.uint8)
         for bad in batch.bad_rows:
             if bad.status not in self._statuses:
                 self._statuses.append(bad.status)
             codes[bad.position] = self._statuses.index(bad.status)
         self._places += [
-            f"{bad.place}: {bad.status}" for bad in batch.bad_rows[: _PLACES_KEPT - len(self._places)]
+            f"{bad.place}: {bad.status}" for bad in batch.bad_rows[: _MOST_PLACES - len(self._places)]
         ]
         self._skipped += int(np.count_nonzero(codes))
         self._columns["status"].add(codes)
 
-    def finish(self, in_place: FeatureRows | None) -> Dataset:
-        features = in_place if self._features is None else self._features.finish()
-        assert features is not None
+    def finish(self, features: FeatureRows) -> Dataset:
         for role in self._layout.roles:  # Even with no rows.
             self._column(role, _COLUMN_DTYPES.get(role, TEXT))
         listed = {at: tuple(sorted(values)) for at, values in self._values.items()}
@@ -241,7 +243,7 @@ class _DatasetWriter:
 
 
 def _spelled(values: Array) -> Array:
-    """As text that reads back the same, with nothing for what is missing."""
+    """The values as text that reads back the same, which is empty where they are missing."""
     if values.dtype == TEXT:
         return np.array(["" if value is None else str(value) for value in values.tolist()], TEXT)
     return np.where(values != values, "", values.astype(str)).astype(TEXT)
@@ -256,40 +258,30 @@ def stage(
     on_batch: Callable[[Batch], None] = lambda batch: None,
 ) -> Dataset:
     """Write `source` into `folder`, after the rows of `earlier`. Without features, they stay in place."""
-    writer = _DatasetWriter(source, folder, with_features=with_features, earlier=earlier)
-    if not with_features and not source.layout.roles:
-        return writer.finish(source.in_place)
-    # One batch is written while the next is parsed. The first needs no thread, and is often the only one.
-    with ThreadPoolExecutor(1) as pool:
-        writing: Future[None] | None = None
-        for number, batch in enumerate(source.batches(with_features=with_features)):
-            if writing is not None:
-                writing.result()
-            if number:
-                writing = pool.submit(writer.add, batch)
-            else:
-                writer.add(batch)
-            on_batch(batch)
-        if writing is not None:
-            writing.result()
-    return writer.finish(source.in_place)
+    writer, unlisted = DatasetWriter(source, folder, earlier), unlisted_categories(source.layout)
+    layout, before = staged_layout(source, earlier), None if earlier is None else earlier.features
+    appender: Any = None  # For dense or sparse rows, as the layout says.
+    if with_features and layout.is_sparse:
+        appender = _SparseAppender(folder, layout, before)
+    elif with_features:
+        appender = folder.appender(DENSE_NAME, (layout.width,), layout.dtype)
+        if before is not None:
+            appender.start_with(before)
 
-
-def stage_columns(
-    source: Source,
-    folder: Folder,
-    batches: Iterable[Batch],
-    features: Callable[[], Rows],
-    earlier: Dataset | None,
-) -> Dataset:
-    """As `stage`, where others write the features, which are asked for last. Of those, `batches` hold only
-    the unlisted categories."""
-    writer = _DatasetWriter(source, folder, with_features=False, earlier=earlier)
-    for batch in batches:
-        assert batch.features is not None
-        writer.list_values(dense(batch.features), batch)
+    def write(batch: Batch) -> None:
+        if with_features and batch.features is not None:
+            appender.add(batch.features)
+            if unlisted:
+                writer.list_values(dense(batch.features.take(unlisted, axis=1)), batch)
         writer.add(batch)
-    return writer.finish(features())
+        on_batch(batch)
+
+    batches = source.batches(with_features=with_features) if with_features or layout.roles else iter(())
+    # One batch is written while the next is parsed. The first needs no thread, and is often the only one.
+    list(chain(map(write, islice(batches, 1)), map_ahead(write, batches, threads=1)))
+    features = appender.finish() if with_features else source.in_place
+    assert features is not None
+    return writer.finish(features)
 
 
 @dataclass(frozen=True)
@@ -304,11 +296,11 @@ class _Unwritten:
 
 
 def sample(source: Source) -> Dataset | None:
-    """The labels, ids and groups of the first batch, from which to judge the rest. None without any, and
+    """Read the labels, ids and groups of the first batch, from which to judge the rest. None without any, and
     where there is a fault, which the run itself will report."""
     if source.layout.roles.keys() <= {"target"}:
         return None
-    writer = _DatasetWriter(source, MemoryFolder(), with_features=False, earlier=None)
+    writer = DatasetWriter(source, MemoryFolder())
     with suppress(InputError):
         for batch in source.batches(with_features=source.in_place is None):
             writer.add(batch)
@@ -316,16 +308,8 @@ def sample(source: Source) -> Dataset | None:
     return None
 
 
-def outline(dataset: Dataset) -> Dataset:
-    """For planning: with blanks for the classes, which may be too large to read."""
-    if (classes := dataset.stored_classes) is None:
-        return dataset
-    blanks = np.full(classes.shape, "" if classes.dtype == TEXT else 0, classes.dtype)
-    return replace(dataset, stored_classes=MemoryRows(blanks))
-
-
 def sketch(source: Source, first_rows: Dataset | None = None, *, with_features: bool) -> Dataset:
-    """The shapes that `stage` will give, for planning. `first_rows` is what `sample` gave."""
+    """A dataset without rows, of the shapes that `stage` will give. `first_rows` is what `sample` gave."""
     rows, layout = source.estimate_rows(), source.layout
 
     def unwritten(row_shape: tuple[int, ...], dtype: np.dtype[Any], rows: int = rows) -> Rows:

@@ -9,22 +9,24 @@ late, writes the same bytes.
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import call
-from typing import NamedTuple, TypedDict
+from typing import TypedDict
 
 import numpy as np
 
-from tileknn.errors import InputChangedError, RunError
+from tileknn.errors import InputChangedError
 from tileknn.storage.location import FileEntry, Location
 from tileknn.storage.prefetch import map_ahead
 from tileknn.storage.readers.source import Batch, Source
 from tileknn.storage.rows import Array, ranges
 from tileknn.storage.snapshot.rows import RowDigest
 from tileknn.storage.snapshot.snapshot import Snapshot
-from tileknn.storage.store.chunks import TEXT, ChunkedRows, chunk_rows_for, row_bytes
-from tileknn.storage.transcript import Excerpt, Transcript
+from tileknn.storage.store.chunks import TEXT, ChunkAppender, ChunkedRows, chunk_rows_for, row_bytes
+from tileknn.storage.transcript import Transcript, load_checkpoint
 from tileknn.storage.workspace.folder import Folder
 
 HELD_BYTES = 2**23  # Of rows that wait to be confirmed.
+
+Stamps = dict[Location, FileEntry]
 
 
 class StagingReceipt(TypedDict):
@@ -34,13 +36,7 @@ class StagingReceipt(TypedDict):
     chunks: str  # The checksums of those that it wrote.
     transcript: list[str]
     digests: list[str]  # Of what it read, step by step, if the source is known by its rows.
-
-
-class SectionReader(NamedTuple):
-    """What opens a section, and the stamps that its files had in the snapshot."""
-
-    open: Callable[[], Source]
-    stamps: dict[Location, FileEntry]
+    warnings: list[str]
 
 
 def edges_of(start: int, stop: int, chunk_rows: int) -> list[tuple[int, int]]:
@@ -52,74 +48,54 @@ def _edge_name(start: int, stop: int) -> str:
     return f"{start}-{stop}.edge"
 
 
-class FeatureWriter:
-    """Writes consecutive rows of features, from any row on, as whole chunks and as edges."""
+class FeatureWriter(ChunkAppender):
+    """Appends features to chunks that others write too. Rows that fill no chunk go to `folder` as edges."""
 
     def __init__(self, features: ChunkedRows, folder: Folder, start: int) -> None:
-        self._features, self._folder = features, folder
-        self._chunk = np.empty((features.chunk_rows, *features.shape[1:]), features.dtype)
-        self._written = self._next = start
-        self._checksums = list[str]()
+        super().__init__(features, start)
+        self._folder, self.checksums = folder, list[str]()
 
-    def add(self, values: Array) -> None:
-        start, chunk_rows = self._next, len(self._chunk)
-        for first, last in ranges(start, start + len(values), chunk_rows):
-            rows, self._next = values[first - start : last - start], last
-            if len(rows) < chunk_rows or rows.dtype != self._chunk.dtype:
-                self._chunk[first - self._written : last - self._written] = rows
-                rows = self._chunk[: last - self._written]
-            if last % chunk_rows == 0:
-                self._write(rows)
+    def _write(self, start: int, rows: Array) -> None:
+        if len(rows) == self._array.chunk_rows:
+            self.checksums.append(self._array.write(start, rows))
+        else:
+            self._folder.save_arrays(_edge_name(start, start + len(rows)), {"content": rows})
 
-    def _write(self, rows: Array) -> None:
-        if len(rows) == len(self._chunk):
-            self._checksums.append(self._features.write(self._written, rows))
-        elif len(rows):
-            self._folder.save_arrays(_edge_name(self._written, self._next), {"rows": rows})
-        self._written = self._next
-
-    def finish(self) -> str:
-        """The checksums of the whole chunks."""
-        self._write(self._chunk[: self._next - self._written])
-        return "".join(self._checksums)
+    def finish(self) -> ChunkedRows:
+        self._flush()  # The chunks keep their size, since more rows may follow.
+        return self._array
 
 
 def mend_seam(features: ChunkedRows, folder: Folder, edges: Sequence[tuple[int, int]]) -> None:
     """Write the chunk that these edges make."""
     start, stop = edges[0][0], edges[-1][1]
     receipt = f"seam-{start}-{stop}.done"
-    if folder.load_json(receipt) == features.stored_digest(start, stop):
-        return
-    rows = []
-    for edge in edges:
-        if (saved := folder.load_arrays(_edge_name(*edge))) is None:
-            raise RunError(f"Checkpoint {_edge_name(*edge)} is damaged.")
-        rows.append(saved["rows"])
-    folder.save_json(receipt, features.write(start, np.concatenate(rows)))
+    if folder.load_json(receipt) != features.stored_digest(start, stop):
+        rows = np.concatenate([load_checkpoint(folder, _edge_name(*edge)) for edge in edges])
+        folder.save_json(receipt, features.write(start, rows))
 
 
 @dataclass(frozen=True)
 class StagingTask:
-    """Reads some consecutive sections."""
+    """Reads some consecutive sections, and writes their rows from row `start` of the features on."""
 
     name: str  # Of its checkpoints.
-    readers: Sequence[SectionReader]
+    openers: Sequence[Callable[[], Source]]  # One for each section.
+    stamps: Sequence[Stamps]  # Those that each section's files had in the snapshot.
     folder: Folder
     categories: Sequence[int]  # The features that the transcript holds too.
-    features: ChunkedRows | None = None  # None if the rows are only to be identified.
-    start: int = 0
-    rows: int | None = None
-    # What reading must give, if the source is known by its rows.
-    digests: Sequence[str] | None = None
-    # In the process that took it, the snapshot can tell a `chmod` or a copy from a change.
-    snapshot: Snapshot | None = None
+    features: ChunkedRows | None  # None if the rows are only to be identified.
+    start: int
+    rows: int | None
+    digests: Sequence[str] | None  # What reading must give, if the source is known by its rows.
+    snapshot: Snapshot | None  # In the process that took it, it can tell a `chmod` or a copy from a change.
 
     @property
     def _receipt_name(self) -> str:
         return f"{self.name}-{self.start}.done"
 
     def earlier_receipt(self) -> StagingReceipt | None:
-        """If all that it stands for is still whole. A power cut takes what was never synced."""
+        """An earlier run's receipt, if its files are still whole. A power cut takes what was never synced."""
         receipt: StagingReceipt | None = self.folder.load_json(self._receipt_name)
         if receipt is None or self.features is None:
             return receipt
@@ -128,59 +104,73 @@ class StagingTask:
         is_whole = self.features.stored_digest(start + -start % step, stop - stop % step) == receipt["chunks"]
         return receipt if is_whole and all(map(self.folder.load_arrays, files)) else None
 
-    def read(self, receipt: StagingReceipt, *, serial: bool) -> Generator[Excerpt]:
-        """Do the work, and fill in `receipt`. Unless `serial`, other threads read ahead and write behind."""
+    def run(self) -> tuple[StagingReceipt, bool]:
+        """Do the work, unless an earlier run has. Returns the receipt, and whether it is that run's."""
+        if (receipt := self.earlier_receipt()) is not None:
+            return receipt, True
+        batches = self.read(serial=True)
+        while True:
+            try:
+                next(batches)
+            except StopIteration as end:
+                return end.value, False
+
+    def read(self, *, serial: bool) -> Generator[Batch, None, StagingReceipt]:
+        """Do the work, and yield the transcript's batches as they come. Unless `serial`, other threads read
+        ahead and write behind."""
+        receipt = StagingReceipt(rows=0, chunks="", transcript=[], digests=[], warnings=[])
         writer = None if self.features is None else FeatureWriter(self.features, self.folder, self.start)
         transcript = Transcript(self.folder, self.name)
 
-        def keep(excerpt: Excerpt) -> Excerpt:
-            if (batch := excerpt.batch) is not None:
-                assert isinstance(batch.features, np.ndarray)
-                receipt["rows"] += batch.rows
-                if self.rows is not None and receipt["rows"] > self.rows:  # Those are another task's.
-                    raise InputChangedError(excerpt.name)
-                if writer is not None:
-                    writer.add(batch.features)
-                codes = batch.features[:, self.categories].astype(np.float64)
-                batch = replace(batch, features=codes, texts=batch.texts if self.categories else {})
-            transcript.add(excerpt := excerpt._replace(batch=batch))
-            return excerpt
+        def write(batch: Batch) -> Batch:
+            assert isinstance(batch.features, np.ndarray)
+            if writer is not None:
+                writer.add(batch.features)
+            codes = batch.features[:, self.categories].astype(np.float64)
+            transcript.add(
+                batch := replace(batch, features=codes, texts=batch.texts if self.categories else {})
+            )
+            return batch
 
-        excerpts = self._excerpts(receipt["digests"], serial)
-        for excerpt in map(keep, excerpts) if serial else map_ahead(keep, excerpts, threads=1):
-            yield excerpt
-        if self.rows not in (None, receipt["rows"]):
-            raise InputChangedError(excerpt.name)
-        receipt["chunks"], receipt["transcript"] = (
-            "" if writer is None else writer.finish(),
-            transcript.finish(),
-        )
+        batches = self._batches(receipt, serial)
+        yield from map(write, batches) if serial else map_ahead(write, batches, threads=1)
+        if writer is not None:
+            writer.finish()
+            receipt["chunks"] = "".join(writer.checksums)
+        receipt["transcript"] = transcript.finish()
         self.folder.save_json(self._receipt_name, receipt)
+        return receipt
 
     def count(self) -> int:
-        """Its rows, which must be known before any later task can know where to write."""
+        """Count its rows, which must be known before any later task can know where to write."""
         note = f"{self.name}.count"
         if (rows := self.folder.load_json(note)) is None:
             rows = 0
-            for reader in self.readers:
-                rows += reader.open().count_rows()
-                self._confirm(reader.stamps)
+            for opener, stamps in zip(self.openers, self.stamps, strict=True):
+                rows += opener().count_rows()
+                self._confirm(stamps)
             self.folder.save_json(note, rows)
         return int(rows)
 
-    def _excerpts(self, digests: list[str], serial: bool) -> Iterator[Excerpt]:
-        openers = [reader.open for reader in self.readers]
-        sources = map(call, openers) if serial else map_ahead(call, openers, threads=1)
-        for number, (reader, source) in enumerate(zip(self.readers, sources, strict=True)):
-            batches = self._confirmed(source.batches(), reader.stamps)
+    def _batches(self, receipt: StagingReceipt, serial: bool) -> Iterator[Batch]:
+        """The checked batches of all sections. Their rows, digests and warnings are added to `receipt`."""
+        sources = map(call, self.openers) if serial else map_ahead(call, self.openers, threads=1)
+        for source, stamps in zip(sources, self.stamps, strict=True):
+            batches = self._confirmed(source.batches(), stamps)
             if self.features is None or self.digests is not None:
-                batches = self._digested(source, batches, digests)
+                batches = self._digested(source, batches, receipt["digests"])
             for batch in batches:
-                yield Excerpt(number, source.name, (), batch)
-            yield Excerpt(number, source.name, source.warnings, None)
+                receipt["rows"] += batch.rows
+                if self.rows is not None and receipt["rows"] > self.rows:  # Those are another task's.
+                    raise InputChangedError(source.name)
+                yield replace(batch, source=source.name)
+            receipt["warnings"] += source.warnings
+        if self.rows not in (None, receipt["rows"]):
+            raise InputChangedError(source.name)
 
-    def _confirmed(self, batches: Iterable[Batch], stamps: dict[Location, FileEntry]) -> Iterator[Batch]:
-        """A look at a remote file's stamp takes longer than a small batch, so several share one."""
+    def _confirmed(self, batches: Iterable[Batch], stamps: Stamps) -> Iterator[Batch]:
+        """Hold each batch back until its files are seen to be unchanged. A look at a remote file's stamp
+        takes longer than a small batch, so several share one."""
         most_bytes = 0 if all(file.is_local for file in stamps) else HELD_BYTES
         held, held_bytes = list[Batch](), 0
         for batch in batches:
@@ -194,7 +184,7 @@ class StagingTask:
         self._confirm(stamps)
         yield from held
 
-    def _confirm(self, stamps: dict[Location, FileEntry]) -> None:
+    def _confirm(self, stamps: Stamps) -> None:
         if (now := stamps_of(stamps)) != stamps:
             if self.snapshot is None:
                 raise InputChangedError(next(iter(stamps)))
@@ -202,7 +192,7 @@ class StagingTask:
             stamps.update(now)
 
     def _digested(self, source: Source, batches: Iterable[Batch], digests: list[str]) -> Iterator[Batch]:
-        """Rows are held back until the digest of their step is known. Steps do not depend on the batches."""
+        """Hold rows back until the digest of their step is known. Steps do not depend on the batches."""
         layout, start, held = source.layout, 0, list[Batch]()
         digest, step = RowDigest(layout), chunk_rows_for((layout.width,), layout.dtype)
 
@@ -215,7 +205,7 @@ class StagingTask:
 
         for batch in batches:
             for first, last in ranges(start, start + batch.rows, step):
-                held.append(batch.part(first - start, last - start))
+                held.append(batch.between(first - start, last - start))
                 digest.add(held[-1])
                 if last % step == 0:
                     yield from release()
@@ -223,5 +213,5 @@ class StagingTask:
         yield from release()
 
 
-def stamps_of(files: Iterable[Location]) -> dict[Location, FileEntry]:
+def stamps_of(files: Iterable[Location]) -> Stamps:
     return {file: file.entry() for file in files}

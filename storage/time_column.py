@@ -15,7 +15,7 @@ _NUMBERS, _DATES = np.dtype(np.float64), np.dtype(np.int64)
 
 
 class TimeColumn:
-    """An appender that takes the kind of its first time. A row without one gets 0."""
+    """Appends times, as numbers or dates, whichever the first one is. A row without one gets 0."""
 
     dtype: np.dtype[Any] = TEXT  # `add` takes numbers too.
 
@@ -47,7 +47,7 @@ class TimeColumn:
         self._rows += len(values)
 
     def _add(self, times: Any, kinds: dict[int, np.dtype[Any]]) -> None:
-        """`kinds` gives the first row of each kind of time."""
+        """Append times of the column's kind. `kinds` gives the first row of each kind among them."""
         for row, kind in sorted(kinds.items()):
             if self._opened(kind).dtype != kind:
                 this, others = ("date", "numbers") if kind == _DATES else ("number", "dates")

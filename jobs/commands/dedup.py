@@ -24,7 +24,6 @@ from tileknn.pipeline.search.tasks import require_rows
 from tileknn.storage.layout import Layout
 from tileknn.storage.readers.columns.survey import DATE, FREE_TEXT
 from tileknn.storage.rows import MemoryRows
-from tileknn.storage.staging import outline
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
 
@@ -64,7 +63,7 @@ class DedupJob(Maker):
     def build(self, run: Run) -> Store:
         dataset = run.dataset(self._data)
         require_rows(1, len(dataset) - dataset.skipped, dataset.name, exclude_self=False)
-        self._plan(run.engine.capacity(), outline(dataset))
+        self._plan(run.engine.capacity(), dataset.sketch())
         prepared = prepare(self._training(dataset), run.engine, run.folder)
         if run.shared and self._data.in_memory:  # Other processes could not reach a model's cells.
             prepared.cells = {}

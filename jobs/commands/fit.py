@@ -23,7 +23,6 @@ from tileknn.pipeline.prepare.typical_distances import typical_work
 from tileknn.pipeline.search.plan import Capacity
 from tileknn.pipeline.search.tasks import require_rows
 from tileknn.storage.rows import MemoryRows
-from tileknn.storage.staging import outline
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
 from tileknn.storage.store.manifest import ModelManifest
@@ -71,7 +70,7 @@ class FitJob(Maker):
             other = "target" if self.job.outcome == "label" else "label"
             roles = {role: name for role, name in dataset.layout.roles.items() if role != other}
             dataset = replace(dataset, layout=replace(dataset.layout, roles=roles))
-        self._plan(run.engine.capacity(), outline(dataset))  # Only now are the classes and the texts known.
+        self._plan(run.engine.capacity(), dataset.sketch())  # Only now are the classes and the texts known.
         warnings = check_labels(dataset)
         prepared = prepare(self._training(dataset), run.engine, run.folder)
         _ = prepared.statistics  # This pass names the first bad row, where a sample might name any.

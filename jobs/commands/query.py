@@ -46,7 +46,6 @@ from tileknn.pipeline.search.plan import Capacity, work_of
 from tileknn.pipeline.search.tasks import ANY_ROW, Rule, require_rows
 from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array, ranges
-from tileknn.storage.staging import outline
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
 
@@ -190,7 +189,7 @@ class QueryJob(Maker):
         queries = dataset if self._query is None else run.dataset(self._query)
         query_rows = self._query_rows(queries)
         # Only now are the classes and the texts known.
-        self._plan(run.engine.capacity(), outline(dataset), outline(queries))
+        self._plan(run.engine.capacity(), dataset.sketch(), queries.sketch())
         prepared = prepare(self._training(dataset), run.engine, run.folder)
         # Other processes could not reach a model's cells, and they know nothing of groups.
         if (run.shared and self._train.in_memory) or settings.among is not None:

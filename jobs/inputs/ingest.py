@@ -4,14 +4,13 @@ Whatever a task could not do, the client does itself when its turn comes. So err
 the rows, and a source that only the client can reach is still staged.
 """
 
-import functools
 import pickle
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field, replace
-from itertools import accumulate, pairwise, takewhile
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache, partial
+from itertools import accumulate, count, groupby, pairwise, starmap, takewhile
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -19,21 +18,20 @@ import numpy as np
 
 from tileknn.jobs.text import warn
 from tileknn.pipeline.engine.engine import Engine
-from tileknn.storage.location import FileEntry, Location
+from tileknn.storage.location import Location
 from tileknn.storage.prefetch import map_ahead
 from tileknn.storage.readers import source as sources
 from tileknn.storage.readers.files.listing import Listing
 from tileknn.storage.readers.open_source import without_empty_text
 from tileknn.storage.readers.source import Batch, Section, Source
-from tileknn.storage.rows import Rows, ranges
+from tileknn.storage.rows import Rows
 from tileknn.storage.snapshot.rows import RowDigest, of_features
 from tileknn.storage.snapshot.snapshot import Snapshot
-from tileknn.storage.sparse_rows import SparseRows
-from tileknn.storage.staging import stage_columns, staged_layout, unlisted_categories
+from tileknn.storage.sparse_rows import DENSE_NAME, SparseRows
+from tileknn.storage.staging import DatasetWriter, staged_layout, unlisted_categories
 from tileknn.storage.staging_tasks import (
     HELD_BYTES,
     FeatureWriter,
-    SectionReader,
     StagingReceipt,
     StagingTask,
     edges_of,
@@ -43,7 +41,7 @@ from tileknn.storage.staging_tasks import (
 from tileknn.storage.store.chunks import CHUNK_BYTES, ChunkedRows, chunk_rows_for, row_bytes
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.manifest import digest_of
-from tileknn.storage.transcript import FILE_BYTES, read_transcript, replayed
+from tileknn.storage.transcript import FILE_BYTES, read_transcript
 from tileknn.storage.workspace.folder import DiskFolder, Folder, MemoryFolder
 
 T = TypeVar("T")
@@ -101,7 +99,7 @@ class Ingest:
         return Ingest(source, files, snapshot, memory, shares)
 
     def checkpoint_bytes(self, sketch: Dataset, earlier: Rows | None) -> int:
-        """What the tasks keep on disk until all of them are done."""
+        """The bytes that the tasks have on disk until all of them are done."""
         features, layout = sketch.features, sketch.layout
         dtype = np.result_type(features.dtype, (earlier or features).dtype)
         step, counts = chunk_rows_for((layout.width,), dtype), list(map(_rows, self.shares))
@@ -116,10 +114,12 @@ class Ingest:
         cells += 8 * len(unlisted_categories(self.source.layout))
         return (edge_rows + first_row % step) * row_bytes((layout.width,), dtype) + len(sketch) * cells
 
-    @functools.cached_property
+    @cached_property
     def probe(self) -> bytes:
-        """What opens a few rows of the parts that are no files, and their digests. A Dask array may rest on
-        a Zarr store that a worker cannot see, and Zarr would then give it fill values without a word."""
+        """A pickled check that a worker reads some rows of the parts that are no files as the client does.
+
+        A Dask array may rest on a Zarr store that a worker cannot see, and Zarr would then give fill values.
+        """
         lazy, probes = [one for share in self.shares for one in share if not self.files[one.part]], []
         for section in dict.fromkeys([lazy[0], lazy[len(lazy) // 2], lazy[-1]] if lazy else []):
             head = section._replace(rows=min(section.rows or 0, _PROBE_ROWS))
@@ -128,53 +128,42 @@ class Ingest:
         return bytes(cloudpickle.dumps(probes))
 
     def identify(self, crew: Crew | None) -> str:
-        """The digest of the rows. Without a crew, this process reads them all."""
+        """Compute the digest of the rows. Without a crew, this process reads them all."""
         reading, digest = _Reading(self, crew), RowDigest(self.source.layout)
-        with closing(reading.sections([None] * len(self.shares), None, 0)) as sections:
-            for batch in self.source.joined(sections):
+        with closing(reading.batches([None] * len(self.shares))) as batches:
+            for batch in self.source.joined(batches):
                 digest.add(batch)
         self.digests, self._columns_digest = reading.digests, digest.hexdigest()
         features = digest_of([of_features(one) for section in self.digests for one in section])
         return f"{features}-{digest_of([self._columns_digest, self.digests])}"
 
     def stage(self, folder: DiskFolder, crew: Crew, earlier: Dataset | None) -> tuple[Dataset, bool]:
-        """The dataset, and whether the columns that no task reads were still as `identify` found them."""
-        layout, reading = staged_layout(self.source, earlier), _Reading(self, crew)
-        features = folder.array(
-            "features", (0, layout.width), layout.dtype, chunk_rows_for((layout.width,), layout.dtype)
-        )
-        digest = None if self._columns_digest is None else RowDigest(self.source.layout)
-        start, edges = 0, list[tuple[int, int]]()
+        """Write the dataset. Also returns whether the columns that no task reads were as `identify` found."""
+        layout, start = staged_layout(self.source, earlier), 0
+        chunk_rows = chunk_rows_for((layout.width,), layout.dtype)
+        features = folder.array(DENSE_NAME, (0, layout.width), layout.dtype, chunk_rows)
         if earlier is not None:
             assert not isinstance(earlier.features, SparseRows)
-            features, edges = _start_with(earlier.features, features, crew.folder)
-            start = len(earlier)
-
-        def batches(sections: Iterable[Source]) -> Iterator[Batch]:
-            for batch in self.source.joined(sections):
+            (copy := FeatureWriter(features, crew.folder, 0)).start_with(earlier.features)
+            features, start = copy.finish(), len(earlier)
+        reading, writer = _Reading(self, crew, features, start), DatasetWriter(self.source, folder, earlier)
+        digest = None if self._columns_digest is None else RowDigest(self.source.layout)
+        # After an error, no task may still be writing when the workspace is cleared.
+        with closing(reading.batches(reading.counts())) as batches:
+            for batch in self.source.joined(batches):
+                assert isinstance(batch.features, np.ndarray)
+                writer.list_values(batch.features, batch)
+                writer.add(batch)
                 crew.engine.observer.advance(batch.rows)
                 if digest is not None:
                     digest.add(batch)
-                yield batch
-
-        def finish() -> Rows:
-            rows, seams = reading.stop, defaultdict(list)
-            for edge in edges + reading.edges:
-                seams[edge[0] // features.chunk_rows].append(edge)
-            whole = replace(
-                features, shape=(rows, layout.width), chunk_rows=max(1, min(rows, features.chunk_rows))
-            )
-            tasks = (functools.partial(mend_seam, whole, crew.folder, one) for one in seams.values())
-            for _ in crew.engine.map(tasks, _WRITING_BYTES):
-                pass
-            return whole
-
-        # After an error, no task may still be writing when the workspace is cleared.
-        with closing(reading.sections(reading.counts(), features, start)) as sections:
-            dataset = stage_columns(self.source, folder, batches(sections), finish, earlier)
+        features = features.with_length(reading.starts[-1])
+        edges = (edge for rows in pairwise([0, *reading.starts]) for edge in edges_of(*rows, chunk_rows))
+        seams = (list(seam) for _, seam in groupby(edges, lambda edge: edge[0] // chunk_rows))
+        crew.engine.run((partial(mend_seam, features, crew.folder, seam) for seam in seams), _WRITING_BYTES)
         _release_arrow_memory()
         self.reused = reading.reused
-        return dataset, digest is None or digest.hexdigest() == self._columns_digest
+        return writer.finish(features), digest is None or digest.hexdigest() == self._columns_digest
 
 
 def _rows(share: Sequence[Section]) -> int | None:
@@ -182,38 +171,24 @@ def _rows(share: Sequence[Section]) -> int | None:
     return None if None in counts else sum(filter(None, counts))
 
 
-def _start_with(
-    earlier: Rows, features: ChunkedRows, folder: Folder
-) -> tuple[ChunkedRows, list[tuple[int, int]]]:
-    """The array that extends another, and the edge at which that one ends. Whole chunks that stay as they
-    are, are neither read nor written."""
-    start, stop = 0, earlier.shape[0]
-    if isinstance(earlier, ChunkedRows) and earlier.has_chunks_like(features):
-        start = earlier.whole_chunks * earlier.chunk_rows
-        features = replace(features, known=earlier.digest_so_far())
-    writer = FeatureWriter(features, folder, start)
-    for first, last in ranges(start, stop, features.chunk_rows):
-        writer.add(earlier.read(first, last))
-    writer.finish()
-    return features, edges_of(start, stop, features.chunk_rows)
-
-
 class _Reading:
-    """One pass over all sections."""
+    """One pass over all sections, which writes `features` from row `start` on, or else only identifies."""
 
-    def __init__(self, ingest: Ingest, crew: Crew | None) -> None:
-        self._ingest, self._crew = ingest, crew
+    def __init__(
+        self, ingest: Ingest, crew: Crew | None, features: ChunkedRows | None = None, start: int = 0
+    ) -> None:
+        self._ingest, self._crew, self._features = ingest, crew, features
         self._folder = MemoryFolder() if crew is None else crew.folder
         self._is_shared = crew is not None and crew.shared
         # The stamps are those of the snapshot, since that still holds after they were taken.
-        self._stamps: list[dict[Location, FileEntry]] = list(map_ahead(stamps_of, ingest.files, threads=8))
+        self._stamps = list(map_ahead(stamps_of, ingest.files, threads=8))
         ingest.snapshot.confirm(just_read=True)
         self._workers, self._memory = (0, ingest.memory) if crew is None else self._size(crew)
-        self.stop = self.reused = 0
-        self.edges, self.digests = list[tuple[int, int]](), list[list[str]]()
+        self.starts = [start]  # The first row of each finished task, and of the next.
+        self.digests, self.reused = list[list[str]](), 0
 
     def _size(self, crew: Crew) -> tuple[int, int]:
-        """How many tasks run at once, none if the client is better off alone; and the memory of a reader."""
+        """Choose how many tasks run at once (none if the client is better off alone), and their memory."""
         ingest, capacity = self._ingest, crew.engine.capacity()
         wanted = min(ingest.memory, max(section.memory for share in ingest.shares for section in share))
         if crew.shared:
@@ -224,127 +199,98 @@ class _Reading:
         workers = min(capacity.threads, spare // (wanted + _WRITING_BYTES))
         return (workers, wanted) if workers > 1 else (0, ingest.memory)
 
-    @property
-    def _task_bytes(self) -> int:
-        task_bytes = self._memory + _WRITING_BYTES
-        return task_bytes if self._is_shared else int(task_bytes / (1 - _CLIENT_SHARE))
-
     def counts(self) -> list[int | None]:
-        """Each task's rows. Where no task could count them, staging them in turn will."""
+        """The number of rows of each task. None where that will only show when the task has been run."""
         shares = self._ingest.shares
         counts = list(map(_rows, shares))
         unknown = [at for at, rows in enumerate(counts) if rows is None]
         if not self._is_shared and self._workers <= _FEW_THREADS:
             return counts
-        with closing(self._attempts(StagingTask.count, ((at, {}) for at in unknown))) as counted:
+        with closing(self._attempts(StagingTask.count, ((at, 0, None) for at in unknown))) as counted:
             for at, rows in zip(unknown, takewhile(lambda rows: rows is not None, counted), strict=False):
                 counts[at] = rows
         return counts
 
-    def sections(
-        self, counts: Sequence[int | None], features: ChunkedRows | None, start: int
-    ) -> Generator[Source]:
-        """Without `features`, nothing is written, so no task waits for another's count."""
-        self.stop, at = start, 0
+    def batches(self, counts: Sequence[int | None]) -> Generator[Batch]:
+        """The transcripts of all tasks, in order. A task that writes must wait for the counts before it."""
+        at = 0
         while at < len(counts):
-            known = takewhile(
-                lambda rows: rows is not None or features is None, counts[at:] if self._workers else ()
-            )
-            starts = list(accumulate((rows or 0 for rows in known), initial=self.stop))[:-1]
-            places = (
-                (number, {"features": features, "start": first, "rows": counts[number]})
-                for number, first in enumerate(starts, at)
-            )
-            with closing(self._attempts(_resume_or_run, places)) as results:
+            later = counts[at:] if self._workers else []
+            known = list(takewhile(lambda rows: rows is not None or self._features is None, later))
+            starts = accumulate((rows or 0 for rows in known), initial=self.starts[-1])
+            with closing(self._attempts(StagingTask.run, zip(count(at), starts, known))) as results:
                 for result in results:
                     if result is not None:
-                        yield from self._replay(features, *result)
+                        yield from self._replay(*result)
                     elif self._is_shared:
-                        yield from self._read_here(at, features, counts[at])
+                        yield from self._read_here(at, counts[at])
                     else:  # The other tasks must first give back their memory.
                         break
                     at += 1
             if at < len(counts):
-                yield from self._read_here(at, features, counts[at])
+                yield from self._read_here(at, counts[at])
                 at += 1
 
-    def _read_here(self, number: int, features: ChunkedRows | None, rows: int | None) -> Iterator[Source]:
-        task = self._task(number, {"features": features, "start": self.stop, "rows": rows}, is_alone=True)
+    def _read_here(self, number: int, rows: int | None) -> Iterator[Batch]:
+        task, ingest = self._task(number, self.starts[-1], rows, is_alone=True), self._ingest
         if (receipt := task.earlier_receipt()) is not None:
-            yield from self._replay(features, receipt, True)
+            yield from self._replay(receipt, True)
             return
-        receipt = StagingReceipt(rows=0, chunks="", transcript=[], digests=[])
-        with closing(task.read(receipt, serial=False)) as excerpts:
-            yield from replayed(excerpts)
-        self._note(features, receipt)
-        if self._is_shared and not self._ingest.has_told:
-            self._ingest.has_told = True
-            name = self._ingest.source.name
-            warn(f"A worker could not read {name}, so this process reads those rows itself.")
+        self._note((yield from task.read(serial=False)))
+        if self._is_shared and not ingest.has_told:
+            ingest.has_told = True
+            warn(f"A worker could not read {ingest.source.name}, so this process reads those rows itself.")
 
-    def _replay(
-        self, features: ChunkedRows | None, receipt: StagingReceipt, is_reused: bool
-    ) -> Iterator[Source]:
-        yield from replayed(read_transcript(self._folder, receipt["transcript"]))
+    def _replay(self, receipt: StagingReceipt, is_reused: bool) -> Iterator[Batch]:
+        yield from read_transcript(self._folder, receipt["transcript"])
         self.reused += is_reused
-        self._note(features, receipt)
+        self._note(receipt)
 
-    def _note(self, features: ChunkedRows | None, receipt: StagingReceipt) -> None:
+    def _note(self, receipt: StagingReceipt) -> None:
         self.digests.append(receipt["digests"])
-        start, self.stop = self.stop, self.stop + receipt["rows"]
-        if features is not None:
-            self.edges += edges_of(start, self.stop, features.chunk_rows)
-            return
-        for file in receipt["transcript"]:
+        self.starts.append(self.starts[-1] + receipt["rows"])
+        self._ingest.source.warn(*receipt["warnings"])
+        for file in receipt["transcript"] if self._features is None else ():
             self._folder.remove(file)
 
-    def _task(self, number: int, place: dict[str, Any], *, is_alone: bool) -> StagingTask:
+    def _task(self, number: int, start: int, rows: int | None, *, is_alone: bool) -> StagingTask:
         ingest, memory = self._ingest, self._ingest.memory if is_alone else self._memory
         source, share = ingest.source, ingest.shares[number]
         return StagingTask(
-            digest_of([[(one.part, one.start, one.rows) for one in share], repr(source.layout)]),
-            [
-                SectionReader(source.opener(one, memory, serial=not is_alone), self._stamps[one.part])
-                for one in share
-            ],
+            digest_of([repr(source.layout), *((one.part, one.start, one.rows) for one in share)]),
+            [source.opener(section, memory, serial=not is_alone) for section in share],
+            [self._stamps[section.part] for section in share],
             self._folder,
             unlisted_categories(source.layout),
+            self._features,
+            start,
+            rows,
             digests=ingest.digests[number] if ingest.digests else None,
             snapshot=None if self._is_shared and not is_alone else ingest.snapshot,
-            **place,
         )
 
     def _attempts(
-        self, work: Callable[[StagingTask], T], places: Iterable[tuple[int, dict[str, Any]]]
+        self, work: Callable[[StagingTask], T], tasks: Iterable[tuple[int, int, int | None]]
     ) -> Generator[T | None]:
-        """The work's result for each task, or None where it failed."""
+        """The work's result for each task (its number, first row and rows), or None where it failed."""
 
-        def attempt(number: int, place: dict[str, Any]) -> Callable[[], T | None]:
+        def attempt(number: int, start: int, rows: int | None) -> Callable[[], T | None]:
             try:
-                call = functools.partial(work, self._task(number, place, is_alone=False))
+                call = partial(work, self._task(number, start, rows, is_alone=False))
                 if not self._is_shared:
-                    return functools.partial(or_none, call)
+                    return partial(or_none, call)
                 # As bytes, so that a worker which lacks a module of the caller's only declines the task.
-                return functools.partial(or_none, _run_pickled, cloudpickle.dumps(call), self._ingest.probe)
+                return partial(or_none, _run_pickled, cloudpickle.dumps(call), self._ingest.probe)
             except Exception:  # Such as an open file in a Dask graph.
-                return functools.partial(_decline)
+                return partial(_decline)
 
         if self._crew is not None and self._workers:
-            yield from self._crew.engine.map((attempt(*place) for place in places), self._task_bytes)
-
-
-def _resume_or_run(task: StagingTask) -> tuple[StagingReceipt, bool]:
-    """Its receipt, and whether that was there before."""
-    if (receipt := task.earlier_receipt()) is not None:
-        return receipt, True
-    receipt = StagingReceipt(rows=0, chunks="", transcript=[], digests=[])
-    for _ in task.read(receipt, serial=True):
-        pass
-    return receipt, False
+            task_bytes = (self._memory + _WRITING_BYTES) / (1 if self._is_shared else 1 - _CLIENT_SHARE)
+            yield from self._crew.engine.map(starmap(attempt, tasks), int(task_bytes))
 
 
 def or_none(call: Callable[..., T], *arguments: Any) -> T | None:
-    """None for any failure. The client then does the work itself, and meets the error again if it is real."""
+    """Call, and return None if that fails. The client then does the work itself, and meets any real error."""
     with suppress(Exception):
         return call(*arguments)
     return None
@@ -361,11 +307,11 @@ def _run_pickled(call: bytes, probe: bytes) -> Any:
 
 
 def _release_arrow_memory() -> None:
-    """Arrow keeps what it has freed, and the search that follows has planned to use it."""
+    """Have Arrow give back what it has freed, since the search that follows has planned to use it."""
     if (arrow := sys.modules.get("pyarrow")) is not None:
         arrow.default_memory_pool().release_unused()
 
 
-@functools.lru_cache(maxsize=4)
+@lru_cache(maxsize=4)
 def _reads_alike(probe: bytes) -> bool:
     return all(RowDigest.of(opener()) == digest for opener, digest in pickle.loads(probe))

@@ -17,11 +17,10 @@ from tileknn.storage.location import Location
 from tileknn.storage.readers.bad_rows import WantedRows
 from tileknn.storage.readers.columns.survey import open_surveyed
 from tileknn.storage.readers.files.listing import Listing, is_arrow_frame
-from tileknn.storage.readers.files.paths import find, is_stored
+from tileknn.storage.readers.files.paths import find, is_stored, table_columns
 from tileknn.storage.readers.formats.in_memory import is_instance
 from tileknn.storage.readers.formats.stored import StoredSource
 from tileknn.storage.readers.open_source import open_source
-from tileknn.storage.readers.roles.role_lookup import table_columns
 from tileknn.storage.readers.source import Batch, ColumnKinds, Request, Source
 from tileknn.storage.rows import Rows
 from tileknn.storage.snapshot.checked_rows import CheckedRows
@@ -30,7 +29,7 @@ from tileknn.storage.snapshot.index import keep_note, recall_note
 from tileknn.storage.snapshot.rows import RowDigest, of_features
 from tileknn.storage.snapshot.snapshot import Snapshot
 from tileknn.storage.sparse_rows import FeatureRows, SparseRows, arrays_of
-from tileknn.storage.staging import outline, sample, sketch, stage, staged_layout
+from tileknn.storage.staging import sample, sketch, stage, staged_layout
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import PinnedRows, Store, open_store
 from tileknn.storage.store.manifest import InputRecord, Manifest, Origin, digest_of
@@ -40,7 +39,7 @@ EVERY_ROW = (0, None)
 
 
 def is_lazy(given: Any) -> bool:
-    """Whether it is an array that may be larger than memory."""
+    """Whether `given` is an array that may be larger than memory."""
     if is_instance(given, "anndata", "AnnData"):
         return bool(given.isbacked) or (not given.is_view and is_lazy(given.X))
     return type(given).__module__.partition(".")[0] in ("dask", "xarray", "zarr")
@@ -58,7 +57,7 @@ def names_a_file(text: str) -> bool:
 
 
 def _unwrapped(given: Any) -> Any:
-    """A lone path out of its list, and what a job returned as its location or its store."""
+    """Take a lone path out of its list, and replace a job's result by its location or its store."""
     if (
         isinstance(given, list | tuple)
         and given
@@ -73,8 +72,8 @@ def _unwrapped(given: Any) -> Any:
 
 
 def opened(given: Any) -> Any:
-    """A store of ours that is given alone, opened, so that its settings and its rows are of one version.
-    Anything else as it is."""
+    """Open a store of ours that is given alone, so that its settings and its rows are of one version.
+    Anything else is returned as it is."""
     given = _unwrapped(given)
     if _is_path(given) and is_stored(Location.of(given)):
         return open_store(Location.of(given))
@@ -82,12 +81,12 @@ def opened(given: Any) -> Any:
 
 
 class Input:
-    """One of a job's inputs."""
+    """One of a job's inputs: its files as they were when the job began, and the source that reads them."""
 
     def __init__(
         self, given: Any, request: Request, part: str, rows: tuple[int, int | None] = EVERY_ROW
     ) -> None:
-        """`part` is "train", "query" or "source". Only `rows` will be used."""
+        """Open `given` as the job's `part`: "train", "query" or "source". Only `rows` will be used."""
         # Readers of tables and datasets take every text for a column's name.
         files = {
             role: Location.of(name)
@@ -115,7 +114,7 @@ class Input:
         self.sample: Dataset | None = None
 
     def _open(self) -> Source:
-        """The survey of a large table reads all of it, so its verdict is remembered with its digest."""
+        """Open the source. A large table's survey reads all of it, so a remembered one is used."""
         open_with = functools.partial(open_source, self.listing)
         if (key := self._survey_key()) is not None and (noted := recall_note(key)) is not None:
             categories = {name: tuple(values) for name, values in noted["categories"].items()}
@@ -138,7 +137,7 @@ class Input:
 
     @property
     def paths(self) -> list[Location] | None:
-        """As given, with globs and folders not expanded. None if the rows come from memory."""
+        """The paths as given, with globs and folders not expanded. None if the rows come from memory."""
         parts = self._given if isinstance(self._given, list | tuple) else [self._given]
         parts = [part.location if isinstance(part, Store) else part for part in parts]
         return list(map(Location.of, parts)) if all(map(_is_path, parts)) else None
@@ -169,7 +168,7 @@ class Input:
 
     @functools.cached_property
     def ingest(self) -> Ingest | None:
-        """How tasks would read it. None if it is small, or can only be read in one pass."""
+        """The tasks that would read this input. None if it is small, or can only be read in one pass."""
         return Ingest.of(self.source, self.listing, self.snapshot, self.request.memory)
 
     def takes_tasks_to_identify(self) -> bool:
@@ -193,11 +192,11 @@ class Input:
         return digest_of([self._row_digest, self.store and self.store.settings])
 
     def identity(self) -> list[Any]:
-        """The content, and which parts of it are read."""
+        """What a run's digest takes of this input: its content, and which arrays and roles are read."""
         return [self.fingerprint, self.listing.inner_paths(), sorted(self.layout.roles)]
 
     def features_digest(self) -> str:
-        """The same for the same features of the same rows, whatever roles the other columns have."""
+        """A digest of the features alone, which no other column or its role changes."""
         _, layout, parts = self.fingerprint, self.layout, self.listing.parts
         content = self.snapshot.digest(parts) or of_features(self._row_digest or "")
         columns = [
@@ -210,7 +209,7 @@ class Input:
         return digest_of([content, self.listing.inner_paths()[: len(parts)], columns])
 
     def record(self) -> InputRecord:
-        """For a manifest: no credentials, and enough for a report to find the rows again."""
+        """What a manifest records of this input: no credentials, and enough to find the rows again."""
         return InputRecord(None if self.paths is None else tuple(map(str, self.paths)), self.fingerprint)
 
     def is_as_recorded(self, manifest: Manifest) -> bool:
@@ -230,11 +229,11 @@ class Input:
 
     def sketch(self) -> Dataset:
         if self.stored:
-            return outline(self.stored.dataset)
+            return self.stored.dataset.sketch()
         return sketch(self.source, self.sample, with_features=self.source.in_place is None)
 
     def checkpoint_bytes(self, earlier: FeatureRows | None = None) -> int:
-        """What staging keeps on disk until it is done. `earlier` are the features that it extends."""
+        """The bytes that staging has on disk until it is done. It extends the features `earlier`."""
         if self.ingest is None or isinstance(earlier, SparseRows):
             return 0
         return self.ingest.checkpoint_bytes(self.sketch(), earlier)
@@ -242,12 +241,12 @@ class Input:
     def dataset(
         self, folder: Folder, observer: Observer, *, shared: bool, has_output: bool, crew: Crew | None = None
     ) -> Dataset:
-        """`shared`: other processes will read it, so none of it may stay in memory. Otherwise rows that
-        come from memory go to the disk only for a job that has an output."""
+        """The rows as a dataset, staged if need be. If it is `shared` with other processes, none of it stays
+        in memory. Otherwise rows that come from memory go to the disk only for a job that has an output."""
         if self.stored:
             dataset = self.stored.dataset
             if shared and self.in_memory:
-                return Dataset.from_store(_keep(dataset, dataset.arrays(), folder), dataset.name)
+                return Dataset.from_store(_make_store(dataset, dataset.arrays(), folder), dataset.name)
             return dataset
         in_place = None if shared and not self.reads_files_in_place else self.source.in_place
         stays_in_memory = self.in_memory and not shared and not has_output
@@ -261,7 +260,9 @@ class Input:
         observer.begin(f"reading {self.part}", self.source.estimate_rows())
         dataset = self.stage(folder, observer, crew, with_features=in_place is None)
         left = {} if in_place is None else arrays_of(in_place)
-        _keep(dataset, {name: rows for name, rows in dataset.arrays().items() if name not in left}, folder)
+        _make_store(
+            dataset, {name: rows for name, rows in dataset.arrays().items() if name not in left}, folder
+        )
         if crew is not None:
             crew.folder.clear()
         return dataset
@@ -297,7 +298,7 @@ class Input:
     def _stage_in_one_pass(
         self, folder: Folder, observer: Observer, with_features: bool, earlier: Dataset | None
     ) -> tuple[Dataset, bool]:
-        """The dataset, and whether its rows were those that identify the input, if any do."""
+        """Stage in this process. Also returns whether the rows still have their digest, if they have one."""
         read = RowDigest(self.layout) if self._row_digest and with_features and not self.in_memory else None
 
         def on_batch(batch: Batch) -> None:
@@ -310,5 +311,5 @@ class Input:
         return dataset, read is None or read.hexdigest() == self._row_digest
 
 
-def _keep(dataset: Dataset, arrays: Mapping[str, Rows], folder: Folder) -> Store:
+def _make_store(dataset: Dataset, arrays: Mapping[str, Rows], folder: Folder) -> Store:
     return folder.make_store(dataset.manifest(Origin(), {"rows": len(dataset)}), arrays)

@@ -221,7 +221,7 @@ class WantedRows(Source):
                 if self._start <= first + bad.position < self._stop:
                     raise _refusal(bad)
             # Cut at the same row under any memory ceiling, so that the rows have the same digest.
-            yield batch.part(0, self._stop + 1 - first)
+            yield batch.between(0, self._stop + 1 - first)
             first += batch.rows
             if first > self._stop:
                 break

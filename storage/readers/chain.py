@@ -1,6 +1,6 @@
 """Several sources, or several arrays, one after another as if they were one."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -92,31 +92,31 @@ class Chain(Source):
         return self._last_cut[1].opener(section._replace(part=0), memory, serial=serial)
 
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
-        sources = (
-            self._open_later(link) if position else link.open(self._first_request)
-            for position, link in enumerate(self._links)
-        )
-        for batch in self.joined(sources):
+        for batch in self.joined(self._batches_of_links()):
             yield from self._promoted(batch)
 
-    def joined(self, sections: Iterable[Source]) -> Iterator[Batch]:
-        first_types: dict[str, tuple[np.dtype[Any], str]] = {}
-        for source in sections:
-            for batch in source.batches():
-                columns = {
-                    role: _widen(batch.columns[role]) for role in self.layout.roles if role in batch.columns
-                }
-                for role in self.gapped_roles & columns.keys():  # In one file, all would be text too.
-                    columns[role] = np.array(list(map(label_text, columns[role].tolist())), object)
-                for role, values in columns.items():
-                    dtype, name = first_types.setdefault(role, (values.dtype, source.name))
-                    if values.dtype != dtype:
-                        raise InputError(
-                            f"`{self._first_request.option(role)}` is {_describe(dtype)} in {name} but "
-                            f"{_describe(values.dtype)} in {source.name}. Save it with one type in all files."
-                        )
-                yield replace(batch, columns=columns)
+    def _batches_of_links(self) -> Iterator[Batch]:
+        for position, link in enumerate(self._links):
+            source = self._open_later(link) if position else link.open(self._first_request)
+            yield from (replace(batch, source=source.name) for batch in source.batches())
             self.warn(*source.warnings)
+
+    def joined(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        first_types: dict[str, tuple[np.dtype[Any], str]] = {}
+        for batch in batches:
+            columns = {
+                role: _widen(batch.columns[role]) for role in self.layout.roles if role in batch.columns
+            }
+            for role in self.gapped_roles & columns.keys():  # In one file, all would be text too.
+                columns[role] = np.array(list(map(label_text, columns[role].tolist())), object)
+            for role, values in columns.items():
+                dtype, name = first_types.setdefault(role, (values.dtype, batch.source))
+                if values.dtype != dtype:
+                    raise InputError(
+                        f"`{self._first_request.option(role)}` is {_describe(dtype)} in {name} but "
+                        f"{_describe(values.dtype)} in {batch.source}. Save it with one type in all files."
+                    )
+            yield replace(batch, columns=columns)
 
     def _promoted(self, batch: Batch) -> Iterator[Batch]:
         """In pieces, so that a wider type takes no more memory than the batch did."""
@@ -128,7 +128,7 @@ class Chain(Source):
         step = max(1, len(features) * features.itemsize // (2 * dtype.itemsize))
         for start in range(0, len(features), step):
             wider = features[start : start + step].astype(dtype)
-            yield replace(batch.part(start, start + step), features=wider)
+            yield replace(batch.between(start, start + step), features=wider)
 
 
 def _open_like(link: Link, request: Request, first: Layout, first_name: str) -> Source:

@@ -1,7 +1,7 @@
 """What every reader gives: a layout known up front, then batches of rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -98,12 +98,13 @@ class Batch:
     columns: dict[str, Array] = field(default_factory=dict)
     bad_rows: list[BadRow] = field(default_factory=list)
     texts: dict[float, str] = field(default_factory=dict)  # What the categories' hashed codes stand for.
+    source: str = ""  # The name of the file that it came from, where several are joined.
 
     @property
     def rows(self) -> int:
         return len(next(iter(self.columns.values())) if self.features is None else self.features)
 
-    def part(self, start: int, stop: int) -> "Batch":
+    def between(self, start: int, stop: int) -> "Batch":
         inside = (bad for bad in self.bad_rows if start <= bad.position < stop)
         return Batch(
             None if self.features is None else self.features[start:stop],
@@ -170,7 +171,6 @@ class Source(ABC):
         """What opens a section as a source of its own, in any process. The rest is as in `Request`."""
         raise NotImplementedError
 
-    def joined(self, sections: Iterable["Source"]) -> Iterator[Batch]:
-        """The batches of all sections in turn, with what this source adds to their other columns."""
-        for section in sections:
-            yield from section.batches()
+    def joined(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Take the batches of all sections in turn, and add what this source adds to their other columns."""
+        return batches

@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial as bind
 from itertools import groupby
 from operator import itemgetter
@@ -98,6 +98,10 @@ class ChunkedRows:
             other.chunk_rows,
             other.shape[1:],
         )
+
+    def with_length(self, rows: int) -> "ChunkedRows":
+        """This array with so many rows. If they fill less than one chunk, the chunk is cut to fit."""
+        return replace(self, shape=(rows, *self.shape[1:]), chunk_rows=max(1, min(rows, self.chunk_rows)))
 
     def chunk_location(self, start: int) -> Location:
         key = [str(start // self.chunk_rows), *"0" * (len(self.shape) - 1)]
@@ -223,49 +227,44 @@ class ChunkedRows:
 
 
 class ChunkAppender:
-    """Writes an array's chunks as its rows come."""
+    """Writes an array's chunks as its rows come, from row `start` on."""
 
-    def __init__(self, location: Location, row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        self.dtype, self._location, self._row_shape = dtype, location, row_shape
-        self._chunk_rows = chunk_rows_for(row_shape, dtype)
-        self._waiting = [np.empty((0, *row_shape), dtype)]
-        self._written, self._known = 0, DigestSoFar()
-
-    def _stored(self) -> ChunkedRows:
-        return ChunkedRows(
-            self._location, (self._written, *self._row_shape), self.dtype, self._chunk_rows, known=self._known
-        )
-
-    def _write(self, values: Array) -> None:
-        self._stored().write(self._written, values)
-        self._written += len(values)
+    def __init__(self, array: ChunkedRows, start: int = 0) -> None:
+        self.dtype, self._array = array.dtype, array
+        self._chunk = np.empty((array.chunk_rows, *array.shape[1:]), array.dtype)
+        self._written = self._added = start  # The rows between these two wait in `_chunk`.
 
     def add(self, values: Array) -> None:
-        values = values.astype(self.dtype, copy=False)
-        room = self._chunk_rows - sum(map(len, self._waiting))
-        if len(values) < room:
-            self._waiting.append(values.copy())
-            return
-        self._write(np.concatenate([*self._waiting, values[:room]]))
-        whole = room + (len(values) - room) // self._chunk_rows * self._chunk_rows
-        self._write(values[room:whole])
-        self._waiting = [values[whole:].copy()]
+        start, chunk_rows = self._added, len(self._chunk)
+        for first, last in ranges(start, start + len(values), chunk_rows):
+            rows, self._added = values[first - start : last - start], last
+            if len(rows) < chunk_rows or rows.dtype != self.dtype:
+                self._chunk[first - self._written : last - self._written] = rows
+                rows = self._chunk[: last - self._written]
+            if last % chunk_rows == 0:
+                self._write(self._written, rows)
+                self._written = last
 
     def start_with(self, earlier: Rows) -> None:
         """Begin with the rows of the array that this one will extend. Whole chunks that stay as they are,
         are neither read nor written."""
-        if isinstance(earlier, ChunkedRows) and earlier.has_chunks_like(self._stored()):
-            self._known = earlier.digest_so_far()
-            self._written = earlier.whole_chunks * self._chunk_rows
-        for start, stop in ranges(self._written, earlier.shape[0], self._chunk_rows):
+        if isinstance(earlier, ChunkedRows) and earlier.has_chunks_like(self._array):
+            self._array = replace(self._array, known=earlier.digest_so_far())
+            self._written = self._added = earlier.whole_chunks * earlier.chunk_rows
+        for start, stop in ranges(self._added, earlier.shape[0], len(self._chunk)):
             self.add(earlier.read(start, stop))
 
-    def finish(self) -> Rows:
-        rest = np.concatenate(self._waiting)
-        if not self._written:
-            self._chunk_rows = max(1, len(rest))
-        self._write(rest)
-        return self._stored()
+    def finish(self) -> ChunkedRows:
+        self._array = self._array.with_length(self._added)
+        self._flush()
+        return self._array
+
+    def _flush(self) -> None:
+        if self._added > self._written:
+            self._write(self._written, self._chunk[: self._added - self._written])
+
+    def _write(self, start: int, rows: Array) -> None:
+        self._array.write(start, rows)
 
 
 def _near(parts: list[_Part]) -> Iterator[list[_Part]]:

@@ -3,12 +3,14 @@
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from tileknn.storage.layout import Layout, is_kept
-from tileknn.storage.rows import Array, Rows
+from tileknn.storage.rows import Array, MemoryRows, Rows
 from tileknn.storage.sparse_rows import FeatureRows, SparseRows, arrays_of
-from tileknn.storage.store.chunks import row_bytes
+from tileknn.storage.store.chunks import TEXT, row_bytes
 from tileknn.storage.store.findings import Findings
 from tileknn.storage.store.group import Store
 from tileknn.storage.store.manifest import DatasetManifest, Origin, SparseShape
@@ -55,6 +57,13 @@ class Dataset:
     def classes(self) -> Array | None:
         """The label of each code. They are read only for a job that has planned for them."""
         return None if self.stored_classes is None else self.stored_classes.read(0, self.class_count)
+
+    def sketch(self) -> "Dataset":
+        """The dataset for planning: with blanks for its classes, which may be too large to read."""
+        if (classes := self.stored_classes) is None:
+            return self
+        blanks = np.full(classes.shape, "" if classes.dtype == TEXT else 0, classes.dtype)
+        return replace(self, stored_classes=MemoryRows(blanks))
 
     @staticmethod
     def array_name(role: str) -> str:

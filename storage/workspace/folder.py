@@ -90,7 +90,7 @@ class DiskFolder:
         return ChunkedRows((self / name).location, shape, dtype, chunk_rows)
 
     def appender(self, name: str, row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> Appender:
-        return ChunkAppender((self / name).location, row_shape, dtype)
+        return ChunkAppender(self.array(name, (0, *row_shape), dtype, chunk_rows_for(row_shape, dtype)))
 
     def make_store(self, manifest: Manifest, arrays: Mapping[str, Rows]) -> Store:
         stored = {name: self._hold(name, rows) for name, rows in arrays.items()}

@@ -57,7 +57,6 @@ from tileknn.pipeline.validate.fold_scores import (
 from tileknn.pipeline.validate.folds import Folds, assign_folds
 from tileknn.pipeline.view import LENIENT_METRIC, Mask, View
 from tileknn.storage.rows import Array, MemoryRows
-from tileknn.storage.staging import outline
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
 
@@ -189,7 +188,7 @@ class ValidationJob(Maker):
     def build(self, run: Run) -> Store:
         settings, dataset = self.settings, run.dataset(self._train)
         warnings = check_labels(dataset) if self._outcome == "label" else []
-        self._plan(run.engine.capacity(), outline(dataset))  # Only now are the classes and the texts known.
+        self._plan(run.engine.capacity(), dataset.sketch())  # Only now are the classes and the texts known.
         prepared = prepare(self._whole(dataset), run.engine, run.folder)
         whole, outcomes, found = prepared.training.raw, prepared.training.outcomes, prepared.profile
         assert outcomes is not None and settings.scoring is not None
@@ -197,7 +196,7 @@ class ValidationJob(Maker):
         folds = assign_folds(whole, outcomes, found, self._scheme, run.folder)
         if folds.scheme != self._scheme:  # Only now is it known how many groups there are to leave out.
             self._scheme = folds.scheme
-            self._plan(run.engine.capacity(), outline(dataset))
+            self._plan(run.engine.capacity(), dataset.sketch())
         ks = usable_k(settings, folds, dataset.name)
         searched = self._search_all(run, whole, outcomes, folds, ks)
         results = [

@@ -101,8 +101,8 @@ class WithColumns(Source):
     def opener(self, section: Section, memory: int, *, serial: bool) -> Callable[[], Source]:
         return self._source.opener(section, memory, serial=serial)
 
-    def joined(self, sections: Iterable[Source]) -> Iterator[Batch]:
-        return self._with_roles((batch, batch.rows) for batch in self._source.joined(sections))
+    def joined(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        return self._with_roles((batch, batch.rows) for batch in self._source.joined(batches))
 
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
         return self._with_roles(self._counted_batches(with_features))
@@ -123,7 +123,7 @@ class WithColumns(Source):
             # The features stay as they are, as they would if they were read in place.
             yield replace(screen.finish(replace(batch, features=None)), features=batch.features)
         self._check_lengths(start)
-        self.warnings = self._source.warnings
+        self.warn(*self._source.warnings)
         for cursor in cursors.values():
             cursor.finish()
 

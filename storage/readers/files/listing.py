@@ -8,10 +8,9 @@ from typing import Any
 
 from tileknn.storage.location import Location
 from tileknn.storage.readers.columns.folder_columns import folder_cells
-from tileknn.storage.readers.files.paths import FilePart, expand
+from tileknn.storage.readers.files.paths import FilePart, expand, role_parts
 from tileknn.storage.readers.formats import CIFAR, STORED, ZARR
 from tileknn.storage.readers.formats.in_memory import is_frame, is_instance
-from tileknn.storage.readers.roles.role_lookup import role_parts
 from tileknn.storage.readers.source import Request
 from tileknn.storage.store.group import Store, open_store
 

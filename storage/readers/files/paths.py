@@ -80,6 +80,28 @@ def _find_matches(location: Location) -> list[FilePart]:
     return list(dict.fromkeys(parts)) or ([] if "*" in location.url else _find_exactly(location))
 
 
+def role_parts(given: Any) -> list[FilePart]:
+    """The files that a role's value names; none if it is a name or a position."""
+    if isinstance(given, os.PathLike | Location):
+        location = Location.of(given)
+        return find(location) or table_columns(location) or expand(location)
+    if not isinstance(given, str) or not given:
+        return []
+    location = Location.of(given)
+    # A folder that happens to be called `labels` is not what `--label labels` means.
+    if location.is_local and location.is_folder() and os.path.basename(given) == given and "." not in given:
+        return []
+    return find(location) or table_columns(location)
+
+
+def table_columns(location: Location) -> list[FilePart]:
+    """The tables that a path such as `meta.parquet/section` leads into. A column's name may hold a slash."""
+    for table in location.ancestors():
+        if (named := format_by_name(table)) and not named.holds_arrays:
+            return [part._replace(inner=location.relative_to(table)) for part in find(table)]
+    return []
+
+
 def is_stored(location: Location) -> bool:
     """Whether it is a store of ours. Where the server will not say, `expand` finds out why."""
     with suppress(RefusedError):

@@ -1,9 +1,7 @@
 """Finding the arrays that a request names: the features, and each role's."""
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from tileknn.errors import InputError
 from tileknn.marks import as_typed
@@ -14,7 +12,7 @@ from tileknn.storage.readers.arrays.raw_array import Container, RawArray
 from tileknn.storage.readers.arrays.role_arrays import WithColumns, memory_for
 from tileknn.storage.readers.columns.source_columns import as_position, name_key
 from tileknn.storage.readers.files import paths
-from tileknn.storage.readers.formats import DELIMITED, STORED, WORKBOOK, ZARR, format_by_name
+from tileknn.storage.readers.formats import DELIMITED, STORED, WORKBOOK, ZARR
 from tileknn.storage.readers.source import Request, Source
 from tileknn.storage.readers.tables.text_file import TextFile
 from tileknn.storage.wording import suggestion
@@ -118,28 +116,6 @@ def _unknown_role(container: Container, option: str, given: str) -> InputError:
         f"{container.name}.{hint} Give an array's name, a file, or a column position such as -1. It holds: "
         f"{container.listing()}."
     )
-
-
-def role_parts(given: Any) -> list[paths.FilePart]:
-    """The files that a role's value names; none if it is a name or a position."""
-    if isinstance(given, os.PathLike | Location):
-        location = Location.of(given)
-        return paths.find(location) or table_columns(location) or paths.expand(location)
-    if not isinstance(given, str) or not given:
-        return []
-    location = Location.of(given)
-    # A folder that happens to be called `labels` is not what `--label labels` means.
-    if location.is_local and location.is_folder() and os.path.basename(given) == given and "." not in given:
-        return []
-    return paths.find(location) or table_columns(location)
-
-
-def table_columns(location: Location) -> list[paths.FilePart]:
-    """The tables that a path such as `meta.parquet/section` leads into. A column's name may hold a slash."""
-    for table in location.ancestors():
-        if (named := format_by_name(table)) and not named.holds_arrays:
-            return [part._replace(inner=location.relative_to(table)) for part in paths.find(table)]
-    return []
 
 
 def open_role_file(
