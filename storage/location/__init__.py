@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 from urllib.parse import quote, unquote
 
+from tileknn.errors import RefusedError
 from tileknn.storage.location import systems
 from tileknn.storage.location.backend import Backend, FileEntry
 from tileknn.storage.location.fence import changing
@@ -118,6 +119,12 @@ class Location:
 
     def exists(self) -> bool:
         return self._backend.kind() is not None
+
+    def is_visible(self) -> bool:
+        """Whether it exists, for a name that is only a guess. A server may deny such a guess."""
+        with suppress(RefusedError):
+            return self.exists()
+        return False
 
     def is_folder(self) -> bool:
         return self._backend.kind() == "folder"

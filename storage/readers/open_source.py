@@ -17,7 +17,8 @@ from tileknn.storage.readers.chain import Chain, ChainedArray, Link
 from tileknn.storage.readers.files.listing import Listing, is_arrow_frame, is_name, is_table, is_zarr
 from tileknn.storage.readers.files.paths import FilePart
 from tileknn.storage.readers.formats import DELIMITED, JSON_LINES, WORKBOOK
-from tileknn.storage.readers.formats.in_memory import from_array_object, is_instance
+from tileknn.storage.readers.formats.array_objects import from_array_object
+from tileknn.storage.readers.formats.in_memory import is_instance
 from tileknn.storage.readers.formats.stored import StoredSource
 from tileknn.storage.readers.roles.role_lookup import (
     find_beside,

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tileknn.errors import InputError, RefusedError, TileknnError
 from tileknn.storage.location import Location
@@ -186,7 +186,7 @@ def _parts_without_a_file(location: Location) -> list[FilePart]:
         if _is_zarr(ancestor):
             part = _zarr_part(ancestor)
             return [FilePart(part.location, ZARR, f"{part.inner}/{inner}".lstrip("/"))]
-        if is_seen(ancestor):
+        if ancestor.is_visible():
             found = None if ancestor.is_folder() else file_format(ancestor)
             return (
                 [FilePart(ancestor, found, inner)]
@@ -196,13 +196,6 @@ def _parts_without_a_file(location: Location) -> list[FilePart]:
     return []
 
 
-def is_seen(location: Location) -> bool:
-    """Whether a name that we only guessed is there. A server may deny such a guess."""
-    with suppress(RefusedError):
-        return location.exists()
-    return False
-
-
 def _may_be_zarr(location: Location) -> bool:
     """A web server is not asked for what lies inside a file: it may answer anything."""
     return not (location.is_web and format_by_name(location))
@@ -210,7 +203,7 @@ def _may_be_zarr(location: Location) -> bool:
 
 def _is_zarr(location: Location) -> bool:
     markers = (location / name for name in ("zarr.json", ".zarray", ".zgroup"))
-    return _may_be_zarr(location) and any(map(is_seen, markers))
+    return _may_be_zarr(location) and any(marker.is_visible() for marker in markers)
 
 
 def _zarr_part(location: Location) -> FilePart:
@@ -302,7 +295,7 @@ def _is_pattern(location: Location) -> bool:
 
 
 def _is_there(location: Location) -> bool:
-    return is_seen(location) or _is_zarr(location)
+    return location.is_visible() or _is_zarr(location)
 
 
 def _matches(pattern: Location) -> list[Location]:

@@ -10,7 +10,8 @@ from tileknn.storage.readers.arrays.chunked import BoxReader, ChunkedArray
 from tileknn.storage.readers.arrays.hierarchy import ArrayOrGroup, Hierarchy
 from tileknn.storage.readers.arrays.raw_array import RawArray
 from tileknn.storage.readers.arrays.sparse_array import COMPRESSED_PARTS, CompressedArray
-from tileknn.storage.readers.formats.in_memory import from_array_object, is_instance
+from tileknn.storage.readers.formats.array_objects import from_array_object
+from tileknn.storage.readers.formats.in_memory import is_instance
 
 
 class AnnotatedData(Hierarchy):

@@ -13,7 +13,6 @@ from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.binary import BinaryArray
 from tileknn.storage.readers.arrays.raw_array import Container, DerivedArray, RawArray, describe_bytes
 from tileknn.storage.readers.content.compression import damaged
-from tileknn.storage.readers.files.paths import is_seen
 from tileknn.storage.readers.formats.in_memory import MemoryArray
 from tileknn.storage.readers.source import Request
 from tileknn.storage.rows import Array
@@ -127,7 +126,7 @@ def _read_batch(location: Location) -> tuple[Array, Array]:
 
 def class_names_file(batch: Location) -> Location | None:
     file = batch.parent / ("batches.meta.txt" if _is_binary(batch) else "batches.meta")
-    return file if is_seen(file) else None
+    return file if file.is_visible() else None
 
 
 def _class_names(batch: Location) -> tuple[str, ...] | None:

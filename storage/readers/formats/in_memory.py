@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from tileknn.errors import InputError
-from tileknn.storage.readers.arrays.bfloat16 import Bfloat16Array
 from tileknn.storage.readers.arrays.raw_array import RawArray
 from tileknn.storage.readers.bad_rows import check_exact
 from tileknn.storage.rows import Array, MemoryRows, Rows, ranges
@@ -46,10 +45,6 @@ def is_instance(value: object, module: str, *classes: str) -> bool:
     return loaded is not None and isinstance(value, tuple(getattr(loaded, name, ()) for name in classes))
 
 
-def is_scipy_matrix(value: object) -> bool:
-    return is_instance(value, "scipy.sparse", "sparray", "spmatrix")
-
-
 def is_frame(value: object) -> bool:
     """Whether it is a table of another library than pandas. A single column may offer a stream too."""
     if is_instance(value, "pandas", "DataFrame") or is_instance(value, "pyarrow", "ChunkedArray"):
@@ -68,30 +63,6 @@ def is_lazy_frame(value: object) -> bool:
         value, "polars", "DataFrame"
     )
     return is_frame(value) and not is_held
-
-
-def from_array_object(given: Any, name: str) -> RawArray:
-    """As `from_python`, and also for sparse matrices, tensors, bfloat16, and Dask arrays, which stay lazy."""
-    if is_scipy_matrix(given):
-        from tileknn.storage.readers.formats.scipy_matrix import ScipyMatrix
-
-        return ScipyMatrix(name, given)
-    if is_instance(given, "torch", "Tensor"):
-        torch = sys.modules["torch"]
-        if given.layout != torch.strided:
-            raise InputError(f"{name} is a sparse tensor. Pass it as a SciPy matrix, or pass `to_dense()`.")
-        tensor = given.detach().cpu()
-        if tensor.dtype == torch.bfloat16:
-            return Bfloat16Array(MemoryArray(name, tensor.view(torch.int16).numpy()))
-        return MemoryArray(name, tensor.numpy())
-    array: RawArray
-    if is_instance(given, "dask.array", "Array"):
-        from tileknn.storage.readers.formats.dask_array import DaskArray
-
-        array = DaskArray(name, given)
-    else:
-        array = from_python(given, name)
-    return Bfloat16Array(array) if array.dtype.name == "bfloat16" else array  # JAX's and TensorFlow's.
 
 
 def from_python(given: Any, name: str) -> MemoryArray:
