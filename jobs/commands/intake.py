@@ -1,24 +1,30 @@
 """Which of an import's files a dataset has taken in already, and which are new to it."""
 
 import tempfile
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any, BinaryIO, NamedTuple, cast
+
+import numpy as np
 
 from tileknn.errors import InputError
 from tileknn.jobs.inputs.input import Input
 from tileknn.storage.location import Location
 from tileknn.storage.readers.files.listing import is_table
 from tileknn.storage.readers.files.paths import FilePart
-from tileknn.storage.readers.source import Request
+from tileknn.storage.readers.formats.stored import StoredSource
+from tileknn.storage.readers.source import Batch, Request
+from tileknn.storage.rows import Array
 from tileknn.storage.snapshot.files import format_1_fingerprint
-from tileknn.storage.store.dataset import Dataset
+from tileknn.storage.sparse_rows import ranges_to_read
 from tileknn.storage.store.group import Store
+from tileknn.storage.store.labels import label_text
 from tileknn.storage.store.manifest import DatasetManifest, TakenFile, digest_of
-from tileknn.storage.store.repeats import RepeatedRows, RowKeys
+from tileknn.storage.store.repeats import RepeatedRows, RowKeys, row_keys
 
 
 class SourceFile(NamedTuple):
-    """What a dataset remembers as one: a file or store, or all of them if they share files of labels."""
+    """A file or store that a dataset remembers, or all of an import's if they share files of labels."""
 
     paths: list[Location]
     locations: list[Location]  # All that is read for it.
@@ -30,7 +36,7 @@ class SourceFile(NamedTuple):
 
 
 def source_files(source: Input, request: Request) -> list[SourceFile]:
-    """There are none if anything comes from memory."""
+    """The files that an import takes in. There are none if anything comes from memory."""
     listing = source.listing
     places = list(map(_path, listing.all_parts()))
     if source.paths is None or None in places:
@@ -38,7 +44,7 @@ def source_files(source: Input, request: Request) -> list[SourceFile]:
     paths = list(filter(None, places))[: len(listing.parts)]
 
     def fingerprint(content: str, parts: list[Any]) -> str:
-        """Of a container, it matters which array or sheet is meant."""
+        """A digest of the content, and of which array or sheet is meant."""
         arrays = [[part.inner, request.features] for part in parts if not is_table(part)]
         sheets = [
             part.inner for part in parts if isinstance(part, FilePart) and is_table(part) and part.inner
@@ -73,7 +79,7 @@ class Intake:
         self.new: list[SourceFile] = []
         self.known: dict[str, TakenFile] = {}
         self.warnings: list[str] = []
-        self._keys: dict[tuple[int, int], RowKeys] = {}
+        self._keys: dict[tuple[int, int, bool], RowKeys] = {}
         taken, seen = self._manifest.taken_in, set(self._manifest.taken_in)
         in_order, present = sorted(taken.values(), key=lambda one: one["stop"]), {one.name for one in files}
         self._by_path = {one["path"]: one for one in in_order}
@@ -100,20 +106,25 @@ class Intake:
         return format_1_fingerprint(locations)[0] in self._manifest.sources
 
     def _is_among_untracked_rows(self, file: SourceFile) -> bool:
-        if not self._manifest.untracked_rows:
+        """Whether the rows that format version 1 imported include all of the file's, in the same order."""
+        if not (rows := self._manifest.untracked_rows):
             return False
-        overlap = self._overlap(file, 0, self._manifest.untracked_rows)
-        if overlap.is_whole:
+        overlap = self._overlap(file, 0, rows)
+        # Rows with other ids or labels are other rows, whatever their features.
+        if overlap.is_whole and (
+            not self._manifest.roles or self._overlap(file, 0, rows, with_roles=True).is_whole
+        ):
             self.warnings.append(
-                f"{file.name} is passed over: the dataset has the features of all its rows, in the same "
-                "order, from before it remembered its files."
+                f"{file.name} is passed over: the dataset has all its rows, in the same order, from before "
+                "it remembered its files."
             )
-        elif overlap.rows:
+            return True
+        if overlap.rows:
             self._warn_of(file, overlap)
-        return overlap.is_whole
+        return False
 
     def _check_not_changed(self, file: SourceFile) -> None:
-        """A name may be used again for new rows. A file that has grown or been mended would be doubled."""
+        """Refuse a file that has grown or been mended, which would be doubled. New rows may reuse a name."""
         earlier = self._by_path.get(file.name)
         if earlier is None and len(file.paths) > 1:  # Files that go as one are named by their first.
             beside = (
@@ -144,11 +155,30 @@ class Intake:
             "may now be there twice. If so, import all files again with `--overwrite`."
         )
 
-    def _overlap(self, file: SourceFile, start: int, stop: int) -> RepeatedRows:
-        if (start, stop) not in self._keys:
+    def _overlap(self, file: SourceFile, start: int, stop: int, *, with_roles: bool = False) -> RepeatedRows:
+        """Compare a file with a range of the dataset's rows: by their features, or by their roles too."""
+        if (wanted := (start, stop, with_roles)) not in self._keys:
             spill = cast(BinaryIO, self._stack.enter_context(tempfile.TemporaryFile()))  # noqa: SIM115
-            self._keys[start, stop] = RowKeys(
-                Dataset.from_store(self.dataset, "").features, start, stop, spill
+            source = StoredSource(self.dataset, Request())
+            features = source.dataset.features
+            cuts = ranges_to_read(features, start, stop, features.chunk_rows)
+            stored = (
+                source.batches_between(start, stop)
+                if with_roles
+                else (Batch(features.read(*rows)) for rows in cuts)
             )
+            self._keys[wanted] = RowKeys(_keys_of(stored, with_roles), spill)
         batches = Input(file.paths, self._request, "source").source.batches()
-        return self._keys[start, stop].overlap(one.features for one in batches if one.features is not None)
+        return self._keys[wanted].overlap(_keys_of(batches, with_roles))
+
+
+def _keys_of(batches: Iterable[Batch], with_roles: bool) -> Iterator[Array]:
+    for batch in batches:
+        assert batch.features is not None
+        keys = row_keys(batch.features)
+        if with_roles:
+            texts = (map(label_text, batch.columns[role].tolist()) for role in sorted(batch.columns))
+            roles = np.fromiter(map(hash, zip(*texts, strict=True)), np.int64).view(np.uint64)
+            roles[[bad.position for bad in batch.bad_rows]] = 0  # A dataset does not keep all of theirs.
+            keys += roles
+        yield keys

@@ -128,7 +128,8 @@ class _Pin:
         if root_stamp(self._location) is None:
             raise InputChangedError(self._location)
         manifest, arrays, stamp = read_version(self._location)
-        if not manifest.holds_rows_of(self._version_id):
+        # An append of sparse rows replaces dense features by other arrays.
+        if not manifest.holds_rows_of(self._version_id) or not self._latest[1].keys() <= arrays.keys():
             raise InputChangedError(self._location)
         self._latest = stamp, arrays
 

@@ -1,30 +1,30 @@
 """Whether rows or ids are in a dataset already, found without holding the dataset in memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from tileknn.storage.rows import Array, Rows, ranges
 from tileknn.storage.sparse_matrix import Matrix, SparseMatrix, cells
-from tileknn.storage.sparse_rows import FeatureRows, ranges_to_read
 
 _PIECE_BYTES = 2**22
-_KEYS_KEPT = 2**18  # Of each end of a file.
+_END_ROWS = 2**18  # So many are compared at each end of a file.
 _KEY = np.dtype(np.uint64)
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _EXAMPLES = 5
 
 
 class RepeatedRows(NamedTuple):
-    """How a file's rows stand to a dataset's. Of a long file, only the two ends are compared."""
+    """How many of a file's rows a dataset has already. Of a long file, only the two ends are compared."""
 
     rows: int  # Those that equal one of the dataset's.
     is_whole: bool  # Whether it has several, and they all lie there in order.
 
 
-def _row_keys(features: Matrix) -> Iterator[Array]:
+def row_keys(features: Matrix) -> Array:
     """A 64-bit hash of each row's values, whatever their type, and whether or not they are sparse."""
+    keys = np.empty(len(features), _KEY)
     step = max(1, len(features) * _PIECE_BYTES // (32 * max(1, cells(features).size)))
     for start, stop in ranges(0, len(features), step):
         rows = SparseMatrix.of(features[start:stop])
@@ -32,30 +32,31 @@ def _row_keys(features: Matrix) -> Iterator[Array]:
         for _ in range(3):
             bits ^= bits >> np.uint64(32)
             bits *= _ODD
-        yield np.diff(np.concatenate([np.zeros(1, _KEY), bits.cumsum()])[rows.starts])
+        keys[start:stop] = np.diff(np.concatenate([np.zeros(1, _KEY), bits.cumsum()])[rows.starts])
+    return keys
 
 
 class RowKeys:
-    """The hashes of a range of a dataset's rows, kept in a temporary file."""
+    """The hashes of some of a dataset's rows, held in a temporary file."""
 
-    def __init__(self, features: FeatureRows, start: int, stop: int, file: BinaryIO) -> None:
-        self._file, self._rows = file, stop - start
-        for first, last in ranges_to_read(features, start, stop, features.chunk_rows):
-            file.writelines(keys.tobytes() for keys in _row_keys(features.read(first, last)))
+    def __init__(self, keys: Iterable[Array], file: BinaryIO) -> None:
+        file.writelines(piece.tobytes() for piece in keys)
+        self._file, self._rows = file, file.tell() // _KEY.itemsize
 
-    def overlap(self, batches: Iterable[Matrix]) -> RepeatedRows:
+    def overlap(self, others: Iterable[Array]) -> RepeatedRows:
+        """Compare the hashes of a file's rows with these."""
         head = tail = np.empty(0, _KEY)
-        for keys in (keys for features in batches for keys in _row_keys(features)):
-            room = _KEYS_KEPT - len(head)
-            head, tail = np.append(head, keys[:room]), np.append(tail, keys[room:])[-_KEYS_KEPT:]
+        for keys in others:
+            room = _END_ROWS - len(head)
+            head, tail = np.append(head, keys[:room]), np.append(tail, keys[room:])[-_END_ROWS:]
         ends = np.append(head, tail)
         distinct, counts = np.unique(ends, return_counts=True)
         is_there, missing = np.zeros(len(distinct), bool), {head.tobytes(), tail.tobytes()}
-        for start in range(0, self._rows if len(ends) else 0, _KEYS_KEPT):
+        for start in range(0, self._rows if len(ends) else 0, _END_ROWS):
             self._file.seek(start * _KEY.itemsize)
-            piece = self._file.read(2 * _KEYS_KEPT * _KEY.itemsize)  # So that no end falls between two.
+            piece = self._file.read(2 * _END_ROWS * _KEY.itemsize)  # So that no end falls between two.
             missing = {end for end in missing if end not in piece}
-            keys = np.frombuffer(piece, _KEY)[:_KEYS_KEPT]
+            keys = np.frombuffer(piece, _KEY)[:_END_ROWS]
             places = np.minimum(np.searchsorted(distinct, keys), len(distinct) - 1)
             is_there[places[distinct[places] == keys]] = True
         return RepeatedRows(int(counts[is_there].sum()), len(ends) > 1 and not missing)

@@ -6,12 +6,14 @@ import shutil
 import subprocess
 import tarfile
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import fsspec
 import numpy as np
 import pytest
+import scipy.sparse
 import zarr
 
 import tileknn
@@ -209,6 +211,14 @@ def test_a_job_goes_on_through_an_append_and_stops_at_an_overwrite(kind, output,
     other = np.vstack([OTHER, QUERIES])
     with meanwhile(lambda: ours(url, other, overwrite=True), PinnedRows), pytest.raises(InputChangedError):
         search(url, output=output, overwrite=True)
+
+
+def test_an_append_that_makes_the_dataset_sparse_stops_the_job():
+    ours("train.zarr", ROWS)
+    append = partial(ours, "train.zarr", scipy.sparse.csr_array(OTHER), append=True)
+    with meanwhile(append, PinnedRows), pytest.raises(InputChangedError):
+        search("train.zarr", output="out.zarr")
+    assert is_answer(search("train.zarr", output="out.zarr"), np.vstack([ROWS, OTHER]))
 
 
 @pytest.mark.parametrize("output", [None, "out.zarr"])

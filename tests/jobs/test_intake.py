@@ -87,9 +87,9 @@ def test_repeats_equal_the_naive_ones(earlier, new, most_held):
     repeated = [name for name in new if name in earlier]
     assert repeats.repeated_ids(old, grown, most_held) == (len(repeated), repeated[:5])
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryFile() as file:
-        patch.setattr(repeats, "_KEYS_KEPT", 4)
-        keys = repeats.RowKeys(MemoryRows(np.array(earlier, np.uint8).reshape(-1, 1)), 0, len(earlier), file)
-        overlap = keys.overlap([np.array(new[:4], float).reshape(-1, 1)])
+        patch.setattr(repeats, "_END_ROWS", 4)
+        keys = repeats.RowKeys([repeats.row_keys(np.array(earlier, np.uint8).reshape(-1, 1))], file)
+        overlap = keys.overlap([repeats.row_keys(np.array(new[:4], float).reshape(-1, 1))])
     is_whole = len(new) > 1 and bytes(new[:4]) in bytes(earlier)
     assert overlap == (sum(name in earlier for name in new[:4]), is_whole)
 

@@ -154,6 +154,42 @@ def test_a_glob_of_files_that_a_dataset_never_knew_apart(released):
 
 
 @of_version_1
+@pytest.mark.parametrize(
+    ("dataset", "column", "change"),
+    [
+        ("table", "sample", "9{}"),
+        ("table", "species", "new {}"),
+        ("table", "site", "9{}"),
+        ("targets", "mass", "1{}"),
+    ],
+)
+def test_old_features_with_other_roles_are_new_rows(released, dataset, column, change):
+    rows = pd.read_csv("train.csv", dtype=str, keep_default_na=False)
+    Path("lab").mkdir()
+    rows[:40].to_csv("lab/old.csv", index=False)
+    rows[40:].assign(**{column: rows[column][40:].map(change.format)}).to_csv("lab/new.csv", index=False)
+    nights = [summary(f"import lab/*.csv --append -o {dataset}.zarr") for _ in range(2)]
+    assert [night["appended"] for night in nights] == [len(rows) - 40, 0]
+    features = arrays(f"{dataset}.zarr")["features"]
+    assert np.array_equal(features[len(rows) :], features[40 : len(rows)])
+
+
+@of_version_1
+@pytest.mark.parametrize(
+    ("dataset", "source"),
+    [("targets", "train.csv"), ("skipped", "dirty.csv --bad-rows skip"), ("long", "long.parquet")],
+)
+def test_the_same_rows_in_other_bytes_are_not_doubled(released, dataset, source):
+    file = Path(source.split()[0])
+    if file.suffix == ".csv":
+        file.write_bytes(file.read_bytes() + b"\n")
+    else:
+        pd.read_parquet(file).to_parquet(file, row_group_size=1000)
+    done = summary(f"import {source} --append -o {dataset}.zarr")
+    assert done["appended"] == 0 and "passed over" in done["warnings"][0]
+
+
+@of_version_1
 def test_a_store_reads_later_files_as_it_read_its_own(released):
     Path("more.csv").write_text("a,b,c,mass,species,sample,site\n1,1,1,1,NA,1,1\n1,1,1,1, gentoo,2,1\n")
     cli("import more.csv --append -o table.zarr")

@@ -131,9 +131,12 @@ class StoredSource(Source):
             self.as_it_is = False
 
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
+        return self.batches_between(0, len(self.dataset), with_features=with_features)
+
+    def batches_between(self, first: int, last: int, *, with_features: bool = True) -> Iterator[Batch]:
         dataset, chosen = self.dataset, self._chosen
         step = min(dataset.features.chunk_rows, 2**16)
-        for start, stop in ranges_to_read(dataset.features, 0, len(dataset), step):
+        for start, stop in ranges_to_read(dataset.features, first, last, step):
             batch = Batch(
                 None, {role: self._read(held, start, stop) for role, held in self._stored_roles.items()}
             )
