@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +35,10 @@ class Outcomes:
     @property
     def role(self) -> str:
         return "target" if self.classes is None else "label"
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.float64) if self.classes is None else self.classes.dtype
 
     def at(self, rows: Array, looked_up: Mapping[str, Array] | None = None) -> Array:
         """Ranks (-1 for none) or targets (NaN for none). `looked_up` may have the rows' stored values."""

@@ -16,8 +16,8 @@ from tileknn.jobs.summary import PlanSummary
 from tileknn.jobs.text import some_of
 from tileknn.pipeline.cells.prospect import Prospect, grouped_row_bytes
 from tileknn.pipeline.dedup.decide import decide, dedup_work
-from tileknn.pipeline.dedup.result import dedup_chunk_rows, dedup_columns, write_decisions
-from tileknn.pipeline.predict.result_rows import ResultBuilder, ResultSink
+from tileknn.pipeline.dedup.result import write_decisions
+from tileknn.pipeline.predict.result_rows import ResultBuilder
 from tileknn.pipeline.prepare.training_set import TrainingSet, prepare
 from tileknn.pipeline.search.plan import Capacity
 from tileknn.pipeline.search.tasks import require_rows
@@ -49,7 +49,7 @@ class DedupJob(Maker):
         view, work = training.sketch, dedup_work(training.sketch)
         whole = Prospect(view, view, 1, work, _DECISION_BYTES, is_self_search=False)
         cells = cells_of_search(settings, capacity, whole, replace(training, model=None), self.inputs)
-        result = PlannedResult(ResultBuilder(dataset, dataset, 1), rows, 0, columns=dedup_columns(dataset))
+        result = PlannedResult(ResultBuilder(dataset, dataset, 1, purpose="dedup"), rows, 0)
         return describe_plan(
             settings,
             capacity,
@@ -69,8 +69,8 @@ class DedupJob(Maker):
             prepared.cells = {}
         summary = feature_findings(len(dataset), prepared)  # Bad rows are in the result, with their status.
         decided = decide(run.router, prepared.view, self._radius, run.folder / "decided")
-        arrays, tally = write_decisions(run.engine, dataset, decided, run.result, run.folder / "ids")
-        builder = ResultBuilder(dataset, dataset, 1)
+        builder = ResultBuilder(dataset, dataset, 1, purpose="dedup")
+        sink, tally = write_decisions(run.engine, builder, decided, run.result, run.folder / "ids")
         describe_answers(summary, builder, tally)
         summary["duplicates"] = int(tally["duplicates"])
         if summary["duplicates"]:
@@ -78,7 +78,7 @@ class DedupJob(Maker):
         if self._radius:
             summary["warnings"] += column_warnings(self.settings, prepared)
         sample = MemoryRows(np.asarray(prepared.typical_distances))
-        sink = ResultSink(builder, {**arrays, "typical_distance": sample}, dedup_chunk_rows(dataset))
+        sink = replace(sink, arrays={**sink.arrays, "typical_distance": sample})
         return store_result(run, self.command, self._data, sink, summary)
 
 

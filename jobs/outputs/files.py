@@ -21,6 +21,7 @@ from tileknn.storage.store.manifest import ExportManifest, Manifest
 from tileknn.storage.workspace.output import Claim, Output
 from tileknn.storage.workspace.parts import table_names
 from tileknn.storage.writers.export import SEPARATORS, SUFFIXES, TABLE_SUFFIXES, write_export
+from tileknn.storage.writers.sizes import shown_columns
 
 _SUFFIXES = {
     "import": (".zarr",),
@@ -63,7 +64,7 @@ def checked_output(path: str | None, command: str, inputs: Iterable[Location]) -
 
 
 def export_run(run: str, output: Output, *, raw_text: bool) -> str:
-    """Only in text tables does `raw_text` make another output."""
+    """The digest by which a file is known. Only in text tables does `raw_text` make another output."""
     return f"{run}-raw" if raw_text and output.suffix in SEPARATORS else run
 
 
@@ -118,7 +119,7 @@ def result_of_store(summary: Summary, store: Store) -> Result:
 
 
 def result_of_table(summary: Summary, output: Output, manifest: ExportManifest) -> Result:
-    """A table holds fewer arrays than a store."""
+    """The `Result` of a job whose output is a file. Of the arrays, it has those that a table shows."""
     dtypes = manifest.dtypes
 
     def read(name: str) -> Array:
@@ -140,13 +141,9 @@ def result_of_table(summary: Summary, output: Output, manifest: ExportManifest) 
         _check_not_replaced(output, manifest)
         return values
 
-    names = ["id", "prediction", "confidence", "status", "proba", "fold"]
-    if manifest.kind == "search":
-        names = ["distances", "neighbor_id" if "neighbor_id" in dtypes else "indices"]
-        names += ["id"] * bool(manifest.k)  # A query with nothing within the radius has no line.
-    if manifest.kind == "dedup":
-        names = ["id", "keep", "duplicate_id" if "duplicate_id" in dtypes else "duplicate_of", "distance"]
-    return Result(
-        summary,
-        {name: partial(read, name) for name in names if name in dtypes and output.suffix in TABLE_SUFFIXES},
-    )
+    if output.suffix not in TABLE_SUFFIXES:
+        return Result(summary, {})
+    columns = shown_columns(manifest, dtypes)
+    if manifest.kind == "search" and not manifest.k:  # A query with nothing within the radius has no line.
+        columns = {name: column for name, column in columns.items() if column.per == "neighbor"}
+    return Result(summary, {name: partial(read, name) for name in columns})

@@ -44,11 +44,8 @@ def write_neighbors(result: ResultStore, run: "Run", claim: Claim, settings: Set
 
     assert run.builder is not None
     manifest, memory, file = result.manifest, neighbors_memory(settings), claim.output
-    arrays = {
-        name: rows
-        for name, rows in result.arrays.items()
-        if name in ("id", "status", "indices", "neighbor_id", "distances")
-    }
+    search = replace(run.builder, predictor=None, fold_of=None)
+    arrays = {name: result.arrays[name] for name in search.columns()}
     folder = run.folder / "ballots"
     arrays |= ballots(run.engine, folder, run.builder, arrays["indices"], arrays["distances"], memory)
     table = ResultStore(replace(manifest, kind="search", kept=()), arrays)

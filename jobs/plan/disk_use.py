@@ -1,6 +1,7 @@
 """The room that a job's files will take, from their shapes. Text is taken to be as long as the longest."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from tileknn.jobs.inputs.input import Input
@@ -15,6 +16,7 @@ from tileknn.storage.limits import MAX_CLASSES
 from tileknn.storage.location import Location
 from tileknn.storage.sparse_rows import arrays_of
 from tileknn.storage.store.chunks import TEXT, chunk_rows_for
+from tileknn.storage.store.result_columns import COLUMNS
 from tileknn.storage.writers.sizes import TableShape
 
 _TEXT_LENGTH_BYTES = 4
@@ -101,7 +103,6 @@ class PlannedResult(NamedTuple):
     rows: int
     classes: int
     pairs: int | None = None  # Within a radius.
-    columns: ArrayTypes | None = None  # If they are not the builder's.
 
     @staticmethod
     def of(builder: ResultBuilder, rows: int) -> "PlannedResult":
@@ -109,21 +110,25 @@ class PlannedResult(NamedTuple):
 
     @property
     def table(self) -> TableShape:
-        columns = self.columns or self.builder.columns()
-        if "proba" in columns:
-            columns["proba"] = (self.classes,), columns["proba"][1]
-        kept = dict.fromkeys(filter(is_kept, self.builder.queries.layout.roles), ((), TEXT))
-        table = TableShape(self.rows, columns | kept, self.builder.longest_text, len(kept))
+        builder = self.builder
+        columns = {
+            name: ((self.classes,) if COLUMNS[name].per == "class" else shape, dtype)
+            for name, (shape, dtype) in builder.columns().items()
+        }
+        kept = dict.fromkeys(filter(is_kept, builder.queries.layout.roles), ((), TEXT))
+        command = (
+            "dedup" if builder.purpose == "dedup" else "search" if builder.predictor is None else "predict"
+        )
+        table = TableShape(command, self.rows, columns | kept, builder.longest_text, len(kept))
         return table if self.pairs is None else table.with_pairs(self.pairs)
 
     @property
     def neighbors(self) -> TableShape:
         """The table of `--neighbors`."""
-        columns = self.builder.columns()
-        outcome = columns.pop("prediction", columns["distances"])[1]
-        columns = {name: one for name, one in columns.items() if name != "proba"}
-        columns |= {"weight": columns["distances"], "label": ((self.builder.k,), outcome)}
-        return TableShape(self.rows, columns, self.builder.longest_text)
+        columns = replace(self.builder, predictor=None, fold_of=None).columns()
+        if self.builder.predictor is not None:
+            columns |= self.builder.for_votes().columns()
+        return TableShape("search", self.rows, columns, self.builder.longest_text)
 
     @property
     def summary_bytes(self) -> int:
@@ -133,9 +138,11 @@ class PlannedResult(NamedTuple):
 
     @property
     def stored_bytes(self) -> int:
-        builder, columns = self.builder, dict(self.table.arrays)
-        chunk_rows = builder.chunk_rows(self.rows)
-        status = stored_bytes({"status": columns.pop("status")}, self.rows, chunk_rows, len("ok"))
-        names = self.classes * (8 + builder.training.longest_text) if "prediction" in columns else 0
-        rows = stored_bytes(columns, self.rows, chunk_rows, builder.longest_text)
-        return rows + status + names + self.summary_bytes
+        builder, columns = self.builder, self.table.arrays
+        chunk_rows, total = builder.chunk_rows(self.rows), self.summary_bytes
+        for name, types in columns.items():
+            own_text = COLUMNS[name].longest_text if name in COLUMNS else None
+            total += stored_bytes({name: types}, self.rows, chunk_rows, own_text or builder.longest_text)
+        return total + (
+            0 if builder.predictor is None else self.classes * (8 + builder.training.longest_text)
+        )

@@ -1,17 +1,18 @@
 """What each neighbor of a finished result voted for, and its share of the vote."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tileknn.pipeline.engine.engine import Engine
-from tileknn.pipeline.predict.result_rows import Predictor, ResultBuilder, with_gaps
+from tileknn.pipeline.predict.result_rows import ResultBuilder
+from tileknn.pipeline.search.tasks import Neighbors
 from tileknn.pipeline.shuffle.costs import join_bytes, worth_joining
+from tileknn.pipeline.view import NO_NEIGHBOR
 from tileknn.storage.rows import Array, Rows, ranges
 from tileknn.storage.store.chunks import row_bytes
-from tileknn.storage.store.lists import filled
 from tileknn.storage.workspace.folder import Folder
 
 if TYPE_CHECKING:
@@ -26,12 +27,12 @@ class Ballots:
     """Rows × k labels or targets, or weights. They are worked out as they are read, so no result has to
     store them."""
 
-    predictor: Predictor
+    builder: ResultBuilder
+    name: str
     indices: Rows
     distances: Rows
     chunk_rows: int
     joined: Sequence["Joined"]  # For each chunk.
-    as_weights: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -39,8 +40,7 @@ class Ballots:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        classes = self.predictor.outcomes.classes
-        return np.dtype(np.float64) if self.as_weights or classes is None else classes.dtype
+        return self.builder.columns()[self.name][1]
 
     @property
     def read_overhead(self) -> int:
@@ -50,14 +50,12 @@ class Ballots:
         return np.concatenate([self._of_one_chunk(*part) for part in ranges(start, stop, self.chunk_rows)])
 
     def _of_one_chunk(self, start: int, stop: int) -> Array:
-        outcomes, indices = self.predictor.outcomes, self.indices.read(start, stop)
-        usable = indices[:, 0] >= 0
-        looked_up = self.joined[start // self.chunk_rows].load()(start + np.flatnonzero(usable))
-        neighbors = outcomes.at(filled(indices[usable]), looked_up)
-        if not self.as_weights:
-            return outcomes.labels(with_gaps(neighbors, usable, outcomes.nothing))
-        weights = self.predictor.voting.neighbor_shares(self.distances.read(start, stop)[usable], neighbors)
-        return with_gaps(weights, usable, np.nan)
+        indices, distances = self.indices.read(start, stop), self.distances.read(start, stop)
+        usable, rows = indices[:, 0] >= 0, np.arange(start, stop)
+        looked_up = self.joined[start // self.chunk_rows].load()(rows[usable])
+        status = np.where(usable, 0, NO_NEIGHBOR)
+        found = Neighbors(rows, status, distances[usable], indices[usable], looked_up)
+        return self.builder.answer(found, self.chunk_rows)[0][self.name]
 
 
 def _chunk_rows(builder: ResultBuilder, rows: int, memory: int) -> int:
@@ -79,8 +77,6 @@ def ballots(
     """The columns `weight`, and `label` or `target`. They are read from `folder`."""
     from tileknn.pipeline.shuffle.lookups import join_stored
 
-    assert builder.predictor is not None
-    role, step = builder.predictor.outcomes.role, _chunk_rows(builder, indices.shape[0], memory)
-    joined = join_stored(engine, folder, builder.training, [role], indices, step)
-    labels = Ballots(builder.predictor, indices, distances, step, joined)
-    return {"weight": replace(labels, as_weights=True), role: labels}
+    votes, step = builder.for_votes(), _chunk_rows(builder, indices.shape[0], memory)
+    joined = join_stored(engine, folder, builder.training, votes.neighbor_roles, indices, step)
+    return {name: Ballots(votes, name, indices, distances, step, joined) for name in votes.columns()}

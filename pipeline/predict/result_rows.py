@@ -1,8 +1,9 @@
-"""From a block's neighbors to its rows of the result."""
+"""Turns a block's neighbors into its rows of the result, by the records in `COLUMNS`."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from tileknn.pipeline.ordered_math import ordered_sum
 from tileknn.pipeline.outcomes import Outcomes, Truth
 from tileknn.pipeline.predict.baseline import constant_errors
 from tileknn.pipeline.predict.scores import MAX_CONFUSION_CLASSES, count_classes, count_pairs, sum_errors
-from tileknn.pipeline.predict.vote import Voting
+from tileknn.pipeline.predict.vote import Votes, Voting
 from tileknn.pipeline.search.plan import result_chunk_rows
 from tileknn.pipeline.search.tasks import Neighbors
 from tileknn.pipeline.view import NO_NEIGHBOR, SPLIT_VOTE, TOO_FAR, status_texts
@@ -20,15 +21,16 @@ from tileknn.storage.rows import Array, WritableRows, take
 from tileknn.storage.sparse_rows import nonzeros_of
 from tileknn.storage.store.chunks import TEXT, row_bytes
 from tileknn.storage.store.dataset import Dataset
-from tileknn.storage.store.lists import filled, no_neighbor
+from tileknn.storage.store.lists import filled
+from tileknn.storage.store.result_columns import COLUMNS, FLOAT, INTEGER, Contents, Purpose, gap_of
 from tileknn.storage.workspace.folder import Folder
 
 ArrayTypes = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]  # Name → a row's shape and its dtype.
-_FLOAT, _INTEGER = np.dtype(np.float64), np.dtype(np.int64)
+_DEDUP_ROW_BYTES = 512  # With three short texts.
 
 
 def neighbor_columns(k: int) -> ArrayTypes:
-    return {"indices": ((k,), _INTEGER), "distances": ((k,), _FLOAT)}
+    return {"indices": ((k,), INTEGER), "distances": ((k,), FLOAT)}
 
 
 def make_arrays(folder: Folder, columns: ArrayTypes, rows: int, chunk_rows: int) -> dict[str, WritableRows]:
@@ -48,7 +50,7 @@ def with_gaps(values: Array, present: Array, gap: Any) -> Array:
 
 
 def mean_distance(distances: Array) -> Array:
-    """Over the neighbors that a list has; NaN for none."""
+    """Each query's mean distance to the neighbors that it has; NaN if it has none."""
     if not np.isnan(distances[:, -1]).any():
         return ordered_sum(distances / distances.shape[1])
     counts = np.count_nonzero(~np.isnan(distances), axis=1)
@@ -67,6 +69,11 @@ class Predictor:
     max_distance: float | None = None  # Of the mean distance to the neighbors.
     baseline: float | None = None  # The one answer that the predictions are compared with.
 
+    def column(self, name: str, distances: Array, indices: Array) -> Array:
+        """A column of the vote, such as `prediction`, for queries that all have their neighbors."""
+        found = Neighbors(np.arange(len(indices)), np.zeros(len(indices), np.uint8), distances, indices)
+        return COLUMNS[name].values(_Answers(found, self))
+
 
 @dataclass(frozen=True)
 class ResultBuilder:
@@ -79,33 +86,42 @@ class ResultBuilder:
     unusual_distance: float | None = None  # Rows beyond it are counted, as a sign of drift.
     includes_self: bool = False  # Whether each row is put before its k neighbors.
     fills_queries: bool = False  # Whether sparse ones are made dense to be searched.
+    purpose: Purpose = "result"
+    fold_of: Callable[[Array], Array] | None = None  # For cv: gives the folds of the queries at some rows.
+
+    def for_votes(self) -> "ResultBuilder":
+        """The builder of what `--neighbors` adds to this result: the neighbors' weights and outcomes."""
+        assert self.predictor is not None
+        predictor = Predictor(self.predictor.outcomes, self.predictor.voting)
+        return replace(self, predictor=predictor, unusual_distance=None, purpose="votes")
 
     def columns(self) -> ArrayTypes:
-        k = self.k + self.includes_self
-        columns = neighbor_columns(k) | {"status": ((), TEXT)}
-        if "id" in self.queries.columns:
-            columns["id"] = ((), self.queries.columns["id"].dtype)
-        if "id" in self.training.columns:
-            columns["neighbor_id"] = ((k,), self.training.columns["id"].dtype)
-        if (predictor := self.predictor) is not None:
-            classes = predictor.outcomes.classes
-            columns |= {
-                "prediction": ((), _FLOAT if classes is None else classes.dtype),
-                "confidence": ((), _FLOAT),
-            }
-            if predictor.proba and classes is not None:
-                columns["proba"] = ((len(classes),), _FLOAT)
-            if predictor.truth is not None:
-                true_classes = predictor.truth.outcomes.classes
-                columns["truth"] = ((), _FLOAT if true_classes is None else true_classes.dtype)
-                if classes is not None:
-                    columns["correct"] = ((), np.dtype(np.int8))
-        return columns
+        predictor, ids = self.predictor, [one.columns.get("id") for one in (self.queries, self.training)]
+        classes = None if predictor is None else predictor.outcomes.classes
+        contents = Contents(
+            query_id=None if ids[0] is None else ids[0].dtype,
+            training_id=None if ids[1] is None else ids[1].dtype,
+            outcome=None if predictor is None else predictor.outcomes.dtype,
+            truth=None if predictor is None or predictor.truth is None else predictor.truth.outcomes.dtype,
+            has_classes=classes is not None,
+            has_proba=predictor is not None and predictor.proba,
+            has_folds=self.fold_of is not None,
+        )
+        shapes: dict[str, tuple[int, ...]] = {
+            "query": (),
+            "neighbor": (self.k + self.includes_self,),
+            "class": (0 if classes is None else len(classes),),
+        }
+        return {
+            name: (shapes[column.per], dtype)
+            for name, column in COLUMNS.items()
+            if (dtype := column.dtype_in(self.purpose, contents)) is not None
+        }
 
     @property
     def neighbor_roles(self) -> list[str]:
         """The training set's columns that are looked up for each neighbor."""
-        roles = ["id"] if "id" in self.training.columns else []
+        roles = ["id"] if "id" in self.training.columns and self.purpose != "votes" else []
         return roles if self.predictor is None else [*roles, self.predictor.outcomes.role]
 
     @property
@@ -114,56 +130,50 @@ class ResultBuilder:
 
     @property
     def stored_row_bytes(self) -> int:
+        """Bytes of memory that one row of the result takes."""
+        if self.purpose == "dedup":
+            return _DEDUP_ROW_BYTES + 4 * self.longest_text
         columns = self.columns().values()
         texts = sum(math.prod(shape) for shape, dtype in columns if dtype == TEXT)
         return sum(row_bytes(shape, dtype) for shape, dtype in columns) + texts * 2 * self.longest_text
 
     @property
     def row_bytes(self) -> int:
-        """The result, a copy, and the temporaries of the merge, the lookups and the vote."""
+        """Bytes that making one row takes: it, a copy, and the temporaries of the merge, lookups and vote."""
         return 2 * self.stored_row_bytes + 96 * self.k
 
     def chunk_rows(self, rows: int) -> int:
+        """The rows in each chunk of a result of that many rows. They are part of a store's bytes."""
+        if self.purpose == "dedup":
+            return result_chunk_rows(rows, 0, self.stored_row_bytes)
         features = self.queries.features
         values = features.shape[1] if self.fills_queries else nonzeros_of(features).allowance
-        return result_chunk_rows(rows, values, self.stored_row_bytes)
+        # Without the fold, so that cv's result is cut as a prediction's is.
+        return result_chunk_rows(rows, values, replace(self, fold_of=None).stored_row_bytes)
 
     def answer(self, found: Neighbors, chunk_rows: int) -> tuple[dict[str, Array], Tally]:
-        found = found if self.includes_self else _without_empty_lists(found)
-        usable, status = found.status == 0, found.status.copy()
-        columns = {
-            "indices": with_gaps(found.indices, usable, -1),
-            "distances": with_gaps(found.distances, usable, np.nan),
-        }
-        tally: Tally = {}
-        if "id" in self.queries.columns:
-            columns["id"] = take(self.queries.columns["id"], found.rows)
-        if (ids := self.training.columns.get("id")) is not None:
-            named = found.looked_up["id"] if "id" in found.looked_up else take(ids, filled(found.indices))
-            if (found.indices[:, -1] < 0).any():
-                named = np.where(found.indices < 0, no_neighbor(ids.dtype), named)
-            columns["neighbor_id"] = with_gaps(named, usable, no_neighbor(ids.dtype))
-        if self.includes_self:
-            own: dict[str, Any] = {"indices": found.rows, "distances": 0.0, "neighbor_id": columns.get("id")}
-            for name in own.keys() & columns.keys():
-                first = np.where(usable, own[name], no_neighbor(columns[name].dtype))
-                columns[name] = np.column_stack([first, columns[name]])
+        """The block's rows of each array, and its share of the counts. To dedup, a row that is kept is one
+        whose list is empty."""
+        if not self.includes_self and self.purpose != "dedup":
+            found = _without_empty_lists(found)
+        answers, arrays = _Answers(found, self.predictor, self), {}
+        for name, (_, dtype) in self.columns().items():
+            column = COLUMNS[name]
+            gap = gap_of(dtype) if column.gap is None else column.gap
+            arrays[name] = with_gaps(column.values(answers), answers.usable, gap)
+        tally = {"statuses": np.bincount(answers.status_codes, minlength=256)}
+        if self.purpose == "dedup":
+            tally["duplicates"] = (found.indices >= 0).sum()
         if self.unusual_distance is not None:
-            tally["unusual"] = np.array(
-                [(mean_distance(found.distances) > self.unusual_distance).sum(), usable.sum()]
-            )
-        if self.predictor is not None:
-            prediction = _predict(self.predictor, found, status, columns)
-            if self.predictor.truth is not None:
-                tally |= _compare_with_truth(
-                    self.predictor, found, prediction, status == 0, columns, chunk_rows
-                )
-        columns["status"] = status_texts(self.queries, status)
-        return columns, tally | {"statuses": np.bincount(status, minlength=256)}
+            is_unusual = mean_distance(found.distances) > self.unusual_distance
+            tally["unusual"] = np.array([is_unusual.sum(), len(is_unusual)])
+        if self.predictor is not None and self.predictor.truth is not None:
+            tally |= answers.compare_with_truth(chunk_rows)
+        return arrays, tally
 
 
 def _without_empty_lists(found: Neighbors) -> Neighbors:
-    """A query that no row may be a neighbor of has no answer."""
+    """Marks as unanswered the queries that no row may be a neighbor of."""
     if (has_any := found.indices[:, 0] >= 0).all():
         return found
     status = found.status.copy()
@@ -172,53 +182,137 @@ def _without_empty_lists(found: Neighbors) -> Neighbors:
     return Neighbors(found.rows, status, found.distances[has_any], found.indices[has_any], looked_up)
 
 
-def _predict(predictor: Predictor, found: Neighbors, status: Array, columns: dict[str, Array]) -> Array:
-    """Adds to `columns`, marks the unknown in `status`, and returns ranks or numbers, withheld or not."""
-    outcomes, usable = predictor.outcomes, found.status == 0
-    neighbors = outcomes.at(filled(found.indices), found.looked_up)
-    votes = predictor.voting.vote(found.distances, neighbors)
-    places = np.flatnonzero(usable)
-    if predictor.min_confidence is not None:
-        status[places[votes.confidence < predictor.min_confidence]] = SPLIT_VOTE
-    if predictor.max_distance is not None:
-        status[places[mean_distance(found.distances) > predictor.max_distance]] = TOO_FAR
-    prediction = with_gaps(votes.prediction, usable, outcomes.nothing)
-    columns["prediction"] = outcomes.labels(np.where(status == 0, prediction, outcomes.nothing))
-    columns["confidence"] = with_gaps(votes.confidence, usable, np.nan)
-    if predictor.proba and outcomes.classes is not None:
-        columns["proba"] = with_gaps(votes.by_class(neighbors, len(outcomes.classes)), usable, np.nan)
-    return prediction
+class _Answers:
+    """The `Block` that the columns take their values from. Each is worked out on first use."""
 
+    def __init__(
+        self, found: Neighbors, predictor: Predictor | None, builder: ResultBuilder | None = None
+    ) -> None:
+        self._found, self._given_predictor, self._given_builder = found, predictor, builder
+        self.usable, self.indices, self.distances = found.status == 0, found.indices, found.distances
+        if builder is not None and builder.includes_self:
+            self.indices = np.column_stack([found.rows[self.usable], found.indices])
+            self.distances = np.column_stack([np.zeros(len(found.distances)), found.distances])
 
-def _compare_with_truth(
-    predictor: Predictor,
-    found: Neighbors,
-    prediction: Array,
-    answered: Array,
-    columns: dict[str, Array],
-    chunk_rows: int,
-) -> Tally:
-    truth = predictor.truth
-    assert truth is not None
-    true, usable = truth.outcomes.at(found.rows), found.status == 0
-    columns["truth"] = truth.outcomes.labels(true)
-    known = ~np.isnan(true) if truth.outcomes.classes is None else true >= 0
-    is_bad = ~usable & (found.status != NO_NEIGHBOR)
-    tally = {"unscored": np.array([(is_bad | (known & ~answered)).sum()])}
-    tally["copies"] = np.array([((found.distances[:, 0] == 0) & (known & answered)[usable]).sum()])
-    if truth.outcomes.classes is None:
-        if predictor.baseline is not None:
-            tally["baseline_errors"] = constant_errors(true, predictor.baseline, answered & known, chunk_rows)
-        return tally | {
-            "errors": sum_errors(true, prediction, answered & known, chunk_rows),
-            "withheld_errors": sum_errors(true, prediction, usable & known & ~answered, chunk_rows),
-        }
-    true = truth.shared_rank[true]
-    judged = answered & (true >= 0)
-    columns["correct"] = np.where(judged, true == prediction, -1).astype(np.int8)
-    pairs = true[judged], prediction[judged], len(truth.names)
-    tally["classes"] = count_classes(*pairs)
-    return tally if len(truth.names) > MAX_CONFUSION_CLASSES else tally | {"pairs": count_pairs(*pairs)}
+    @property
+    def _builder(self) -> ResultBuilder:
+        assert self._given_builder is not None
+        return self._given_builder
+
+    @property
+    def _predictor(self) -> Predictor:
+        assert self._given_predictor is not None
+        return self._given_predictor
+
+    @property
+    def _truth(self) -> Truth:
+        assert self._predictor.truth is not None
+        return self._predictor.truth
+
+    @cached_property
+    def ids(self) -> Array:
+        return take(self._builder.queries.columns["id"], self._found.rows)
+
+    @cached_property
+    def neighbor_ids(self) -> Array:
+        found, ids = self._found, self._builder.training.columns["id"]
+        if (found.indices[:, -1] >= 0).all():
+            named = found.looked_up["id"] if "id" in found.looked_up else take(ids, found.indices)
+        else:
+            named, present = np.full(found.indices.shape, gap_of(ids.dtype), ids.dtype), found.indices >= 0
+            looked_up = found.looked_up.get("id")
+            named[present] = take(ids, found.indices[present]) if looked_up is None else looked_up[present]
+        return np.column_stack([self.ids[self.usable], named]) if self._builder.includes_self else named
+
+    @cached_property
+    def folds(self) -> Array:
+        assert self._builder.fold_of is not None
+        return self._builder.fold_of(self._found.rows)
+
+    @cached_property
+    def _voted_for(self) -> Array:
+        """Each neighbor's class rank or target."""
+        return self._predictor.outcomes.at(filled(self.indices), self._found.looked_up)
+
+    @cached_property
+    def _votes(self) -> Votes:
+        return self._predictor.voting.vote(self.distances, self._voted_for)
+
+    @cached_property
+    def neighbor_outcomes(self) -> Array:
+        return self._predictor.outcomes.labels(self._voted_for)
+
+    @cached_property
+    def neighbor_shares(self) -> Array:
+        return self._predictor.voting.neighbor_shares(self.distances, self._voted_for)
+
+    @cached_property
+    def confidence(self) -> Array:
+        return self._votes.confidence
+
+    @cached_property
+    def class_shares(self) -> Array:
+        assert self._predictor.outcomes.classes is not None
+        return self._votes.by_class(self._voted_for, len(self._predictor.outcomes.classes))
+
+    @cached_property
+    def status_codes(self) -> Array:
+        """The search's status codes, with those of the predictions that are withheld."""
+        codes, places = self._found.status.copy(), np.flatnonzero(self.usable)
+        if (predictor := self._given_predictor) is None:
+            return codes
+        if predictor.min_confidence is not None:
+            codes[places[self.confidence < predictor.min_confidence]] = SPLIT_VOTE
+        if predictor.max_distance is not None:
+            codes[places[mean_distance(self.distances) > predictor.max_distance]] = TOO_FAR
+        return codes
+
+    @cached_property
+    def statuses(self) -> Array:
+        return status_texts(self._builder.queries, self.status_codes)
+
+    @cached_property
+    def _predicted(self) -> Array:
+        """Each query's class rank or number, whether it is withheld or not."""
+        return with_gaps(self._votes.prediction, self.usable, self._predictor.outcomes.nothing)
+
+    @cached_property
+    def prediction(self) -> Array:
+        outcomes = self._predictor.outcomes
+        return outcomes.labels(np.where(self.status_codes == 0, self._predicted, outcomes.nothing))
+
+    @cached_property
+    def _true(self) -> Array:
+        """Each query's own target, or the rank of its class among the queries' classes."""
+        return self._truth.outcomes.at(self._found.rows)
+
+    @cached_property
+    def truth(self) -> Array:
+        return self._truth.outcomes.labels(self._true)
+
+    @cached_property
+    def correct(self) -> Array:
+        true = self._truth.shared_rank[self._true]
+        return np.where((self.status_codes == 0) & (true >= 0), true == self._predicted, -1).astype(np.int8)
+
+    def compare_with_truth(self, chunk_rows: int) -> Tally:
+        """The block's share of the counts and sums from which the scores come."""
+        truth, true, predicted, usable = self._truth, self._true, self._predicted, self.usable
+        known = ~np.isnan(true) if truth.outcomes.classes is None else true >= 0
+        judged = known & (self.status_codes == 0)
+        is_bad = ~usable & (self._found.status != NO_NEIGHBOR)
+        tally = {"unscored": np.array([(is_bad | (known & ~judged)).sum()])}
+        tally["copies"] = np.array([((self.distances[:, 0] == 0) & judged[usable]).sum()])
+        if truth.outcomes.classes is None:
+            if (baseline := self._predictor.baseline) is not None:
+                tally["baseline_errors"] = constant_errors(true, baseline, judged, chunk_rows)
+            return tally | {
+                "errors": sum_errors(true, predicted, judged, chunk_rows),
+                "withheld_errors": sum_errors(true, predicted, usable & known & ~judged, chunk_rows),
+            }
+        pairs = truth.shared_rank[true[judged]], predicted[judged], len(truth.names)
+        tally["classes"] = count_classes(*pairs)
+        return tally if len(truth.names) > MAX_CONFUSION_CLASSES else tally | {"pairs": count_pairs(*pairs)}
 
 
 @dataclass(frozen=True)

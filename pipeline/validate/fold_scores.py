@@ -28,7 +28,7 @@ from tileknn.pipeline.shuffle.costs import join_bytes, joining_bytes, worth_join
 from tileknn.pipeline.validate.folds import LEFT_OUT, Folds
 from tileknn.pipeline.validate.roc_auc import VoteShares, area_bytes, first_of_class
 from tileknn.pipeline.view import NOT_VALIDATED, View
-from tileknn.storage.rows import Array, Rows, WritableRows, ranges
+from tileknn.storage.rows import Array, Rows, WritableRows, ranges, take
 from tileknn.storage.workspace.checkpoints import Range
 from tileknn.storage.workspace.folder import Folder
 
@@ -250,9 +250,9 @@ def assemble(
 ) -> tuple[ResultSink, Tally]:
     """Write one setting's out-of-fold predictions, with each row's fold number."""
     rows, numbers = len(whole.dataset), assigned.numbers
+    never_validated = LEFT_OUT if assigned.scheme.by == "time" else len(folds)
+    builder = replace(builder, fold_of=partial(_shown_folds, numbers, len(folds), never_validated))
     sink = ResultSink.into(folder, builder, rows)
-    fold = folder.array("fold", (rows,), numbers.dtype, sink.chunk_rows)
-    sink = replace(sink, arrays={**sink.arrays, "fold": fold})
     largest_k = folds[0].neighbors["indices"].shape[1]
     needed = partial(assembly_bytes, whole, builder, largest_k)
     block_rows, roles = _assembly_plan(engine.capacity(), whole, builder, largest_k, len(folds))
@@ -273,12 +273,17 @@ def assemble(
             block_rows=block_rows,
             task_bytes=needed(block_rows),
         )
-    never_validated = LEFT_OUT if assigned.scheme.by == "time" else len(folds)
     tasks = (
-        partial(_assemble_block, whole, numbers, folds, never_validated, sink, *one)
+        partial(_assemble_block, whole, numbers, folds, sink, *one)
         for one in zip(blocks, looked_up, strict=True)
     )
     return sink, reduce(add_tallies, engine.map(tasks, needed(block_rows)))
+
+
+def _shown_folds(numbers: Rows, folds: int, never_validated: int, rows: Array) -> Array:
+    """The rows' folds as the result shows them. Rows that only train get the fold `never_validated`."""
+    own = take(numbers, rows)
+    return np.where(own == folds, never_validated, own)
 
 
 def _found(fold: Validated, k: int, block: Range) -> Neighbors | None:
@@ -303,18 +308,15 @@ def _assemble_block(
     whole: View,
     numbers: Rows,
     folds: Sequence[Validated],
-    never_validated: int,
     sink: ResultSink,
     block: Range,
     joined: "Joined | None",
 ) -> Tally:
-    """Write a block of the result in row order, each row answered from its own fold's search. Rows that
-    only train get the fold `never_validated`."""
+    """Write a block of the result in row order, each row answered from its own fold's search."""
     fold_of_row = numbers.read(*block)
     columns = {
         name: np.empty((block.rows, *array.shape[1:]), array.dtype) for name, array in sink.arrays.items()
     }
-    columns["fold"][:] = np.where(fold_of_row == len(folds), never_validated, fold_of_row)
     total: Tally = {}
 
     def place(builder: ResultBuilder, found: Neighbors) -> Tally:

@@ -9,28 +9,24 @@ import numpy as np
 
 from tileknn.storage.rows import Array, Rows, ranges, slices, take
 from tileknn.storage.store.group import ResultStore
+from tileknn.storage.store.result_columns import gap_of, stored_columns
 
-BY_NEIGHBOR = ("indices", "distances", "neighbor_id")
+BY_NEIGHBOR = tuple(name for name, column in stored_columns().items() if column.per == "neighbor")
 
 
 def is_flat(result: ResultStore) -> bool:
     return "offsets" in result.arrays
 
 
-def no_neighbor(dtype: np.dtype[Any]) -> Any:
-    """What fills up a short list."""
-    return {"O": "", "f": np.nan}.get(dtype.kind, -1)
-
-
 def filled(indices: Array) -> Array:
-    """With a list's first row, or else row 0, in its empty places, so that all can be looked up."""
+    """Fills each list's empty places with its first row, or else row 0, so that all can be looked up."""
     if not (indices[:, -1] < 0).any():
         return indices
     return np.where(indices < 0, indices[:, :1].clip(min=0), indices)
 
 
 def list_lengths(result: ResultStore, values: int) -> Iterator[Array]:
-    """Of all queries, read about so many values at a time."""
+    """The length of each query's list, read about so many values at a time."""
     if is_flat(result):
         offsets = result.arrays["offsets"]
         for start, stop in ranges(0, offsets.shape[0] - 1, max(values, offsets.chunk_rows)):
@@ -42,7 +38,7 @@ def list_lengths(result: ResultStore, values: int) -> Iterator[Array]:
 
 
 def list_entries(result: ResultStore, name: str, values: int) -> Iterator[Array]:
-    """Those of one of `BY_NEIGHBOR` without the empty places, about so many at a time."""
+    """The values of an array in `BY_NEIGHBOR`, without the empty places, about so many at a time."""
     if is_flat(result):
         return slices(result.arrays[name], values)
     step = max(1, values // result.arrays["indices"].shape[1])
@@ -52,6 +48,8 @@ def list_entries(result: ResultStore, name: str, values: int) -> Iterator[Array]
 
 @dataclass(frozen=True)
 class _FirstOfEach:
+    """The first k entries of each flat list, as an array of rows × k."""
+
     entries: Rows
     offsets: Rows
     k: int
@@ -75,13 +73,13 @@ class _FirstOfEach:
     def read(self, start: int, stop: int) -> Array:
         offsets = self.offsets.read(start, stop + 1)
         places = offsets[:-1, None] + np.arange(self.k)
-        values = np.full(places.shape, no_neighbor(self.dtype), self.dtype)
+        values = np.full(places.shape, gap_of(self.dtype), self.dtype)
         values[places < offsets[1:, None]] = take(self.entries, places[places < offsets[1:, None]])
         return values
 
 
 def first_of_each(result: ResultStore, k: int) -> ResultStore:
-    """A flat result as rows × k. Any other is left as it is."""
+    """A flat result with its lists cut or padded to rows × k. Any other is returned as it is."""
     if not is_flat(result):
         return result
     arrays = dict(result.arrays)

@@ -15,6 +15,7 @@ from tileknn.storage.location import PARTIAL_SUFFIX, Location
 from tileknn.storage.sparse_rows import COLUMNS_NAME, STARTS_NAME, VALUES_NAME
 from tileknn.storage.store.chunks import CHUNK_NAME, TEXT, ChunkedRows, DigestSoFar
 from tileknn.storage.store.manifest import DatasetManifest, Manifest, check_version, manifest_from_json
+from tileknn.storage.store.result_columns import stored_columns
 
 METADATA = "zarr.json"
 
@@ -25,11 +26,7 @@ _DIMENSIONS = {
     STARTS_NAME: ("row_edge",),
     COLUMNS_NAME: ("nonzero",),
     VALUES_NAME: ("nonzero",),
-    "indices": ("row", "rank"),
-    "distances": ("row", "rank"),
-    "neighbor_id": ("row", "rank"),
     "offsets": ("row_edge",),
-    "proba": ("row", "class"),
     "classes": ("class",),
     "class_rows": ("sorted_class",),
     "typical_distance": ("sample",),
@@ -189,8 +186,9 @@ def is_one_value_a_row(name: str) -> bool:
 
 
 def _dimensions(name: str, count: int) -> tuple[str, ...]:
-    if count == 1 and _DIMENSIONS.get(name) == ("row", "rank"):
-        return ("pair",)
+    if (column := stored_columns().get(name)) is not None:
+        by_neighbor = ("pair",) if count == 1 else ("row", "rank")
+        return {"query": ("row",), "neighbor": by_neighbor, "class": ("row", "class")}[column.per]
     prefix = name.partition("_")[0]
     return _DIMENSIONS.get(name, (prefix if prefix in ("feature", "number", "encoded", "value") else "row",))
 

@@ -1,4 +1,4 @@
-"""A result as CSV or TSV.
+"""Writes a result as CSV or TSV.
 
 Arrow spells the cells, but the lines are joined here: its writer quotes all text or none, and we promise
 quotes only where they are needed. Python's writer cannot be told to quote a formula after a `;`.
@@ -51,7 +51,7 @@ def write_delimited(
             column = pc.if_else(needed, quoted, column)
         return column
 
-    header = (names for column in table.schema.names for names in table.names(column))
+    header = (names for field in table.schema for names in table.names(field))
     for number, names in enumerate(header):
         stream.write((separator * bool(number) + separator.join(spell(pa.array(names)).to_pylist())).encode())
     stream.write(b"\n")
@@ -61,14 +61,14 @@ def write_delimited(
 
 
 def _content(text: pa.Array) -> bytes:
-    """All the cells, end to end."""
+    """The bytes of all the cells, end to end."""
     _, offsets, content = text.buffers()
     start, stop = np.frombuffer(offsets, np.int32)[[text.offset, text.offset + len(text)]]
     return bytes(content[start:stop]) if stop > start else b""
 
 
 def _holds_any(text: pa.Array, characters: str) -> bool:
-    """Far faster than a pattern for each cell, which most columns then do not need."""
+    """Whether any cell holds one of the characters. That is far faster to find than a pattern in each."""
     content = _content(text)
     return any(character in content for character in characters.encode())
 

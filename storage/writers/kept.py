@@ -18,12 +18,10 @@ from tileknn.storage.rows import Array, Rows, ranges
 from tileknn.storage.store.chunks import TEXT
 from tileknn.storage.store.manifest import KeptColumn
 from tileknn.storage.store.metadata import is_one_value_a_row
+from tileknn.storage.store.result_columns import stored_columns
 
-# A result's own columns, and what else its arrays or its Python attributes are called.
-_OWN_COLUMNS = re.compile(
-    r"id|status|rank|neighbor|distance|prediction|confidence|fold|keep|duplicate_of|proba(_.*)?", re.DOTALL
-)
-_OWN_ARRAYS = frozenset({"truth", "correct", "duplicate_id", "row", "pair", "class", "summary", "store"})
+# Besides a result's columns: its dimensions, and the attributes of a `Result`.
+_RESERVED_ARRAYS = ("row", "pair", "class", "summary", "store")
 _SAFE_NAME = re.compile(r"[A-Za-z]([\w -]{0,60}\w)?", re.ASCII)
 _KEPT_AS_TEXT = re.compile("string|binary|duration|time32|time64")  # In the name of an Arrow type.
 _GAPS = ["", "NA", "N/A", "NaN", "nan", "null", "NULL"]
@@ -32,7 +30,7 @@ _AMOUNT = r"^-?((0|[1-9]\d{0,14})|(0|[1-9]\d*)?\.\d+([eE][-+]?\d+)?|[1-9][eE][-+
 
 
 def kept_cells(values: Array, type_name: str | None) -> pa.Array:
-    """An array's rows as a table's column: of that type, or else as they are stored."""
+    """A kept array's values as a table's column, cast to the named type if there is one."""
     if values.dtype != TEXT:
         return pa.array(values, from_pandas=True)
     text = pa.array(values, pa.string())
@@ -108,7 +106,7 @@ def _fit(column: Rows, type_name: str, *, is_declared: bool) -> tuple[bool, bool
 
 
 def _find_type(column: Rows, declared: str | None) -> tuple[str, bool, bool]:
-    """The source's own type, or else the first that fits; and what `_fit` says of it."""
+    """A kept column's type, with what `_fit` says of it: the source's own, or else the first that fits."""
     if declared is not None:
         if _KEPT_AS_TEXT.search(declared):
             return "string", False, True
@@ -127,19 +125,25 @@ def _free_name(name: str, taken: Iterable[str], is_allowed: Callable[[str], bool
     return next(one for one in names if one.casefold() not in folded and is_allowed(one.casefold()))
 
 
+def _is_free_heading(name: str) -> bool:
+    """Whether no result's table has a column of its own by this name."""
+    return name != "rank" and not any(
+        name == column.heading or (column.per == "class" and name.startswith(f"{column.heading}_"))
+        for column in stored_columns().values()
+    )
+
+
 def kept_arrays(
     columns: Mapping[str, tuple[str, Rows, str | None]], first: int, rows: int
 ) -> tuple[tuple[KeptColumn, ...], dict[str, Rows]]:
-    """For a result of that many `rows` from the `first` on. `columns` gives each staged column's name, its
-    text and its type in the source. A name that is taken, in any letter case, gets `kept_` before it."""
+    """Names and types the kept columns of a result of `rows` queries from the `first` on, and gives their
+    arrays. `columns` has each staged column's name, its text and its type in the source. A name that is
+    taken, in any letter case, gets `kept_` before it."""
     kept, arrays = list[KeptColumn](), dict[str, Rows]()
     for role, (wanted, texts, declared) in columns.items():
-        name = _free_name(
-            wanted, (column["name"] for column in kept), lambda one: not _OWN_COLUMNS.fullmatch(one)
-        )
-        array = _free_name(
-            name if _SAFE_NAME.fullmatch(name) else role, [*_OWN_ARRAYS, *arrays], is_one_value_a_row
-        )
+        name = _free_name(wanted, (column["name"] for column in kept), _is_free_heading)
+        taken = [*stored_columns(), *_RESERVED_ARRAYS, *arrays]
+        array = _free_name(name if _SAFE_NAME.fullmatch(name) else role, taken, is_one_value_a_row)
         text = _Copied(texts, first, (rows,))
         type_name, is_numeric, is_exact = _find_type(texts, declared)
         arrays[array] = _Copied(texts, first, (rows,), type_name) if is_numeric else text

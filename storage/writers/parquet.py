@@ -1,4 +1,4 @@
-"""A result as Parquet."""
+"""Writes a result as Parquet."""
 
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -9,16 +9,16 @@ import pyarrow.parquet as pq
 
 from tileknn.storage.store.group import ResultStore
 from tileknn.storage.writers.sizes import row_group_lines
-from tileknn.storage.writers.table import PROBA, ResultTable
+from tileknn.storage.writers.table import ResultTable, is_by_class
 
 
 def write_parquet(result: ResultStore, stream: BinaryIO, rows: tuple[int, int] | None = None) -> None:
-    """The memory that this takes cannot be bounded, only foreseen: see `writer_bytes`."""
+    """Writes all queries, or a range of `rows`. Its memory has no bound, but `writer_bytes` foresees it."""
     table = ResultTable(result, typed=True)
     schema = pa.schema(
-        (name, field.type.value_type if field.name == PROBA else field.type)
+        (name, field.type.value_type if is_by_class(field) else field.type)
         for field in table.schema
-        for names in table.names(field.name)
+        for names in table.names(field)
         for name in names
     )
     repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
@@ -28,8 +28,8 @@ def write_parquet(result: ResultStore, stream: BinaryIO, rows: tuple[int, int] |
 
 
 def _columns(batch: pa.RecordBatch) -> Iterator[pa.Array]:
-    for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        if name == PROBA:
+    for field, column in zip(batch.schema, batch.columns, strict=True):
+        if is_by_class(field):
             shares, lines = column.flatten(), len(column)
             by_class = shares.take(np.arange(len(shares)).reshape(lines, -1).T.ravel())
             yield from (by_class.slice(start, lines) for start in range(0, len(shares), lines))

@@ -8,15 +8,10 @@ import pyarrow as pa
 from tileknn.storage.rows import Array, Rows, ranges, slices
 from tileknn.storage.store.chunks import TEXT
 from tileknn.storage.store.group import ResultStore
-from tileknn.storage.store.lists import BY_NEIGHBOR, is_flat, no_neighbor
+from tileknn.storage.store.lists import is_flat
+from tileknn.storage.store.result_columns import gap_of
 from tileknn.storage.writers.kept import kept_cells
-from tileknn.storage.writers.sizes import TableShape
-
-PROBA, PROBA_PREFIX = "proba", "proba_"
-_SEARCH_ARRAYS = ("id", "status", "indices", "neighbor_id", "distances")
-_BALLOT_ARRAYS = ("weight", "label", "target")  # Of `--neighbors`.
-_PREDICT_ARRAYS = ("id", "status", "prediction", "confidence", "proba", "fold")
-_DEDUP_ARRAYS = ("id", "status", "keep", "duplicate_of", "duplicate_id", "distance")
+from tileknn.storage.writers.sizes import TableShape, shown_columns
 
 
 class _Between:
@@ -32,134 +27,104 @@ class _Between:
 
 
 class ResultTable:
-    """The columns of a result's table, and its lines in batches. In a batch, all the probabilities are one
-    column of lists, since Arrow takes kilobytes for each column."""
+    """The columns of a result's table, and its lines in batches. In a batch, the values for all classes are
+    one column of lists, since Arrow takes kilobytes for each column."""
 
     def __init__(self, result: ResultStore, *, typed: bool) -> None:
-        """`typed`: kept columns get their own types, rather than the spelling that they came in."""
-        self.result, self._typed = result, typed
-        self._ballots = [
-            name for name in _BALLOT_ARRAYS if name in result.arrays and result.arrays[name].shape[1:]
-        ]
-        own, self._columns = {
-            "search": ((*_SEARCH_ARRAYS, *self._ballots), self._neighbors),
-            "dedup": (_DEDUP_ARRAYS, self._duplicates),
-        }.get(result.kind, (_PREDICT_ARRAYS, self._predictions))
-        wanted = [*own, *(column["array"] for column in result.manifest.kept)]
-        self.arrays = {name: result.arrays[name] for name in wanted if name in result.arrays}
-        self._flat = {
-            name: self.arrays.pop(name) for name in BY_NEIGHBOR if name in self.arrays and is_flat(result)
-        }
-        nothing = {name: np.empty((0, *array.shape[1:]), array.dtype) for name, array in self.arrays.items()}
+        """With `typed`, kept columns get their own types, rather than the spelling that they came in."""
+        self._result, self._typed = result, typed
+        self._columns = shown_columns(result.manifest, result.arrays)
+        # What has a value for each neighbor. The indices tell which places of a list are empty.
+        self._lists = {name for name, column in self._columns.items() if column.per == "neighbor"}
+        self._lists |= {"indices"} if self._lists else set()
+        self._flat = {name: result.arrays[name] for name in self._lists if is_flat(result)}
+        wanted = {"status", *self._columns, *self._lists, *(one["array"] for one in result.manifest.kept)}
+        self._arrays = {name: result.arrays[name] for name in wanted - self._flat.keys()}
+        nothing = {name: np.empty((0, *array.shape[1:]), array.dtype) for name, array in self._arrays.items()}
         nothing |= {name: np.empty((0, 1), array.dtype) for name, array in self._flat.items()}
-        self.schema = pa.RecordBatch.from_pydict(self._columns(nothing, _ids(nothing, 0))).schema
-        self.width = len(self.schema) + (self.arrays[PROBA].shape[1] - 1 if PROBA in self.arrays else 0)
+        self.schema = self._lines(nothing, self._query_cells(nothing, 0)).schema
+        self.width = sum(field.type.list_size if is_by_class(field) else 1 for field in self.schema)
 
-    def names(self, column: str) -> Iterator[list[str]]:
+    def names(self, field: pa.Field) -> Iterator[list[str]]:
         """What the file calls a column of the batches, a few names at a time."""
-        if column != PROBA:
-            yield [column]
+        if not is_by_class(field):
+            yield [field.name]
             return
-        for classes in slices(self.result.arrays["classes"], 2**10):
-            yield [f"{PROBA_PREFIX}{name}" for name in classes.tolist()]
+        for classes in slices(self._result.arrays["classes"], 2**10):
+            yield [f"{field.name}_{name}" for name in classes.tolist()]
 
     def batches(self, lines: int, rows: tuple[int, int] | None = None) -> Iterator[pa.RecordBatch]:
         """Batches of about that many lines (fewer where text is long), and at least one query. `rows` are
         the queries, if not all."""
-        shape = TableShape.of(self.result)
+        shape = TableShape.of(self._result)
         step, first = shape.rows_in(lines), 0 if rows is None else rows[0]
-        arrays = [array if rows is None else _Between(array, *rows) for array in self.arrays.values()]
-        for parts in zip(*(slices(array, step) for array in arrays), strict=True):
-            part = dict(zip(self.arrays, parts, strict=True))
-            ids = _ids(part, self.result.manifest.first_row + first)
+        arrays = [array if rows is None else _Between(array, *rows) for array in self._arrays.values()]
+        for values in zip(*(slices(array, step) for array in arrays), strict=True):
+            block = dict(zip(self._arrays, values, strict=True))
+            cells = self._query_cells(block, self._result.manifest.first_row + first)
             if self._flat:
-                offsets = self.result.arrays["offsets"].read(first, first + len(ids) + 1)
-                yield from self._flat_lines(part, ids, offsets, shape.with_pairs(0).rows_in(lines))
+                offsets = self._result.arrays["offsets"].read(first, first + len(block["status"]) + 1)
+                yield from self._flat_lines(block, cells, offsets, shape.with_pairs(0).rows_in(lines))
             else:
-                yield pa.RecordBatch.from_pydict(self._columns(part, ids))
+                yield self._lines(block, cells)
             first += step
 
+    def _query_cells(self, block: Mapping[str, Array], first_row: int) -> dict[str, pa.Array]:
+        """The columns that have a cell for each query, by heading."""
+        cells = {"id": pa.array(first_row + np.arange(len(block["status"])))}  # Unless they have ids.
+        for name, column in self._columns.items():
+            if column.per != "neighbor":
+                is_empty = None if column.is_empty is None else column.is_empty(block)
+                cells[str(column.heading)] = _cells(block[name], is_empty)
+        for one in self._result.manifest.kept:
+            cells[one["name"]] = kept_cells(block[one["array"]], one["type"] if self._typed else None)
+        return cells
+
+    def _lines(self, block: Mapping[str, Array], cells: Mapping[str, pa.Array]) -> pa.RecordBatch:
+        if not self._lists:
+            return pa.RecordBatch.from_pydict(cells)
+        written = block["indices"] >= 0
+        written[:, 0] = True  # A query without an answer keeps its place.
+        queries, ranks = np.nonzero(written)
+        return self._pairs(cells, queries, ranks, {name: block[name][written] for name in self._lists})
+
     def _flat_lines(
-        self, part: Mapping[str, Array], ids: pa.Array, offsets: Array, most: int
+        self, block: Mapping[str, Array], cells: Mapping[str, pa.Array], offsets: Array, most: int
     ) -> Iterator[pa.RecordBatch]:
         """A line for each pair, and for each query without an answer. One list may take many batches."""
-        is_unanswered = part["status"] != "ok"
+        is_unanswered = block["status"] != "ok"
         starts = np.append(0, np.cumsum(np.diff(offsets) + is_unanswered))
         for start, stop in ranges(0, int(starts[-1]), most):
             queries = starts.searchsorted(np.arange(start, stop), "right") - 1
             ranks, absent = np.arange(start, stop) - starts[queries], is_unanswered[queries]
             first, entries = int(offsets[queries[0]] + ranks[0]), {}
             for name, array in self._flat.items():
-                entries[name] = np.full(stop - start, no_neighbor(array.dtype), array.dtype)
+                entries[name] = np.full(stop - start, gap_of(array.dtype), array.dtype)
                 entries[name][~absent] = array.read(first, first + int((~absent).sum()))
-            yield pa.RecordBatch.from_pydict(self._pairs(part, ids, queries, ranks, entries))
-
-    def _kept(self, part: Mapping[str, Array]) -> dict[str, pa.Array]:
-        kept = self.result.manifest.kept
-        return {
-            one["name"]: kept_cells(part[one["array"]], one["type"] if self._typed else None) for one in kept
-        }
-
-    def _neighbors(self, part: Mapping[str, Array], ids: pa.Array) -> dict[str, pa.Array]:
-        written = part["indices"] >= 0
-        written[:, 0] = True  # A query without an answer keeps its place.
-        entries = {name: part[name][written] for name in (*BY_NEIGHBOR, *self._ballots) if name in part}
-        queries, ranks = np.nonzero(written)
-        return self._pairs(part, ids, queries, ranks, entries)
+            yield self._pairs(cells, queries, ranks, entries)
 
     def _pairs(
-        self,
-        part: Mapping[str, Array],
-        ids: pa.Array,
-        queries: Array,
-        ranks: Array,
-        entries: Mapping[str, Array],
-    ) -> dict[str, pa.Array]:
+        self, cells: Mapping[str, pa.Array], queries: Array, ranks: Array, entries: Mapping[str, Array]
+    ) -> pa.RecordBatch:
+        """A line for each of the lists' `entries`, beside the `cells` of its query."""
         absent = entries["indices"] < 0
-        columns = {
-            "id": ids.take(queries),
-            "rank": _column(ranks + 1, absent),
-            "neighbor": _column(entries.get("neighbor_id", entries["indices"]), absent),
-            "distance": _column(entries["distances"], absent),
-        }
-        columns |= {name: _column(entries[name], absent) for name in self._ballots}
-        beside = self._status_if_any(part) | self._kept(part)
-        return columns | {name: cells.take(queries) for name, cells in beside.items()}
-
-    def _status_if_any(self, part: Mapping[str, Array]) -> dict[str, pa.Array]:
-        manifest = self.result.manifest
-        may_lack = manifest.reading.bad_rows == "skip" or manifest.summary["unanswered"] > 0
-        return {"status": _column(part["status"])} if may_lack else {}
-
-    def _duplicates(self, part: Mapping[str, Array], ids: pa.Array) -> dict[str, pa.Array]:
-        columns = {
-            "id": ids,
-            "keep": _column(part["keep"]),
-            "duplicate_of": _column(part.get("duplicate_id", part["duplicate_of"]), part["keep"]),
-            "distance": _column(part["distance"], part["keep"]),
-        }
-        return columns | self._status_if_any(part) | self._kept(part)
-
-    def _predictions(self, part: Mapping[str, Array], ids: pa.Array) -> dict[str, pa.Array]:
-        absent = part["status"] != "ok"
-        columns = {
-            "id": ids,
-            "prediction": _column(part["prediction"], absent),
-            "confidence": _column(part["confidence"], absent | np.isnan(part["confidence"])),
-            "status": _column(part["status"]),
-        }
-        if PROBA in part:
-            classes = part[PROBA].shape[1]
-            shares = _column(part[PROBA].ravel(), np.repeat(absent, classes))
-            columns[PROBA] = pa.FixedSizeListArray.from_arrays(shares, classes)
-        if "fold" in part:
-            columns["fold"] = _column(part["fold"])
-        return columns | self._kept(part)
+        by_query = {heading: column.take(queries) for heading, column in cells.items()}
+        lines = {"id": by_query["id"], "rank": _cells(ranks + 1, absent)}
+        for name, column in self._columns.items():
+            heading = str(column.heading)
+            lines[heading] = _cells(entries[name], absent) if name in entries else by_query[heading]
+        return pa.RecordBatch.from_pydict(lines | by_query)
 
 
-def _ids(part: Mapping[str, Array], first_row: int) -> pa.Array:
-    return _column(part["id"] if "id" in part else first_row + np.arange(len(part["status"])))
+def is_by_class(field: pa.Field) -> bool:
+    """Whether this column of the batches stands for one column for each class."""
+    return bool(pa.types.is_fixed_size_list(field.type))
 
 
-def _column(values: Array, absent: Array | None = None) -> pa.Array:
-    return pa.array(values, pa.string() if values.dtype == TEXT else None, mask=absent)
+def _cells(values: Array, is_empty: Array | None) -> pa.Array:
+    if values.ndim == 2:
+        each = None if is_empty is None else np.repeat(is_empty, values.shape[1])
+        return pa.FixedSizeListArray.from_arrays(_cells(values.ravel(), each), values.shape[1])
+    if values.dtype.kind == "f":
+        is_empty = np.isnan(values) if is_empty is None else is_empty | np.isnan(values)
+    return pa.array(values, pa.string() if values.dtype == TEXT else None, mask=is_empty)

@@ -213,7 +213,7 @@ def saved(folder, store, suffix, raw_text=False):
     ("kind", "arrays"),
     [
         ("search", {**SEARCH, "id": [5, 5, 6]}),
-        ("search", {"status": text("ok"), "neighbor_id": [text("NA")]}),
+        ("search", {"neighbor_id": [text("NA")]}),
         ("cv", {**PREDICT, "fold": [1, 0]}),
         ("predict", {"prediction": [True, False]}),
     ],
