@@ -27,9 +27,8 @@ from tileknn.jobs.settings.keywords import (
     ValidationKeywords,
 )
 from tileknn.jobs.settings.options import Settings, options_of
-from tileknn.jobs.settings.spelling import respelled
+from tileknn.jobs.settings.spelling import in_python, respelled, spelling
 from tileknn.jobs.summary import JobName
-from tileknn.marks import on_command_line
 
 Function = TypeVar("Function", bound=Callable[..., Result])
 
@@ -57,12 +56,12 @@ def _showing_options(command: JobName) -> Callable[[Function], Function]:
 @_showing_options("import")
 def import_data(source: Any, *more_sources: Any, **options: Unpack[ImportKeywords]) -> Result:
     """Stream sources into a chunked, checksummed dataset; with `append=True`, onto the end of one."""
-    return perform("import", [source, *more_sources] if more_sources else source, None, options)
+    return _call("import", [source, *more_sources] if more_sources else source, None, options)
 
 
 @_showing_options("search")
 def search(train: Any, query: Any = None, **options: Unpack[SearchKeywords]) -> Result:
-    """The k nearest training rows of each query, as `indices` and `distances` (queries × k).
+    """Find the k nearest training rows of each query, as `indices` and `distances` (queries × k).
 
     Without `query`, each training row is searched for among the others. With `radius`, the arrays are flat,
     and query i owns `offsets[i]:offsets[i + 1]`.
@@ -70,7 +69,7 @@ def search(train: Any, query: Any = None, **options: Unpack[SearchKeywords]) -> 
     >>> search([[0.0], [4.0], [5.0]], [[3.0]], k=2).indices.tolist()
     [[1, 2]]
     """
-    return perform("search", train, query, options)
+    return _call("search", train, query, options)
 
 
 @_showing_options("predict")
@@ -82,43 +81,50 @@ def predict(train: Any, query: Any = None, **options: Unpack[PredictKeywords]) -
     >>> predict([[0], [4], [5]], [[3]], label=["a", "b", "b"], k=3).prediction.tolist()
     ['b']
     """
-    return perform("predict", train, query, options)
+    return _call("predict", train, query, options)
 
 
 @_showing_options("dedup")
 def dedup(data: Any, **options: Unpack[DedupKeywords]) -> Result:
-    """In row order, `keep` a row unless an earlier kept row is within `radius`. `duplicate_of` is the
-    nearest such row or -1, and `distance` is how far that is.
+    """Find duplicates: in row order, `keep` a row unless an earlier kept row is within `radius`.
+    `duplicate_of` is the nearest such row or -1, and `distance` is how far that is.
 
     >>> dedup([[0.0], [1.0], [0.0], [2.0]], radius=1).duplicate_of.tolist()
     [-1, 0, 0, -1]
     """
-    return perform("dedup", data, None, options)
+    return _call("dedup", data, None, options)
 
 
 @_showing_options("cv")
 def cross_validate(train: Any, **options: Unpack[ValidationKeywords]) -> Result:
-    """Score a grid; `k`, `metric`, `weights` and `scale` take lists.
+    """Cross-validate a grid of settings; `k`, `metric`, `weights` and `scale` take lists.
 
     `summary["results"]` has every setting and `summary["best"]` the best. The arrays are the best
     setting's out-of-fold predictions, with each row's `fold`.
     """
-    return perform("cv", train, None, options)
+    return _call("cv", train, None, options)
 
 
 @_showing_options("fit")
 def fit(train: Any, **options: Unpack[FitKeywords]) -> Result:
-    """Keep rows, settings and fitted transforms as a model, which stands wherever `train` does."""
-    return perform("fit", train, None, options)
+    """Store rows, settings and fitted transforms as a model, which any job takes as its `train`."""
+    return _call("fit", train, None, options)
+
+
+def _call(command: JobName, train: Any, query: Any, options: Mapping[str, Any]) -> Result:
+    """Run a job for a caller in Python, whose messages name keywords."""
+    with spelling(in_python):
+        result = perform(command, train, query, options)
+    result.summary = respelled(result.summary, in_python)
+    return result
 
 
 def perform(
     command: JobName, train: Any, query: Any, options: Mapping[str, Any], *, keep_arrays: bool = True
 ) -> Result:
-    """Any of the above by its command's name. `keep_arrays` is `run_job`'s."""
+    """Run a job and log its warnings. Without `keep_arrays`, a job with no output gives only its summary."""
     result = perform_unlogged(command, train, query, options, keep_arrays=keep_arrays)
     log_warnings(result.summary)
-    result.summary = respelled(result.summary, on_command_line)
     return result
 
 

@@ -1,4 +1,4 @@
-"""scikit-learn's neighbors estimators, as a thin face on `search` and the vote.
+"""Estimators that stand in for scikit-learn's neighbors estimators, built on `search` and the vote.
 
 They take scikit-learn's parameters, of which `algorithm` and `leaf_size` have no effect, and
 `n_jobs=None` means all cores. `memory` and `cluster` are the jobs' options. `X` may be sparse, an `AnnData`,
@@ -6,8 +6,10 @@ or a Zarr or Dask array, which is never loaded whole; `y` and what the methods r
 scikit-learn, haversine takes radians and gives them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -29,6 +31,7 @@ from tileknn.jobs.inputs.input import Input, is_lazy
 from tileknn.jobs.inputs.rules import Usage, check_resolved
 from tileknn.jobs.result import Result
 from tileknn.jobs.settings.options import Settings
+from tileknn.jobs.settings.spelling import for_estimator, spelling
 from tileknn.pipeline.predict.vote import Votes, Voting
 from tileknn.storage.readers.formats.in_memory import is_instance
 from tileknn.storage.readers.source import Request
@@ -36,8 +39,14 @@ from tileknn.storage.rows import Array
 
 
 def _is_source(X: Any) -> bool:
-    """Whether it is read as a job reads it. scikit-learn's checks would load it, or know no gene names."""
+    """Whether `X` must bypass scikit-learn's checks, which would load it whole or lose its gene names."""
     return is_lazy(X) or is_instance(X, "anndata", "AnnData")
+
+
+def _as_parameters(options: Iterable[str]) -> AbstractContextManager[None]:
+    """Have errors name these options as scikit-learn does, and advise no other."""
+    renamed = {"k": "n_neighbors", "workers": "n_jobs"}
+    return spelling(partial(for_estimator, {name: renamed.get(name, name) for name in options}))
 
 
 # A dataclass's constructor only stores its parameters, which is just what scikit-learn asks.
@@ -68,13 +77,15 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
             "cluster": self.cluster,
         }
 
-    def _keep(self, X: Any) -> None:
-        Settings.parse("search", self._options())
-        if not _is_source(X):
+    def _store(self, X: Any) -> None:
+        with _as_parameters(options := self._options()):
+            Settings.parse("search", options)
+            source = Input(X, Request(), "train").source if _is_source(X) else None
+        if source is None:
             self._training = validate_data(self, X, accept_sparse="csr")
             self.n_samples_fit_ = self._training.shape[0]
             return
-        source = Input(X, Request(), "train").source  # Its values are checked as they are read.
+        # Its values are checked as they are read.
         self._training, self.n_samples_fit_, self.n_features_in_ = (
             X,
             source.estimate_rows(),
@@ -84,9 +95,10 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
 
     def _search(self, X: Any, options: dict[str, Any]) -> Result:
         query = X if X is None or _is_source(X) else validate_data(self, X, reset=False, accept_sparse="csr")
-        return perform_unlogged(
-            "search", self._training, query, options, keep_arrays=True, every_column=True, radians=True
-        )
+        with _as_parameters(options):
+            return perform_unlogged(
+                "search", self._training, query, options, keep_arrays=True, every_column=True, radians=True
+            )
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -98,7 +110,10 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
         return csr_matrix((values, indices.ravel(), offsets), shape=(len(offsets) - 1, self.n_samples_fit_))
 
     def kneighbors(self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True) -> Any:
-        """Distances and indices, queries × neighbors. Without `X`: of each training row among the others."""
+        """Find the nearest training rows, as distances and indices, each queries × neighbors.
+
+        Without `X`, each training row is searched for among the others.
+        """
         check_is_fitted(self)
         k = self.n_neighbors if n_neighbors is None else n_neighbors
         if isinstance(k, int) and k > self.n_samples_fit_ - (X is None):
@@ -111,7 +126,7 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
     def kneighbors_graph(
         self, X: Any = None, n_neighbors: int | None = None, mode: str = "connectivity"
     ) -> Any:
-        """A CSR matrix, queries × training rows, of ones or (with `mode="distance"`) of distances."""
+        """Give the neighbors as a CSR matrix, queries × training rows, of ones or (by `mode`) distances."""
         _check_mode(mode)
         distances, indices = self.kneighbors(X, n_neighbors)
         return self._graph(distances, indices, np.arange(len(indices) + 1) * indices.shape[1], mode)
@@ -123,13 +138,13 @@ def _check_mode(mode: str) -> None:
 
 
 def _lists(values: Array, offsets: Array) -> Array:
-    """An array of arrays."""
+    """Split flat values at `offsets` into an array that holds an array for each query."""
     return np.fromiter(np.split(values, offsets[1:-1]), object, len(offsets) - 1)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class NearestNeighbors(_Neighbors):
-    """Exact neighbors, in the order of distance and then of training row.
+    """Finds exact neighbors, in the order of distance and then of training row.
 
     >>> NearestNeighbors(n_neighbors=1).fit([[0.0], [4.0]]).kneighbors([[3.0]], return_distance=False)
     array([[1]])
@@ -138,14 +153,14 @@ class NearestNeighbors(_Neighbors):
     radius: float = 1.0
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        self._keep(X)
+        self._store(X)
         return self
 
     def _within(self, X: Any, radius: float | None) -> Result:
         check_is_fitted(self)
-        return self._search(
-            X, self._options() | {"k": None, "radius": self.radius if radius is None else radius}
-        )
+        options = self._options() | {"radius": self.radius if radius is None else radius}
+        del options["k"]
+        return self._search(X, options)
 
     def radius_neighbors(
         self,
@@ -154,7 +169,7 @@ class NearestNeighbors(_Neighbors):
         return_distance: bool = True,
         sort_results: bool = False,
     ) -> Any:
-        """Distances and indices, each an array with an array for every query. They are always sorted."""
+        """Find the rows within the radius, as distances and indices: an array a query, always sorted."""
         found = self._within(X, radius)
         indices = _lists(found.indices, found.offsets)
         return (_lists(found.distances, found.offsets), indices) if return_distance else indices
@@ -166,7 +181,7 @@ class NearestNeighbors(_Neighbors):
         mode: str = "connectivity",
         sort_results: bool = False,
     ) -> Any:
-        """As `kneighbors_graph`, of all rows within the radius."""
+        """Give the rows within the radius as a CSR matrix, as `kneighbors_graph` does the nearest."""
         _check_mode(mode)
         found = self._within(X, radius)
         return self._graph(found.distances, found.indices, found.offsets, mode)
@@ -185,7 +200,7 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _
 
     def fit(self, X: Any, y: Any = None) -> Self:
         _check_mode(self.mode)
-        self._keep(X)
+        self._store(X)
         self._n_features_out = self.n_samples_fit_
         return self
 
@@ -198,11 +213,11 @@ class _Voters(MultiOutputMixin, _Neighbors):  # type: ignore[misc]
     weights: str | None = "uniform"
     temperature: float = 1.0
 
-    def _outputs(self, X: Any, y: Any, dtype: str | None) -> Array:
-        """Keeps `X`, and returns `y` as rows × outputs."""
+    def _fit_outputs(self, X: Any, y: Any, dtype: str | None) -> Array:
+        """Store `X` as the training rows, and return `y`, checked, as rows × outputs."""
         if y is None:
             raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-        self._keep(X)
+        self._store(X)
         values: Array = check_array(y[...] if is_lazy(y) else y, ensure_2d=False, dtype=dtype, input_name="y")
         if len(values) != self.n_samples_fit_:
             raise InputError(
@@ -213,14 +228,15 @@ class _Voters(MultiOutputMixin, _Neighbors):  # type: ignore[misc]
 
     def _voting(self, class_counts: Array | None, ties: str | None = None) -> Voting:
         rules = {"weights": self.weights, "temperature": self.temperature, "ties": ties}
-        settings = Settings.parse("predict", rules | {"metric": self.metric})
-        check_resolved(Usage("predict", settings), only="weights")
+        with _as_parameters([*rules, "metric"]):
+            settings = Settings.parse("predict", rules | {"metric": self.metric})
+            check_resolved(Usage("predict", settings), only="weights")
         return Voting(settings.weights[0], settings.temperature, settings.ties, class_counts)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class KNeighborsRegressor(RegressorMixin, _Voters):  # type: ignore[misc]
-    """The mean of the neighbors' targets. `weights` is uniform, distance or softmax.
+    """Predicts the mean of the neighbors' targets. `weights` is uniform, distance or softmax.
 
     >>> KNeighborsRegressor(2).fit([[0], [1], [9]], [1.0, 3.0, 50.0]).predict([[0.4]])
     array([2.])
@@ -228,7 +244,7 @@ class KNeighborsRegressor(RegressorMixin, _Voters):  # type: ignore[misc]
 
     def fit(self, X: Any, y: Any) -> Self:
         self._voting(None)
-        self._targets = self._outputs(X, y, "float64")
+        self._targets = self._fit_outputs(X, y, "float64")
         return self
 
     def predict(self, X: Any) -> Array:
@@ -241,8 +257,8 @@ class KNeighborsRegressor(RegressorMixin, _Voters):  # type: ignore[misc]
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class KNeighborsClassifier(ClassifierMixin, _Voters):  # type: ignore[misc]
-    """The neighbors' vote. `weights` is uniform, distance or softmax. Ties go to the lowest label,
-    because scikit-learn requires `predict` to be the argmax of `predict_proba`.
+    """Predicts the class that the neighbors vote for. `weights` is uniform, distance or softmax. Ties go to
+    the lowest label, because scikit-learn requires `predict` to be the argmax of `predict_proba`.
 
     >>> KNeighborsClassifier(3).fit([[0], [4], [5]], ["a", "b", "b"]).predict([[3]]).tolist()
     ['b']
@@ -252,7 +268,7 @@ class KNeighborsClassifier(ClassifierMixin, _Voters):  # type: ignore[misc]
 
     def fit(self, X: Any, y: Any) -> Self:
         self._voting(None, self.ties)
-        labels = self._outputs(X, y, None)
+        labels = self._fit_outputs(X, y, None)
         if self.outputs_2d_ and labels.shape[1] == 1:
             column_or_1d(labels, warn=True)
             self.outputs_2d_ = False
@@ -264,7 +280,7 @@ class KNeighborsClassifier(ClassifierMixin, _Voters):  # type: ignore[misc]
         return self
 
     def _votes(self, X: Any) -> Iterator[tuple[Array, Array, Votes]]:
-        """For each output: its classes, the neighbors' ranks among them, and the vote."""
+        """Yield for each output its classes, the neighbors' ranks among them, and the vote."""
         distances, indices = self.kneighbors(X)
         for classes, ranks in zip(self._classes, self._ranks, strict=True):
             neighbors = ranks[indices]
@@ -279,7 +295,7 @@ class KNeighborsClassifier(ClassifierMixin, _Voters):  # type: ignore[misc]
         return np.stack(labels, axis=1) if self.outputs_2d_ else labels[0]
 
     def predict_proba(self, X: Any) -> Any:
-        """Each class's share of the vote, queries × `classes_`; a list of those for several outputs."""
+        """Give each class's share of the vote, queries × `classes_`; for several outputs, a list of such."""
         shares = [votes.by_class(neighbors, len(classes)) for classes, neighbors, votes in self._votes(X)]
         return shares if self.outputs_2d_ else shares[0]
 

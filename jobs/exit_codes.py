@@ -13,7 +13,7 @@ TRIPPED = "gate_tripped"
 
 
 def log_warnings(summary: Summary) -> None:
-    """Each with its file, if the summary is of one of `run`'s."""
+    """Log a summary's warnings. Those of an inbox begin with their file."""
     file = f"{summary['input']}: " if "input" in summary else ""
     for warning in summary.get("warnings", ()):
         warn(file + warning)
@@ -25,7 +25,7 @@ def exit_code(summary: Ended) -> int:
 
 @contextmanager
 def explaining_os_errors() -> Iterator[None]:
-    """Say whether the same command can get past an error of the operating system."""
+    """Turn an error of the operating system into one that says whether the same command can get past it."""
     try:
         yield
     except OSError as error:
@@ -44,7 +44,7 @@ class Terminated(KeyboardInterrupt):
 
 
 def failure(error: BaseException) -> Summary:
-    """The summary of a job that ended with this error."""
+    """Make the summary of a job that ended with this error."""
     if isinstance(error, KeyboardInterrupt):
         number = signal.SIGTERM if isinstance(error, Terminated) else signal.SIGINT
         return {
@@ -52,4 +52,4 @@ def failure(error: BaseException) -> Summary:
             "error": "Interrupted. The same command resumes the job.",
             "exit_code": 128 + number,
         }
-    return {"status": "error", "error": f"{error}", "exit_code": getattr(error, "exit_code", 1)}
+    return {"status": "error", "error": str(error), "exit_code": getattr(error, "exit_code", 1)}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from tileknn.jobs.settings.spelling import in_python, spelling
 from tileknn.jobs.summary import Summary
 from tileknn.storage.rows import Array
 from tileknn.storage.store.group import Store
@@ -26,7 +27,8 @@ class Result:
         readers = self.__dict__.get("_readers", {})
         if name not in readers:
             raise AttributeError(f"This result has no {name!r}. It has: {', '.join(['summary', *readers])}.")
-        values: Array = readers[name]()
+        with spelling(in_python):
+            values: Array = readers[name]()
         setattr(self, name, values)
         return values
 

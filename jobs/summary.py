@@ -13,7 +13,7 @@ class CellSummary(TypedDict, total=False):
 
     count: int
     skipped: float  # The share of the pairs of a query and a training row.
-    bytes: int  # On disk: what they add to a model, or else the most that is kept for them at once.
+    bytes: int  # On disk: what they add to a model, or else the most that they take at once.
 
 
 class PlanSummary(TypedDict, total=False):
@@ -44,7 +44,7 @@ class BlockCounts(TypedDict):
 
 
 class Ended(TypedDict, total=False):
-    """How any command ended."""
+    """How a command ended: its status, and the message and exit code of a failure."""
 
     status: str  # ok, gate_tripped, planned, error or (for `run`) failed.
     error: str
@@ -80,7 +80,7 @@ class Summary(Ended, Findings, total=False):
 
 
 class ArrayInfo(TypedDict):
-    """One array of a store."""
+    """The shape, type and chunking of one array of a store, as `info` shows them."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -126,5 +126,5 @@ class Info(Ended, total=False):
 
 
 def summary_of(findings: Findings) -> Summary:
-    """A new summary, to which the way of the run can be added."""
+    """Copy a job's findings into a summary, to which the facts of this run can be added."""
     return cast(Summary, findings.copy())

@@ -1,9 +1,9 @@
-"""Users' text, made safe for a terminal, a log or a page."""
+"""Make users' text safe for a terminal, a log or a page, and log warnings."""
 
 import logging
 import re
 
-from tileknn.marks import on_command_line
+from tileknn.jobs.settings.spelling import for_caller
 from tileknn.storage.wording import list_some
 
 # Control characters, line separators, direction overrides, lone surrogates and non-characters. Joiners and
@@ -12,13 +12,14 @@ _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udff
 
 
 def printable(value: object) -> str:
+    """Write as escapes the characters that could command a terminal or disguise a line."""
     return _UNSAFE.sub(lambda letter: ascii(letter[0])[1:-1], str(value))
 
 
 def warn(message: str) -> None:
-    logging.getLogger("tileknn").warning("%s", printable(on_command_line(message)))
+    logging.getLogger("tileknn").warning("%s", printable(for_caller(message)))
 
 
 def some_of(names: list[str]) -> str:
-    """The first few in quotes, and a count of the rest."""
+    """List the first few names in quotes, and count the rest."""
     return list_some((f"'{name}'" for name in names), 5)

@@ -19,10 +19,9 @@ from tileknn.errors import InputError, TileknnError
 from tileknn.jobs.cluster import slurm
 from tileknn.jobs.exit_codes import Terminated, exit_code, failure
 from tileknn.jobs.settings.options import OUTPUT, options_of, spelled
-from tileknn.jobs.settings.spelling import respelled
+from tileknn.jobs.settings.spelling import on_command_line, respelled
 from tileknn.jobs.summary import Info, JobName, Summary
 from tileknn.jobs.text import printable
-from tileknn.marks import on_command_line
 
 app = typer.Typer(
     help="Exact k-nearest-neighbor search, classification and regression on data larger than RAM.",
@@ -69,7 +68,7 @@ def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
 
 
 def _settings_parameters(name: str) -> list[inspect.Parameter]:
-    """Values stay text until `Settings` parses them, and None stands for an option that was not given."""
+    """Declare a command's options to Typer. Values stay text for `Settings` to parse, or None if absent."""
     parameters = []
     for key, option in sorted(options_of(name).items(), key=lambda one: _PANELS.get(one[0]) != _MAIN):
         if option.metavar != "":

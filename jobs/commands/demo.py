@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sklearn.datasets import load_digits
 
-from tileknn.jobs.api import import_data, perform
+from tileknn.jobs.api import perform
 from tileknn.jobs.summary import Summary
 
 _TRAINING_ROWS = 1200
@@ -23,7 +23,7 @@ def demo(folder: str) -> Summary:
     )
     print(f"  tileknn predict {train} {query} -k 3 -o {output} --report {report}", file=sys.stderr)
     print("The first run also compiles the kernels for this CPU.", file=sys.stderr)
-    import_data(images[:_TRAINING_ROWS], label=labels[:_TRAINING_ROWS], output=train)
-    import_data(images[_TRAINING_ROWS:], label=labels[_TRAINING_ROWS:], output=query)
+    for rows, dataset in ((slice(_TRAINING_ROWS), train), (slice(_TRAINING_ROWS, None), query)):
+        perform("import", images[rows], None, {"label": labels[rows], "output": dataset})
     options = {"k": 3, "output": output, "report": report, "quiet": False}
     return perform("predict", train, query, options, keep_arrays=False).summary

@@ -1,4 +1,4 @@
-"""Warnings of columns that do not suit the metric: one that rules the distance, places, or packed bits."""
+"""Warnings of columns that do not suit the metric: a dominant one, coordinates, or packed bits."""
 
 from dataclasses import replace
 from functools import reduce
@@ -17,7 +17,7 @@ _STRETCHES, _STRETCH_VALUES = 4, 2**14
 
 
 def column_warnings(settings: Settings, prepared: Prepared, best_scale: str = "none") -> list[str]:
-    """Warnings, if the features are named like places or look packed, or if one rules the distance."""
+    """Warn if the features are named like coordinates or look packed, or if one dominates the distance."""
     layout = prepared.training.dataset.layout
     if prepared.training.is_searched_sparse:  # The remedies would fill the rows.
         return []
@@ -29,7 +29,7 @@ def column_warnings(settings: Settings, prepared: Prepared, best_scale: str = "n
 
 
 def _most_variance(settings: Settings, prepared: Prepared, best_scale: str) -> list[str]:
-    """A warning, if a column has most of the variance where nothing is scaled."""
+    """Warn if a column has most of the variance where nothing is scaled."""
     layout = prepared.training.dataset.layout
     if "none" not in settings.scale or layout.width < 2 or settings.every_column or not settings.may_scale:
         return []
@@ -53,7 +53,7 @@ def _most_variance(settings: Settings, prepared: Prepared, best_scale: str) -> l
 
 
 def _statistics(prepared: Prepared) -> Statistics:
-    """A pass over a large array can cost as much as a small search, so a few stretches stand for it."""
+    """Get the columns' statistics, or estimate them from a sample: a full pass can cost a small search."""
     if prepared.has_statistics:
         return prepared.encoded_statistics
     view = replace(prepared.training.raw, skip_bad_rows=True, sparse=False)

@@ -1,27 +1,29 @@
 """What a job tells of its features: which columns they are, and which of their values look alike."""
 
 from tileknn.storage.layout import Layout
+from tileknn.storage.readers.columns.column_kinds import KEPT
 from tileknn.storage.store.findings import Features
 from tileknn.storage.store.labels import loose_key
 from tileknn.storage.wording import list_some, quoted
 
 _NAMES_LISTED = 1000
+_MARKED = {KEPT: "named in `--keep`"}  # A layout's own words are part of digests, so they cannot change.
 
 
 def describe_features(layout: Layout) -> Features:
-    """A spare column of a dataset counts as left out."""
+    """List the numbers, the categories and the columns left out, a dataset's spare ones among those."""
     categories = [name for name in map(layout.name, layout.categories) if name not in layout.left_out]
     listed = range(min(layout.width, _NAMES_LISTED + len(layout.categories)))
     return {
         "count": layout.width - len(layout.categories) + len(categories),
         "numbers": [layout.name(at) for at in listed if at not in layout.categories][:_NAMES_LISTED],
         "categories": categories,
-        "left_out": dict(layout.left_out),
+        "left_out": {name: _MARKED.get(reason, reason) for name, reason in layout.left_out.items()},
     }
 
 
 def alike_values(layout: Layout) -> list[str]:
-    """A warning for each category with values that may be one, in two spellings."""
+    """Warn of each category that may hold one value in two spellings."""
     warnings = []
     for at, values in layout.categories.items():
         first: dict[str, str] = {}

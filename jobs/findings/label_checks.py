@@ -1,4 +1,4 @@
-"""Labels that are probably not what was meant: amounts, and one class in two spellings."""
+"""Find labels that are probably not what was meant: amounts, and one class in two spellings."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,7 @@ _FRACTION = re.compile(r"[.,]\d*[1-9]\d*(e[-+]?\d+)?$", re.IGNORECASE)
 
 
 def check_labels(dataset: Dataset) -> list[str]:
-    """Refuses training labels that are amounts, and gives the warnings about the others."""
+    """Refuse training labels that are amounts, and return the warnings about doubtful ones."""
     if "label" not in dataset.layout.roles:
         return []
     if are_amounts(dataset):
@@ -46,7 +46,7 @@ def check_labels(dataset: Dataset) -> list[str]:
 
 
 def twins_in_truth(unseen: Iterable[str], known: Iterable[str]) -> str:
-    """A sentence that names the training classes of which true ones may be other spellings, or nothing."""
+    """Write a sentence that pairs unseen true classes with training classes that look alike, if any do."""
     by_key = {loose_key(name): name for name in known}
     twins = [
         f"{quoted(one)} and {quoted(by_key[key])}" for one in unseen if (key := loose_key(one)) in by_key
@@ -57,8 +57,8 @@ def twins_in_truth(unseen: Iterable[str], known: Iterable[str]) -> str:
 
 
 def are_amounts(dataset: Dataset) -> bool:
-    """Whether the labels are more numbers than classes would be, and fractions, a unit or the column's name
-    say that they are no codes."""
+    """Whether the labels are amounts, such as prices. They must be many different numbers, and fractions, a
+    unit or the column's name must show that they are not codes."""
     if dataset.layout.text_rule == "as_typed" or not _are_many(dataset):
         return False
     if is_named_like_amount(dataset.layout.roles.get("label", "")) and _are_scattered_numbers(dataset):
@@ -79,7 +79,7 @@ def _are_many(dataset: Dataset) -> bool:
 
 
 def _are_scattered_numbers(dataset: Dataset) -> bool:
-    """Whole prices are, but so are the numbers of products, which may well be the classes."""
+    """Whether the labels are many numbers with wide gaps, as whole prices are, but product numbers too."""
     stored = dataset.stored_classes
     if stored is None or stored.dtype.kind not in "if" or not _are_many(dataset):
         return False

@@ -1,6 +1,7 @@
 """Gather the panels that a result can fill, and lay them out as one page."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,8 +14,7 @@ from tileknn.jobs.report import classes, duplicates, grid, overview, plots, word
 from tileknn.jobs.report.examples import NEIGHBORS_SHOWN, examples
 from tileknn.jobs.report.sample import NamedArrays, select_rows
 from tileknn.jobs.report.scatter import scatter
-from tileknn.jobs.settings.spelling import respelled
-from tileknn.marks import on_command_line
+from tileknn.jobs.settings.spelling import on_command_line, respelled
 from tileknn.pipeline.predict.drift import NOTABLE_SHIFT
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import ResultStore
@@ -55,14 +55,15 @@ def render_page(result: ResultStore, datasets: Mapping[str, Dataset]) -> str:
 
 
 def _render(result: ResultStore, template: str, **own: Any) -> str:
-    manifest = result.manifest
+    manifest = replace(result.manifest, summary=respelled(result.manifest.summary, on_command_line))
+    result = replace(result, manifest=manifest)
     return (
         _environment(manifest.class_names)
         .get_template(template)
         .render(
             kind=result.kind,
             manifest=manifest,
-            summary=respelled(manifest.summary, on_command_line),
+            summary=manifest.summary,
             title=overview.title(result),
             inputs=overview.input_names(result),
             settings=overview.listed_settings(result) | overview.listed_features(result),

@@ -1,4 +1,4 @@
-"""A job file: a command, its inputs and its options, in TOML."""
+"""Read and check a job file, which names a command, its inputs and its options in TOML."""
 
 import re
 import tomllib
@@ -25,7 +25,7 @@ _INPUTS: dict[JobName, tuple[str, ...]] = {
 
 @dataclass(frozen=True)
 class JobFile:
-    """A job file's content, checked."""
+    """The command, inputs and options that a job file names, once they are checked."""
 
     command: JobName
     train: Any
@@ -35,11 +35,12 @@ class JobFile:
 
     @property
     def per_file(self) -> bool:
+        """Whether each query file has an output of its own, which makes the query an inbox."""
         return PLACEHOLDER.search(self.options.get("output", "")) is not None
 
 
 def read_table(path: Path) -> dict[str, Any]:
-    """Keys may be spelled as on the command line."""
+    """Read a job file, with its keys turned into option names: `Bad-Rows` is `bad_rows`."""
     try:
         table = tomllib.loads(path.read_text("utf-8-sig"))
     except OSError as error:
@@ -53,7 +54,7 @@ def read_table(path: Path) -> dict[str, Any]:
 
 
 def log_path(table: dict[str, Any], job: Path) -> Path:
-    """The suffix keeps a slip from appending to a file of data."""
+    """Find the job's log. It must have a log's suffix, so that a slip cannot append to a file of data."""
     log = job.parent / str(table.get("log", job.with_suffix(".log.jsonl")))
     if (
         log.suffix not in (".jsonl", ".ndjson", ".json", ".log")
@@ -79,12 +80,9 @@ def parse_job(table: dict[str, Any]) -> JobFile:
         *(name for name, one in options_of(command).items() if one.metavar != ""),
     ]
     for key, value in options.items():
-        if key not in known:
-            raise InputError(
-                f"{key!r} does not apply to {command}. Remove it."
-                if key in OPTIONS
-                else f"Unknown key {key!r}.{name_hint(key, known)}"
-            )
+        # Another command's option is left for `Settings.parse` to refuse.
+        if key not in known and (key not in OPTIONS or key in options_of(command)):
+            raise InputError(f"Unknown key {key!r}.{name_hint(key, known)}")
         paths = value if isinstance(value, list) else [value]
         if key in _INPUTS[command] and not all(isinstance(one, str) for one in paths):
             raise InputError(f"{key} is {value!r}, but must be a path in quotes.")

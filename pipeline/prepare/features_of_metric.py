@@ -41,7 +41,7 @@ def _check_places(metric: Metric, layout: Layout, name: str, imputes: bool) -> N
     if layout.width != 2:
         raise InputError(
             f"{metric.name} takes two features, latitude and then longitude, but {name} has {layout.width}. "
-            f"Choose them with {choice}."
+            f"Give only those two, or choose them with {choice}."
         )
     if named == (1, 0):
         raise InputError(

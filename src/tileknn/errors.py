@@ -2,11 +2,9 @@
 
 import errno
 
-from tileknn.marks import on_command_line
-
 
 def is_disk_full(error: BaseException) -> bool:
-    """A quota or a limit on file size counts too: no retry gets past any of them."""
+    """Tell whether a write failed for want of space, quota or file size, which no retry gets past."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -14,18 +12,6 @@ class TileknnError(Exception):
     """A failure whose message is all that the user needs to see."""
 
     exit_code = 1
-
-    @property
-    def marked(self) -> str:
-        """The message with its options marked."""
-        return super().__str__()
-
-    def __str__(self) -> str:
-        return on_command_line(self.marked)
-
-    def __format__(self, spec: str) -> str:
-        """The marks stay, so that f"{error} ..." can make another message of this one."""
-        return format(self.marked, spec)
 
 
 class RunError(TileknnError):
@@ -53,8 +39,7 @@ class DamagedChunkError(InputError):
 class InputChangedError(InputError):
     """An input is no longer what it was when the job began."""
 
-    @property
-    def marked(self) -> str:
+    def __str__(self) -> str:
         return f"{self.args[0]} changed while it was being read. Run the job again once it is complete."
 
 

@@ -196,8 +196,8 @@ def check_exact(rows: Matrix, name: str, start: int, columns: Sequence[int] | No
 def inexact_integer(cell: str) -> InputError:
     """The error for a whole number that float64 would round. `cell` gives its place and its value."""
     return InputError(
-        f"{cell} is beyond 2^53 and would be rounded. If the column holds ids, use `--id` or `--drop`; "
-        "if it holds packed bits, cut them into bytes; otherwise subtract an offset from it."
+        f"{cell} is beyond 2^53 and would be rounded. If the column holds ids, use `--id` or `--drop`. "
+        "If it holds packed bits, cut them into bytes; otherwise subtract an offset from it."
     )
 
 

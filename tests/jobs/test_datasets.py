@@ -50,7 +50,7 @@ def test_a_damaged_chunk_is_named(chunk, damage):
     file.unlink() if damaged is None else file.write_bytes(damaged)
     assert chunk in refusal("info data.zarr --verify")
     assert chunk in refusal("search data.zarr -o out.zarr --missing-chunks fill")
-    with pytest.raises(tileknn.InputError, match="--overwrite"):
+    with pytest.raises(tileknn.InputError, match="overwrite=True"):
         tileknn.import_data(np.eye(6), **options)
     tileknn.import_data(np.eye(6), overwrite=True, **options)
     cli("info data.zarr --verify")

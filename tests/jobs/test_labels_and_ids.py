@@ -62,7 +62,7 @@ def test_signs_make_no_twins():
 @pytest.mark.parametrize("marker", ["NA", "N/A", "NaN", "null", " ?"])
 def test_markers_in_text_files_are_missing(form, marker):
     labels = ["T", "T", marker, "Na", "None"]
-    with pytest.raises(InputError, match=r"line 4.*--na-is-text: missing value"):
+    with pytest.raises(InputError, match=r"line 4.*na_is_text=True: missing value"):
         predicted(form, labels)
     assert predicted(form, labels, bad_rows="skip").prediction.tolist() == ["T", "T", "T", "Na", "None"]
     assert predicted(form, labels, na_is_text=True).prediction[2] == marker.strip()
@@ -88,18 +88,18 @@ def test_booleans_match_however_they_are_written():
 
 @pytest.mark.parametrize("form", [as_csv, as_parquet, as_values])
 def test_prices_are_no_classes(form):
-    with pytest.raises(InputError, match="use --target"):
+    with pytest.raises(InputError, match="use target="):
         predicted(form, (100 + 1.37 * np.arange(12)).round(2))
     stars = [0.5, 1.0, 1.5] * 4
     assert list(map(float, predicted(form, stars).prediction)) == stars
-    assert "--target" in predicted(form, 1000 * np.arange(12)).summary["warnings"][0]
+    assert "target=" in predicted(form, 1000 * np.arange(12)).summary["warnings"][0]
 
 
 @pytest.mark.parametrize(("name", "form"), [("SalePrice", "{}"), ("monthly_rent", "{}"), ("y", "${}")])
 def test_whole_prices_are_no_classes_where_something_shows_it(name, form):
     prices = 1000 * np.arange(12)
     write_table("t.csv", x=range(12), **{name: list(map(form.format, prices))})
-    assert "use --target" in refusal(f"predict t.csv t.csv --label {name} -k 1 -o out.csv")
+    assert "use target=" in refusal(f"predict t.csv t.csv --label {name} -k 1 -o out.csv")
     write_table("t.csv", x=range(12), price_code=prices)
     assert tileknn.predict("t.csv", "t.csv", label="price_code", k=1).prediction.tolist() == prices.tolist()
 

@@ -148,7 +148,7 @@ def test_a_skipped_rows_label_is_no_class():
 
 
 def test_more_classes_than_the_limit():
-    with pytest.raises(tileknn.InputError, match="--target"):
+    with pytest.raises(tileknn.InputError, match="target="):
         tileknn.import_data(np.zeros(250_001), label=np.arange(250_001))
 
 

@@ -107,7 +107,7 @@ def test_inputs_and_others_folders_are_never_overwritten(here):
 def test_python_keywords_are_checked():
     with pytest.raises(tileknn.InputError, match="Did you mean 'metric'"):
         tileknn.search("x.npy", metirc="cosine")
-    with pytest.raises(ValueError, match="--folds does not apply to search"):
+    with pytest.raises(ValueError, match="folds= does not apply to search"):
         tileknn.search("x.npy", folds=3)
 
 

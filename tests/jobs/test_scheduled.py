@@ -67,7 +67,7 @@ def test_it_runs_with_no_environment_no_terminal_and_no_home(here):
     ("text", "expected"),
     [
         (JOB + 'metirc = "cosine"', "Did you mean 'metric'"),
-        (JOB + "k = 0", "-k is 0"),
+        (JOB + "k = 0", "'k' is 0"),
         (JOB + "folds = 3", "does not apply to predict"),
         (JOB + "k = ", "not valid TOML"),
         (JOB.replace("inbox", "inbx"), "inbx does not exist"),

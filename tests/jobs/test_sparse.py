@@ -307,8 +307,8 @@ def test_the_estimators_take_cells_in_memory_by_gene_name():
 @pytest.mark.parametrize(
     ("width", "options", "cause"),
     [
-        (30_000, {"pca": 5, "memory": "2GB"}, "--pca needs"),
-        (2**18, {"categorical": "3"}, "--categorical needs"),
+        (30_000, {"pca": 5, "memory": "2GB"}, "pca= needs"),
+        (2**18, {"categorical": "3"}, "categorical= needs"),
     ],
 )
 def test_a_refusal_names_the_option_that_was_given(width, options, cause):

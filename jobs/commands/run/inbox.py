@@ -25,7 +25,7 @@ _REQUESTS_AT_ONCE = 8
 def run_inbox(
     job: JobFile, marks: Path, *, accept: Sequence[str], typed_in: Path, rescore: bool
 ) -> Iterator[Summary]:
-    """Each file's summary. `typed_in` is the folder in which the names in `accept` were typed."""
+    """Settle each file and yield its summary. Names in `accept` were typed in the folder `typed_in`."""
     patterns = list(map(Location.of, job.query if isinstance(job.query, list) else [job.query]))
     for key in job.options.keys() & {"output", *SIDE_FILES}:
         Output.at(Location.of(job.options[key]), is_store=False).keep_out_of(patterns)
@@ -77,7 +77,7 @@ def _settle(delivery: Delivery, checked: CheckedFiles, **how: bool) -> Summary:
 
 
 def _named(name: str, typed_in: Path, files: list[SeparateFile]) -> SeparateFile:
-    """The file that `--accept` means: by its path from the terminal's folder or the job's, or by its name."""
+    """Find the file that `--accept` means: by path from the terminal's or the job's folder, or by name."""
     is_url = "://" in name
     for place in [Location.of(name)] if is_url else [Location.of(typed_in / name), Location.of(name)]:
         for found in files:

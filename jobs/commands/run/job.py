@@ -1,4 +1,4 @@
-"""One run of a job file: its files' summaries, their totals, and one line of log about it."""
+"""Run a job file once: gather its files' summaries, total them, and append a line to its log."""
 
 import contextlib
 import json
@@ -16,10 +16,9 @@ from tileknn.jobs.cluster import machine
 from tileknn.jobs.commands.run.inbox import run_inbox
 from tileknn.jobs.exit_codes import TRIPPED, exit_code, failure, log_warnings
 from tileknn.jobs.settings.job_file import JobFile, log_path, parse_job, read_table
-from tileknn.jobs.settings.spelling import respelled
+from tileknn.jobs.settings.spelling import in_job_file, respelled, spelling
 from tileknn.jobs.summary import Summary
 from tileknn.jobs.text import warn
-from tileknn.marks import on_command_line
 from tileknn.storage.location import redact
 from tileknn.storage.store.findings import Scores
 
@@ -42,7 +41,7 @@ def run_job_file(
     }
     files: list[Summary] = []
     min_files, is_inbox, stopped = 0, False, Summary()
-    with contextlib.chdir(path.parent):
+    with contextlib.chdir(path.parent), spelling(in_job_file):
         try:
             job = parse_job(table)
             flags = {flag: True for flag, given in (("quiet", quiet), ("dry_run", dry_run)) if given}
@@ -53,7 +52,7 @@ def run_job_file(
             elif accept or rescore:
                 raise InputError(
                     "`--accept` and `--rescore` apply to an inbox, whose output has {stem} or {parent}. Any "
-                    "other output is replaced with overwrite = true."
+                    "other output is replaced with `--overwrite`."
                 )
             else:
                 files.append(_run_whole(job))
@@ -61,11 +60,11 @@ def run_job_file(
         except (TileknnError, OSError, KeyboardInterrupt) as error:
             stopped = failure(error)
             stopped["error"] = f"{name}: {stopped['error']}"
-        record |= _totals(files, min_files) | stopped
+        record |= respelled(_totals(files, min_files) | stopped, in_job_file)
         record |= {"seconds": time.perf_counter() - started, "peak_memory": machine.peak_memory()}
         if not dry_run:
-            # Files done on earlier nights would make each line longer than the last.
-            news = [one for one in files if not (is_inbox and one.get("already_done"))]
+            # Files done by earlier runs would make each line longer than the last.
+            news = [one for one in record["files"] if not (is_inbox and one.get("already_done"))]
             _append(log, record | {"files": news, "inputs": [one["input"] for one in news]})
     return record
 
@@ -81,15 +80,15 @@ def _loggable(value: Any) -> Any:
 def _run_whole(job: JobFile) -> Summary:
     summary = Summary(input=redact(str(job.query or job.train)))
     summary |= perform_unlogged(job.command, job.train, job.query, job.options).summary
-    if summary.get("already_done") and not job.options.get("append"):  # The rest was told on its own night.
+    if summary.get("already_done") and not job.options.get("append"):  # An earlier run told the rest.
         summary["warnings"] = summary.get("gates", [])
     log_warnings(summary)
     return summary
 
 
 def _gather(files: list[Summary], summaries: Iterable[Summary]) -> None:
-    """Scores by class are kept only while a single file has any, or they would pile up in memory. Each
-    output keeps its own."""
+    """Add each summary to `files` as it comes. Scores by class stay only while a single file has any, or
+    they would pile up in memory. Each output has its own."""
     scored: list[Scores] = []
     for summary in summaries:
         files.append(summary)
@@ -149,7 +148,7 @@ def _append(log: Path, record: Summary) -> None:
             return {key: lean(one) for key, one in value.items() if key not in _BULKY}
         return list(map(lean, value)) if isinstance(value, list) else value
 
-    line = json.dumps(lean(respelled(record, on_command_line)))
+    line = json.dumps(lean(record))
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("ab", buffering=0) as file:  # One write, so that overlapping runs cannot mix their lines.
         file.write(f"{line}\n".encode())

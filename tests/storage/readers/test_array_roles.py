@@ -37,16 +37,16 @@ def test_positions_pick_roles_and_features():
 @pytest.mark.parametrize(
     ("values", "options", "message"),
     [
-        (X, {"roles": {"label": "5"}}, "has no column '5' for --label. Its columns have no names: give a"),
-        (X, {"drop": ("age",)}, "no column 'age' for --drop. Its columns have no names"),
-        (X, {"roles": {"label": "-1"}, "features": ("4",)}, "column 4 is both the --label and a feature"),
+        (X, {"roles": {"label": "5"}}, "has no column '5' for `--label`. Its columns have no names: give a"),
+        (X, {"drop": ("age",)}, "no column 'age' for `--drop`. Its columns have no names"),
+        (X, {"roles": {"label": "-1"}, "features": ("4",)}, "column 4 is both the `--label` and a feature"),
         (X[:, :1], {"roles": {"label": "0"}}, "the array has no column left"),
         (counting(3, 2, 2), {"roles": {"label": "-1"}}, "only a 2-D array has column positions"),
-        (X, {"roles": {"label": "species"}}, "--label species: there is no such file"),
+        (X, {"roles": {"label": "species"}}, "`--label species`: there is no such file"),
         (X, {"roles": {"label": [1, 2]}}, "has 3 rows, but the label array has 2 values"),
-        (X, {"roles": {"label": np.eye(3)}}, "--label takes one value a row, but the label array is 3 × 3"),
+        (X, {"roles": {"label": np.eye(3)}}, "`--label` takes one value a row, but the label array is 3 × 3"),
         (X, {"roles": {"label": [1, "a", 2]}}, "holds values of type int, str"),
-        (X, {"roles": {"target": np.zeros(3, complex)}}, "--target takes numbers or text"),
+        (X, {"roles": {"target": np.zeros(3, complex)}}, "`--target` takes numbers or text"),
         (X, {"like": Layout(784, X.dtype)}, "has 5 features, but the rows that it must match have 784"),
         (np.zeros((1, 4, 4, 3)), {"like": Layout(48, X.dtype, image_shape=(3, 4, 4))}, "4 × 4 × 3, but"),
         (np.array([[0, 2**53 + 1]], np.uint64), {}, "row 0, column 1: 9007199254740993 is beyond 2^53"),
@@ -94,7 +94,7 @@ def test_a_bad_value_names_its_place_or_is_skipped(tmp_path, value):
     np.save(tmp_path / "a.npy", values)
     options = {"roles": {"target": "3"}, "drop": ("0",), "memory": 30_000}
     message = refusal(tmp_path / "a.npy", **options)
-    assert f"a.npy, row 41, column 2: {status}" in message and "--bad-rows skip" in message
+    assert f"a.npy, row 41, column 2: {status}" in message and "`--bad-rows skip`" in message
     found = read(tmp_path / "a.npy", skip_bad_rows=True, **options)
     assert found.bad_rows == [(41, status), (45, status)]
     assert found.features[41].tolist() == [0, 0] and found.columns["target"][45] == 0
@@ -194,7 +194,7 @@ def test_labels_from_a_text_file_stay_as_typed(tmp_path, name, content, expected
         (b"row;price\n0;1\n1;2\n2;3\n", 'y.csv/price"'),
         (b"price\n1\nNA\n3\n", "y.csv, line 3: missing value"),
         (b"price\n1\n1_0\n3\n", "y.csv, line 3: not a number"),
-        (b'"1,234"\n2\n3\n', "--decimal point or --decimal comma"),
+        (b'"1,234"\n2\n3\n', "`--decimal point` or `--decimal comma`"),
     ],
     ids=range(12),
 )

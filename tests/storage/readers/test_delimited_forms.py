@@ -98,7 +98,7 @@ def test_without_a_header_no_row_is_lost(tmp_path, above):
 @pytest.mark.parametrize("first", ["0,1,2", "0,1,kind", "400,high,402", "2019,2020,2021"])
 def test_a_doubtful_header_needs_an_option(tmp_path, first):
     content = f"{first}\n5,6,a\n7,8,a\n" if "kind" in first else f"{first}\n5,6,1\n7,8,1\n"
-    with pytest.raises(InputError, match=r"line 1: .* --header or --no-header"):
+    with pytest.raises(InputError, match=r"line 1: .* `--header` or `--no-header`"):
         read_text(tmp_path, content, roles={"label": "-1"})
     assert read_text(tmp_path, content, roles={"label": "-1"}, header=True).features == [[5, 6], [7, 8]]
     rows = read_text(tmp_path, content, roles={"label": "-1"}, header=False, skip_bad_rows=True).features
@@ -132,19 +132,19 @@ def test_a_role_given_by_name_shows_a_numeric_header(tmp_path):
     ("content", "point", "comma"), [("a;b\n1.234;5\n", 1.234, 1234), ('a,b\n"1,234",5\n', 1234, 1.234)]
 )
 def test_a_doubtful_decimal_mark_needs_an_option(tmp_path, content, point, comma):
-    with pytest.raises(InputError, match=r"line 2: '1.234' .* --decimal"):
+    with pytest.raises(InputError, match=r"line 2: '1.234' .* `--decimal point`"):
         read_text(tmp_path, content)
     assert read_text(tmp_path, content, decimal="point").features == [[point, 5]]
     assert read_text(tmp_path, content, decimal=",").features == [[comma, 5]]
 
 
 def test_a_late_number_with_the_other_mark_is_not_guessed_at(tmp_path):
-    with pytest.raises(InputError, match=r"line 302, column 'a' \('1.234'\).*--decimal"):
+    with pytest.raises(InputError, match=r"line 302, column 'a' \('1.234'\).*`--decimal`"):
         read_text(tmp_path, "a;b\n" + "1,5;2\n" * 300 + "1.234;2\n")
 
 
 def test_one_column_of_decimal_commas_is_not_taken_for_two(tmp_path):
-    with pytest.raises(InputError, match=r"line 2 \(2 cells where the header has 1, with --separator"):
+    with pytest.raises(InputError, match=r"line 2 \(2 cells where the header has 1, with `--separator "):
         read_text(tmp_path, "a\n1,5\n2,5\n")
     with pytest.raises(InputError, match="2 cells where the header has 1"):
         read_text(tmp_path, "a\n1 000\n2 000\n")
@@ -174,7 +174,7 @@ def test_the_first_accent_comes_late_and_at_the_edge_of_a_piece(tmp_path, encodi
 @pytest.mark.parametrize(("encoding", "label"), [("gbk", "甲"), ("cp1252", "é")])
 def test_an_older_encoding_is_never_guessed(tmp_path, encoding, label, rows, end):
     content = (f"a,kind{end}" + f"1,x{end}" * rows + f"2,{label}{end}").encode(encoding)
-    with pytest.raises(InputError, match=f"line {rows + 2}: .*--encoding.*{encoding}"):
+    with pytest.raises(InputError, match=f"line {rows + 2}: .*`--encoding`.*{encoding}"):
         read_text(tmp_path, content, roles={"label": "kind"})
     for options in ({"encoding": encoding}, {"usual": {"encoding": encoding}}):
         assert read_text(tmp_path, content, roles={"label": "kind"}, **options).columns["label"][-1] == label
@@ -182,7 +182,7 @@ def test_an_older_encoding_is_never_guessed(tmp_path, encoding, label, rows, end
 
 def test_a_remembered_encoding_garbles_no_unicode(tmp_path):
     options = {"roles": {"label": "kind"}, "usual": {"encoding": "cp1252"}}
-    with pytest.raises(InputError, match="--encoding utf-8 or --encoding cp1252"):
+    with pytest.raises(InputError, match="`--encoding utf-8` or `--encoding cp1252`"):
         read_text(tmp_path, CLEAN, **options)
     assert read_text(tmp_path, CLEAN, encoding="utf-8", **options).columns["label"] == LABELS
     assert read_text(tmp_path, CLEAN.encode("utf-8-sig"), **options).columns["label"] == LABELS
@@ -206,9 +206,9 @@ def test_a_named_encoding_is_used_and_checked(tmp_path):
         (zipped("a.csv", "b.csv"), {}, "holds 2 files"),
         (b"", {}, "is empty"),
         (b"\n,,\n", {}, "is empty"),
-        (CLEAN, {"separator": "ab"}, "--separator takes"),
-        (BODY.replace("x", "1").replace("Adélie", "2"), {"decimal": "dot"}, "--decimal takes"),
-        (CLEAN, {"encoding": "klingon"}, "--encoding klingon"),
+        (CLEAN, {"separator": "ab"}, "`--separator` takes"),
+        (BODY.replace("x", "1").replace("Adélie", "2"), {"decimal": "dot"}, "`--decimal` takes"),
+        (CLEAN, {"encoding": "klingon"}, "`--encoding klingon`"),
     ],
 )
 def test_refusals_name_the_cause(tmp_path, content, options, cause):

@@ -37,13 +37,13 @@ def test_features_and_drop_choose_columns(tmp_path):
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
-        ("a,note\n1,x\n", {}, r"'note' \(text such as 'x' on line 2\).*--drop \"note\".*--features"),
+        ("a,note\n1,x\n", {}, r"'note' \(text such as 'x' on line 2\).*`--drop \"note\"`.*`--features`"),
         ("a,day\n1,2020_01\n", {}, "'day'"),
-        ("a,b\n1,x\n", {"roles": {"target": "b"}}, "For classes, use --label"),
-        ("a,b\n1,2\n", {"roles": {"label": "c"}}, "no column 'c' for --label. Its columns are 'a', 'b'"),
+        ("a,b\n1,x\n", {"roles": {"target": "b"}}, "For classes, use `--label`"),
+        ("a,b\n1,2\n", {"roles": {"label": "c"}}, "no column 'c' for `--label`. Its columns are 'a', 'b'"),
         ("5,6\n", {"roles": {"label": "2"}}, "no names: give a position from 0 to 1"),
-        ("a,b\n1,2\n", {"drop": ("c",)}, "no column 'c' for --drop"),
-        ("a,b\n1,2\n", {"roles": {"label": "b"}, "features": ("a", "b")}, "both the --label and a feature"),
+        ("a,b\n1,2\n", {"drop": ("c",)}, "no column 'c' for `--drop`"),
+        ("a,b\n1,2\n", {"roles": {"label": "b"}, "features": ("a", "b")}, "both the `--label` and a feature"),
         ("a,b\n1,2\n", {"drop": ("a", "b")}, "no column left"),
         ("a,a\n1,2\n", {}, "columns 0, 1 .* are all named 'a'"),
         ("a,b\n1,2,3\n4,5,6\n", {}, "3 cells where the header has 2"),
@@ -91,7 +91,7 @@ def test_the_index_of_pandas_is_no_feature(tmp_path, header):
 def test_a_bad_row_is_named_or_keeps_its_place(tmp_path, gap, row, status, place):
     before = "A title\nid,a,b,kind\np,3,4,y\np,3,4,y\n" + gap
     content, line = f"{before}{row}\ns,5,6,z\n", before.count("\n") + 1
-    with pytest.raises(InputError, match=f"{status}.*--bad-rows skip") as error:
+    with pytest.raises(InputError, match=f"{status}.*`--bad-rows skip`") as error:
         read_text(tmp_path, content, roles=ROLES)
     assert f"table.csv, line {line}{place}" in str(error.value)
     table = read_text(tmp_path, content, roles=ROLES, skip_bad_rows=True)
@@ -143,7 +143,7 @@ def test_a_query_that_does_not_fit_is_refused(tmp_path, named, nameless):
         read_text(tmp_path, "body mass,height\n1,2\n", **as_query(named))
     with pytest.raises(InputError, match="has 3 features, but the rows that it must match have 2"):
         read_text(tmp_path, "3,4,5,6\n", **as_query(nameless, label="-1"))
-    with pytest.raises(InputError, match="no column 'kind' for --label"):
+    with pytest.raises(InputError, match="no column 'kind' for `--label`"):
         read_text(tmp_path, "body mass,length,other\n1,2,x\n", like=named, roles={"label": "-1"})
     with pytest.raises(InputError, match="has 1 features, but"):
         read_text(tmp_path, "3,4\n", like=nameless, roles={"label": "-1"})
@@ -178,7 +178,7 @@ def test_a_wide_table_is_read(tmp_path):
     ("before", "repeated", "count", "message"),
     [
         ("", "1,", 2 * MAX_FEATURES, "the limit is 1,000,000 features"),
-        ("", "1,", MAX_FEATURES - 1, "Raise --memory"),
+        ("", "1,", MAX_FEATURES - 1, "Raise `--memory`"),
         ("", "1", MAX_LINE_BYTES + 1, "line 1 is longer than the limit"),
         ("a\n" + "1\n" * 300, "1", MAX_LINE_BYTES + 1, "line 302 is longer than the limit"),
     ],

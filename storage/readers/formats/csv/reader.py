@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from tileknn.errors import InputError
+from tileknn.marks import in_quotes
 from tileknn.storage.location import Location
 from tileknn.storage.readers.content.unread import refuse_unread_text
 from tileknn.storage.readers.formats.csv.dialect import Dialect, find_dialect
@@ -124,7 +125,9 @@ class _Delimited(TextTable):
             return None
         whose = "the other rows have" if dialect.names is None else "the header has"
         counts = f"{len(cells)} cell{'s' * (len(cells) > 1)} where {whose} {dialect.width}"
-        return f"{self.name}, line {record.line} ({counts}, with `--separator` {dialect.separator!r})"
+        return (
+            f"{self.name}, line {record.line} ({counts}, with `--separator {in_quotes(dialect.separator)}`)"
+        )
 
     def _read_passage(self, passage: Passage, types: dict[str, pa.DataType]) -> pa.Table | None:
         dialect, content = self.dialect, passage.content
