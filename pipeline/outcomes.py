@@ -41,7 +41,7 @@ class Outcomes:
         return np.dtype(np.float64) if self.classes is None else self.classes.dtype
 
     def at(self, rows: Array, looked_up: Mapping[str, Array] | None = None) -> Array:
-        """Ranks (-1 for none) or targets (NaN for none). `looked_up` may have the rows' stored values."""
+        """The rows' class ranks (-1 for none) or targets (NaN). `looked_up` may have their stored values."""
         values = looked_up[self.role] if looked_up and self.role in looked_up else take(self.stored, rows)
         return values if self.class_of_code is None else self.class_of_code[values]
 

@@ -46,7 +46,7 @@ def _try_part(result: ResultStore, folder: DiskFolder, rows: tuple[int, int]) ->
 
 
 def _write_part(result: ResultStore, folder: DiskFolder, rows: tuple[int, int]) -> _Part:
-    """Each attempt has a file of its own, so no late copy of a task can touch one that has been committed."""
+    """Writes one part, unless that is done. Each attempt has its own file, so a late copy harms none."""
     from tileknn.storage.writers.parquet import write_parquet  # A job with a Zarr output is spared Arrow.
 
     name = "-".join(map(str, rows))

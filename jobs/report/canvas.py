@@ -66,7 +66,7 @@ _STYLE_LOCK = threading.Lock()  # Matplotlib's settings belong to the whole proc
 
 @cache
 def _import_quietly() -> None:
-    """Without a writable home, Matplotlib makes do with a temporary folder, and says so at length."""
+    """Imports Matplotlib without the long warning that it gives where there is no writable home."""
     logger = logging.getLogger("matplotlib")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -79,7 +79,7 @@ def _import_quietly() -> None:
 
 @contextmanager
 def drawing(width: float, height: float) -> Iterator[Figure]:
-    """A figure of this many inches, to be drawn and saved within the block."""
+    """Gives a figure of this many inches, to be drawn and saved within the block."""
     with _STYLE_LOCK:
         _import_quietly()
         from matplotlib import figure, style
@@ -89,7 +89,7 @@ def drawing(width: float, height: float) -> Iterator[Figure]:
 
 
 def plottable(values: Array) -> Array:
-    """Matplotlib's own arithmetic overflows near the ends of float64, which some data use as markers."""
+    """Clips values near the ends of float64, which some data use as markers and Matplotlib overflows on."""
     return np.clip(values, -1e300, 1e300)
 
 
@@ -102,7 +102,7 @@ def svg_address(figure: Figure) -> str:
 
 
 def png_address(pixels: Array) -> str:
-    """`pixels` are height × width × 3 bytes."""
+    """The `data:` address of a PNG file of these height × width × 3 bytes."""
     _import_quietly()
     from matplotlib.image import imsave
 

@@ -25,7 +25,7 @@ PerClass = Mapping[str, ClassScores]
 
 @dataclass(frozen=True)
 class Confusion:
-    """The part of a confusion matrix that a page can show."""
+    """As much of a confusion matrix as a page can show."""
 
     labels: list[str]
     counts: list[list[int]]  # True × predicted. With only some classes, a last column holds the others.
@@ -34,7 +34,7 @@ class Confusion:
 
 
 def listed_classes(per_class: PerClass) -> list[str]:
-    """All classes, or of many those with the lowest F1, the largest first among equals."""
+    """The classes that the page lists: all, or of many those with the lowest F1, the largest first."""
     if len(per_class) <= CLASSES_SHOWN:
         return list(per_class)
     ranked = sorted(per_class, key=lambda label: (per_class[label]["f1"], -per_class[label]["support"]))
@@ -87,7 +87,7 @@ def _count_pairs(result: ResultStore, labels: list[str]) -> Array:
 
 
 def predicted_classes(result: ResultStore) -> list[tuple[Any, int]]:
-    """Each label that was given and its rows, the most frequent first."""
+    """Each label that was predicted and its number of rows, the most frequent first."""
     counts: Counter[Any] = Counter()
     for piece in pieces(result, ("prediction", "status")):
         counts.update(piece["prediction"][piece["status"] == OK].tolist())

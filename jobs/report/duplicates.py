@@ -71,7 +71,7 @@ def _largest_groups(result: ResultStore, data: Dataset | None) -> list[Group]:
 
 
 def _commonest(owners: Rows) -> list[tuple[int, int]]:
-    """The rows that most others are duplicates of, and how many. A range of them is counted at a time."""
+    """The rows that most others are duplicates of, and how many. It counts a range of rows at a time."""
     count, best = owners.shape[0], list[tuple[int, int]]()
     for first, last in ranges(0, count, _COUNTED_AT_ONCE):
         sizes: Array = np.zeros(last - first, np.int64)

@@ -15,7 +15,7 @@ from tileknn.storage.readers.columns.categories import category_text, hashed_tex
 from tileknn.storage.rows import Array, take
 from tileknn.storage.store.dataset import OK, Dataset
 from tileknn.storage.store.group import ResultStore
-from tileknn.storage.store.lists import filled
+from tileknn.storage.store.lists import BY_NEIGHBOR, filled
 
 NEIGHBORS_SHOWN = 5
 _COLUMNS_SHOWN = 6
@@ -52,23 +52,23 @@ class Examples:
     columns: list[str]  # The names of each member's `values`.
 
 
+def outcome_role(result: ResultStore, dataset: Dataset | None) -> str:
+    """Whether the page speaks of the dataset's rows by their `label` or by their `target`."""
+    has_labels = result.kind == "search" and dataset is not None and "label" in dataset.columns
+    return "label" if has_labels or "classes" in result.arrays else "target"
+
+
 def known_outcomes(result: ResultStore, dataset: Dataset | None, rows: Array) -> list[Any]:
     """The rows' labels or targets, whichever the result is about; None where there is none."""
-    if result.kind == "search":
-        roles: tuple[str, ...] = ("label", "target")
-    else:
-        roles = ("label",) if "classes" in result.arrays else ("target",)
-    for role in roles:
-        if dataset is not None and role in dataset.columns:
-            outcomes = Outcomes.of(dataset, role)
-            found = outcomes.at(rows)
-            known = found >= 0 if role == "label" else ~np.isnan(found)
-            return _where_known(outcomes.labels(found), known)
-    return [None] * len(rows)
+    if dataset is None or (role := outcome_role(result, dataset)) not in dataset.columns:
+        return [None] * len(rows)
+    outcomes = Outcomes.of(dataset, role)
+    found = outcomes.at(rows)
+    return _where_known(outcomes.labels(found), found >= 0 if role == "label" else ~np.isnan(found))
 
 
 def stored_truth(result: ResultStore, positions: Array) -> list[Any]:
-    """None for a row that has no truth, and for one of a classifier's that was not judged."""
+    """The rows' truth in the result; None where there is none, or where a class was not judged."""
     truth = take(result.arrays["truth"], positions)
     known = take(result.arrays["correct"], positions) >= 0 if "correct" in result.arrays else ~np.isnan(truth)
     return _where_known(truth, known)
@@ -87,21 +87,14 @@ def examples(result: ResultStore, train: Dataset | None, query: Dataset | None, 
         for name in ("indices", "distances", "neighbor_id", "id", "status", "prediction", "confidence")
         if name in result.arrays
     }
-    rows, indices = result.manifest.first_row + positions, filled(stored["indices"][:, :NEIGHBORS_SHOWN])
+    stored |= {name: stored[name][:, :NEIGHBORS_SHOWN] for name in BY_NEIGHBOR if name in stored}
+    rows, indices = result.manifest.first_row + positions, filled(stored["indices"])
     truth = (
         stored_truth(result, positions) if "truth" in result.arrays else known_outcomes(result, query, rows)
     )
     queries = list(map(Member, row_names(stored.get("id"), rows), truth))
-    neighbors = list(
-        map(
-            Member,
-            row_names(
-                stored["neighbor_id"][:, :NEIGHBORS_SHOWN] if "neighbor_id" in stored else None, indices
-            ),
-            known_outcomes(result, train, indices.ravel()),
-            stored["distances"][:, :NEIGHBORS_SHOWN].ravel().tolist(),
-        )
-    )
+    outcomes, distances = known_outcomes(result, train, indices.ravel()), stored["distances"].ravel().tolist()
+    neighbors = list(map(Member, row_names(stored.get("neighbor_id"), indices), outcomes, distances))
     names: list[str] = []
     if train is not None and query is not None:
         first = np.arange(min(train.layout.width, _COLUMNS_SHOWN))
@@ -115,7 +108,7 @@ def examples(result: ResultStore, train: Dataset | None, query: Dataset | None, 
                 layout.name(at) if layout.feature_names else f"column {layout.name(at)}"
                 for at in columns.tolist()
             ]
-            texts = _category_texts(train) | _category_texts(query)
+            texts = hashed_texts(chain(*layout.categories.values(), *query.layout.categories.values()))
             for member, row in zip(queries + neighbors, values.tolist(), strict=True):
                 member.values = [
                     _shown(layout, at, value, texts) for at, value in zip(columns.tolist(), row, strict=True)
@@ -124,17 +117,13 @@ def examples(result: ResultStore, train: Dataset | None, query: Dataset | None, 
             pictures = thumbnails(values.reshape(-1, *pixels.shape))
             for member, picture in zip(queries + neighbors, pictures, strict=True):
                 member.picture = picture
-    each, lengths = indices.shape[1], np.count_nonzero(stored["indices"][:, :NEIGHBORS_SHOWN] >= 0, axis=1)
+    each, lengths = indices.shape[1], np.count_nonzero(stored["indices"] >= 0, axis=1)
     cases = [_case(stored, at, row, neighbors[at * each :][: lengths[at]]) for at, row in enumerate(queries)]
     return Examples(cases, names)
 
 
-def _category_texts(dataset: Dataset) -> dict[float, str]:
-    return hashed_texts(chain.from_iterable(dataset.layout.categories.values()))
-
-
 def _shown(layout: Layout, column: int, value: float, texts: Mapping[float, str]) -> float | str:
-    """A category as its text, and a missing value as none."""
+    """A value as the page shows it: a number, or the text of a category or a gap."""
     return category_text(value, texts) if column in layout.categories or np.isnan(value) else value
 
 

@@ -21,7 +21,7 @@ _TICKS_ACROSS_PAGE = 30
 
 
 def spread(setting: SettingScore) -> float:
-    """The deviation over the folds; of a single fold, its standard error."""
+    """A score's standard deviation over the folds, or its standard error if there is one fold."""
     return setting["std"] if len(setting["folds"]) > 1 else setting["standard_error"]
 
 
@@ -31,7 +31,7 @@ def ranked(summary: Findings) -> list[SettingScore]:
 
 
 def grid_plot(summary: Findings) -> str:
-    """A panel for each metric and scaling, and in it a line for each weighting."""
+    """Plots score against k, with a panel for each metric and scaling and a line for each weighting."""
     panels: dict[tuple[str, str], dict[str, list[SettingScore]]] = {}
     for setting in summary["results"]:
         lines = panels.setdefault((setting["metric"], setting["scale"]), {})

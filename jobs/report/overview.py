@@ -41,7 +41,7 @@ def title(result: ResultStore) -> str:
 
 
 def input_names(result: ResultStore) -> dict[str, str]:
-    """Without folders, hosts or signed parameters, since a page gets sent on."""
+    """The inputs' file names. A page gets sent on, so folders, hosts and signed parameters are left out."""
     names = {}
     for part, described in result.manifest.inputs.items():
         if paths := described.paths:
@@ -76,7 +76,7 @@ def headlines(result: ResultStore, selected: Selected) -> list[Headline]:
 
 
 def _baseline(value: float | None, scoring: str) -> str:
-    """Results of format version 1 have none."""
+    """A baseline's score as text; empty for results of format version 1, which have none."""
     return "" if value is None else score(value, scoring)
 
 
@@ -133,7 +133,7 @@ def listed_settings(result: ResultStore) -> dict[str, str]:
 
 
 def listed_features(result: ResultStore) -> dict[str, str]:
-    """The columns that are no plain numbers."""
+    """Says which columns were categories or left out, and how gaps were filled."""
     if not isinstance(features := result.manifest.summary.get("features"), dict):
         return {}
     listed = {"categories": ", ".join(features["categories"])}

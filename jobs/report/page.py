@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from tileknn import __version__
 from tileknn.jobs.report import classes, duplicates, grid, overview, plots, wording
-from tileknn.jobs.report.examples import NEIGHBORS_SHOWN, examples
+from tileknn.jobs.report.examples import NEIGHBORS_SHOWN, examples, outcome_role
 from tileknn.jobs.report.sample import NamedArrays, select_rows
 from tileknn.jobs.report.scatter import scatter
 from tileknn.jobs.settings.spelling import on_command_line, respelled
@@ -23,8 +23,8 @@ from tileknn.storage.wording import counted
 
 
 def render_page(result: ResultStore, datasets: Mapping[str, Dataset]) -> str:
-    """`datasets` holds "train" and, if the job had one, "query". If it is empty, the page does without
-    the panels that show features."""
+    """The HTML page about a result. `datasets` holds "train" and, if the job had one, "query". If it is
+    empty, the page does without the panels that show features."""
     if result.kind == "dedup":
         return _render(result, "dedup.html", **duplicates.panels(result, datasets.get("train")))
     result = first_of_each(result, NEIGHBORS_SHOWN)
@@ -48,7 +48,7 @@ def render_page(result: ResultStore, datasets: Mapping[str, Dataset]) -> str:
         headlines=overview.headlines(result, found),
         k=result.arrays["distances"].shape[1],
         width=None if train is None else train.layout.width,
-        by_class=by_class or (result.kind == "search" and train is not None and "label" in train.columns),
+        by_class=outcome_role(result, train) == "label",
         selected=found,
         panels=panels,
     )
@@ -57,18 +57,15 @@ def render_page(result: ResultStore, datasets: Mapping[str, Dataset]) -> str:
 def _render(result: ResultStore, template: str, **own: Any) -> str:
     manifest = replace(result.manifest, summary=respelled(result.manifest.summary, on_command_line))
     result = replace(result, manifest=manifest)
-    return (
-        _environment(manifest.class_names)
-        .get_template(template)
-        .render(
-            kind=result.kind,
-            manifest=manifest,
-            summary=manifest.summary,
-            title=overview.title(result),
-            inputs=overview.input_names(result),
-            settings=overview.listed_settings(result) | overview.listed_features(result),
-            **own,
-        )
+    page = _environment(manifest.class_names).get_template(template)
+    return page.render(
+        kind=result.kind,
+        manifest=manifest,
+        summary=manifest.summary,
+        title=overview.title(result),
+        inputs=overview.input_names(result),
+        settings=overview.listed_settings(result) | overview.listed_features(result),
+        **own,
     )
 
 
@@ -121,5 +118,5 @@ def _environment(class_names: Sequence[str] | None) -> Environment:
 
 
 def _legible(value: Any) -> Any:
-    """Applied to all that a template prints, so that no text can be overlooked."""
+    """Makes text legible. It is applied to all that a template prints, so that none is overlooked."""
     return wording.legible(value) if isinstance(value, str) and not isinstance(value, Markup) else value

@@ -35,8 +35,8 @@ def pixel_columns(image_shape: Sequence[int] | None) -> Array | None:
 
 
 def thumbnails(pixels: Array) -> list[str]:
-    """Images × height × width × channels. One scale serves all, so that brightness can be compared;
-    it comes from the values, since a dtype does not tell their range."""
+    """The addresses of PNG files of images × height × width × channels. One scale serves all, so that
+    brightness can be compared. It comes from the values, since a dtype does not tell their range."""
     low, high = pixels.min() / 2, pixels.max() / 2  # Halved, so that their difference cannot overflow.
     levels = np.rint((pixels / 2 - low) / ((high - low) or 1) * 255).astype(np.uint8)
     return [png_address(np.broadcast_to(image, (*image.shape[:2], 3))) for image in levels]

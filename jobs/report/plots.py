@@ -20,7 +20,7 @@ _TAIL = 0.002
 
 
 def distance_plot(sample: NamedArrays, typical: Sequence[float] | None, *, wide: bool) -> str:
-    """`typical` holds the percentiles, from 0 to 100, of the training rows' own mean distance."""
+    """Plots the rows' mean distances, beside the training rows' own percentiles from 0 to 100 if given."""
     distances = plottable(sample["distance"])
     with drawing(*(_WHOLE if wide else _HALF)) as figure:
         axes = figure.subplots()
@@ -36,7 +36,7 @@ def distance_plot(sample: NamedArrays, typical: Sequence[float] | None, *, wide:
 
 
 def nearest_plot(distances: Array, radius: float) -> str:
-    """Of distances above 0, on a logarithmic axis, since near duplicates may be nearer by many orders."""
+    """Plots distances above 0 on a logarithmic axis, since near duplicates may be nearer by many orders."""
     logs, limit = np.log10(plottable(distances)), [np.log10(radius)] if radius else []
     with drawing(*_WHOLE) as figure:
         axes = figure.subplots()
@@ -97,7 +97,7 @@ def regression_plot(truth: Array, predictions: Array) -> str:
 
 
 def _edges(values: Array, also: Sequence[float] = ()) -> Array:
-    """Bins that leave out the far tails, so that one wild row does not squeeze the rest into one bar."""
+    """The edges of bins that leave out the far tails, lest one wild row squeeze the rest into one bar."""
     low = min((np.quantile(values, _TAIL, method="lower"), *also))
     high = max((np.quantile(values, 1 - _TAIL, method="higher"), *also))
     if high - low <= 1e-9 * max(abs(low), abs(high)):
@@ -107,7 +107,7 @@ def _edges(values: Array, also: Sequence[float] = ()) -> Array:
 
 
 def _histogram(axes: Axes, values: Array, edges: Array, name: str, correct: Array | None = None) -> None:
-    """The outermost bars take in what lies beyond them."""
+    """Draws a histogram, split by `correct` if given. The outermost bars take in what lies beyond them."""
     bins = np.clip(np.searchsorted(edges, values, "right") - 1, 0, len(edges) - 2)
     layers: list[tuple[str | None, str, Array]] = [(None, BLUE, bins)]
     if correct is not None and (correct >= 0).any():

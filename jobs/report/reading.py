@@ -21,7 +21,7 @@ _PIECE_ROWS = _COLUMNS_COUNTED = 2**16
 
 
 def pieces(result: ResultStore, names: Sequence[str]) -> Iterator[dict[str, Array]]:
-    """Those of the named arrays that the result has, and each row's `position` in it."""
+    """Reads those of the named arrays that the result has, a piece at a time, with each row's `position`."""
     distances = result.arrays["distances"]
     rows, k = distances.shape
     chunks = max(1, min(_PIECE_ROWS, _PIECE_BYTES // (8 * k)) // distances.chunk_rows)
@@ -31,7 +31,7 @@ def pieces(result: ResultStore, names: Sequence[str]) -> Iterator[dict[str, Arra
 
 
 def _some_at_a_time(features: FeatureRows, positions: Array) -> Iterator[tuple[Array, Matrix]]:
-    """Places among the positions, and their rows. Whole rows may be too wide to hold together."""
+    """Reads the rows a few at a time, as they may be wide, each time with their places in `positions`."""
     order = np.argsort(positions)
     for start, stop in ranges(0, len(order), max(1, _PIECE_BYTES // feature_row_bytes(features))):
         places = order[start:stop]
@@ -40,7 +40,7 @@ def _some_at_a_time(features: FeatureRows, positions: Array) -> Iterator[tuple[A
 
 
 def fetch(features: FeatureRows, positions: Array, columns: Array) -> Array:
-    """These columns of these rows, as float64."""
+    """Reads these columns of these rows, as float64."""
     found = np.empty((len(positions), len(columns)))
     for places, rows in _some_at_a_time(features, positions):
         found[places] = dense(rows.take(columns, axis=1))
@@ -48,7 +48,7 @@ def fetch(features: FeatureRows, positions: Array, columns: Array) -> Array:
 
 
 def telling_columns(features: FeatureRows, positions: Array, usual: Array) -> Array:
-    """`usual`; but for sparse rows, as many of the columns that these rows have most often."""
+    """The columns to show: `usual`, or for sparse rows as many of those that these rows have most often."""
     if not isinstance(features, SparseRows):
         return usual
     counts = Counter[int]()

@@ -1,4 +1,4 @@
-"""One pass over a result, which keeps a sample of its rows and the few that deserve a closer look."""
+"""One pass over a result, which picks a sample of its rows and the few that deserve a closer look."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -39,7 +39,7 @@ class Selected:
 
 
 class _Shortlist:
-    """Keeps the rows that sort first by `key`, then by `tie`, then in the order offered."""
+    """Holds the rows that sort first by `key`, then by `tie`, then in the order offered."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -87,7 +87,7 @@ def _what_is_notable(result: ResultStore) -> Notable:
 
 
 def _ranking(notable: Notable, piece: NamedArrays) -> tuple[Array, Array]:
-    """Lowest first. A row whose key is NaN does not qualify."""
+    """Each row's sort key, lowest for the most notable and NaN if it does not qualify, and a tie-breaker."""
     distance = piece["distance"]
     match notable:
         case Notable.MISTAKES:

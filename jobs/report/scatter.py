@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tileknn.jobs.report.canvas import GRAY, INK, PALETTE, drawing, plottable, svg_address
-from tileknn.jobs.report.examples import known_outcomes, stored_truth
+from tileknn.jobs.report.examples import known_outcomes, outcome_role, stored_truth
 from tileknn.jobs.report.reading import fetch, telling_columns
 from tileknn.jobs.report.sample import NamedArrays
 from tileknn.pipeline.kernels.metric import METRICS
@@ -33,7 +33,7 @@ class Scatter:
     address: str
     points: int
     colored_by: str | None
-    legend: list[tuple[Any, str]]  # Label and color.
+    legend: dict[Any, str]  # Each label's color.
     has_gray: bool
     has_rings: bool
     columns: int  # How many the projection saw.
@@ -51,7 +51,7 @@ def scatter(result: ResultStore, query: Dataset, sample: NamedArrays) -> Scatter
     settings = {**result.manifest.settings, **result.manifest.summary.get("best", {})}
     points, axis_names = _flattened(numbers, flags, positions, settings)
     colored_by, outcomes = _outcomes(result, query, positions)
-    by_class = "classes" in result.arrays or (result.kind == "search" and "label" in query.columns)
+    by_class = outcome_role(result, query) == "label"
     wrong = sample["correct"][chosen] == 0 if "correct" in sample else np.zeros(len(chosen), bool)
     has_rings = bool(0 < wrong.sum() <= _MOST_RINGS)
     known = np.array([outcome is not None for outcome in outcomes])
@@ -81,9 +81,8 @@ def scatter(result: ResultStore, query: Dataset, sample: NamedArrays) -> Scatter
             axes.set(xticks=[], yticks=[])  # A component has no unit that a reader could use.
         address = svg_address(figure)
     has_gray = bool(shown) and not colored.all()
-    legend = list(colors.items())
     return Scatter(
-        address, len(points), colored_by if shown else None, legend, has_gray, has_rings, len(columns)
+        address, len(points), colored_by if shown else None, colors, has_gray, has_rings, len(columns)
     )
 
 
@@ -115,7 +114,7 @@ def _class_colors(labels: list[Any]) -> dict[Any, str]:
 
 
 def _filled(numbers: Array) -> Array:
-    """With the sample's own medians in its gaps."""
+    """Fills the gaps in the numbers with the sample's own medians."""
     for column in numbers.T:
         if (gaps := np.isnan(column)).any():
             column[gaps] = 0 if gaps.all() else np.median(column[~gaps])
@@ -123,7 +122,7 @@ def _filled(numbers: Array) -> Array:
 
 
 def _one_hot(codes: Array) -> Array:
-    """Of each category's commonest values in the sample."""
+    """One-hot columns for each category's commonest values in the sample."""
     flags = [np.empty((len(codes), 0))]
     for column in codes.T:
         _, places, counts = np.unique(column, return_inverse=True, return_counts=True)
@@ -135,7 +134,7 @@ def _one_hot(codes: Array) -> Array:
 def _flattened(
     numbers: Array, flags: Array, positions: Array, settings: Mapping[str, Any]
 ) -> tuple[Array, list[str]]:
-    """Points × 2, and the names of the axes."""
+    """Projects the rows to points × 2, and names the two axes."""
     values = np.hstack([numbers, flags])
     if values.shape[1] == 1:
         return np.column_stack([values, scramble(positions, 1) / 2.0**64]), ["The only feature", ""]
@@ -156,7 +155,7 @@ def _flattened(
 
 
 def _as_searched(values: Array, flags: Array, scale: str, metric: str) -> Array:
-    """Scaled as the search scaled them, but by the sample's own statistics."""
+    """Scales the rows as the search did, but by the sample's own statistics."""
     largest = np.abs(values).max(initial=flags.max(initial=0)) or 1
     values /= largest  # So that no square overflows.
     if scale != "none":

@@ -22,7 +22,7 @@ _POSITION = re.compile(r"0|[1-9][0-9]{0,9}")
 
 
 def legible(text: str, most: int = 800) -> str:
-    """Long text loses its middle, because names that start alike often differ at the end."""
+    """Makes text printable. Long text loses its middle, since names that start alike often end unlike."""
     if len(text) > most:
         text = f"{text[: most * 2 // 3]}…{text[-(most // 3 - 1) :]}"
     return printable(text)
@@ -36,13 +36,13 @@ def class_name(label: Any, class_names: Sequence[str] | None) -> str:
 
 
 def number(value: float) -> str:
-    """Four significant digits, or all those before the point."""
+    """Spells a number with four significant digits, or with all those before the point."""
     text = f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value + 0.0:.4g}"
     return text.replace("-", "−")
 
 
 def percent(share: float, decimals: int = 1) -> str:
-    """Only none reads as 0%, and only all as 100%."""
+    """Spells a share as a percentage, in which only none reads as 0%, and only all as 100%."""
     step = 10.0 ** -(decimals + 2)
     if 0 < share < step / 2:
         return f"<{step:.{decimals}%}"

@@ -15,7 +15,7 @@ _SCALE = 2**20  # More than a chunk has rows, so that their sum cannot overflow.
 
 
 def constant_answer(outcomes: Outcomes, chunks: Iterable[Array]) -> float:
-    """Of the rows at these positions, the commonest class's rank (the first of equals) or the mean."""
+    """The baseline's answer for these rows: their commonest class's rank (the first of equals) or mean."""
     if outcomes.classes is not None:
         counts = np.zeros(len(outcomes.classes), np.int64)
         for rows in chunks:

@@ -41,7 +41,7 @@ def make_arrays(folder: Folder, columns: ArrayTypes, rows: int, chunk_rows: int)
 
 
 def with_gaps(values: Array, present: Array, gap: Any) -> Array:
-    """`values` at the places marked `present`, and `gap` elsewhere."""
+    """Spreads `values` over the places marked `present`, with `gap` elsewhere."""
     if len(values) == len(present):
         return values
     spread = np.full((len(present), *values.shape[1:]), gap, values.dtype)

@@ -18,7 +18,7 @@ MAX_CONFUSION_CLASSES = 200
 
 
 def count_classes(truth: Array, prediction: Array, classes: int) -> Array:
-    """Per class: its rows, the rows predicted as it, and those of them that are right."""
+    """Counts for each class its rows, the rows predicted as it, and those of them that are right."""
     counts = np.zeros((3, classes), np.int64)
     add_classes(counts, truth, prediction)
     return counts
@@ -35,8 +35,8 @@ def count_pairs(truth: Array, prediction: Array, classes: int) -> Array:
 
 
 def sum_errors(truth: Array, prediction: Array, judged: Array, chunk_rows: int) -> Array:
-    """Rows, Σ|error|, Σerror², Σtruth and Σtruth². Rounding happens only within a chunk, and chunks
-    are the same under every plan."""
+    """Sums the judged rows into their number, Σ|error|, Σerror², Σtruth and Σtruth². Rounding happens only
+    within a chunk, and chunks are the same under every plan."""
     sums = np.array([Fraction(0)] * 5)
     for start, stop in ranges(0, len(truth), chunk_rows):
         true, predicted = (values[start:stop][judged[start:stop]] for values in (truth, prediction))

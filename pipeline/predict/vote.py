@@ -1,4 +1,4 @@
-"""From neighbors to a label or a number."""
+"""The vote, which turns a query's neighbors into a label or a number."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -33,7 +33,7 @@ class Voting:
     class_counts: Array | None  # What each class's votes are divided by; None for regression.
 
     def vote(self, distances: Array, outcomes: Array) -> Votes:
-        """`outcomes` holds each neighbor's class rank or target; both arrays are rows × k."""
+        """Holds the vote. `outcomes` has each neighbor's class rank or target; both arrays are rows × k."""
         weights = self._weights(distances)
         if self.class_counts is None:
             mean = _weighted_mean(outcomes, weights)

@@ -1,4 +1,4 @@
-"""A result as a file that other tools read."""
+"""Writes a result as a file that other tools read."""
 
 from typing import BinaryIO
 
@@ -15,8 +15,6 @@ SEPARATORS = {".csv": ",", ".tsv": "\t"}
 def write_export(result: ResultStore, stream: BinaryIO, suffix: str, *, raw_text: bool, memory: int) -> int:
     """Write `result` to a stream that need not seek, and leave it open. The bytes do not depend on
     `memory`. Returns the number of cells that got an apostrophe, so that no spreadsheet runs them."""
-    if suffix not in SUFFIXES:
-        raise InputError(f"Results cannot be written as {suffix}. Use one of {', '.join(SUFFIXES)}.")
     # Imported here, since Arrow takes time and memory that a job with a Zarr output need not spend.
     if suffix in SEPARATORS:
         from tileknn.storage.writers.delimited import write_delimited

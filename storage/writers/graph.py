@@ -33,7 +33,7 @@ def _require_int32(largest: int, what: str, suffix: str) -> None:
 
 
 def write_ivecs(result: ResultStore, stream: BinaryIO, memory: int) -> None:
-    """Each row is k and then k positions, as little-endian int32; -1 stands for no neighbor."""
+    """Writes each row as k and then k positions, in little-endian int32; -1 stands for no neighbor."""
     if is_flat(result):
         raise InputError(NO_FLAT_IVECS)
     for indices in _slices(result.arrays["indices"], memory):
@@ -42,8 +42,8 @@ def write_ivecs(result: ResultStore, stream: BinaryIO, memory: int) -> None:
 
 
 def write_ibin(result: ResultStore, stream: BinaryIO, memory: int) -> None:
-    """As big-ann-benchmarks reads its ground truth: the queries and k, all positions, all distances. For a
-    radius, the number of pairs stands for k, and the lists' lengths follow it."""
+    """Writes ground truth as big-ann-benchmarks reads it: the queries and k, all positions, all distances.
+    For a radius, the number of pairs stands for k, and the lists' lengths follow it."""
     indices, rows = result.arrays["indices"], result.arrays["status"].shape[0]
     _require_int32(max(rows, indices.shape[-1]), "A count of", ".ibin")
     stream.write(np.array([rows, indices.shape[-1]], "<i4").tobytes())
@@ -75,7 +75,7 @@ class _Forward:
 
 
 def write_csr(result: ResultStore, stream: BinaryIO, memory: int) -> None:
-    """What `scipy.sparse.save_npz` writes, without the matrix in memory. Each row's entries stay
+    """Writes what `scipy.sparse.save_npz` does, without the matrix in memory. Each row's entries stay
     nearest first, which is how scikit-learn wants a precomputed graph."""
     shape, step = np.array([result.arrays["status"].shape[0], result.manifest.training_rows]), _step(memory)
     edges = sum(int(lengths.sum()) for lengths in list_lengths(result, step))

@@ -186,8 +186,6 @@ def test_the_bytes_depend_on_neither_memory_nor_chunks_nor_the_stream(suffix):
 
 
 def test_what_cannot_be_exported_is_refused():
-    with pytest.raises(InputError, match=r"as \.xlsx\. Use one of \.csv"):
-        export(result("search", **SEARCH), ".xlsx")
     with pytest.raises(InputError, match="is a dataset"):
         export(ResultStore.of(Store(Manifest(kind="dataset"), {})))
 
