@@ -32,10 +32,12 @@ from tileknn.jobs.inputs.rules import Usage, check_resolved
 from tileknn.jobs.result import Result
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.settings.spelling import for_estimator, spelling
-from tileknn.pipeline.predict.vote import Votes, Voting
+from tileknn.pipeline.outcomes import Outcomes
+from tileknn.pipeline.predict.result_rows import Predictor
+from tileknn.pipeline.predict.vote import Voting
 from tileknn.storage.readers.formats.in_memory import is_instance
 from tileknn.storage.readers.source import Request
-from tileknn.storage.rows import Array
+from tileknn.storage.rows import Array, MemoryRows
 
 
 def _is_source(X: Any) -> bool:
@@ -233,6 +235,11 @@ class _Voters(MultiOutputMixin, _Neighbors):  # type: ignore[misc]
             check_resolved(Usage("predict", settings), only="weights")
         return Voting(settings.weights[0], settings.temperature, settings.ties, class_counts)
 
+    def _column(self, name: str, X: Any, predictors: Iterable[Predictor]) -> list[Array]:
+        """For each output, the named column of the result that `predict` would give."""
+        distances, indices = self.kneighbors(X)
+        return [predictor.column(name, distances, indices) for predictor in predictors]
+
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class KNeighborsRegressor(RegressorMixin, _Voters):  # type: ignore[misc]
@@ -247,11 +254,12 @@ class KNeighborsRegressor(RegressorMixin, _Voters):  # type: ignore[misc]
         self._targets = self._fit_outputs(X, y, "float64")
         return self
 
+    def _predictors(self) -> Iterator[Predictor]:
+        for targets in self._targets.T:
+            yield Predictor(Outcomes(MemoryRows(targets)), self._voting(None))
+
     def predict(self, X: Any) -> Array:
-        distances, indices = self.kneighbors(X)
-        means = [
-            self._voting(None).vote(distances, targets[indices]).prediction for targets in self._targets.T
-        ]
+        means = self._column("prediction", X, self._predictors())
         return np.stack(means, axis=1) if self.outputs_2d_ else means[0]
 
 
@@ -279,24 +287,20 @@ class KNeighborsClassifier(ClassifierMixin, _Voters):  # type: ignore[misc]
         self.classes_ = list(self._classes) if self.outputs_2d_ else self._classes[0]
         return self
 
-    def _votes(self, X: Any) -> Iterator[tuple[Array, Array, Votes]]:
-        """Yield for each output its classes, the neighbors' ranks among them, and the vote."""
-        distances, indices = self.kneighbors(X)
+    def _predictors(self) -> Iterator[Predictor]:
+        """For each output, one that predicts the ranks of its classes, which may be of any type."""
         for classes, ranks in zip(self._classes, self._ranks, strict=True):
-            neighbors = ranks[indices]
-            yield (
-                classes,
-                neighbors,
-                self._voting(np.ones(len(classes)), self.ties).vote(distances, neighbors),
-            )
+            outcomes = Outcomes(MemoryRows(ranks), np.arange(len(classes)))
+            yield Predictor(outcomes, self._voting(np.ones(len(classes)), self.ties))
 
     def predict(self, X: Any) -> Array:
-        labels = [classes[votes.prediction] for classes, _, votes in self._votes(X)]
+        ranks = self._column("prediction", X, self._predictors())
+        labels = [classes[own] for classes, own in zip(self._classes, ranks, strict=True)]
         return np.stack(labels, axis=1) if self.outputs_2d_ else labels[0]
 
     def predict_proba(self, X: Any) -> Any:
         """Give each class's share of the vote, queries × `classes_`; for several outputs, a list of such."""
-        shares = [votes.by_class(neighbors, len(classes)) for classes, neighbors, votes in self._votes(X)]
+        shares = self._column("proba", X, self._predictors())
         return shares if self.outputs_2d_ else shares[0]
 
     def __sklearn_tags__(self) -> Any:

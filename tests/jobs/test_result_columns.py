@@ -97,3 +97,13 @@ def test_a_stored_kept_column_is_not_taken_for_a_newer_column_of_its_name(monkey
     monkeypatch.setitem(COLUMNS, "margins", MARGINS)
     cli("export old.zarr -o after.csv")
     assert Path("after.csv").read_text() == Path("before.csv").read_text()
+
+
+def test_the_estimators_go_by_the_same_records(monkeypatch):
+    classifier = tileknn.KNeighborsClassifier(3).fit(ROWS, LABELS)
+    regressor = tileknn.KNeighborsRegressor(3).fit(ROWS, LABELS)
+    shares, farthest = classifier.predict_proba(ROWS), regressor.kneighbors(ROWS)[0][:, -1]
+    monkeypatch.setitem(COLUMNS, "proba", VOTED)
+    monkeypatch.setitem(COLUMNS, "prediction", FARTHEST)
+    np.testing.assert_array_equal(classifier.predict_proba(ROWS), shares > 0, strict=True)
+    np.testing.assert_array_equal(regressor.predict(ROWS), farthest)
