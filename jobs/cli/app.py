@@ -18,7 +18,7 @@ import tileknn
 from tileknn.errors import InputError, TileknnError
 from tileknn.jobs.cluster import slurm
 from tileknn.jobs.exit_codes import Terminated, exit_code, failure
-from tileknn.jobs.settings.options import OUTPUT, options_of, spelled
+from tileknn.jobs.settings.options import OPTIONS, OUTPUT, options_of, spelled
 from tileknn.jobs.settings.spelling import on_command_line, respelled
 from tileknn.jobs.summary import Info, JobName, Summary
 from tileknn.jobs.text import printable
@@ -214,8 +214,8 @@ def _fit(train: Train, **options: Any) -> Summary:
 @command("run")
 def _run(
     job: Annotated[str, typer.Argument(metavar="JOB.toml", help="A command's inputs and options.")],
-    quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and write nothing.")] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", help=OPTIONS["quiet"].help)] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help=OPTIONS["dry_run"].help)] = False,
     accept: Annotated[
         list[str] | None, typer.Option("--accept", metavar="FILE", help="Release this input's held output.")
     ] = None,

@@ -1,10 +1,10 @@
 """What a job tells of its features: which columns they are, and which of their values look alike."""
 
+from tileknn.jobs.findings.label_checks import look_alike
 from tileknn.storage.layout import Layout
 from tileknn.storage.readers.columns.column_kinds import KEPT
 from tileknn.storage.store.findings import Features
 from tileknn.storage.store.labels import loose_key
-from tileknn.storage.wording import list_some, quoted
 
 _NAMES_LISTED = 1000
 _MARKED = {KEPT: "named in `--keep`"}  # A layout's own words are part of digests, so they cannot change.
@@ -28,10 +28,7 @@ def alike_values(layout: Layout) -> list[str]:
     for at, values in layout.categories.items():
         first: dict[str, str] = {}
         pairs = [(first.setdefault(loose_key(value), value), value) for value in values if value]
-        twins = [f"{quoted(one)} and {quoted(other)}" for one, other in pairs if one != other]
+        twins = [(one, other) for one, other in pairs if one != other]
         if twins and layout.name(at) not in layout.left_out:
-            warnings.append(
-                f"These values of column {layout.title(at)} look alike, and do not match: "
-                f"{list_some(twins, 5)}. Unless that is meant, spell them in one way."
-            )
+            warnings.append(look_alike(f"These values of column {layout.title(at)}", "do not match", twins))
     return warnings

@@ -35,25 +35,24 @@ def check_labels(dataset: Dataset) -> list[str]:
     twins = []
     for name in _names(dataset):
         if (key := hash(loose_key(name))) in first:
-            twins.append(f"{quoted(first[key])} and {quoted(name)}")
+            twins.append((first[key], name[:41]))
         first.setdefault(key, name[:41])
     if twins:
-        warnings.append(
-            f"These labels look alike, and are separate classes: {list_some(twins, 5)}. Unless that is "
-            "meant, spell them in one way."
-        )
+        warnings.append(look_alike("These labels", "are separate classes", twins))
     return warnings
+
+
+def look_alike(subject: str, effect: str, twins: Iterable[tuple[str, str]]) -> str:
+    """Word the warning about pairs of values that may be one value in two spellings."""
+    pairs = list_some((f"{quoted(one)} and {quoted(other)}" for one, other in twins), 5)
+    return f"{subject} look alike, and {effect}: {pairs}. Unless that is meant, spell them in one way."
 
 
 def twins_in_truth(unseen: Iterable[str], known: Iterable[str]) -> str:
     """Write a sentence that pairs unseen true classes with training classes that look alike, if any do."""
     by_key = {loose_key(name): name for name in known}
-    twins = [
-        f"{quoted(one)} and {quoted(by_key[key])}" for one in unseen if (key := loose_key(one)) in by_key
-    ]
-    return (
-        f" These look alike, and do not match: {list_some(twins, 5)}. Spell them in one way." if twins else ""
-    )
+    twins = [(one, by_key[key]) for one in unseen if (key := loose_key(one)) in by_key]
+    return " " + look_alike("These", "do not match", twins) if twins else ""
 
 
 def are_amounts(dataset: Dataset) -> bool:

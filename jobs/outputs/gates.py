@@ -6,6 +6,8 @@ from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.summary import JobName
 from tileknn.storage.store.findings import Findings
 
+_NOTHING_SCORED = "cannot be met: no row has both an answer and a known truth."
+
 
 def judged(command: JobName, found: Findings, settings: Settings) -> Findings:
     """The findings, with a sentence under `gates` for each of these settings' gates that trips."""
@@ -51,7 +53,7 @@ def _unscored(found: Findings) -> int:
 
 def _accuracy(found: Findings, least: float) -> Iterator[str]:
     if "accuracy" not in found.get("scores", {}):
-        yield "`--min-accuracy` cannot be met: no row has both an answer and a known truth."
+        yield f"`--min-accuracy` {_NOTHING_SCORED}"
         return
     scores, unscored = found["scores"], _unscored(found)
     if (accuracy := scores["correct"] / (scores["rows"] + unscored)) < least:
@@ -61,7 +63,7 @@ def _accuracy(found: Findings, least: float) -> Iterator[str]:
 
 def _rmse(found: Findings, most: float) -> Iterator[str]:
     if "rmse" not in found.get("scores", {}):
-        yield "`--max-rmse` cannot be met: no row has both an answer and a known truth."
+        yield f"`--max-rmse` {_NOTHING_SCORED}"
         return
     scores, unscored = found["scores"], _unscored(found)
     if scores["rmse"] > most:

@@ -20,6 +20,7 @@ from tileknn.jobs.outputs.side_files import neighbors_run, side_files, write_nei
 from tileknn.jobs.plan.job import Maker, Run
 from tileknn.jobs.progress import show_progress
 from tileknn.jobs.result import Result
+from tileknn.jobs.settings.spelling import on_command_line
 from tileknn.jobs.summary import Summary, summary_of
 from tileknn.pipeline.engine.engine import Engine, Observer, Silent
 from tileknn.pipeline.engine.executor import Threads
@@ -175,7 +176,11 @@ class _Runner:
         if "report" not in self._beside:
             return False
         page = self._beside["report"].manifest()
-        return page is None or page.run != run or page.summary.get("gates") != found.get("gates")
+        if page is None or page.run != run:
+            return True
+        # Compared as the page shows them, since release 0.2.0 recorded them without marks.
+        shown, wanted = (list(map(on_command_line, one.get("gates", ()))) for one in (page.summary, found))
+        return shown != wanted
 
     def compute(self, keep_arrays: bool) -> Result:
         settings, claim, cluster = self._settings, self._claim, self._cluster

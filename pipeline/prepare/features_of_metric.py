@@ -29,10 +29,7 @@ def _check_bytes(layout: Layout, name: str, imputes: bool) -> None:
             "takes only bytes. Leave it out with `--drop`."
         )
     if imputes:
-        raise InputError(
-            "`--impute` does not apply to `--packed-bits`: the median of some bytes says nothing of their "
-            "bits. Use `--impute none`, and leave the rows with gaps out with `--bad-rows skip`."
-        )
+        raise _no_median("`--packed-bits`", "the median of some bytes says nothing of their bits")
 
 
 def _check_places(metric: Metric, layout: Layout, name: str, imputes: bool) -> None:
@@ -54,10 +51,14 @@ def _check_places(metric: Metric, layout: Layout, name: str, imputes: bool) -> N
             "degrees as plain numbers, such as -33.87. Write them so, and leave it out of `--categorical`."
         )
     if imputes:
-        raise InputError(
-            f"`--impute` does not apply to `--metric {metric.name}`: a median is no row's place. Use "
-            "`--impute none`, and leave the rows with gaps out with `--bad-rows skip`."
-        )
+        raise _no_median(f"`--metric {metric.name}`", "a median is no row's place")
+
+
+def _no_median(option: str, reason: str) -> InputError:
+    return InputError(
+        f"`--impute` does not apply to {option}: {reason}. Use `--impute none`, and leave the rows with gaps "
+        "out with `--bad-rows skip`."
+    )
 
 
 def coordinates_hint(metrics: list[Metric], layout: Layout) -> list[str]:

@@ -99,7 +99,7 @@ def test_prices_are_no_classes(form):
 def test_whole_prices_are_no_classes_where_something_shows_it(name, form):
     prices = 1000 * np.arange(12)
     write_table("t.csv", x=range(12), **{name: list(map(form.format, prices))})
-    assert "use target=" in refusal(f"predict t.csv t.csv --label {name} -k 1 -o out.csv")
+    assert "use --target" in refusal(f"predict t.csv t.csv --label {name} -k 1 -o out.csv")
     write_table("t.csv", x=range(12), price_code=prices)
     assert tileknn.predict("t.csv", "t.csv", label="price_code", k=1).prediction.tolist() == prices.tolist()
 

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import pickle
 import re
 import shlex
 import tomllib
@@ -18,8 +19,9 @@ import tileknn
 from tests.commands import blobs, cli, refusal, summary, write_blobs, write_table
 from tileknn import InputError, KNeighborsClassifier, NearestNeighbors
 from tileknn.jobs.settings.options import OPTIONS, spelled
-from tileknn.jobs.settings.spelling import in_job_file, in_python, on_command_line
+from tileknn.jobs.settings.spelling import in_job_file, in_python, on_command_line, spelling
 from tileknn.marks import MARK, as_typed, in_quotes
+from tileknn.storage.readers.arrays.raw_array import TooLittleMemoryError
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -135,6 +137,22 @@ def test_an_inbox_names_keys_but_the_flags_of_run_stay_flags(caplog):
     for text in (shown, told, " ".join([*logged[0]["warnings"], logged[1]["error"]])):
         assert "is below min_accuracy = 1." in text and 'out with bad_rows = "skip".' in text
     assert "output with --accept, or try a new model with --rescore." in told
+
+
+def test_a_report_with_unmarked_gates_is_not_made_again():
+    write_blobs("t.csv", 60)
+    write_blobs("q.csv", 30, seed=1)
+    line = "predict t.csv q.csv --label kind --min-accuracy 1 -o out.csv --report page.html"
+    summary(line, 3)
+    (record,) = Path().glob("*page.html?*")
+    assert "`--min-accuracy 1`" in record.read_text()
+    record.write_text(record.read_text().replace("`", ""))  # As release 0.2.0 wrote it.
+    assert summary(line, 3)["already_done"]
+
+
+def test_a_chunk_that_is_too_large_is_spelled_after_pickling():
+    with pytest.raises(InputError, match="Raise memory=, or"), spelling(in_python):
+        raise pickle.loads(pickle.dumps(TooLittleMemoryError("a.zarr", 2**30, 2**20)))
 
 
 def test_the_reason_for_leaving_a_column_out():

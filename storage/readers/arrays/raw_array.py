@@ -184,15 +184,15 @@ class TooLittleMemoryError(InputError):
     """An array cannot be read within the memory. `least` and `allowed` are values of `Request.memory`."""
 
     def __init__(self, name: str, least: int, allowed: int) -> None:
-        super().__init__(name, least, allowed)
+        super().__init__(
+            f"{name} is stored in chunks or rows too large for the memory ceiling: reading it takes at least "
+            f"{describe_bytes(least)}, and `--memory` leaves {describe_bytes(allowed)} for reading. Raise "
+            "`--memory`, or save the array in smaller chunks."
+        )
         self.name, self.least, self.allowed = name, least, allowed
 
-    def __str__(self) -> str:
-        return (
-            f"{self.name} is stored in chunks or rows too large for the memory ceiling: reading it takes at "
-            f"least {describe_bytes(self.least)}, and `--memory` leaves {describe_bytes(self.allowed)} for "
-            "reading. Raise `--memory`, or save the array in smaller chunks."
-        )
+    def __reduce__(self) -> tuple[type, tuple[str, int, int]]:
+        return type(self), (self.name, self.least, self.allowed)
 
 
 def check_memory(array: RawArray, memory: int, besides: int) -> None:
