@@ -17,8 +17,8 @@ from tileknn.storage.rows import Array, Rows, power_of_two_below, ranges, take
 from tileknn.storage.sparse_matrix import (
     Matrix,
     SparseMatrix,
-    cells,
     dense,
+    held_values,
     marked_rows,
     no_rows,
     place_of,
@@ -28,8 +28,8 @@ from tileknn.storage.sparse_rows import (
     SparseRows,
     feature_row_bytes,
     nonzeros_of,
-    parts_to_hold,
-    parts_to_read,
+    pieces_to_hold,
+    pieces_to_read,
     sparse_row_bytes,
 )
 from tileknn.storage.store.chunks import TEXT
@@ -192,7 +192,7 @@ class View:
         reads = ranges(start, stop, -(-features.chunk_rows // slab_rows) * slab_rows)
         asked = filter(len, (self._rows_within(*read, only) for read in reads))
         planned, unit = min(slab_rows, stop - start), 1 if self.sparse else slab_rows
-        parts = (part for rows in asked for part in parts_to_read(features, rows, planned, unit))
+        parts = (part for rows in asked for part in pieces_to_read(features, rows, planned, unit))
         for rows, status, values in map_ahead_if_waiting(self._read, parts):
             first = int(rows[0])
             for low, high in ranges(first, first + len(values), slab_rows):
@@ -238,7 +238,7 @@ class View:
 
     def parts(self, rows: Array) -> list[slice]:
         """Of the rows at these positions: those to gather at a time, where they are too full for one slab."""
-        return parts_to_hold(self.dataset.features, rows) if self.sparse else [slice(0, len(rows))]
+        return pieces_to_hold(self.dataset.features, rows) if self.sparse else [slice(0, len(rows))]
 
     def gather(self, rows: Array, slab_rows: int) -> Slab:
         """One slab of the rows at ascending positions."""
@@ -267,7 +267,7 @@ class View:
         slab = Slab(rows, status, SparseMatrix.of(values) if self.sparse else dense(values))
         largest = _largest(slab.values)
         if not largest < np.inf:
-            faults = ~np.isfinite(cells(slab.values))
+            faults = ~np.isfinite(held_values(slab.values))
             if self.gaps is not None:
                 faults &= ~(self.gaps & np.isnan(slab.array))
             if faults.any():
@@ -316,7 +316,7 @@ class View:
 
     def _complaint(self, slab: Slab, bad_cells: Array, code: int) -> str:
         if code == NOT_FINITE:
-            imputable = bool(np.isnan(cells(slab.values).flat[bad_cells.argmax()]))
+            imputable = bool(np.isnan(held_values(slab.values).flat[bad_cells.argmax()]))
             return f"{self._cell(slab, bad_cells)} is not a finite number. {ways_out(imputable=imputable)}"
         if code == ZERO_VECTOR:
             return (
@@ -356,7 +356,7 @@ class View:
         name = self.dataset.layout.title(column if columns is None else int(columns[column]))
         return (
             f"{self.dataset.name}, row {slab.usable_rows[row]} (counting from 0), column {name}: "
-            f"{cells(slab.values).flat[cell]}"
+            f"{held_values(slab.values).flat[cell]}"
         )
 
 
@@ -369,11 +369,11 @@ def _zero_rows(rows: Matrix) -> Array:
 
 
 def _beyond(rows: Matrix, limit: float | Array) -> Array:
-    return ~((cells(rows) <= limit) & (cells(rows) >= -limit))
+    return ~((held_values(rows) <= limit) & (held_values(rows) >= -limit))
 
 
 def _largest(rows: Matrix) -> float:
     """A bound on the absolute values; NaN if there is one."""
-    if not (values := cells(rows)).size or (values.dtype.kind != "f" and values.dtype.itemsize < 8):
+    if not (values := held_values(rows)).size or (values.dtype.kind != "f" and values.dtype.itemsize < 8):
         return 2.0**32
     return max(values.max().item(), -values.min().item())  # type: ignore[no-any-return]

@@ -55,7 +55,7 @@ class Layout:
         return str(self.positions[index] if self.positions else index)
 
     def title(self, index: int) -> str:
-        """The name, for a message."""
+        """A feature's name as a message gives it."""
         return repr(self.name(index)) if self.feature_names else self.name(index)
 
     @property

@@ -1,4 +1,4 @@
-"""Stated limits. Input past one is refused at once."""
+"""The limits that the docs state. Input past one is refused at once."""
 
 MAX_FEATURES = 1_000_000
 MAX_SPARSE_FEATURES = 2**31 - 1

@@ -13,7 +13,7 @@ _NOTABLE_WAIT_SECONDS = 0.02
 
 
 def map_ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
-    """`map`, with at most `threads + 1` items in flight. Errors come in the order of the items."""
+    """Map on threads, with at most `threads + 1` items in flight. Errors come in the order of the items."""
     pending: deque[Future[Result]] = deque()
     remaining = iter(items)
     with ThreadPoolExecutor(threads, "tileknn-read") as pool:
@@ -35,8 +35,8 @@ def map_ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: in
 def map_ahead_if_waiting(
     read: Callable[[Item], Result], items: Iterable[Item], threads: int = 1
 ) -> Iterator[Result]:
-    """`map`, which runs some items ahead from the time that it finds itself waiting for a disk or a
-    network. From the page cache, a second thread would only take a core from the other tasks."""
+    """Map, and run some items ahead on threads once that is found to wait for a disk or a network. From the
+    page cache, a second thread would only take a core from the other tasks."""
     remaining = iter(items)
     waited = worked = 0.0
     for item in remaining:

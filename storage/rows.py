@@ -1,6 +1,5 @@
 """Arrays that are read by row range, wherever they live."""
 
-import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -23,7 +22,7 @@ class Rows(Protocol):
 
     @property
     def chunk_rows(self) -> int:
-        """Reads that start and stop at multiples of this waste nothing."""
+        """The rows of a chunk. Reads that start and stop at multiples of this waste nothing."""
 
     @property
     def read_overhead(self) -> int:
@@ -71,11 +70,8 @@ class MemoryRows:
         return np.ascontiguousarray(self.values[start:stop], self.dtype)
 
     def read_runs(self, runs: Array) -> Array:
-        return (
-            self.read(*runs[0])
-            if len(runs) == 1
-            else np.concatenate([self.read(*run) for run in runs.tolist()])
-        )
+        pieces = [self.read(*run) for run in runs.tolist()]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
     def write(self, start: int, values: Array) -> str:
         self.values[start : start + len(values)] = values
@@ -85,32 +81,23 @@ class MemoryRows:
         return ""
 
 
-@dataclass(frozen=True)
+class WrappedRows:
+    """A base for arrays that are read by way of another. They begin with its shape, type and chunks."""
+
+    def __init__(self, inner: Rows) -> None:
+        self.shape, self.dtype = inner.shape, inner.dtype
+        self.chunk_rows, self.read_overhead = inner.chunk_rows, inner.read_overhead
+
+
 class Stacked:
-    """Arrays of one kind, one below the other."""
+    """Arrays of one kind, one below the other. There is at least one."""
 
-    parts: Sequence[Rows]  # At least one.
-
-    @functools.cached_property
-    def starts(self) -> Array:
-        """Each part's first row, and the number of rows."""
-        return np.cumsum([0, *(part.shape[0] for part in self.parts)])
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return int(self.starts[-1]), *self.parts[0].shape[1:]
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.parts[0].dtype
-
-    @functools.cached_property
-    def chunk_rows(self) -> int:
-        return max(part.chunk_rows for part in self.parts)
-
-    @functools.cached_property
-    def read_overhead(self) -> int:
-        return max(part.read_overhead for part in self.parts)
+    def __init__(self, parts: Sequence[Rows]) -> None:
+        self.parts = parts
+        self.starts = np.cumsum([0, *(part.shape[0] for part in parts)])  # Of each part, and the end.
+        self.shape, self.dtype = (int(self.starts[-1]), *parts[0].shape[1:]), parts[0].dtype
+        self.chunk_rows = max(part.chunk_rows for part in parts)
+        self.read_overhead = max(part.read_overhead for part in parts)
 
     def read(self, start: int, stop: int) -> Array:
         values = np.empty((stop - start, *self.shape[1:]), self.dtype)
@@ -121,28 +108,14 @@ class Stacked:
         return values
 
 
-@dataclass(frozen=True)
-class SomeColumns:
+class SomeColumns(WrappedRows):
     """One column of an array, or a range of them."""
 
-    whole: Rows
-    which: int | range
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.whole.shape[:1] if isinstance(self.which, int) else (self.whole.shape[0], len(self.which))
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.whole.dtype
-
-    @property
-    def chunk_rows(self) -> int:
-        return self.whole.chunk_rows
-
-    @property
-    def read_overhead(self) -> int:
-        return 2 * self.whole.read_overhead
+    def __init__(self, whole: Rows, which: int | range) -> None:
+        super().__init__(whole)
+        self.whole, self.which = whole, which
+        self.shape = whole.shape[:1] if isinstance(which, int) else (whole.shape[0], len(which))
+        self.read_overhead *= 2
 
     def read(self, start: int, stop: int) -> Array:
         parts = (
@@ -195,5 +168,4 @@ def ranges(start: int, stop: int, step: int) -> list[tuple[int, int]]:
 
 
 def power_of_two_below(limit: int) -> int:
-    """The largest power of two up to `limit`, and at least 1."""
     return 1 << (max(limit, 1).bit_length() - 1)

@@ -1,4 +1,4 @@
-"""Sparse rows in memory, and what is done alike to those and to dense ones."""
+"""Sparse rows in memory, and functions that take either those or dense ones."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -34,7 +34,7 @@ class SparseMatrix:
 
     @staticmethod
     def tidied(starts: Array, columns: Array, values: Array, width: int) -> "SparseMatrix":
-        """From rows in any order, with zeros, and with repeated columns, which add up as in SciPy."""
+        """Make a matrix of rows that may be out of order, hold zeros, or repeat columns, which add up."""
         from scipy.sparse import csr_array
 
         dtype = values.dtype.newbyteorder("=")
@@ -66,7 +66,7 @@ class SparseMatrix:
 
     @property
     def lengths(self) -> Array:
-        """Each row's nonzeros."""
+        """The number of nonzeros in each row."""
         return np.diff(self.starts)
 
     def __getitem__(self, which: slice | Array) -> "SparseMatrix":
@@ -79,7 +79,7 @@ class SparseMatrix:
         return SparseMatrix(starts - starts[0], self.columns[inside], self.values[inside], self.width)
 
     def take(self, which: Array | Sequence[int], axis: int) -> "SparseMatrix":
-        """Some rows, or some distinct columns."""
+        """Pick some rows, or some distinct columns."""
         which = np.asarray(which, np.int64)
         if axis:
             return self._take_columns(which)
@@ -96,15 +96,15 @@ class SparseMatrix:
         found = replace(found, columns=order[found.columns], width=len(which))
         return found if (np.diff(which) > 0).all() else SparseMatrix.tidied(**vars(found))
 
-    def only(self, kept: Array) -> "SparseMatrix":
-        """With zeros in place of the values that are false in `kept`."""
-        places = np.flatnonzero(kept)
+    def only(self, wanted: Array) -> "SparseMatrix":
+        """A copy with zeros in place of the values that are false in `wanted`."""
+        places = np.flatnonzero(wanted)
         return SparseMatrix(
             places.searchsorted(self.starts), self.columns[places], self.values[places], self.width
         )
 
     def astype(self, dtype: DTypeLike) -> "SparseMatrix":
-        """`dtype` must hold every value."""
+        """Convert the values to a type that holds every one of them."""
         return replace(self, values=self.values.astype(dtype))
 
 
@@ -129,7 +129,7 @@ def no_rows(width: int, dtype: DTypeLike, *, sparse: bool) -> Matrix:
 
 
 def stack(parts: Sequence[Matrix]) -> Matrix:
-    """One below the other. There is at least one, and they are sparse if any is."""
+    """Join at least one matrix, one below the other. The result is sparse if any is."""
     if len(arrays := [part for part in parts if isinstance(part, np.ndarray)]) == len(parts):
         return np.concatenate(arrays)
     sparse = list(map(SparseMatrix.of, parts))
@@ -143,37 +143,37 @@ def stack(parts: Sequence[Matrix]) -> Matrix:
 
 def zeroed(rows: Matrix, positions: Sequence[int]) -> Matrix:
     """A copy, with only zeros in these rows."""
-    kept = np.ones(len(rows), bool)
-    kept[list(positions)] = False
+    stays = np.ones(len(rows), bool)
+    stays[list(positions)] = False
     if isinstance(rows, SparseMatrix):
-        return rows.only(np.repeat(kept, rows.lengths))
+        return rows.only(np.repeat(stays, rows.lengths))
     rows = rows.copy()
-    rows[~kept] = 0
+    rows[~stays] = 0
     return rows
 
 
-def cells(rows: Matrix) -> Array:
-    """The values that are held. The functions below take a mask of this shape."""
+def held_values(rows: Matrix) -> Array:
+    """The values that a matrix holds, such as a sparse one's nonzeros. Masks below have this shape."""
     return rows.values if isinstance(rows, SparseMatrix) else rows
 
 
-def cell_columns(rows: Matrix) -> Array:
-    """The column of each cell, as an array that broadcasts to their shape."""
+def held_columns(rows: Matrix) -> Array:
+    """The column of each held value, as an array that broadcasts to their shape."""
     return rows.columns if isinstance(rows, SparseMatrix) else np.arange(rows.shape[1])
 
 
 def marked_rows(rows: Matrix, marked: Array) -> Array:
-    """Whether each row has a marked cell."""
+    """Whether each row has a marked value."""
     if isinstance(rows, SparseMatrix):
         return np.diff(np.flatnonzero(marked).searchsorted(rows.starts)) > 0
     return np.asarray(marked.any(axis=1))
 
 
-def place_of(rows: Matrix, cell: int) -> tuple[int, int]:
-    """The row and the column of the cell at that flat position."""
+def place_of(rows: Matrix, flat: int) -> tuple[int, int]:
+    """The row and the column of the held value at that flat position."""
     if isinstance(rows, SparseMatrix):
-        return int(rows.starts.searchsorted(cell, "right")) - 1, int(rows.columns[cell])
-    return divmod(cell, int(rows.shape[1]))
+        return int(rows.starts.searchsorted(flat, "right")) - 1, int(rows.columns[flat])
+    return divmod(flat, int(rows.shape[1]))
 
 
 def first_marked_column(rows: Matrix, marked: Array, row: int) -> int:

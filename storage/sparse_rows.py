@@ -1,4 +1,4 @@
-"""Sparse features that are read by row range, and what is done alike to those and to dense ones.
+"""Sparse features that are read by row range, and functions that take either those or dense ones.
 
 They are three flat arrays, so whatever keeps, commits or appends to an array serves them too.
 """
@@ -12,7 +12,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tileknn.storage.rows import Array, MemoryRows, Rows, Stacked, power_of_two_below, ranges, take
+from tileknn.storage.rows import (
+    Array,
+    MemoryRows,
+    Rows,
+    Stacked,
+    WrappedRows,
+    power_of_two_below,
+    ranges,
+    take,
+)
 from tileknn.storage.sparse_matrix import COLUMN, START, Matrix, SparseMatrix, stack
 
 DENSE_NAME = "features"
@@ -20,13 +29,13 @@ STARTS_NAME, COLUMNS_NAME, VALUES_NAME = "features_starts", "features_columns", 
 SPARSE_NAMES = (STARTS_NAME, COLUMNS_NAME, VALUES_NAME)
 
 _CHUNK_NONZEROS, _MOST_CHUNK_ROWS = 2**17, 2**16
-_HEADROOM = 1.5  # Above the mean, so that rows which vary as text does are seldom cut into parts.
+_HEADROOM = 1.5  # Above the mean, so that rows which vary as text does are seldom cut into pieces.
 
 
 class Nonzeros(NamedTuple):
-    """How many the rows have. A plan for n rows has room for n × `allowance` + `excess`.
+    """How many nonzeros the rows have. A plan for n rows has room for n × `allowance` + `excess`.
 
-    Rows may differ a thousandfold. Where n of them have more, they are taken in parts.
+    Rows may differ a thousandfold. Where n of them have more, they are taken in pieces.
     """
 
     mean: float
@@ -65,7 +74,7 @@ class SparseRows:
 
     @property
     def chunk_rows(self) -> int:
-        """Enough to pay for the chunks of the flat arrays that a read takes only in part."""
+        """The rows to read at once: enough to pay for the flat arrays' chunks that a read half wastes."""
         rows = power_of_two_below(min(_CHUNK_NONZEROS // self.nonzeros.allowance, _MOST_CHUNK_ROWS))
         return max(1, min(rows, self.shape[0]))
 
@@ -90,32 +99,32 @@ class SparseRows:
 FeatureRows = Rows | SparseRows
 
 
-def _parts(features: SparseRows, before: Array, total: int, planned_rows: int) -> list[slice]:
-    """Of rows that have `total` nonzeros, given those `before` each. They are few and even."""
-    parts = math.ceil((total - features.longest) / _room(features, planned_rows))
-    if parts <= 1:
+def _pieces(features: SparseRows, before: Array, total: int, planned_rows: int) -> list[slice]:
+    """Cut rows into a few even pieces that fit a plan, given the nonzeros `before` each and in `total`."""
+    pieces = math.ceil((total - features.longest) / _room(features, planned_rows))
+    if pieces <= 1:
         return [slice(0, len(before))]
-    # A row goes to the part in which it starts. The last part takes the rest, which is one row more at most.
-    edges = before.searchsorted(np.arange(parts) * math.ceil((total - features.longest) / parts))
-    return [slice(*part) for part in pairwise([*edges.tolist(), len(before)]) if part[0] < part[1]]
+    # A row goes to the piece in which it starts. The last takes the rest, which is one row more at most.
+    edges = before.searchsorted(np.arange(pieces) * math.ceil((total - features.longest) / pieces))
+    return [slice(*piece) for piece in pairwise([*edges.tolist(), len(before)]) if piece[0] < piece[1]]
 
 
 def _room(features: SparseRows, rows: int) -> int:
-    """The nonzeros that fit beside the longest row."""
+    """The nonzeros that a plan for so many rows has room for, beside the longest row."""
     return rows * features.nonzeros.allowance + _CHUNK_NONZEROS
 
 
-def parts_to_hold(features: FeatureRows, positions: Array) -> list[slice]:
-    """Parts of the rows at these positions, each of which fits a plan for them all."""
+def pieces_to_hold(features: FeatureRows, positions: Array) -> list[slice]:
+    """Cut the rows at these positions into pieces, each of which fits a plan for them all."""
     count = len(positions)
     if not isinstance(features, SparseRows) or count * features.longest <= _room(features, count):
         return [slice(0, count)]
     lengths = take(features.starts, positions + 1) - take(features.starts, positions)
-    return _parts(features, lengths.cumsum() - lengths, int(lengths.sum()), count)
+    return _pieces(features, lengths.cumsum() - lengths, int(lengths.sum()), count)
 
 
-def parts_to_read(features: FeatureRows, positions: Array, planned_rows: int, unit: int = 1) -> list[Array]:
-    """Parts of ascending positions, each of which fits a plan for so many rows with all that lies between.
+def pieces_to_read(features: FeatureRows, positions: Array, planned_rows: int, unit: int = 1) -> list[Array]:
+    """Cut ascending positions into pieces, each of which fits a plan with all the rows that lie between.
 
     They are cut only at multiples of `unit`, and so may have that many rows beyond the plan.
     """
@@ -126,25 +135,27 @@ def parts_to_read(features: FeatureRows, positions: Array, planned_rows: int, un
         return [positions]
     starts = features.starts.read(first, stop + 1)
     before = starts[np.maximum(positions - positions % unit - first, 0)] - starts[0]
-    return [positions[part] for part in _parts(features, before, int(starts[-1] - starts[0]), planned_rows)]
+    return [
+        positions[piece] for piece in _pieces(features, before, int(starts[-1] - starts[0]), planned_rows)
+    ]
 
 
 def ranges_to_read(features: FeatureRows, start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
-    """As `ranges`, but cut further where the rows are too full."""
+    """Cut a range of rows at the multiples of `step`, and further where sparse rows are too full."""
     for chunk in ranges(start, stop, step):
-        for part in parts_to_read(features, np.arange(*chunk), step):
-            yield int(part[0]), int(part[-1]) + 1
+        for piece in pieces_to_read(features, np.arange(*chunk), step):
+            yield int(piece[0]), int(piece[-1]) + 1
 
 
 def arrays_of(features: FeatureRows) -> dict[str, Rows]:
-    """By their names in a store."""
+    """The arrays that hold the features, by their names in a store."""
     if not isinstance(features, SparseRows):
         return {DENSE_NAME: features}
     return dict(zip(SPARSE_NAMES, (features.starts, features.columns, features.values), strict=True))
 
 
 def nonzeros_of(features: FeatureRows) -> Nonzeros:
-    """In dense rows, any value may be one."""
+    """How many nonzeros the rows have. In dense rows, every value counts as one."""
     width = features.shape[1]
     return features.nonzeros if isinstance(features, SparseRows) else Nonzeros(width, width, width, 0)
 
@@ -154,7 +165,7 @@ def sparse_row_bytes(nonzeros: int, dtype: np.dtype[Any]) -> int:
 
 
 def feature_row_bytes(features: FeatureRows) -> int:
-    """What to allow for each row that is read."""
+    """The bytes to allow for each row that is read."""
     if isinstance(features, SparseRows):
         return sparse_row_bytes(features.nonzeros.allowance, features.dtype)
     return features.shape[1] * features.dtype.itemsize
@@ -170,37 +181,26 @@ def take_features(features: FeatureRows, positions: Array) -> Matrix:
         return take(features, positions)
     distinct, places = np.unique(positions, return_inverse=True)
     chunks = np.split(distinct, np.flatnonzero(np.diff(distinct // features.chunk_rows)) + 1)
-    reads = (part for own in chunks if len(own) for part in parts_to_read(features, own, features.chunk_rows))
-    parts = [features.read(own[0], own[-1] + 1)[own - own[0]] for own in reads]
-    return stack(parts)[places] if parts else features.read(0, 0)
+    reads = (
+        piece for own in chunks if len(own) for piece in pieces_to_read(features, own, features.chunk_rows)
+    )
+    pieces = [features.read(own[0], own[-1] + 1)[own - own[0]] for own in reads]
+    return stack(pieces)[places] if pieces else features.read(0, 0)
 
 
-@dataclass(frozen=True)
-class _RowEnds:
-    """Where a part's rows end, once the nonzeros of earlier parts come before them."""
+class _RowEnds(WrappedRows):
+    """Where an array's rows end, once the nonzeros of earlier arrays come before them."""
 
-    starts: Rows
-    before: int
-    dtype: np.dtype[Any] = START
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.starts.shape[0] - 1,)
-
-    @property
-    def chunk_rows(self) -> int:
-        return self.starts.chunk_rows
-
-    @property
-    def read_overhead(self) -> int:
-        return self.starts.read_overhead
+    def __init__(self, starts: Rows, before: int) -> None:
+        super().__init__(starts)
+        self._starts, self._before, self.shape = starts, before, (starts.shape[0] - 1,)
 
     def read(self, start: int, stop: int) -> Array:
-        return self.starts.read(start + 1, stop + 1) + self.before
+        return self._starts.read(start + 1, stop + 1) + self._before
 
 
 def stacked_features(parts: Sequence[FeatureRows]) -> FeatureRows:
-    """One below the other. They are all of one kind, and none is empty."""
+    """Join features, one below the other. They are all dense or all sparse, and none is empty."""
     if not (sparse := [part for part in parts if isinstance(part, SparseRows)]):
         return Stacked([part for part in parts if not isinstance(part, SparseRows)])
     columns, values = Stacked([part.columns for part in sparse]), Stacked([part.values for part in sparse])

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tileknn.storage.rows import Array, ranges
-from tileknn.storage.sparse_matrix import Matrix, cell_columns, dense
+from tileknn.storage.sparse_matrix import Matrix, dense, held_columns
 from tileknn.storage.sparse_rows import (
     FeatureRows,
     SparseRows,
     feature_row_bytes,
-    parts_to_hold,
+    pieces_to_hold,
     take_features,
 )
 from tileknn.storage.store.group import ResultStore
@@ -35,7 +35,7 @@ def _some_at_a_time(features: FeatureRows, positions: Array) -> Iterator[tuple[A
     order = np.argsort(positions)
     for start, stop in ranges(0, len(order), max(1, _PIECE_BYTES // feature_row_bytes(features))):
         places = order[start:stop]
-        for part in parts_to_hold(features, positions[places]):
+        for part in pieces_to_hold(features, positions[places]):
             yield places[part], take_features(features, positions[places[part]])
 
 
@@ -53,7 +53,7 @@ def telling_columns(features: FeatureRows, positions: Array, usual: Array) -> Ar
         return usual
     counts = Counter[int]()
     for _, rows in _some_at_a_time(features, positions):
-        distinct, often = np.unique(cell_columns(rows), return_counts=True)
+        distinct, often = np.unique(held_columns(rows), return_counts=True)
         counts.update(dict(zip(distinct.tolist(), often.tolist(), strict=True)))
         counts = Counter(dict(counts.most_common(_COLUMNS_COUNTED)))
     return np.sort([column for column, _ in counts.most_common(len(usual))]) if counts else usual

@@ -62,7 +62,7 @@ class Location:
         return self.url[len(self._path) :]
 
     def _at(self, path: str) -> Location:
-        """The query string stays, since it may be a token for a whole folder."""
+        """The location at another path, with this one's query string, which may be a whole folder's token."""
         return Location(path + self._query if "://" in path else path, self.options)
 
     @property
@@ -71,7 +71,7 @@ class Location:
 
     @property
     def is_web(self) -> bool:
-        """A web server has files, but no listing of a folder that could be trusted."""
+        """Whether it is on a web server, which has files but no listing of a folder that could be trusted."""
         return self.url.lower().startswith(("http://", "https://"))
 
     @property
@@ -101,7 +101,7 @@ class Location:
         return start == mine or (self.is_local and systems.are_spellings("/".join(start), "/".join(mine)))
 
     def resolved(self) -> Location:
-        """With links followed."""
+        """This location with its symbolic links followed."""
         return Location.of(os.path.realpath(self.url)) if self.is_local else self
 
     @property
@@ -133,7 +133,6 @@ class Location:
         return self._backend.size()
 
     def entry(self) -> FileEntry:
-        """This file's size and stamps."""
         return self._backend.entry()
 
     def files(self) -> Iterator[FileEntry]:
@@ -141,7 +140,7 @@ class Location:
         yield from self._backend.files()
 
     def holds_files(self) -> bool:
-        """An object store may go on listing a folder that has been emptied."""
+        """Whether there is a file at or below it. An object store may go on listing an empty folder."""
         try:
             return next(self.files(), None) is not None
         except FileNotFoundError:
@@ -155,15 +154,14 @@ class Location:
             return []
 
     def open(self) -> BinaryIO:
-        """A seekable binary stream. For a URL, each of its requests is retried by itself."""
+        """Open a seekable binary stream. For a URL, each of its requests is retried by itself."""
         return self._backend.open()
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
-        """The file's bytes, or a range of them."""
         return self._backend.read(start, stop)
 
     def create(self) -> BinaryIO:
-        """A stream to write to. Unlike `write`, it may leave half a file."""
+        """Open a stream to write to. Unlike `write`, it may leave half a file."""
         with changing(self.url):
             return self._backend.create()
 

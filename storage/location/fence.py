@@ -12,7 +12,7 @@ _fence: ContextVar[Fence] = ContextVar("fence", default=nullcontext)
 
 @contextmanager
 def fenced_by(fence: Fence) -> Iterator[None]:
-    """For this thread, and those that run in a copy of its context."""
+    """Put this fence around the changes of this thread, and of those that run in a copy of its context."""
     token = _fence.set(fence)
     try:
         yield

@@ -19,7 +19,7 @@ from tileknn.storage.location.retries import redact
 
 _TIMEOUT = urllib3.Timeout(connect=15, read=60)
 _MOST_REDIRECTS = 10
-_KEPT_CONNECTIONS = 32
+_OPEN_CONNECTIONS = 32
 _ABSENT, _DENIED, _PASSING, _PAST_THE_END = (404, 410), (401, 403), (408, 425, 429), 416
 
 
@@ -27,7 +27,7 @@ class Answer:
     """A server's answer, with its body still to be read. Whatever a retry may mend is a plain exception."""
 
     def __init__(self, url: str, start: int | None = None, stop: int | None = None) -> None:
-        """With `start` it asks for a range, but may get the whole file: see `is_range`."""
+        """Send the request. With `start` it asks for a range, but may get the whole file: see `is_range`."""
         if start is not None:
             self._request(url, {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"})
             span = re.fullmatch(r"bytes (\d+|\*)(?:-\d+)?/(\d+)", self._header("Content-Range"))
@@ -78,7 +78,7 @@ class Answer:
         return "html" in self._header("Content-Type")
 
     def read(self, count: int | None = None) -> bytes:
-        """Fewer bytes only at the end of the body."""
+        """Read `count` bytes of the body, or all. There are fewer only at its end."""
         if self._response.status == _PAST_THE_END:
             return b""
         pieces, left = [], 2**63 if count is None else count
@@ -107,7 +107,7 @@ def _check_status(response: urllib3.BaseHTTPResponse, url: str) -> None:
 
 
 def _get(url: str, headers: dict[str, str]) -> urllib3.BaseHTTPResponse:
-    """Follows redirects itself, so that each server gets only its own credentials and its own proxy."""
+    """Send a GET and follow its redirects, such that each server gets only its own credentials and proxy."""
     try:
         first = target = urllib3.util.parse_url(url)
         private = {**fsspec.config.conf.get(first.scheme, {}).get("headers", {}), **_login(first)}
@@ -151,7 +151,7 @@ def _proxy_for(url: urllib3.util.Url) -> str | None:
 
 @functools.cache
 def _connections(proxy: str | None) -> urllib3.PoolManager:
-    options = {"maxsize": _KEPT_CONNECTIONS, "timeout": _TIMEOUT, "retries": False}
+    options = {"maxsize": _OPEN_CONNECTIONS, "timeout": _TIMEOUT, "retries": False}
     if proxy is None:
         return urllib3.PoolManager(**options)  # type: ignore[arg-type]
     address = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")

@@ -10,7 +10,7 @@ _LEAST_READ_AHEAD, _MOST_READ_AHEAD = 2**16, 2**23
 
 
 def open_by_ranges(read: Callable[[int, int], bytes], size: int, name: str) -> BinaryIO:
-    """fsspec's buffered file, fed by `read`. A driver's own would not retry in mid-stream."""
+    """Open a seekable stream that `read` feeds. An fsspec driver's own would not retry in mid-stream."""
     from fsspec.spec import AbstractBufferedFile  # A job on local files is spared the import.
 
     class RetriedFile(AbstractBufferedFile):  # type: ignore[misc]

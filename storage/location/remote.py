@@ -48,16 +48,21 @@ class RemotePath:
         """Run `action(filesystem, path)`, again after a passing failure."""
         return with_retries(functools.partial(action, *self.filesystem()), self)
 
+    def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
+        return self.remotely(
+            lambda filesystem, path: getattr(filesystem, method)(path, *arguments, **options)
+        )
+
     def kind(self) -> Kind | None:
         # fsspec's own exists() and isdir() answer False to any error.
         try:
-            details = self.remotely(lambda filesystem, path: filesystem.info(path))
+            details = self._call("info")
         except FileNotFoundError:
             return None
         return "folder" if details["type"] == "directory" else "file"
 
     def entry(self) -> FileEntry:
-        return _entry(self.remotely(lambda filesystem, path: filesystem.info(path)), "")
+        return _entry(self._call("info"), "")
 
     def size(self) -> int:
         return self.entry().size
@@ -67,13 +72,13 @@ class RemotePath:
             yield self.entry()
             return
         root = self.filesystem()[1]
-        listing = self.remotely(lambda filesystem, path: filesystem.find(path, detail=True))
+        listing = self._call("find", detail=True)
         for path, details in sorted(listing.items()):
             if details["type"] == "file" and not path.endswith("/"):
                 yield _entry(details, path.removeprefix(root).lstrip("/"))
 
     def names(self) -> list[str]:
-        paths = self.remotely(lambda filesystem, path: filesystem.ls(path, detail=False))
+        paths = self._call("ls", detail=False)
         own = self.filesystem()[1].strip("/")  # A file lists itself, and so may a folder's marker.
         return [posixpath.basename(path.rstrip("/")) for path in paths if path.strip("/") != own]
 
@@ -81,22 +86,17 @@ class RemotePath:
         return open_by_ranges(self.read, self.size(), str(self))
 
     def read(self, start: int, stop: int | None) -> bytes:
-        return bytes(
-            self.remotely(lambda filesystem, path: filesystem.cat_file(path, start=start or None, end=stop))
-        )
+        return bytes(self._call("cat_file", start=start or None, end=stop))
 
     def create(self) -> BinaryIO:
-        return cast(
-            BinaryIO, self.remotely(lambda filesystem, path: filesystem.open(path, "wb", block_size=2**24))
-        )
+        return cast(BinaryIO, self._call("open", "wb", block_size=2**24))
 
     def write(self, *buffers: bytes | memoryview) -> None:
-        content = b"".join(buffers)
-        self.remotely(lambda filesystem, path: filesystem.pipe_file(path, content))
+        self._call("pipe_file", b"".join(buffers))
 
     def write_if(self, content: bytes, stamp: str | None) -> bool:
         def put(filesystem: AbstractFileSystem, path: str) -> int | None:
-            """The number of the error that no retry would mend."""
+            """Write, and return the number of an error that no retry would mend, if there is one."""
             unchanged = {"IfMatch": stamp} if "s3" in filesystem.protocol else {}
             try:
                 filesystem.pipe_file(path, content, **({"mode": "create"} if stamp is None else unchanged))
@@ -116,13 +116,12 @@ class RemotePath:
         return False
 
     def copy_to(self, target: str) -> None:
-        copy = replace(self, url=target).filesystem()[1]
-        self.remotely(lambda filesystem, path: filesystem.cp_file(path, copy))
+        self._call("cp_file", replace(self, url=target).filesystem()[1])
 
     def remove_file(self) -> None:
         # fsspec's `rm` would take `[`, `*` and `?` for wildcards.
         with suppress(FileNotFoundError):
-            self.remotely(lambda filesystem, path: filesystem.rm_file(path))
+            self._call("rm_file")
 
     def remove_if(self, stamp: str) -> None:
         def delete(filesystem: AbstractFileSystem, path: str) -> None:

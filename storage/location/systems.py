@@ -23,19 +23,19 @@ _SYNCS_AT_ONCE = 8  # Those that wait together share one commit of the journal.
 
 
 def is_path(text: str) -> bool:
-    """Rather than a URL."""
+    """Whether the text is a path, and not a URL."""
     return "://" not in text or (WINDOWS and _DRIVE.fullmatch(text) is not None)
 
 
 def absolute(path: str) -> str:
-    """With forward slashes, which Windows takes too, so that a path has one spelling."""
+    """The absolute path, with forward slashes. Windows takes those too, so a path has one spelling."""
     if WINDOWS and (on_drive := _DRIVE.fullmatch(path)):
         path = on_drive[1]
     return os.path.abspath(os.path.expanduser(path)).replace(os.sep, "/")
 
 
 def folded(path: str) -> str:
-    """Without the differences that this system's disks usually ignore."""
+    """The path without the differences of case and accents that this system's disks usually ignore."""
     return _caseless(path) if WINDOWS or MACOS else path
 
 
@@ -51,12 +51,12 @@ def _caseless(path: str) -> str:
 
 
 def change_time(status: os.stat_result) -> int:
-    """In nanoseconds, or 0. What Windows gives under that name is when the file was made."""
+    """A file's change time in nanoseconds. It is 0 on Windows, which gives the time of creation instead."""
     return 0 if WINDOWS else status.st_ctime_ns
 
 
 def reading(read: Callable[[str], T], path: str) -> T:
-    """`read(path)`, with the errors that it has on Linux."""
+    """Call `read(path)`, and raise the errors that it would raise on Linux."""
     if not WINDOWS:
         return read(path)
 
@@ -78,8 +78,9 @@ def open_to_read(path: str) -> BinaryIO:
 
 
 def patiently(act: Callable[[], T]) -> T:
-    """Windows denies access to a file that is being replaced, and refuses to replace or remove one that is
-    open: in another task, a reader or a virus scanner. Both pass in moments."""
+    """Call `act`, and on Windows retry it for a few seconds if it is denied. Windows denies access to a file
+    that is being replaced, and refuses to replace or remove one that is open: in another task, a reader or a
+    virus scanner. Both pass in moments."""
     for wait in _WAITS if WINDOWS else ():
         try:
             return act()
@@ -112,7 +113,7 @@ def _sync(path: str, *, flushes_drive: bool = False) -> None:
 
 
 def _flush_drive(descriptor: int) -> None:
-    """On macOS, `fsync` goes no further than the drive's cache. This empties all of that, and is slow."""
+    """Empty the drive's whole cache, which is slow. On macOS, `fsync` goes no further than that cache."""
     if sys.platform != "win32":
         import fcntl
 

@@ -95,7 +95,7 @@ class WebPath:
         return self._get(Answer.read) if (start, stop) == (0, None) else self._read_range(start, stop)
 
     def _read_range(self, start: int, stop: int | None, first: Answer | None = None) -> bytes:
-        """`first` is an earlier answer, which this one must agree with."""
+        """Read a range by as many requests as it takes. They must agree with `first`, an earlier answer."""
 
         def take(answer: Answer) -> tuple[bytes, Answer]:
             if first and answer.is_range and (answer.size, answer.stamp) != (first.size, first.stamp):
@@ -148,7 +148,8 @@ class _Download(io.RawIOBase):
     def __init__(self, path: WebPath, size: int | None) -> None:
         self._path, self._size, self._position = path, size, 0
         self._answer: Answer | None = None
-        self._received, self._digest, self._latest = 0, xxhash.xxh3_64(), b""
+        self._received, self._latest = 0, b""
+        self._digests: dict[int, int] = {}  # Of each piece that has come, by its start.
         self._copy: IO[bytes] | None = None
 
     def readable(self) -> bool:
@@ -169,7 +170,7 @@ class _Download(io.RawIOBase):
         if self._copy is None and self._position < self._received - len(self._latest):
             self._copy = tempfile.TemporaryFile()  # noqa: SIM115
             self._hang_up()
-            self._receive(keep_earlier=True)
+            self._received = 0
         while self._received <= self._position and (self._size is None or self._position < self._size):
             self._receive()
         if self._copy is None:
@@ -182,13 +183,14 @@ class _Download(io.RawIOBase):
         self._position += len(content)
         return len(content)
 
-    def _receive(self, *, keep_earlier: bool = False) -> None:
+    def _receive(self) -> None:
         def request() -> bytes:
             try:
                 if self._answer is None:
                     self._answer = Answer(self._path.url)
-                    self._catch_up(self._answer, self._copy if keep_earlier else None)
-                return self._answer.read(_PIECE_BYTES)
+                    for start in range(0, self._received, _PIECE_BYTES):
+                        self._piece(self._answer, start)
+                return self._piece(self._answer, self._received)
             except BaseException:
                 self._hang_up()
                 raise
@@ -197,23 +199,18 @@ class _Download(io.RawIOBase):
         if self._copy is not None:
             self._copy.seek(self._received)
             self._copy.write(piece)
-        self._digest.update(piece)
         self._received, self._latest = self._received + len(piece), piece or self._latest
         if len(piece) < _PIECE_BYTES:
             if self._size not in (None, self._received):
                 raise InputChangedError(self._path)
             self._size = self._received
 
-    def _catch_up(self, answer: Answer, copy: IO[bytes] | None) -> None:
-        """Read a new answer as far as the last one got, and make sure that it is the same file."""
-        digest = xxhash.xxh3_64()
-        for position in range(0, self._received, _PIECE_BYTES):
-            digest.update(piece := answer.read(min(_PIECE_BYTES, self._received - position)))
-            if copy is not None:
-                copy.seek(position)
-                copy.write(piece)
-        if digest.digest() != self._digest.digest():
+    def _piece(self, answer: Answer, start: int) -> bytes:
+        """Read the next piece, and make sure that it is what an earlier answer had there."""
+        digest = xxhash.xxh3_64_intdigest(piece := answer.read(_PIECE_BYTES))
+        if self._digests.setdefault(start, digest) != digest:
             raise InputChangedError(self._path)
+        return piece
 
     def _hang_up(self) -> None:
         if self._answer is not None:

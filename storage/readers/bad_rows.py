@@ -15,9 +15,9 @@ from tileknn.storage.readers.values.times import plain_times
 from tileknn.storage.rows import Array
 from tileknn.storage.sparse_matrix import (
     Matrix,
-    cell_columns,
-    cells,
     first_marked_column,
+    held_columns,
+    held_values,
     marked_rows,
     place_of,
     zeroed,
@@ -41,7 +41,7 @@ class Screen:
         self._found: dict[int, BadRow] = {}
 
     def add(self, bad: BadRow) -> None:
-        """A row's first fault is the one that stays."""
+        """Note a fault, unless its row has one already."""
         self._found.setdefault(bad.position, bad)
 
     def flag(self, marked: Array, status: str, locate: Locate, *, imputable: bool = False) -> None:
@@ -56,15 +56,15 @@ class Screen:
         missing: Array | None = None,
         categories: Collection[int] = (),
     ) -> None:
-        """`locate` takes a row and a column of `rows`. The columns in `categories` may have gaps."""
-        values = cells(rows)
+        """Flag missing and infinite values. `categories` may have gaps. `locate` takes a row and a column."""
+        values = held_values(rows)
 
         def flag(marked: Array, status: str, *, imputable: bool) -> None:
             def place(row: int) -> str:
                 return locate(row, first_marked_column(rows, marked, row))
 
             if imputable and categories:
-                marked = marked & ~np.isin(cell_columns(rows), list(categories))
+                marked = marked & ~np.isin(held_columns(rows), list(categories))
             if marked.any():
                 self.flag(marked_rows(rows, marked), status, place, imputable=imputable)
 
@@ -78,7 +78,7 @@ class Screen:
     def check_role(
         self, role: str, values: Array, missing: Array | None, locate: Locate, notation: Notation = PLAIN
     ) -> Array:
-        """A role's numbers or texts as a batch holds them. `notation` is that of targets given as text."""
+        """Flag a role's faults, and return its values as a batch holds them. Texts are in `notation`."""
         required = self.request.requires(role)
         if required and missing is not None:
             self.flag(missing, MISSING, locate)
@@ -107,7 +107,7 @@ class Screen:
         return values
 
     def without_markers(self, labels: Array, locate: Locate) -> Array:
-        """A text file's labels, with nothing where they have a marker for a missing value."""
+        """Empty those of a text file's labels that are markers for a missing value, such as `NA`."""
         if self.request.text_rule != "clean":
             return labels
         markers = {text for text in set(labels.tolist()) if text.strip() in MISSING_LABELS}
@@ -136,7 +136,7 @@ def _refusal(bad: BadRow) -> InputError:
 
 
 def ways_out(*, imputable: bool) -> str:
-    """What can be done about a bad row."""
+    """A sentence that says what can be done about a bad row."""
     fill = "fill missing numbers with `--impute median`, " if imputable else ""
     return f"Mend the row, {fill}or leave such rows out with `--bad-rows skip`."
 
@@ -144,7 +144,7 @@ def ways_out(*, imputable: bool) -> str:
 def parse_features(
     cells: list[str], notation: Notation, locate: Locate, *, keep_missing: bool
 ) -> tuple[list[float], Iterator[BadRow]]:
-    """As `parse_numbers`, for cells in which a missing number can be imputed."""
+    """Parse cells as `parse_numbers` does, where a missing number can be imputed."""
     numbers, faults = parse_numbers(cells, notation, locate)
     marked = (
         bad._replace(imputable=bad.status != NOT_A_NUMBER and math.isnan(numbers[bad.position]))
@@ -184,7 +184,7 @@ def parse_numbers(
 def check_exact(rows: Matrix, name: str, start: int, columns: Sequence[int] | None = None) -> None:
     """Refuse the integers that float64, in which distances are computed, would round. `rows` are those
     of the array `name` from `start` on, narrowed to `columns`."""
-    if rows.dtype.kind not in "iu" or rows.dtype.itemsize < 8 or not (values := cells(rows)).size:
+    if rows.dtype.kind not in "iu" or rows.dtype.itemsize < 8 or not (values := held_values(rows)).size:
         return
     for flat in (int(values.argmax()), int(values.argmin())):
         if abs(value := int(values.flat[flat])) > MAX_EXACT_INTEGER:
@@ -205,7 +205,7 @@ class WantedRows(Source):
     """A source of which only some rows will be used: reading ends with them, and only they must be good."""
 
     def __init__(self, source: Source, wanted: tuple[int, int | None], request: Request) -> None:
-        """`source` skips bad rows. `request` says whether those in `wanted` may be skipped."""
+        """Wrap a source that skips bad rows. `request` says whether those in `wanted` may be skipped."""
         self._source, self._request = source, request
         self._start, self._stop = wanted[0], 2**63 if wanted[1] is None else wanted[1]
         self.name, self.layout, self.warnings = source.name, source.layout, source.warnings

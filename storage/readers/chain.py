@@ -119,7 +119,7 @@ class Chain(Source):
             yield replace(batch, columns=columns)
 
     def _promoted(self, batch: Batch) -> Iterator[Batch]:
-        """In pieces, so that a wider type takes no more memory than the batch did."""
+        """Convert a batch to the common type, in pieces that take no more memory than the batch did."""
         features, dtype = batch.features, self.layout.dtype
         assert features is not None
         if features.dtype == dtype:
@@ -144,7 +144,7 @@ def _open_like(link: Link, request: Request, first: Layout, first_name: str) -> 
 
 
 def _sections_of(source: Source, link: Link) -> list[Section]:
-    """A file that cannot be cut is one section. So is one whose roles lie in arrays beside its features."""
+    """The sections of one link. A file is one if it cannot be cut, or has roles in arrays of their own."""
     sections = [] if isinstance(source, WithColumns) else source.sections()
     if sections or not link.is_file or source.rows is None:
         return sections
@@ -152,7 +152,7 @@ def _sections_of(source: Source, link: Link) -> list[Section]:
 
 
 def _widen(values: Array) -> Array:
-    """So that uint8 labels in one file and int32 in the next come out as one type."""
+    """Widen numbers to 64 bits, so that uint8 labels in one file and int32 in the next have one type."""
     if values.dtype.kind in "iu" and np.can_cast(values.dtype, np.int64):
         return values.astype(np.int64, copy=False)
     return values.astype(np.float64, copy=False) if values.dtype.kind == "f" else values

@@ -99,7 +99,7 @@ def _open_source(listing: Listing, request: Request) -> Source:
 
 
 def without_empty_text(parts: list[Any]) -> tuple[list[Any], list[str]]:
-    """The parts, and the names of those left out. Spark writes an empty file for a partition without rows."""
+    """The parts without text files of zero bytes, which Spark writes; and the names of those."""
     empty = [len(parts) > 1 and (size := _text_bytes(part)) is not None and not size() for part in parts]
     if all(empty):
         return parts, []
@@ -113,7 +113,7 @@ def _text_bytes(part: Any) -> Callable[[], int] | None:
 
 
 def _hold(part: Any, request: Request, name: str) -> Any:
-    """An array's container, opened; a table as it is."""
+    """Open the container of an array. A table is returned as it is."""
     return part if isinstance(part, _Held) or is_table(part) else _open_container(part, request, name)
 
 
@@ -159,12 +159,12 @@ def _open_foreign(part: Any, request: Request) -> Source:
         source: Source = part.format.open(part.location, request, *filter(None, [part.inner]))
         return source
     if is_arrow_frame(part):
-        from tileknn.storage.readers.formats.arrow_stream import StreamSource
+        from tileknn.storage.readers.formats.arrow_stream import BatchSource
 
-        return StreamSource(part, request)
-    from tileknn.storage.readers.formats.data_frame import open_frame
+        return BatchSource("the data frame", part, part.rows, request)
+    from tileknn.storage.readers.formats.data_frame import FrameSource
 
-    return open_frame(part, request)
+    return FrameSource(part, request)
 
 
 def _outside_roles(first: Any, listing: Listing, request: Request) -> Iterator[tuple[str, list[FilePart]]]:

@@ -65,13 +65,13 @@ class Request:
 
     @property
     def text_rule(self) -> TextRule:
-        """Later rows are read as those were that they must match."""
+        """How labels and ids in text are taken. Later rows are read as those were that they must match."""
         if self.like is not None and self.like.text_rule != "clean":
             return self.like.text_rule
         return "na_is_text" if self.na_is_text else "clean"
 
     def option(self, role: str) -> str:
-        """What a message calls the role."""
+        """The option that named this role, for a message."""
         return "--keep" if is_kept(role) else self.options.get(role, f"--{role}")
 
     def requires(self, role: str) -> bool:
@@ -147,28 +147,27 @@ class Source(ABC):
 
     @abstractmethod
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
-        """Every row, in order, within `Request.memory`. The first bad row raises `InputError` unless
-        bad rows are skipped. `with_features=False` is only asked of a source that has `in_place`."""
+        """Yield every row in order, within `Request.memory`. The first bad row raises `InputError` unless bad
+        rows are skipped. `with_features=False` is only asked of a source that has `in_place`."""
 
     def warn(self, *warnings: str) -> None:
-        """Add those that it does not have yet."""
+        """Add the warnings that it does not have yet."""
         self.warnings = tuple(dict.fromkeys(self.warnings + warnings))
 
     def estimate_rows(self) -> int:
-        """For a plan or a progress bar, without reading everything."""
+        """Estimate the number of rows without reading everything, for a plan or a progress bar."""
         assert self.rows is not None
         return self.rows
 
     def count_rows(self) -> int:
-        """Exactly, by whatever reading that takes."""
         return sum(batch.rows for batch in self.batches()) if self.rows is None else self.rows
 
     def sections(self) -> list[Section]:
-        """All rows, cut in a way that depends on the source alone. Empty if only one pass can read them."""
+        """Cut the rows into sections, by the source alone. There are none if only one pass can read them."""
         return []
 
     def opener(self, section: Section, memory: int, *, serial: bool) -> Callable[[], "Source"]:
-        """What opens a section as a source of its own, in any process. The rest is as in `Request`."""
+        """A function that opens a section as a source, in any process. The arguments are as in `Request`."""
         raise NotImplementedError
 
     def joined(self, batches: Iterator[Batch]) -> Iterator[Batch]:

@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Iterator
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import xxhash
@@ -11,7 +11,7 @@ import xxhash
 from tileknn.errors import InputChangedError
 from tileknn.storage.location import FileEntry, Location
 from tileknn.storage.prefetch import map_ahead
-from tileknn.storage.rows import Array, Rows
+from tileknn.storage.rows import Array, Rows, WrappedRows
 from tileknn.storage.snapshot.files import Files, identify
 
 _RELISTING = threading.Lock()
@@ -21,8 +21,7 @@ _RELISTING = threading.Lock()
 class RowsInFiles(Rows, Protocol):
     """Rows that can name their files."""
 
-    def files(self, start: int, stop: int) -> Iterator[Location]:
-        """The files that hold these rows."""
+    def files(self, start: int, stop: int) -> Iterator[Location]: ...
 
 
 class _Marks:
@@ -35,7 +34,7 @@ class _Marks:
         self.hashes = np.sort(np.fromiter(map(_mark, known), np.uint64))
 
     def has_file(self, root: Location, file: Location) -> bool:
-        """Whether it is as it was listed, or still absent."""
+        """Whether a file is as it was listed, or still absent."""
         name = file.relative_to(root)
         try:
             return self._has(file.entry()._replace(name=name)[: self._fields])
@@ -57,27 +56,13 @@ def _later_marks(root: Location, digest: str) -> list[_Marks]:
     return []
 
 
-class CheckedRows:
+class CheckedRows(WrappedRows):
     """Rows whose every read raises, unless the files that it read are still those of the snapshot."""
 
     def __init__(self, rows: RowsInFiles, files: Files) -> None:
+        super().__init__(rows)
         self._rows, self._files, self._marks = rows, files, _Marks(files)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._rows.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._rows.dtype
-
-    @property
-    def chunk_rows(self) -> int:
-        return self._rows.chunk_rows
-
-    @property
-    def read_overhead(self) -> int:
-        return self._rows.read_overhead + 2 * self._marks.hashes.nbytes
+        self.read_overhead += 2 * self._marks.hashes.nbytes
 
     def read(self, start: int, stop: int) -> Array:
         later = _later_marks(self._files.location, self._files.digest or "")
@@ -101,7 +86,7 @@ class CheckedRows:
         return all(map(has_file, files) if root.is_local else map_ahead(has_file, files, 8))
 
     def _list_again(self, stale: _Marks) -> _Marks:
-        """After a `chmod`, a `touch` or a copy, the bytes are still the same."""
+        """List the store again, and raise unless its bytes are the same, as after a `chmod` or a copy."""
         if self._files.is_hashed:
             identify([now := Files(self._files.location, is_folder=True)], remember=False)
             if now.digest == self._files.digest and not np.array_equal(

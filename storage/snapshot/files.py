@@ -56,7 +56,7 @@ class Files:
         return sum(entry.size + _OPENING_BYTES for entry in self.entries)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A task is spared the listing, which may be long."""
+        """Pickle it without the listing, which may be long."""
         return vars(self) | {"is_hashed": self.is_hashed, "entries": []}
 
     @functools.cached_property
@@ -87,17 +87,17 @@ class Files:
 
 
 def _written(entries: Iterable[FileEntry]) -> list[tuple[str, int, str]]:
-    """What a write changes, and `chmod` and `cp -p` do not."""
+    """The fields of the entries that a write changes, and `chmod` and `cp -p` do not."""
     return [(entry.name, entry.size, entry.stamp) for entry in entries]
 
 
 def is_large(inputs: Iterable[Files]) -> bool:
-    """Whether it is quicker to remember something of them than to read them again."""
+    """Whether these files are so large that remembering something of them beats reading them again."""
     return sum(files.cost for files in inputs) > _SMALL_BYTES
 
 
 def recall(inputs: Sequence[Files]) -> DigestIndex | None:
-    """Give a `digest` to those that need no reading for it. Returns the index, if they are worth one."""
+    """Set the `digest` of the inputs that need no reading for it. Returns the index, if one is of use."""
     index = DigestIndex() if is_large(files for files in inputs if files.is_hashed) else None
     for files in inputs:
         if files.digest is None and not files.is_hashed:
@@ -108,7 +108,7 @@ def recall(inputs: Sequence[Files]) -> DigestIndex | None:
 
 
 def identify(inputs: Sequence[Files], *, remember: bool) -> None:
-    """Give each its `digest`. `remember`: spare later jobs the reading, by way of the index."""
+    """Set the `digest` of each input. With `remember`, the index spares later jobs the reading."""
     index = recall(inputs)
     unknown = [files for files in inputs if files.digest is None]
     if index is not None:
@@ -123,7 +123,7 @@ def identify(inputs: Sequence[Files], *, remember: bool) -> None:
 
 
 def _wait_for_the_clock(entries: Iterable[FileEntry]) -> None:
-    """A second write within the same tick of the file system's clock would leave the same stamps."""
+    """Wait for the file system's clock to tick, since a second write within a tick leaves the same stamps."""
     newest = max((entry.changed_ns for entry in entries), default=0)
     tick = 0.02 if newest % 10**9 else 2.0
     time.sleep(min(tick, max(0.0, newest / 1e9 + tick - time.time())))

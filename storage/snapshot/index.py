@@ -1,4 +1,4 @@
-"""What is known of large inputs without reading them again, kept in the user's cache.
+"""What is known of large inputs without reading them again, saved in the user's cache.
 
 As in git's index, a file's digest holds while its path, inode, size and times stay the same. The cache only
 saves time: where it is lost or cannot be written, the files are read again.
@@ -16,7 +16,7 @@ from typing import Any
 from tileknn.storage.location import Location
 from tileknn.storage.store.manifest import digest_of
 
-_KEPT_SECONDS = 90 * 24 * 3600
+_LIFE_SECONDS = 90 * 24 * 3600
 
 
 def _file(key: Any) -> Path:
@@ -53,12 +53,12 @@ class DigestIndex:
         self._new[location.parent.url][location.name] = [stamps, digest]
 
     def save(self) -> None:
-        """Also forgets files that are gone, and notes that have not been written for long."""
+        """Write the new digests, and forget files that are gone and notes that are old."""
         with suppress(OSError):
             for folder, new in self._new.items():
                 present = set(os.listdir(folder))
-                kept = {name: known for name, known in self._entries(folder).items() if name in present}
-                keep_note(folder, kept | new)
+                known = {name: one for name, one in self._entries(folder).items() if name in present}
+                keep_note(folder, known | new)
             for file in _file("").parent.iterdir() if self._new else ():
-                if file.stat().st_mtime < time.time() - _KEPT_SECONDS:
+                if file.stat().st_mtime < time.time() - _LIFE_SECONDS:
                     file.unlink()

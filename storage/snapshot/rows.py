@@ -5,7 +5,7 @@ import xxhash
 
 from tileknn.storage.layout import Layout
 from tileknn.storage.readers.source import Batch, Source
-from tileknn.storage.sparse_matrix import SparseMatrix, cells
+from tileknn.storage.sparse_matrix import SparseMatrix, held_values
 from tileknn.storage.store.chunks import TEXT, as_bytes
 from tileknn.storage.store.manifest import digest_of
 
@@ -30,7 +30,7 @@ class RowDigest:
         if isinstance(features := batch.features, SparseMatrix):
             for digest, places in zip(self._places, (features.lengths, features.columns), strict=True):
                 digest.update(places.tobytes())
-        for name, values in {"features": cells(features), **batch.columns}.items():
+        for name, values in {"features": held_values(features), **batch.columns}.items():
             if values.dtype == TEXT:
                 self._columns[name].update("".join(map(repr, values)).encode())
             else:
@@ -45,5 +45,5 @@ class RowDigest:
 
 
 def of_features(digest: str) -> str:
-    """The part of a digest of rows that no other column bears on."""
+    """The half of a digest of rows that depends on the features alone."""
     return digest.partition("-")[0]

@@ -50,7 +50,7 @@ class Snapshot:
         return digest_of([digest, list(map(self._listing.folder_cells_of, self._listing.parts))])
 
     def digest(self, parts: list[Any] | None = None, columns: frozenset[str] | None = None) -> str | None:
-        """Of these parts or of all, once identified. None if some can be known only by its rows."""
+        """The digest of these parts or of all, once identified. None if one can be known only by its rows."""
         digests: list[Any] = []
         columns = self._columns if columns is None else columns
         for part in parts or self._listing.all_parts():
@@ -71,7 +71,7 @@ class Snapshot:
                 files.confirm(just_read=just_read)
 
     def checked(self, in_place: FeatureRows | None) -> FeatureRows | None:
-        """These rows, such that they stay those of the snapshot. None if only a copy of them would."""
+        """Wrap rows that are read in place, so that a change in them raises. None if they must be copied."""
         if not self.has_stamps:
             return None
         if not isinstance(in_place, RowsInFiles):

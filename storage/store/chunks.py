@@ -53,7 +53,7 @@ def is_whole(stored: bytes) -> bool:
 
 
 def checked_content(stored: bytes) -> bytes:
-    """Without their checksum. Empty if it fails."""
+    """The stored bytes without their checksum. Empty if that fails."""
     return stored[:-_CHECKSUM_BYTES] if is_whole(stored) else b""
 
 
@@ -81,7 +81,7 @@ class ChunkedRows:
 
     @staticmethod
     def overhead(chunk_rows: int, row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
-        """A chunk that is read in part, and its download."""
+        """The bytes that a read needs besides its result: a chunk that it cuts into, and its download."""
         return 3 * chunk_rows * row_bytes(row_shape, dtype)
 
     @property
@@ -111,7 +111,7 @@ class ChunkedRows:
         return map(self.chunk_location, range(0, self.shape[0], self.chunk_rows))
 
     def digest_so_far(self) -> DigestSoFar:
-        """Of the whole chunks, from their checksums."""
+        """The digest of the chunks that are full, from their checksums."""
         digest = self.known.digest
         starts = range(
             self.known.chunks * self.chunk_rows, self.whole_chunks * self.chunk_rows, self.chunk_rows
@@ -122,7 +122,7 @@ class ChunkedRows:
         return DigestSoFar(self.whole_chunks, digest)
 
     def last_checksum(self) -> str:
-        """Of the chunk that is filled only in part, if there is one."""
+        """The checksum of the last chunk, if that is not full."""
         return self._stored_checksum(self.shape[0]).hex() if self.shape[0] % self.chunk_rows else ""
 
     def _stored_checksum(self, start: int) -> bytes:
@@ -268,7 +268,7 @@ class ChunkAppender:
 
 
 def _near(parts: list[_Part]) -> Iterator[list[_Part]]:
-    """Those that one request serves, which costs less than several even with the bytes in between."""
+    """Group a chunk's ranges into requests. One costs less than several, even with the bytes in between."""
     for _, near in groupby(sorted(parts, key=itemgetter(0)), lambda part: part[0] // _REQUEST_BYTES):
         yield list(near)
 

@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,16 @@ _ARRAY_NAMES = {
     "time": "time",
     "status": "status_code",
 }
+# The fields that a manifest stores as they are: of a layout, and of a dataset.
+_LAYOUT_FIELDS = (
+    *("feature_names", "image_shape", "roles", "class_names", "untyped", "text_rule"),
+    *("array_path", "dimensions", "source_columns", "positions", "left_out"),
+)
+_DATASET_FIELDS = ("statuses", "skipped", "skipped_places", "longest_text")
+
+
+def _fields(record: object, names: Iterable[str]) -> dict[str, Any]:
+    return {name: getattr(record, name) for name in names}
 
 
 @dataclass(frozen=True)
@@ -84,28 +95,15 @@ class Dataset:
             kind="dataset",
             summary=summary,
             rows=len(self),
-            feature_names=layout.feature_names,
-            image_shape=layout.image_shape,
-            roles=dict(layout.roles),
-            class_names=layout.class_names,
-            untyped=layout.untyped,
-            array_path=layout.array_path,
-            source_columns=layout.source_columns,
-            dimensions=layout.dimensions,
-            text_rule=layout.text_rule,
-            positions=layout.positions,
             categories={str(index): list(values) for index, values in layout.categories.items()},
-            left_out=layout.left_out,
             sparse=sparse,
-            statuses=self.statuses,
-            skipped=self.skipped,
-            skipped_places=self.skipped_places,
-            longest_text=self.longest_text,
+            **_fields(layout, _LAYOUT_FIELDS),
+            **_fields(self, _DATASET_FIELDS),
         )
 
     @staticmethod
     def from_store(store: Store, name: str, features: FeatureRows | None = None) -> "Dataset":
-        """`features` are those left in place, where the store holds only the other columns."""
+        """Open a stored dataset. `features` are those left in place, if the store has only other columns."""
         manifest = store.manifest
         assert isinstance(manifest, DatasetManifest)
         features = features or store.features
@@ -113,29 +111,11 @@ class Dataset:
         layout = Layout(
             width=features.shape[1],
             dtype=features.dtype,
-            feature_names=manifest.feature_names,
-            image_shape=manifest.image_shape,
-            roles=manifest.roles,
-            class_names=manifest.class_names,
-            untyped=manifest.untyped,
-            array_path=manifest.array_path,
-            source_columns=manifest.source_columns,
-            dimensions=manifest.dimensions,
-            text_rule=manifest.text_rule,
-            positions=manifest.positions,
             categories=dict(sorted((int(at), tuple(values)) for at, values in manifest.categories.items())),
-            left_out=dict(manifest.left_out),
             row_nonzeros=math.ceil(features.nonzeros.mean) if isinstance(features, SparseRows) else None,
+            **_fields(manifest, _LAYOUT_FIELDS),
         )
         names = _ARRAY_NAMES | {role: role for role in manifest.roles if is_kept(role)}
-        return Dataset(
-            name,
-            layout,
-            features,
-            {role: store.arrays[array] for role, array in names.items() if array in store.arrays},
-            store.arrays.get("classes"),
-            manifest.statuses,
-            manifest.skipped_places,
-            manifest.skipped,
-            manifest.longest_text,
-        )
+        columns = {role: store.arrays[array] for role, array in names.items() if array in store.arrays}
+        classes = store.arrays.get("classes")
+        return Dataset(name, layout, features, columns, classes, **_fields(manifest, _DATASET_FIELDS))

@@ -4,11 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from tileknn.errors import DamagedChunkError, InputChangedError, InputError
 from tileknn.storage.location import Location
-from tileknn.storage.rows import Array, Rows, ranges
+from tileknn.storage.rows import Array, Rows, WrappedRows, ranges
 from tileknn.storage.sparse_rows import DENSE_NAME, STARTS_NAME, VALUES_NAME, FeatureRows, SparseRows
 from tileknn.storage.store.chunks import ChunkedRows
 from tileknn.storage.store.manifest import DatasetManifest, Manifest, ResultManifest, digest_of
@@ -25,7 +23,7 @@ class Store:
 
     @property
     def kind(self) -> str:
-        """dataset, model, search, predict, cv or dedup."""
+        """What the store is: dataset, model, search, predict, cv or dedup."""
         return self.manifest.kind
 
     @property
@@ -38,7 +36,7 @@ class Store:
 
     @property
     def features(self) -> FeatureRows | None:
-        """Those of a dataset or model, unless they were left in place."""
+        """The features of a dataset or model, unless they were left in place."""
         if isinstance(self.manifest, DatasetManifest) and self.manifest.sparse and STARTS_NAME in self.arrays:
             return SparseRows.from_arrays(self.arrays, **self.manifest.sparse)
         return self.arrays.get(DENSE_NAME)
@@ -69,7 +67,7 @@ class ResultStore(Store):
 
 
 def open_store(location: Location) -> Store:
-    """The store as it is now. Its arrays give those rows or raise `InputChangedError`, never others."""
+    """Open the store as it is now. Its arrays give those rows or raise `InputChangedError`, never others."""
     version = read_version(location)
     pin = _Pin(location, version)
     arrays = {name: PinnedRows(pin, name, rows) for name, rows in version.arrays.items()}
@@ -77,7 +75,7 @@ def open_store(location: Location) -> Store:
 
 
 def open_held_store(location: Location) -> Store:
-    """For the run that holds the store, under which nothing can change it."""
+    """Open a store whose lock this run holds, so that its reads need no check for changes."""
     manifest, arrays, _ = read_version(location)
     return Store(manifest, arrays, location)
 
@@ -94,7 +92,7 @@ def with_digests(manifest: DatasetManifest, arrays: Mapping[str, ChunkedRows]) -
 
 
 def content_digest(store: Store) -> str:
-    """Of a dataset or model that `open_store` gave. Format version 1 did not record it."""
+    """The digest of a dataset or model that `open_store` gave. It is computed for format version 1."""
     assert isinstance(store.manifest, DatasetManifest)
     opened = {name: rows.opened for name, rows in store.arrays.items() if isinstance(rows, PinnedRows)}
     return store.manifest.digest or with_digests(store.manifest, opened).digest
@@ -134,29 +132,12 @@ class _Pin:
         self._latest = stamp, arrays
 
 
-@dataclass(frozen=True)
-class PinnedRows:
-    """An array of the version that was opened."""
+class PinnedRows(WrappedRows):
+    """An array of a store, which gives the rows of the version that was opened."""
 
-    pin: _Pin
-    name: str
-    opened: ChunkedRows
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.opened.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.opened.dtype
-
-    @property
-    def chunk_rows(self) -> int:
-        return self.opened.chunk_rows
-
-    @property
-    def read_overhead(self) -> int:
-        return self.opened.read_overhead
+    def __init__(self, pin: _Pin, name: str, opened: ChunkedRows) -> None:
+        super().__init__(opened)
+        self.pin, self.name, self.opened = pin, name, opened
 
     def read_runs(self, runs: Array) -> Array:
         return self.pin.read(self.name, lambda rows: rows.read_runs(runs))

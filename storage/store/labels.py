@@ -21,25 +21,25 @@ TRUTH_VALUES = {"true": True, "false": False}
 
 
 def label_text(label: Any) -> str:
-    """What labels are matched by: 7, 7.0 and "7" are one class, and "007" is another."""
+    """The text by which labels are matched: 7, 7.0 and "7" are one class, and "007" is another."""
     if isinstance(label, float):
         return "" if label != label else str(int(label)) if label.is_integer() else repr(label)
     return "" if label is None else str(label)
 
 
 def clean_label(text: str) -> str:
-    """Without what cannot be seen: space around it, and whether an accent is a character of its own."""
+    """Trim a label, and give its accents one Unicode form, so that what looks the same is the same."""
     return unicodedata.normalize("NFC", text.strip(_BLANKS))
 
 
 def loose_key(text: str) -> str:
-    """What two spellings of one word share. Signs stay, since `A+` is not `A-`, nor `C++` `C`."""
+    """A key that two spellings of one word share. Signs stay, since `A+` is not `A-`, nor `C++` `C`."""
     bare = unicodedata.normalize("NFKD", text).casefold().strip("'\" ").rstrip(".,;:")
     return number_text(_SLIGHT.sub("", bare) or text)
 
 
 def number_text(text: str) -> str:
-    """`1.0` as `1`, and other text as it is."""
+    """Respell `1.0` as `1`, and leave other text as it is."""
     try:
         return label_text(float(text)) if "." in text else text
     except ValueError:
@@ -81,8 +81,7 @@ class Vocabulary:
         return self._codes.get(key, NO_LABEL)
 
     def drain(self) -> Array:
-        """The classes since the last call, as text, which all are if some are long. Long ones are known by
-        their digests, and so take no more memory than short ones once they are drained."""
+        """Hand over the new classes as text. Long ones are then held only as digests, to save memory."""
         texts, self._classes = list(map(label_text, self._classes)), []
         return np.array(texts, TEXT)
 
@@ -109,7 +108,7 @@ class Vocabulary:
 
 
 def placeholder(classes: Array) -> Any:
-    """What stands in an array of labels where a row has none."""
+    """The value that stands in an array of labels where a row has none."""
     if classes.dtype.kind == "i":
         return int(classes.min(initial=0)) - 1
     return {"f": np.nan, "b": False}.get(classes.dtype.kind, "")

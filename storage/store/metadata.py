@@ -53,7 +53,7 @@ class StoreVersion(NamedTuple):
 
 
 def root_stamp(location: Location) -> object:
-    """Changes with every commit. None if there is no store."""
+    """A value that changes with every commit to the store. None if there is no store."""
     try:
         entry = (location / METADATA).entry()
         return entry if location.is_local or entry.is_tagged else zlib.crc32((location / METADATA).read())
@@ -96,7 +96,7 @@ def _checksum(manifest: Mapping[str, Any]) -> int:
 
 
 def read_version(location: Location) -> StoreVersion:
-    """One whole version, even while another run commits the next."""
+    """Read the metadata of one whole version, even while another run commits the next."""
     while True:
         stamp = root_stamp(location)
         try:
@@ -181,7 +181,7 @@ def array_document(name: str, array: ChunkedRows) -> bytes:
 
 
 def is_one_value_a_row(name: str) -> bool:
-    """Whether an array of this name is taken to have that shape."""
+    """Whether an array of this name has one value for each row of its store."""
     return _dimensions(name, 1) == ("row",)
 
 

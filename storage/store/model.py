@@ -24,7 +24,7 @@ class Model:
 
     @staticmethod
     def of(store: object) -> "Model | None":
-        """None if it is not the store of a model."""
+        """The model that a store holds. None if it is no model's store."""
         if not isinstance(store, Store) or not isinstance(manifest := store.manifest, ModelManifest):
             return None
         return Model(
@@ -41,7 +41,7 @@ class Model:
 
 
 def named_by_dimension(arrays: Mapping[str, Array], dimension: str) -> dict[str, Array]:
-    """Beside categories, fitted arrays run along the numbers or the encoded columns, not the features."""
+    """Rename fitted arrays after the axis that they run along, which beside categories is not `feature`."""
     return {re.sub(r"^feature_|^(?=basis$)", f"{dimension}_", name): one for name, one in arrays.items()}
 
 

@@ -6,7 +6,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from tileknn.storage.rows import Array, Rows, ranges
-from tileknn.storage.sparse_matrix import Matrix, SparseMatrix, cells
+from tileknn.storage.sparse_matrix import Matrix, SparseMatrix, held_values
 
 _PIECE_BYTES = 2**22
 _END_ROWS = 2**18  # So many are compared at each end of a file.
@@ -25,7 +25,7 @@ class RepeatedRows(NamedTuple):
 def row_keys(features: Matrix) -> Array:
     """A 64-bit hash of each row's values, whatever their type, and whether or not they are sparse."""
     keys = np.empty(len(features), _KEY)
-    step = max(1, len(features) * _PIECE_BYTES // (32 * max(1, cells(features).size)))
+    step = max(1, len(features) * _PIECE_BYTES // (32 * max(1, held_values(features).size)))
     for start, stop in ranges(0, len(features), step):
         rows = SparseMatrix.of(features[start:stop])
         bits = rows.values.astype(np.float64).view(_KEY) + (rows.columns.astype(_KEY) + 1) * _ODD

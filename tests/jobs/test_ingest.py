@@ -126,6 +126,16 @@ def test_tasks_store_what_one_pass_stores(here, make):
         assert contents(f"{size}.zarr") == contents("one.zarr")
 
 
+def test_a_later_files_warning_comes_through_its_task(here):
+    for number in range(3):
+        write_table(f"days/{number}.csv", **table(60, number, 100 * number))
+    with open("days/2.csv", "a") as file:
+        file.write(",,,,\n")
+    found = [imported("days", f"{size}.zarr", size, label="kind", workers=3) for size in (None, 600)]
+    assert found[0]["warnings"] == found[1]["warnings"] and found[1]["blocks"]["total"] == 3
+    assert any("2.csv: lines with only separators" in one for one in found[1]["warnings"])
+
+
 def test_tasks_that_together_fill_no_chunk(here):
     source, options = text_files()
     for output, size in (("one.zarr", None), ("tasks.zarr", 1500)):

@@ -43,6 +43,18 @@ def test_a_table_beside_the_rows_is_checked():
     assert "does not exist" in refusal("import meta.csv/section -o o.zarr")
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "fault"),
+    [
+        ("torn.csv", "key,y\n1,a\n2,a\n3,b,c\n4,b\n", "line 4 (3 cells where the header has 2"),
+        ("torn.jsonl", '{"y": "a"}\n{"y": "a"}\n{"y": \n{"y": "b"}\n', "line 3 (not one whole JSON object"),
+    ],
+)
+def test_a_torn_line_in_a_table_beside_the_rows_is_named(name, content, fault):
+    Path(name).write_text(content)
+    assert fault in refusal(f"import X.npy --label {name}/y -o o.zarr")
+
+
 @pytest.mark.parametrize("rows", ["X.npy", "X.csv"])
 @pytest.mark.parametrize("values", ["1122", "aabb", "abcd"])
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from tileknn.errors import InputError
 from tileknn.pipeline.dedup import decide
 from tileknn.storage import sparse_rows
 from tileknn.storage.sparse_matrix import SparseMatrix
-from tileknn.storage.sparse_rows import SparseRows, parts_to_hold
+from tileknn.storage.sparse_rows import SparseRows, pieces_to_hold
 
 pytestmark = pytest.mark.usefixtures("here")
 INVERTED = ["inverted index"]
@@ -146,7 +146,7 @@ def uneven(monkeypatch):
     rows.data[rows.indptr[210]] = np.nan
     rows.sum_duplicates()
     held = SparseRows.of(SparseMatrix(rows.indptr, rows.indices, rows.data, rows.shape[1]))
-    assert len(parts_to_hold(held, np.arange(192, 256))) > 2
+    assert len(pieces_to_hold(held, np.arange(192, 256))) > 2
     return rows
 
 

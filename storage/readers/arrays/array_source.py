@@ -130,7 +130,7 @@ class ArraySource(Source):
 
 
 def _with_counted_names(like: Layout | None, array: RawArray) -> Layout | None:
-    """Columns that are called 2, 0, 1 were once 0, 1, 2, which the rows to match did not keep as names."""
+    """Name the columns of `like` 0, 1, 2… if the array has those names, which `like` did not store."""
     if like is None or like.feature_names or array.column_names is None:
         return like
     names = counting(like.width)
@@ -161,7 +161,7 @@ def _check_features(array: RawArray) -> None:
 
 
 def _check_image_shape(array: RawArray, like: Layout | None) -> None:
-    """Channels first and channels last have the same width, and no pixel in the same place."""
+    """Refuse images whose axes are in another order than in `like`, as with channels first and last."""
     if like and like.image_shape:
         mine, theirs = ([n for n in shape if n > 1] for shape in (array.shape[1:], like.image_shape))
         if mine != theirs and min(len(mine), len(theirs)) > 1:

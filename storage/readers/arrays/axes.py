@@ -20,7 +20,7 @@ _MADE_UP = re.compile(r"(phony_)?dim_\d+|")  # What xarray and netCDF call an ax
 def axis_order(
     dimensions: Sequence[str], like: Layout | None, names_along: Callable[[int], list[str] | None]
 ) -> tuple[int, ...]:
-    """The axes as the rows to match have them, with the rows' own first."""
+    """The order that gives an array's axes the order of `like`'s, in which the rows come first."""
     axes = tuple(range(len(dimensions)))
     if like is None or len(set(dimensions)) < len(axes):
         return axes
@@ -64,7 +64,7 @@ def counting(length: int) -> list[str]:
 
 
 def _distinct(names: list[str]) -> list[str]:
-    """Namesakes, which are common among genes, are numbered as by anndata's `var_names_make_unique`."""
+    """Number the namesakes, which are common among genes, as anndata's `var_names_make_unique` does."""
     taken, repeats, distinct = set(names), Counter[str](), []
     for name in names:
         own = name

@@ -9,7 +9,7 @@ from tileknn.storage.rows import Array
 
 
 class Bfloat16Array(RawArray):
-    """As float32, an array whose values are the bits of bfloat16 in any type of two bytes."""
+    """Reads as float32 an array that holds the bits of bfloat16 in any type of two bytes."""
 
     dtype = np.dtype(np.float32)
 

@@ -18,7 +18,7 @@ BoxReader = Callable[[Box], Array]
 
 
 class ChunkedArray(RawArray):
-    """An array stored in chunks. A chunk row is those side by side: the least that has whole rows."""
+    """An array stored in chunks. A "chunk row" is the chunks side by side that make up whole rows."""
 
     chunks: tuple[int, ...]  # The largest chunk's shape.
     overhead: int  # What reading a box takes besides its result.
@@ -59,7 +59,7 @@ class ChunkedArray(RawArray):
         return _Transposed(self, order)
 
     def _through_file(self, read: BoxReader, start: int, stop: int, step: int) -> Iterator[Array]:
-        """A chunk row too large for memory: decode each chunk once into a file, then gather rows from it."""
+        """Read a chunk row too large for memory: decode each chunk into a file, and gather rows there."""
         axes = ([slice(*side) for side in self.chunk_ranges(axis)] for axis in range(1, len(self.shape)))
         offsets = []
         with tempfile.TemporaryFile() as file:

@@ -26,7 +26,7 @@ _NO_TIME = np.iinfo(np.int64).min
 
 
 def unpacked(array: RawArray, attributes: Mapping[str, Any]) -> RawArray:
-    """Stored × scale + offset, with a mask over what is marked as missing or lies outside the valid range."""
+    """Apply the array's scale and offset, and mask what is marked as missing or is out of the valid range."""
     if array.dtype.kind not in "iuf":
         return array
     if "_Unsigned" in attributes:
@@ -78,7 +78,7 @@ def counts_time(attributes: Mapping[str, Any]) -> bool:
 
 
 def as_times(array: RawArray, attributes: Mapping[str, Any]) -> RawArray:
-    """Counts of days, seconds or the like since some moment, which each file chooses, as xarray's times."""
+    """Convert counts of days, seconds or the like since some moment to times, as xarray does."""
     units, calendar = str(attributes["units"]), str(attributes.get("calendar", "standard")).lower()
     refusal = InputError(
         f"{array.name} holds times ({units}, in the {calendar} calendar), and tileknn reads only Gregorian "
@@ -105,7 +105,7 @@ def as_times(array: RawArray, attributes: Mapping[str, Any]) -> RawArray:
 
 
 def _time_scale(units: str, calendar: str) -> tuple[int, int] | None:
-    """In nanoseconds: the moment of count 0, from 1970, and one step."""
+    """The moment that the count 0 stands for, from 1970, and the length of one step, both in nanoseconds."""
     found = _TIME_UNITS.fullmatch(" ".join(units.lower().split()))
     if found is None or found["unit"] not in _NANOSECONDS:
         return None

@@ -15,7 +15,7 @@ from tileknn.storage.limits import MAX_FEATURES
 from tileknn.storage.readers.arrays.axes import CELLS_BY_GENES, axis_order, column_names, coordinate_names
 from tileknn.storage.readers.arrays.conventions import CF_ATTRIBUTES, as_times, counts_time, unpacked
 from tileknn.storage.readers.arrays.raw_array import Container, DerivedArray, RawArray
-from tileknn.storage.readers.arrays.sparse_array import COMPRESSED_PARTS, CompressedArray
+from tileknn.storage.readers.arrays.sparse_array import COMPRESSED_ARRAYS, CompressedArray
 from tileknn.storage.rows import Array
 
 # Those that change what the values mean.
@@ -33,7 +33,7 @@ _MOST_DEPTH = 8  # HDF5 links may form a cycle.
 
 
 class ArrayOrGroup(NamedTuple):
-    """A group, or with a shape an array."""
+    """One entry of a hierarchy: an array if it has a shape, and otherwise a group."""
 
     attributes: Mapping[str, Any]
     shape: tuple[int, ...] | None = None
@@ -57,17 +57,13 @@ class Hierarchy(Container):
     def __init__(self, name: str) -> None:
         self.name = name
         self._entries: dict[str, ArrayOrGroup | None] = {}
-        root = self._entry("")
-        if (
-            root is not None
-            and root.shape is None
-            and self._is_anndata(root)
-            and self._entry("X") is not None
-        ):
+        if self._is_anndata() and self._entry("X") is not None:
             self.main = "X"
 
-    def _is_anndata(self, root: ArrayOrGroup) -> bool:
-        """Before version 0.8, anndata marked only its tables."""
+    def _is_anndata(self) -> bool:
+        """Whether anndata wrote this hierarchy. Before version 0.8, it marked only its tables."""
+        if (root := self._entry("")) is None or root.shape is not None:
+            return False
         if root.encoding:
             return root.encoding == "anndata"
         return (table := self._entry("obs")) is not None and table.encoding == "dataframe"
@@ -113,7 +109,7 @@ class Hierarchy(Container):
                 return _categorical(name, entry.open(), self.named(earlier))
             return unpacked(entry.open(), entry.attributes)
         if entry.encoding in _SPARSE:
-            data, indices, indptr = (self.named(f"{path}/{part}") for part in COMPRESSED_PARTS)
+            data, indices, indptr = (self.named(f"{path}/{part}") for part in COMPRESSED_ARRAYS)
             by_column = entry.encoding == "csc_matrix"
             return CompressedArray(name, entry.sparse_shape, data, indices, indptr, by_column=by_column)
         if entry.encoding == "categorical":
@@ -151,7 +147,7 @@ class Hierarchy(Container):
         return array
 
     def _var_index(self, path: str) -> RawArray | None:
-        """anndata's `var_names`, if this is its `X` or a layer."""
+        """The array of anndata's `var_names`, if `path` is its `X` or a layer."""
         found = re.fullmatch(r"(.*?/)??(layers/[^/]+|X)", path)
         group = f"{found[1] or ''}var" if found else ""
         entry = self._entry(group) if found else None
@@ -169,7 +165,7 @@ class Hierarchy(Container):
 
 
 def _categorical(name: str, codes: RawArray, categories: RawArray) -> RawArray:
-    """anndata's codes into a list of categories, with -1 for a missing value."""
+    """Decode anndata's codes into a list of categories, in which -1 is a missing value."""
     held = categories.least_memory + 2 * categories.shape[0] * categories.row_bytes
 
     @cache
@@ -185,7 +181,7 @@ def _categorical(name: str, codes: RawArray, categories: RawArray) -> RawArray:
 
 
 def _nullable(name: str, values: RawArray, mask: RawArray) -> RawArray:
-    """anndata's values beside a mask."""
+    """Join anndata's values and their mask into one masked array."""
     if values.shape != mask.shape:
         raise InputError(f"{name} has a mask of another length than its values. Write that store again.")
 

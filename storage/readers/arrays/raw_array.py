@@ -50,14 +50,14 @@ class RawArray(ABC):
 
     @abstractmethod
     def batches(self, memory: int) -> Iterator[Array]:
-        """Consecutive rows, within `memory` even while the caller still holds the batch before."""
+        """Yield consecutive rows, within `memory` even while the caller still holds the batch before."""
 
     def in_place(self, memory: int) -> FeatureRows | None:
         """The flattened rows, if they can be read by range as they are."""
         return None
 
     def cuts(self, rows: int) -> list[int]:
-        """Rows at which reading can begin, about that far apart, from 0 on. Empty if it only can at 0."""
+        """The rows at which reading can begin, about `rows` apart, from 0 on. Empty if it only can at 0."""
         return []
 
     def between(self, start: int, stop: int) -> "RawArray":
@@ -65,7 +65,7 @@ class RawArray(ABC):
         raise NotImplementedError
 
     def transposed(self, order: tuple[int, ...]) -> "RawArray":
-        """With its axes in this order. Only the formats that name their axes are asked."""
+        """This array with its axes in another order. Only the formats that name their axes are asked."""
         raise NotImplementedError
 
     def place(self, row: int) -> str:
@@ -76,24 +76,23 @@ class RawArray(ABC):
 
 
 class Container(ABC):
-    """Arrays by path. A file of one array holds it at the empty path."""
+    """A file or store of arrays, which are found by path. A file of one array holds it at the empty path."""
 
     name: str
     main: str | None = None  # The features, where the format says which they are.
 
     @abstractmethod
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every array's path and shape."""
+    def shapes(self) -> dict[str, tuple[int, ...]]: ...
 
     @abstractmethod
     def array(self, path: str) -> RawArray | None: ...
 
     def role(self, path: str) -> RawArray | None:
-        """That array as labels, ids or the like, for which a count of days stands for a date."""
+        """The array at `path` as labels, ids or the like, for which a count of days stands for a date."""
         return self.array(path)
 
     def features(self, path: str, like: Layout | None) -> RawArray:
-        """That array, with the names of its columns, and its axes in the order of `like`'s."""
+        """The array at `path`, with the names of its columns, and its axes in the order of `like`'s."""
         return self.named(path)
 
     def listing(self) -> str:
@@ -160,9 +159,7 @@ class DerivedArray(RawArray):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     stored: Sequence[RawArray]
-    derive: Callable[
-        ..., Array
-    ]  # From the number of a batch's first row, and that batch of each stored array.
+    derive: Callable[..., Array]  # Takes a batch's first row number, and that batch of each stored array.
     masked: bool = False
     held_bytes: int = 0  # What `derive` keeps between batches.
 

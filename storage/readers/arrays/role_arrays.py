@@ -19,7 +19,7 @@ _ROLE_ROW_BYTES = 512  # Text, in each of the forms that it passes through.
 
 
 def read_role(role: str, stored: Array, array: RawArray, locate: Locate, screen: Screen) -> Array:
-    """A batch of `array` as one role's values."""
+    """Convert a batch of `array` to one role's values, and note their faults in `screen`."""
     stored = stored.reshape(-1)
     values = np.asarray(stored)
     missing = np.ma.getmaskarray(stored) if array.masked else np.zeros(len(values), bool)
@@ -81,13 +81,12 @@ class WithColumns(Source):
         self.rows = source.rows
         if self.rows is not None:
             self._check_lengths(self.rows)
-        self.layout = replace(source.layout, roles={**source.layout.roles, **names})
+        texts = [role for role, one in columns.items() if one.dtype.kind in "OSUT" and not one.untyped]
+        kept_types = {**source.layout.kept_types, **dict.fromkeys(filter(is_kept, texts), "string")}
+        self.layout = replace(source.layout, roles={**source.layout.roles, **names}, kept_types=kept_types)
         if label := columns.get("label"):
             self.layout = replace(self.layout, class_names=label.class_names, untyped=label.untyped)
             self.layout = replace(self.layout, text_rule=request.text_rule)
-        texts = [role for role, one in columns.items() if one.dtype.kind in "OSUT" and not one.untyped]
-        kept_types = {**self.layout.kept_types, **dict.fromkeys(filter(is_kept, texts), "string")}
-        self.layout = replace(self.layout, kept_types=kept_types)
         if ids := columns.get("id"):
             self.layout = replace(self.layout, untyped_ids=ids.untyped)
 
@@ -95,7 +94,7 @@ class WithColumns(Source):
         return next(iter(self._columns.values())).shape[0]
 
     def sections(self) -> list[Section]:
-        """The arrays may not allow reading from the middle, so they are added where sections are joined."""
+        """Cut the features alone. The roles may not be readable from the middle, so `joined` adds them."""
         return self._source.sections()
 
     def opener(self, section: Section, memory: int, *, serial: bool) -> Callable[[], Source]:

@@ -14,7 +14,7 @@ from tileknn.storage.readers.arrays.raw_array import BATCH_BYTES, RawArray, RowC
 from tileknn.storage.rows import Array, ranges
 from tileknn.storage.sparse_matrix import SparseMatrix, dense
 
-COMPRESSED_PARTS = ("data", "indices", "indptr")
+COMPRESSED_ARRAYS = ("data", "indices", "indptr")
 _ENTRY_BYTES = 128  # For each nonzero of a batch, in all the forms that it passes through.
 _LEAST_ENTRIES, _MOST_ENTRIES = 2**12, BATCH_BYTES // 16
 _MOST_ROWS = 2**18
@@ -22,7 +22,7 @@ _MARKS_A_RUN = 2**10
 
 
 class Entries(NamedTuple):
-    """Values, and where each stands."""
+    """Some values of a sparse matrix, with the row and the column of each."""
 
     rows: Array
     columns: Array
@@ -30,10 +30,18 @@ class Entries(NamedTuple):
 
 
 class SparseArray(RawArray):
-    """A matrix of which only the nonzeros are kept. As a role it is read like any other array."""
+    """A matrix whose nonzeros lie in flat arrays. As a role it is read like any other array."""
 
-    nonzeros: int  # With any zeros and repeats that are stored.
-    stored: tuple[RawArray, ...] = ()
+    def __init__(self, name: str, shape: Any, values: RawArray, *places: RawArray) -> None:
+        sizes = np.asarray(shape)
+        if sizes.shape != (2,) or sizes.dtype.kind not in "iu" or sizes.min() < 0:
+            raise malformed(name, f"its shape is {sizes.tolist()}, and not that of rows × features")
+        if any(len(one.shape) != 1 for one in (values, *places)) or places[0].shape != values.shape:
+            raise malformed(name, "its arrays differ in length")
+        if any(one.dtype.kind not in "iu" for one in places):
+            raise malformed(name, "its positions are not whole numbers")
+        self.name, self.shape, self.dtype = name, tuple(sizes.tolist()), values.dtype.newbyteorder("=")
+        self.nonzeros, self.stored = values.shape[0], (values, *places)  # Counting stored zeros and repeats.
 
     @property
     def least_memory(self) -> int:
@@ -41,7 +49,7 @@ class SparseArray(RawArray):
 
     @abstractmethod
     def sparse_batches(self, memory: int) -> Iterator[SparseMatrix]:
-        """Consecutive rows, as `batches` gives dense ones."""
+        """Yield consecutive sparse rows, as `batches` yields dense ones."""
 
     def batches(self, memory: int) -> Iterator[Array]:
         for batch in self.sparse_batches(memory):
@@ -54,7 +62,7 @@ class SparseArray(RawArray):
         return RowCursor(array, array.least_memory + 32 * self._batch_entries(memory))
 
     def _check_room(self, entries: int, memory: int) -> None:
-        """For a batch that one long row has made larger than planned."""
+        """Refuse a batch that one long row has made too large for the memory."""
         if (least := self.least_memory + (entries - _LEAST_ENTRIES) * _ENTRY_BYTES) > memory:
             raise TooLittleMemoryError(self.name, least, memory)
 
@@ -62,31 +70,8 @@ class SparseArray(RawArray):
         if len(places) and not 0 <= places.min() <= places.max() < self.shape[axis]:
             raise malformed(self.name, f"it has values outside its {('rows', 'columns')[axis]}")
 
-
-def not_a_matrix(name: str, dimensions: int) -> InputError:
-    return InputError(f"{name} is a sparse array of {dimensions} dimensions. Give rows × features.")
-
-
-def malformed(name: str, fault: str) -> InputError:
-    return InputError(f"{name} is no valid sparse matrix: {fault}. Save it again.")
-
-
-class _StoredMatrix(SparseArray):
-    """One that lies in flat arrays."""
-
-    def __init__(self, name: str, shape: Any, values: RawArray, *places: RawArray) -> None:
-        sizes = np.asarray(shape)
-        if sizes.shape != (2,) or sizes.dtype.kind not in "iu" or sizes.min() < 0:
-            raise malformed(name, f"its shape is {sizes.tolist()}, and not that of rows × features")
-        if any(len(one.shape) != 1 for one in (values, *places)) or places[0].shape != values.shape:
-            raise malformed(name, "its arrays differ in length")
-        if any(one.dtype.kind not in "iu" for one in places):
-            raise malformed(name, "its positions are not whole numbers")
-        self.name, self.shape, self.dtype = name, tuple(sizes.tolist()), values.dtype.newbyteorder("=")
-        self.nonzeros, self.stored = values.shape[0], (values, *places)
-
     def _sorted_by_row(self, parts: Iterator[Entries], memory: int) -> Iterator[SparseMatrix]:
-        """Each part is sorted and written to a temporary file as a run. A batch then takes a bit of each."""
+        """Make rows of entries in any order, by sorting runs of them into a file and merging those."""
         entry = np.dtype([("row", np.int64), ("column", np.int32), ("value", self.dtype)])
         most = self._batch_entries(memory)
         with tempfile.TemporaryFile() as file:
@@ -103,6 +88,14 @@ class _StoredMatrix(SparseArray):
                     yield SparseMatrix.tidied(starts - starts[0], own["column"], own["value"], self.width)
 
 
+def not_a_matrix(name: str, dimensions: int) -> InputError:
+    return InputError(f"{name} is a sparse array of {dimensions} dimensions. Give rows × features.")
+
+
+def malformed(name: str, fault: str) -> InputError:
+    return InputError(f"{name} is no valid sparse matrix: {fault}. Save it again.")
+
+
 class _Runs:
     """Entries in a file, in runs that are each sorted by row. Of each, a mark notes every so many rows."""
 
@@ -117,7 +110,7 @@ class _Runs:
         self._marks.append(entries["row"][:: self._step].copy())
 
     def cuts(self, rows: int, entries: int) -> list[int]:
-        """From 0 to `rows`, with about that many entries between two."""
+        """The rows at which to cut, from 0 to `rows`, so that about `entries` lie between two cuts."""
         marks = np.sort(np.concatenate([np.zeros(1, np.int64), *self._marks]))
         return sorted({*marks[:: max(1, entries // self._step)].tolist(), rows})
 
@@ -138,8 +131,8 @@ def _by_row(entries: Array) -> Array:
     return entries.take(np.argsort(entries["row"], kind="stable"))
 
 
-class CompressedArray(_StoredMatrix):
-    """SciPy's CSR, or with `by_column` its CSC."""
+class CompressedArray(SparseArray):
+    """A matrix in SciPy's CSR form, or with `by_column` in its CSC form."""
 
     def __init__(
         self, name: str, shape: Any, data: RawArray, indices: RawArray, indptr: RawArray, *, by_column: bool
@@ -166,7 +159,7 @@ class CompressedArray(_StoredMatrix):
         columns.finish()
 
     def _starts(self, memory: int) -> Iterator[Array]:
-        """The indptr in pieces, of which each begins with the end of the one before."""
+        """Yield the indptr in pieces, of which each begins with the end of the one before."""
         cursor, count = self._cursor(self.stored[2], memory), self.shape[self._by_column]
         starts = cursor.take(1).astype(np.int64)
         is_sound = starts[0] == 0
@@ -191,8 +184,8 @@ class CompressedArray(_StoredMatrix):
         rows.finish()
 
 
-class CoordinateArray(_StoredMatrix):
-    """SciPy's COO."""
+class CoordinateArray(SparseArray):
+    """A matrix in SciPy's COO form."""
 
     def __init__(self, name: str, shape: Any, data: RawArray, rows: RawArray, columns: RawArray) -> None:
         super().__init__(name, shape, data, rows, columns)

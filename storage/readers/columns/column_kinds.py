@@ -23,12 +23,12 @@ def _words(name: str) -> list[str]:
 
 
 def is_named_like_amount(name: str) -> bool:
-    """`SalePrice` and `monthly_rent` are; `price_code` is not."""
+    """Whether a name means money, as `SalePrice` and `monthly_rent` do, and `price_code` does not."""
     return bool(_AMOUNT_WORDS.intersection(_words(name)[-1:]))
 
 
 def is_named_like_id(name: str) -> bool:
-    """`Id`, `User ID`, `customerID`, `id_number` and `userid` are; `paid`, `GRID` and `ID1` are not."""
+    """Whether a name means an id, as `User ID`, `customerID` and `userid` do, and `paid` and `ID1` do not."""
     words = _words(name)
     return bool(words and ({words[0], words[-1]} & _ID_WORDS or _JOINED_ID.fullmatch(words[-1])))
 
@@ -50,13 +50,13 @@ def left_out_unasked(columns: SourceColumns, request: Request, roles: dict[str, 
 
 
 def folder_categories(columns: SourceColumns, request: Request) -> list[int]:
-    """A folder's name often says only when or where rows were saved, so it is a feature only on request."""
+    """The partition columns that --categorical names. Others often say only when rows were saved."""
     named = request.kinds.categories if request.kinds and request.like is None else ()
     return [at for at in columns.folder_cells if name_key(columns.name(at)) in map(name_key, named)]
 
 
 def names_to_drop(columns: SourceColumns, request: Request, unasked: Collection[int]) -> list[str]:
-    """What is left out unasked goes as if --drop had named it, in the files that must match too."""
+    """The names of the columns left out unasked, which go as if by --drop, in matching files too."""
     if like := request.like:
         held = set(map(like.name, like.categories))
         return [name for name, reason in like.left_out.items() if reason != NAMELESS and name not in held]

@@ -71,7 +71,7 @@ class ChosenColumns:
         )
 
     def layout(self, dtype: np.dtype[Any], like: Layout | None, list_width: int | None = None) -> Layout:
-        """`list_width` is a row's width where list columns make it differ from their count."""
+        """The layout of these columns. `list_width` is a row's width, if list columns are among them."""
         if self.whole is not None:
             return self.whole.layout(dtype, like, list_width)
         columns = self.columns
@@ -109,7 +109,7 @@ class ChosenColumns:
 
 
 def resolve_columns(columns: SourceColumns, request: Request) -> ChosenColumns:
-    """Decide each column's part, and match a query or a later file to `request.like`."""
+    """Decide what each column is for, and match a query or a later file to `request.like`."""
     like, unfit = request.like, {}
     _check_few_enough_to_list(columns, request)
     roles, guessed = _find_roles(columns, request)
@@ -156,7 +156,7 @@ def resolve_columns(columns: SourceColumns, request: Request) -> ChosenColumns:
 
 
 def _check_few_enough_to_list(columns: SourceColumns, request: Request) -> None:
-    """To take one column out, all the others are listed."""
+    """Refuse to take a column out of very many, since all the others would have to be listed."""
     named = [*request.drop, *(one for role, one in request.roles.items() if role not in request.optional)]
     if columns.count > MAX_FEATURES and not request.features and any(map(columns.has, named)):
         raise InputError(
@@ -166,7 +166,7 @@ def _check_few_enough_to_list(columns: SourceColumns, request: Request) -> None:
 
 
 def _check_ids_are_absent(columns: SourceColumns, request: Request, used: set[int]) -> None:
-    """Positions in place of ids that were only renamed would join to the wrong rows."""
+    """Refuse a query whose ids may only have been renamed: positions would join to the wrong rows."""
     assert request.like is not None
     wanted, taken = request.like.roles["id"], {*used, *map(columns.named, request.drop)}
     taken |= columns.folder_cells.keys()
@@ -212,7 +212,7 @@ def _find_roles(columns: SourceColumns, request: Request) -> tuple[dict[str, int
 
 
 def _check_references(columns: SourceColumns, request: Request) -> None:
-    """Training rows must have every column that is named. A query need not."""
+    """Refuse training rows that lack a column that an option names."""
     for reference in request.features or ():
         columns.require(reference, "--features")
     names_are_the_querys = request.drop_is_shared and columns.names is None
@@ -222,7 +222,7 @@ def _check_references(columns: SourceColumns, request: Request) -> None:
 
 
 def _matches_by_name(columns: SourceColumns, wanted: Sequence[str]) -> bool:
-    """A table with a list column and none of the training names has its features in that list."""
+    """Whether to match by name. A table with a list column and no training name has its features there."""
     return columns.names is not None and (not columns.lists or any(map(columns.has, wanted)))
 
 
@@ -250,8 +250,8 @@ def _match_names(columns: SourceColumns, wanted: Sequence[str], drop: Sequence[s
 def _listed_columns(
     columns: SourceColumns, request: Request, roles: dict[str, int], guessed: dict[str, int]
 ) -> tuple[Sequence[int], dict[str, int]] | None:
-    """Those that --features names, and the positions of the `guessed` roles; None in a query that does not
-    have each of them, or in which they may have moved."""
+    """The columns that --features names, and the positions of the `guessed` roles. None in a query that lacks
+    one of them, or in which they may have moved."""
     like, references, drop = request.like, request.features or (), request.drop
     positions = [at for at in map(columns.position, references) if at is not None]
     if positions and like and like.source_columns and columns.count < like.source_columns:
@@ -324,7 +324,7 @@ def _without(positions: Sequence[int], taken: set[int | None]) -> Sequence[int]:
 
 
 def _one_list(columns: SourceColumns, features: Sequence[int], like: Layout | None) -> Sequence[int]:
-    """An embedding is never joined to the columns beside it unasked."""
+    """Pick a query's only list column, or refuse: an embedding is never joined to other columns unasked."""
     embeddings = [at for at in sorted(columns.lists) if at in features]
     if not embeddings or len(features) == 1:
         return features

@@ -39,10 +39,11 @@ class SourceColumns:
         doubtful: Collection[int] | None = None,
         folder_cells: Mapping[str, str] | None = None,
     ) -> None:
-        """Names past `count` are those of a pandas index, which has no position. `lists` hold a list of
-        numbers in each row. `non_numeric` says what each column without numbers holds instead. A table gives
-        `doubtful`: the columns that its types or its first rows do not show to be numbers throughout.
-        `folder_cells` are further columns, without a position, that have one text in every row."""
+        """Describe the columns of `source`. Names past `count` are those of a pandas index, which has no
+        position. `lists` hold a list of numbers in each row. `non_numeric` says what each column without
+        numbers holds instead. A table gives `doubtful`: the columns that its types or its first rows do not
+        show to be numbers throughout. `folder_cells` are further columns, without a position, that have one
+        text in every row."""
         self.folder_cells = dict(enumerate((folder_cells or {}).values(), len(names or ())))
         if folder_cells:
             names, doubtful = [*(names or ()), *folder_cells], {*(doubtful or ()), *self.folder_cells}
@@ -60,12 +61,12 @@ class SourceColumns:
                 self.unfit[at] = IN_FOLDER_NAME if at in self.folder_cells else NAMELESS
 
     def add_vectors(self, found: Collection[int]) -> None:
-        """These columns of text turn out to spell lists of numbers."""
+        """Take these columns of text for lists of numbers, which they turn out to spell."""
         self.lists = {*self.lists, *found}
         self.non_numeric = {at: held for at, held in self.non_numeric.items() if at not in found}
 
     def name(self, at: int) -> str:
-        """What `find` takes for this column."""
+        """The name of a column, or else its position as text: what `find` takes for it."""
         if self.names and self.names[at]:
             return self.names[at]
         return str(at - self.count if str(at) in self._by_key else at)

@@ -98,7 +98,7 @@ class _Column:
                 return
 
     def _count(self, values: Array) -> None:
-        """A count only rises, but for a new start in each file. Rows may have been taken out since."""
+        """Follow whether the values count rows: they rise, with gaps, and may start anew in each file."""
         if not len(values):
             return
         if not self._runs:
@@ -151,8 +151,8 @@ class _Column:
 def open_surveyed(
     open_with: Callable[[Request], Source], request: Request, parts: int
 ) -> tuple[Source, ColumnKinds | None]:
-    """A training source, opened with the kinds that its columns turn out to have, and those kinds if it
-    took a survey to find them. It has `parts` files."""
+    """Open a training source of `parts` files with the kinds that its columns turn out to have. Also returns
+    those kinds, if it took a survey to find them."""
     source, asked = open_with(request), request.kinds
     layout = source.layout
     if asked is None or request.like is not None:
@@ -205,7 +205,7 @@ def too_many_values(source: str, name: str) -> InputError:
 
 
 def _check_has_values(source: str, name: str, column: _Column, request: Request) -> None:
-    """Skipping the rows with a gap would leave none."""
+    """Refuse a column that is missing in every row: skipping the rows with a gap would leave none."""
     if column.cells >= _LEAST_ROWS and not (column.numbers or column.words or request.keep_missing):
         raise InputError(
             f"{source}: column {name!r} is missing in every row. Leave it out with "
@@ -214,7 +214,7 @@ def _check_has_values(source: str, name: str, column: _Column, request: Request)
 
 
 def _check_not_amounts(source: str, name: str, column: _Column) -> None:
-    """As a category, $57 would be as far from $58 as from $900."""
+    """Refuse numbers with a unit: as a category, $57 would be as far from $58 as from $900."""
     if column.is_numeric:
         return
     amounts = [found for word in sorted(column.distinct_words) if (found := _AMOUNT.fullmatch(word))]
@@ -229,7 +229,7 @@ def _check_not_amounts(source: str, name: str, column: _Column) -> None:
 
 
 def _check_mostly_numbers(source: str, name: str, column: _Column) -> None:
-    """A few words among numbers are bad rows. Many say that the column is something else."""
+    """Refuse a column of numbers with many words. A few words are only bad rows."""
     filled = column.numbers + column.words
     if column.words >= 3 and 10 * column.words >= filled:
         as_category = (
@@ -282,8 +282,8 @@ class _Survey:
     def _read(
         self, wanted: Set[int], most_rows: int | None, if_counters: Set[int] = frozenset()
     ) -> tuple[dict[int, _Column], int, bool]:
-        """With the number of classes, and whether the rows came to an end. The columns in `if_counters` are
-        of interest only while they may count rows."""
+        """Read some columns. Also returns the number of classes, and whether the rows came to an end. The
+        columns in `if_counters` are of interest only while they may count rows."""
         columns = {at: self._column(at) for at in sorted(wanted | if_counters)}
         vocabulary, classes, start = Vocabulary(as_typed=False), 0, 0
         has_labels = "label" in self._source.layout.roles

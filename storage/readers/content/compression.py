@@ -29,14 +29,14 @@ _NOT_DATA = re.compile(r"/$|^__MACOSX/|\.DS_Store$")
 
 @contextmanager
 def open_decompressed(location: Location) -> Iterator[IO[bytes]]:
-    """The file's content as a binary stream. Damage that a read meets is raised as an InputError."""
+    """Open the file's content as a binary stream. Damage that a read meets is raised as an InputError."""
     with location.open() as file, decompressed(file, str(location)) as stream:
         yield stream
 
 
 @contextmanager
 def decompressed(file: IO[bytes], name: str) -> Iterator[IO[bytes]]:
-    """As `open_decompressed`, for a caller that follows the position in the stored file."""
+    """Unpack a file that is already open, so that the caller can follow the position in it."""
     method = compression_of(file)
     if method is None:
         yield file
@@ -58,7 +58,7 @@ def compression_of(file: IO[bytes]) -> str | None:
 
 
 def _only_member(file: IO[bytes], name: str) -> str:
-    """Left alone, fsspec would read the first of several files and say nothing of the others."""
+    """The name of a ZIP archive's one file. fsspec would read the first of several without a word."""
     try:
         with zipfile.ZipFile(file) as archive:
             members = [member for member in archive.namelist() if not _NOT_DATA.search(member)]

@@ -106,7 +106,7 @@ def refuse_unread_binary(location: Location, head: bytes) -> None:
 
 
 def refuse_unread_text(location: Location, head: Sequence[bytes]) -> None:
-    """`head` is the first lines. Both kinds would otherwise pass for a table of categories."""
+    """Refuse ARFF and LIBSVM by their first lines. Both would otherwise pass for a table of categories."""
     lines = [line for line in map(bytes.strip, head) if line and not line.startswith((b"%", b"#"))]
     is_named_arff = location.name.lower().endswith((".arff", ".arff.gz"))
     if is_named_arff or (lines and re.match(rb"@relation\s", lines[0], re.IGNORECASE)):

@@ -1,5 +1,5 @@
-"""Delta and Iceberg tables. Their folders keep the files of overwritten and deleted rows, and only a
-log says which are live. So their Parquet files are refused, however they were named."""
+"""Refuses the Parquet files of Delta and Iceberg tables, however they were named. Those tables keep the files
+of overwritten and deleted rows, and only a log says which are live."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ _SAVING = "import {module}, pyarrow.dataset; pyarrow.dataset.write_dataset({rows
 
 
 def refuse_lake_tables(folders: Iterable[Location]) -> None:
-    """Raise if one of these folders is such a table, or holds part of its data."""
+    """Raise if one of these folders is a Delta or Iceberg table, or holds some of its data."""
     folders = list(dict.fromkeys(folders))
     for root in dict.fromkeys(root for folder in folders for root in _possible_roots(folder)):
         if _holds(root / "_delta_log", r"\d{20}\..+"):
@@ -30,7 +30,7 @@ def refuse_lake_tables(folders: Iterable[Location]) -> None:
 
 
 def _possible_roots(folder: Location) -> Iterator[Location]:
-    """A partition is not asked for a log: there may be thousands, each a request."""
+    """The folders at or above this that may hold a Delta log. Remote partitions are too many to ask."""
     for above in (folder, *folder.ancestors()):
         if "=" not in above.name or above.is_local:
             yield above
@@ -39,7 +39,7 @@ def _possible_roots(folder: Location) -> Iterator[Location]:
 
 
 def _above_data(folder: Location) -> Iterator[Location]:
-    """Iceberg keeps `metadata` beside `data`, below which are partitions and the digits of a hash."""
+    """The folder that may hold Iceberg's `metadata`: it is above `data`, its partitions and hash prefixes."""
     for above in (folder, *folder.ancestors()):
         if above.name == "data":
             yield above.parent

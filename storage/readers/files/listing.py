@@ -37,7 +37,7 @@ class Listing:
         return Listing(parts, roles)
 
     def all_parts(self) -> list[Any]:
-        """Those of the features, then those of the roles."""
+        """The parts of the features, then those of the roles."""
         return [*self.parts, *(part for parts in self.role_parts.values() for part in parts)]
 
     def locations(self) -> list[Location]:
@@ -50,7 +50,7 @@ class Listing:
         return list(dict.fromkeys(filter(None, every)))
 
     def files(self) -> dict[Location, bool]:
-        """Those that are not stores of ours, and whether each is a folder."""
+        """The files and others' Zarr stores that are read, and whether each is a folder."""
         return {
             location: is_folder
             for part in self.all_parts()
@@ -58,7 +58,7 @@ class Listing:
         }
 
     def inner_paths(self) -> list[str]:
-        """Which arrays of those files are meant, in order."""
+        """The path to the array that is meant within each part, in order."""
         return [
             part.inner if isinstance(part, FilePart) else getattr(part, "path", "") if is_zarr(part) else ""
             for part in self.all_parts()
@@ -66,7 +66,7 @@ class Listing:
 
     @staticmethod
     def folder_cells_of(part: Any) -> dict[str, str]:
-        """What a table may hold that does not lie in its file."""
+        """The columns that a table gets from the names of its folders, with their values."""
         return folder_cells(part.location) if isinstance(part, FilePart) and is_table(part) else {}
 
     @staticmethod
@@ -103,7 +103,7 @@ def _parts(given: Any) -> list[Any]:
 
 
 def _is_whole_source(item: Any) -> bool:
-    """Rather than one row of a nested list."""
+    """Whether an item of a list is a source of its own, and not one row of a nested list."""
     is_container = (
         is_zarr(item) or is_instance(item, "xarray", "Dataset") or is_instance(item, "anndata", "AnnData")
     )

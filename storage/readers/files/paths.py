@@ -64,7 +64,7 @@ def expand(location: Location) -> list[FilePart]:
 
 
 def find(location: Location) -> list[FilePart]:
-    """As `expand`, but with no parts where nothing is there."""
+    """The parts that a path, URL or glob stands for. Unlike `expand`, it gives none if nothing is there."""
     is_pattern = is_glob(location)
     parts = _find_matches(location) if is_pattern else _find_exactly(location)
     if is_pattern or not location.is_web:  # A link to one file says nothing of what lies beside it.
@@ -110,8 +110,8 @@ def is_stored(location: Location) -> bool:
 
 
 def separate_files(pattern: Location) -> list[SeparateFile]:
-    """What a path or glob stands for, where each is read alone, so that none has to be like the others or
-    readable at all. A folder with no files stands for itself. If it is the pattern's own, there are none."""
+    """The files that a path or glob stands for, where each is read alone and so may be unlike the others or
+    unreadable. A folder with no files stands for itself, unless it is the pattern's own."""
     base = pattern
     while is_glob(base):
         base = base.parent
@@ -125,7 +125,7 @@ def separate_files(pattern: Location) -> list[SeparateFile]:
 
 
 def _or_itself(location: Location) -> list[SeparateFile]:
-    """What cannot be listed fails when it is read."""
+    """The files at a location, or else the location itself, which will fail when it is read."""
     try:
         return _separate(location)
     except (PermissionError, InputError):
@@ -178,7 +178,7 @@ def _parts_at(location: Location) -> list[FilePart]:
 
 
 def _parts_without_a_file(location: Location) -> list[FilePart]:
-    """A Zarr store whose folder the server does not show, or an array in a container."""
+    """Find a Zarr store whose folder the server does not show, or an array in a container."""
     if _is_zarr(location):
         return [_zarr_part(location)]
     for ancestor in location.ancestors():
@@ -197,7 +197,7 @@ def _parts_without_a_file(location: Location) -> list[FilePart]:
 
 
 def _may_be_zarr(location: Location) -> bool:
-    """A web server is not asked for what lies inside a file: it may answer anything."""
+    """Whether to look for Zarr's files below it. A web server may answer anything for a path into a file."""
     return not (location.is_web and format_by_name(location))
 
 
@@ -250,7 +250,7 @@ def _folder_parts(folder: Location) -> list[FilePart]:
 
 
 def _saved_dataset_parts(folder: Location, *, has_splits: bool) -> list[FilePart]:
-    """What Hugging Face's `save_to_disk` wrote. Its cache keeps other versions of the rows beside them."""
+    """The files that Hugging Face's `save_to_disk` wrote, without the other versions in its cache."""
     index = folder / ("dataset_dict.json" if has_splits else "state.json")
     try:
         listed = json.loads(index.read())
@@ -299,7 +299,7 @@ def _is_there(location: Location) -> bool:
 
 
 def _matches(pattern: Location) -> list[Location]:
-    """What follows the last wildcard may be a path inside each match, as in `*.h5/train`."""
+    """The locations that a glob matches. An inner path may follow its last wildcard, as in `*.h5/train`."""
     base = next(ancestor for ancestor in pattern.ancestors() if not is_glob(ancestor))
     found, steps = [base], pattern.relative_to(base).split("/")
     try:
@@ -326,9 +326,10 @@ def _descendants(folder: Location) -> list[Location]:
         return [one for child in children for one in (child, *_descendants(child))]
     # An object store lists a whole tree in a few requests.
     paths = (entry.name.split("/") for entry in (folder.files() if folder.is_folder() else ()))
-    kept = (itertools.takewhile(lambda name: not _IGNORED.fullmatch(name), path) for path in paths)
+    shown = (itertools.takewhile(lambda name: not _IGNORED.fullmatch(name), path) for path in paths)
     return [
-        folder / name for name in {one for path in kept for one in itertools.accumulate(path, "{}/{}".format)}
+        folder / name
+        for name in {one for path in shown for one in itertools.accumulate(path, "{}/{}".format)}
     ]
 
 

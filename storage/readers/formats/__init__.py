@@ -16,7 +16,7 @@ class InputFormat:
     """A kind of input file: how it is known, and what opens it."""
 
     title: str
-    opener: str  # `module.function` in this package. It gives a Container, or for a table a Source.
+    opener: str  # `module.name` in this package. It gives a Container, or for a table a Source.
     names: str = "(?!)"  # A pattern for the end of the file's name, in lower case.
     magic: bytes = b"(?!)"  # A pattern for the start of its content, decompressed if need be.
     holds_arrays: bool = True
@@ -27,7 +27,7 @@ class InputFormat:
         return getattr(importlib.import_module(f"{__name__}.{module}"), function)(location, request, *sheet)
 
 
-ZARR = InputFormat("Zarr", "zarr.open_zarr")
+ZARR = InputFormat("Zarr", "zarr.ZarrHierarchy")
 STORED = InputFormat("tileknn", "", holds_arrays=False)  # Opened as soon as it is listed.
 DELIMITED = InputFormat("text", "csv.reader.open_delimited", r"\.(csv|tsv|txt)(\.\w+)?", holds_arrays=False)
 JSON_LINES = InputFormat(
@@ -37,10 +37,10 @@ JSON_LINES = InputFormat(
     holds_arrays=False,
 )
 WORKBOOK = InputFormat("Excel", "workbook.open_workbook", r"\.xls[xm]", holds_arrays=False)
-PARQUET = InputFormat("Parquet", "parquet.open_parquet", r"\.(parquet|parq|pq)", b"PAR1", holds_arrays=False)
+PARQUET = InputFormat("Parquet", "parquet.ParquetSource", r"\.(parquet|parq|pq)", b"PAR1", holds_arrays=False)
 ARROW = InputFormat(
     "Arrow",
-    "arrow_file.open_arrow",
+    "arrow_file.ArrowSource",
     r"\.(arrows?|feather|ipc)",
     rb"ARROW1|\xff{4}.{3}\x00.\x00{3}",
     holds_arrays=False,
@@ -53,11 +53,11 @@ CIFAR = InputFormat(
 )
 _FILE_FORMATS = (
     InputFormat(".npy", "npy.open_npy", r"\.npy(\.gz)?", b"\x93NUMPY"),
-    InputFormat(".npz", "npz.open_npz", r"\.npz", rb"PK\x03\x04.{26}[^\x00]*\.npy"),
+    InputFormat(".npz", "npz.NpzArchive", r"\.npz", rb"PK\x03\x04.{26}[^\x00]*\.npy"),
     InputFormat("IDX", "idx.open_idx", r"[-.]idx\d*(-\w+)?(\.gz)?", b"\0\0[\x08\x09\x0b-\x0e][\x01-\x08]"),
-    InputFormat("HDF5", "hdf5.open_hdf5", r"\.(h5|hdf5|h5ad)", b"\x89HDF\r\n\x1a\n"),
+    InputFormat("HDF5", "hdf5.Hdf5File", r"\.(h5|hdf5|h5ad)", b"\x89HDF\r\n\x1a\n"),
     InputFormat("vector", "vectors.open_vectors", r"\.([fib]vecs|(f|u8|i8)bin)"),
-    InputFormat("safetensors", "safetensors.open_safetensors", r"\.safetensors", rb'.{4}\x00{4}\{"'),
+    InputFormat("safetensors", "safetensors.SafetensorsFile", r"\.safetensors", rb'.{4}\x00{4}\{"'),
     PARQUET,
     ARROW,
     JSON_LINES,

@@ -9,13 +9,13 @@ from typing import Any
 from tileknn.storage.readers.arrays.chunked import BoxReader, ChunkedArray
 from tileknn.storage.readers.arrays.hierarchy import ArrayOrGroup, Hierarchy
 from tileknn.storage.readers.arrays.raw_array import RawArray
-from tileknn.storage.readers.arrays.sparse_array import COMPRESSED_PARTS, CompressedArray
+from tileknn.storage.readers.arrays.sparse_array import COMPRESSED_ARRAYS, CompressedArray
 from tileknn.storage.readers.formats.array_objects import from_array_object
 from tileknn.storage.readers.formats.in_memory import is_instance
 
 
 class AnnotatedData(Hierarchy):
-    """`X`, `layers`, `obsm`, `obs` and `raw`. Each is fetched when it is wanted, since a view copies it."""
+    """The arrays of an AnnData object. Each is fetched only when it is wanted, since a view copies it."""
 
     def __init__(self, name: str, given: Any) -> None:
         self._getters: dict[str, Callable[[], Any]] = {"X": lambda: given.X}
@@ -48,7 +48,7 @@ class AnnotatedData(Hierarchy):
     def _open(self, path: str, values: Any) -> RawArray:
         name = f"{self.name}/{path}"
         if is_instance(values, "anndata.abc", "CSRDataset", "CSCDataset"):
-            data, indices, indptr = (_Backed(f"{name}/{one}", values.group[one]) for one in COMPRESSED_PARTS)
+            data, indices, indptr = (_Backed(f"{name}/{one}", values.group[one]) for one in COMPRESSED_ARRAYS)
             return CompressedArray(
                 name, values.shape, data, indices, indptr, by_column=values.format == "csc"
             )

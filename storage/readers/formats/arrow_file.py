@@ -15,7 +15,7 @@ from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.raw_array import describe_bytes
 from tileknn.storage.readers.content.compression import is_passing
 from tileknn.storage.readers.formats.arrow_stream import BatchSource, plain_column
-from tileknn.storage.readers.source import STREAM_BYTES, Request, Section, Source
+from tileknn.storage.readers.source import STREAM_BYTES, Request, Section
 
 # One as stored and unpacked; the one before, of which our batch may be a view; what the allocator keeps.
 _BATCHES_HELD = 6
@@ -68,10 +68,8 @@ class ArrowFile:
         with self.location.open() as file:
             is_file = file.read(6) == b"ARROW1"
             file.seek(0)
-            reads, options = (
-                _Reads(file, self),
-                pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields),
-            )
+            reads = _Reads(file, self)
+            options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
             try:
                 opener = pa.ipc.open_file if is_file else pa.ipc.open_stream
                 yield opener(pa.PythonFile(reads, "r"), options=options), reads
@@ -83,7 +81,6 @@ class ArrowFile:
                 ) from None
 
     def read(self, fields: Sequence[int]) -> Iterator[list[pa.Array]]:
-        """These columns of each batch."""
         stored = sorted(set(fields))
         places = {at: place for place, at in enumerate(stored)}
         with self._open(stored) as (reader, reads):
@@ -107,7 +104,7 @@ class ArrowFile:
 
 
 def _unended(location: Location) -> InputError:
-    """The format allows it, but Arrow's libraries leave a stream so only when they are stopped."""
+    """The error for a stream without its end mark. Arrow leaves one so only when it is stopped."""
     return InputError(
         f"{location} lacks the mark that ends an Arrow stream, so it is cut off or still being written. "
         "Get it again. If it is whole, save it with "
@@ -115,28 +112,29 @@ def _unended(location: Location) -> InputError:
     )
 
 
-class _ArrowSource(BatchSource):
-    def __init__(self, file: ArrowFile, request: Request) -> None:
-        self._file, self._counted, self._batch_bytes = file, 0, 0
+class ArrowSource(BatchSource):
+    """The rows of an Arrow file or stream."""
+
+    def __init__(self, location: Location, request: Request) -> None:
+        file = ArrowFile(location, request.memory * 3 // 4)
+        if not len(file.schema):
+            raise InputError(f"{location} has no columns. Check the step that wrote it.")
+        self._size, self._counted, self._batch_bytes = file.size, 0, 0
         self._first: list[pa.Array] = []
         with closing(file.read(range(len(file.schema)))) as batches:  # type: ignore[type-var]
             for arrays in batches:
                 self._first = self._first if self._counted else arrays
                 self._counted += len(arrays[0])
-                self._batch_bytes = max(
-                    self._batch_bytes, sum(array.get_total_buffer_size() for array in arrays)
-                )
+                held = sum(array.get_total_buffer_size() for array in arrays)
+                self._batch_bytes = max(self._batch_bytes, held)
                 if self._counted and file.size > _COUNTED_BYTES:
                     self._counted = self._counted * file.size // file.position
                     self.rows = file.count_from_headers()
                     break
             else:
                 self.rows = self._counted
-        super().__init__(str(file.location), file.schema, request, file.location)
+        super().__init__(str(location), file, self.rows, request, location)
         self._first = []
-
-    def _read(self, fields: Sequence[int]) -> Iterator[list[pa.Array]]:
-        return self._file.read(fields)
 
     def _head(self, field: int) -> Iterator[pa.Array]:
         yield from self._first[field : field + 1]
@@ -149,11 +147,4 @@ class _ArrowSource(BatchSource):
         return sum(len(first) for (first,) in self._read([0])) if self.rows is None else self.rows
 
     def sections(self) -> list[Section]:
-        return [Section(0, self.rows, self._file.size, STREAM_BYTES + 2 * _BATCHES_HELD * self._batch_bytes)]
-
-
-def open_arrow(location: Location, request: Request) -> Source:
-    file = ArrowFile(location, request.memory * 3 // 4)
-    if not len(file.schema):
-        raise InputError(f"{location} has no columns. Check the step that wrote it.")
-    return _ArrowSource(file, request)
+        return [Section(0, self.rows, self._size, STREAM_BYTES + 2 * _BATCHES_HELD * self._batch_bytes)]

@@ -6,11 +6,10 @@ another order each time, so all but frames in memory are first copied to a tempo
 
 import tempfile
 import weakref
-from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice, pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import pyarrow as pa
 
@@ -22,7 +21,6 @@ from tileknn.storage.readers.source import Batch, Request, Source
 from tileknn.storage.readers.tables.arrow_table import TypedTable, index_last
 from tileknn.storage.readers.tables.arrow_values import is_string
 
-_NAME = "the data frame"
 _PIECE_BYTES = 2**21
 # By the id of each stream that is still alive, for when it is given again and has run dry.
 _COPIES: dict[int, "ArrowFrame"] = {}
@@ -54,12 +52,13 @@ class ArrowFrame:
             writer.write_table(table, max(1, _PIECE_BYTES * table.num_rows // max(1, table.nbytes)))
         self._offsets.append(self._file.tell())
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
+    def read(self, fields: Sequence[int]) -> Iterator[list[pa.Array]]:
         for table in self._held:
-            yield from table.to_batches()
+            yield from (list(map(batch.column, fields)) for batch in table.to_batches())
         for start, stop in pairwise(self._offsets):
             for batch in pa.ipc.open_stream(pa.PythonFile(self._file, "r").get_stream(start, stop - start)):
-                yield batch if batch.schema == self.schema else batch.cast(self.schema)
+                batch = batch if batch.schema == self.schema else batch.cast(self.schema)
+                yield list(map(batch.column, fields))
 
 
 def arrow_frame(given: Any) -> ArrowFrame:
@@ -84,7 +83,7 @@ def _may_run_dry(given: Any) -> bool:
 
 
 def _tables(given: Any) -> Iterator[pa.Table]:
-    """At least one, so that there is a schema."""
+    """Yield a frame's rows as tables. There is at least one, so that there is a schema."""
     if is_instance(given, "dask.dataframe", "DataFrame"):
         has_index = given.index.name not in (None, *given.columns)
         for partition in given.to_delayed():
@@ -111,7 +110,7 @@ def _plain_table(table: pa.Table) -> pa.Table:
 
 
 def plain_column(column: Any) -> Any:
-    """Without views of text and dictionaries, a slice of which would still hold all of the text."""
+    """Decode a column of string views or a dictionary, a slice of which would still hold all its text."""
     if pa.types.is_dictionary(kind := column.type):
         column = column.cast(pa.dictionary(kind.index_type, _plain_type(kind)))
     return column.cast(_plain_type(kind))
@@ -122,13 +121,28 @@ def _plain_type(kind: pa.DataType) -> pa.DataType:
     return pa.large_string() if pa.types.is_string_view(kind) else kind
 
 
+class RecordBatches(Protocol):
+    """Arrow's record batches, which can be read again and again."""
+
+    schema: pa.Schema
+
+    def read(self, fields: Sequence[int]) -> Iterator[list[pa.Array]]:
+        """Yield these columns of each batch, as `plain_column` gives them."""
+
+
 class BatchSource(Source):
-    """The rows of record batches that can be read again and again."""
+    """The rows of record batches."""
 
     def __init__(
-        self, name: str, schema: pa.Schema, request: Request, location: Location | None = None
+        self,
+        name: str,
+        batches: RecordBatches,
+        rows: int | None,
+        request: Request,
+        location: Location | None = None,
     ) -> None:
-        self.name, self._request = name, request
+        self.name, self.rows, self._request = name, rows, request
+        self._read, schema = batches.read, batches.schema
         self._order, index_columns = index_last(schema)
         names = [schema.field(at).name for at in self._order]
         self._types = [_plain_type(schema.field(at).type) for at in self._order]
@@ -144,10 +158,6 @@ class BatchSource(Source):
         )
         self.layout, self.warnings = self.table.layout, self.table.chosen.warnings
         self.gapped_roles = self.table.gapped_roles
-
-    @abstractmethod
-    def _read(self, fields: Sequence[int]) -> Iterator[list[pa.Array]]:
-        """These columns of each batch, as `plain_column` gives them."""
 
     def _head(self, field: int) -> Iterator[pa.Array]:
         """Pieces of a column, for a look at its first values."""
@@ -165,14 +175,3 @@ class BatchSource(Source):
             for first in range(0, len(whole[0]), step):
                 yield self.table.convert([array.slice(first, step) for array in whole], start + first)
             start += len(whole[0])
-
-
-class StreamSource(BatchSource):
-    """The rows of an `ArrowFrame`."""
-
-    def __init__(self, frame: ArrowFrame, request: Request) -> None:
-        self.rows, self._frame = frame.rows, frame
-        super().__init__(_NAME, frame.schema, request)
-
-    def _read(self, fields: Sequence[int]) -> Iterator[list[pa.Array]]:
-        return (list(map(batch.column, fields)) for batch in self._frame.batches())

@@ -196,7 +196,7 @@ def _unpickle(location: Location) -> dict[str, Any]:
 
 
 def _check_claims(content: bytes) -> None:
-    """The unpickler allocates whatever a length or a memo index claims. This walk believes neither."""
+    """Refuse a pickle that claims more than it holds, since the unpickler would allocate all of that."""
     for operation, argument, _ in pickletools.genops(content):
         if operation.name.endswith(("PUT", "FRAME")) and int(argument or 0) > len(content):
             raise ValueError

@@ -31,7 +31,7 @@ class DaskArray(ChunkedArray):
         self._scheduler: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker computes its copy on the task's own thread, unless other workers hold the chunks."""
+        """Pickle it for a worker, which computes it on the task's thread unless others hold the chunks."""
         return vars(self) | {"_scheduler": None if self._is_persisted else "synchronous"}
 
     @functools.cached_property

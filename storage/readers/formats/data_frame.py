@@ -15,11 +15,9 @@ _TYPING_ROWS = 2**12
 _NOT_ARROW = (pa.ArrowException, OverflowError, TypeError)
 
 
-def open_frame(frame: Any, request: Request) -> Source:
-    return _Frame(frame.to_frame() if frame.ndim == 1 else frame, request)
+class FrameSource(Source):
+    """The rows of a pandas frame."""
 
-
-class _Frame(Source):
     def __init__(self, frame: Any, request: Request) -> None:
         self.name, self.rows, self.request = "the data frame", len(frame), request
         self.series = [series for _, series in frame.items()]

@@ -15,7 +15,6 @@ from tileknn.errors import DamagedChunkError, InputError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.chunked import BoxReader, ChunkedArray
 from tileknn.storage.readers.arrays.hierarchy import ATTRIBUTES, ArrayOrGroup, Hierarchy
-from tileknn.storage.readers.arrays.raw_array import Container
 from tileknn.storage.readers.content.unread import PANDAS_HDF5
 from tileknn.storage.readers.source import Request
 from tileknn.storage.rows import ranges
@@ -48,7 +47,7 @@ class _RemoteFile:
 
 @contextmanager
 def _open(location: Location, cache_bytes: int = 0) -> Iterator[Any]:
-    """Nothing stays open between reads, so a source needs no closing."""
+    """Open the file for one read. Nothing stays open between reads, so a source needs no closing."""
     try:
         with ExitStack() as stack:
             file = location.url if location.is_local else _RemoteFile(stack.enter_context(location.open()))
@@ -112,7 +111,9 @@ class _Dataset(ChunkedArray):
             yield file[self._path].__getitem__
 
 
-class _File(Hierarchy):
+class Hdf5File(Hierarchy):
+    """The groups and arrays of an HDF5 file."""
+
     def __init__(self, location: Location, request: Request) -> None:
         self._location, self._fill_missing = location, request.fill_missing_chunks
         super().__init__(str(location))
@@ -136,7 +137,7 @@ class _File(Hierarchy):
             return ArrayOrGroup(attributes, item.shape, open_array, _dimensions(item))
 
     def _refuse_pandas(self, item: Any) -> None:
-        """pandas keeps a frame's columns in one array for each type, so that no array is the table."""
+        """Refuse a pandas frame, whose columns lie in one array for each type, so that none is the table."""
         for group in (item, item.parent):
             if "pandas_type" in group.attrs:
                 raise PANDAS_HDF5.refusal(self._location, group.name)
@@ -160,7 +161,7 @@ def _default_fill(dataset: Any) -> float | None:
 
 
 def _dimensions(dataset: Any) -> tuple[str, ...] | None:
-    """netCDF's dimensions are HDF5's scales."""
+    """The names of a netCDF variable's dimensions, which are HDF5's scales."""
     if "DIMENSION_LIST" not in dataset.attrs:
         return None
     return tuple(posixpath.basename(axis[0].name or "") if len(axis) else "" for axis in dataset.dims)
@@ -168,7 +169,3 @@ def _dimensions(dataset: Any) -> tuple[str, ...] | None:
 
 def _plain(value: Any) -> Any:
     return str(value, "utf-8") if isinstance(value, bytes | np.bytes_) else value
-
-
-def open_hdf5(location: Location, request: Request) -> Container:
-    return _File(location, request)

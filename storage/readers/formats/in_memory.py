@@ -40,7 +40,7 @@ class MemoryArray(RawArray):
 
 
 def is_instance(value: object, module: str, *classes: str) -> bool:
-    """`isinstance` without the import: nobody holds an instance of a class that was never imported."""
+    """Test a type without importing it: nobody holds an instance of a class that was never imported."""
     loaded = sys.modules.get(module)
     return loaded is not None and isinstance(value, tuple(getattr(loaded, name, ()) for name in classes))
 
@@ -58,7 +58,7 @@ def is_frame(value: object) -> bool:
 
 
 def is_lazy_frame(value: object) -> bool:
-    """Whether it is such a table, and its rows are not known to be in memory."""
+    """Whether it is a table of another library than pandas, whose rows may not be in memory."""
     is_held = is_instance(value, "pyarrow", "Table", "RecordBatch") or is_instance(
         value, "polars", "DataFrame"
     )
@@ -66,7 +66,7 @@ def is_lazy_frame(value: object) -> bool:
 
 
 def from_python(given: Any, name: str) -> MemoryArray:
-    """Anything that NumPy can convert as an array, with no value changed on the way."""
+    """Wrap anything that NumPy can convert to an array, with no value changed on the way."""
     missing = np.ma.getmaskarray(given) if is_instance(given, "numpy.ma", "MaskedArray") else None
     try:
         if is_instance(getattr(given, "dtype", None), "pandas.api.extensions", "ExtensionDtype"):

@@ -78,7 +78,7 @@ class JsonLines:
     """A file's lines as the cells of the columns that its first lines show."""
 
     def __init__(self, text: TextFile, head: Sequence[bytes]) -> None:
-        self.text, self.late_keys = text, set[Key]()
+        self.text, self.start, self.late_keys = text, 0, set[Key]()
         lines = list(filter(bytes.strip, head))
         if not lines:
             raise InputError(f"{text.location} is empty. Check the step that wrote it.")
@@ -94,6 +94,7 @@ class JsonLines:
         self.keys = [key for key, found in self.types.items() if found or key not in self._groups]
         self.names = list(map(".".join, self.keys)) or None
         self.width = len(self.keys) or next((len(row) for row in values if isinstance(row, list)), 0)
+        self.cells = self.width
         if not self.width:
             raise InputError(f"{text.location}: none of its first lines is a JSON object. Check the path.")
 
@@ -101,7 +102,7 @@ class JsonLines:
         return self.text.passages(size, " ", False, 0, 1)  # As between spaces, no quote spans lines.
 
     def records(self, lines: Iterable[tuple[int, bytes]]) -> Iterator[Record]:
-        """A line that is not of the file's kind has no cells."""
+        """Yield the cells of each line. A line that is not of the file's kind has none."""
         for number, line in lines:
             if not line.strip():
                 continue
@@ -137,38 +138,32 @@ def _is_document(lines: Sequence[bytes], values: Sequence[Any]) -> bool:
     return all(isinstance(one, dict) for one in first.values())
 
 
-class _JsonTable(TextTable):
-    def __init__(self, lines: JsonLines, request: Request, head: Sequence[bytes], whole_bytes: float) -> None:
-        self._json, rows = lines, list(lines.records(enumerate(head, 1)))
-        whole = [row for row in rows if len(row.cells) == lines.width]
-        super().__init__(lines.text, request, lines.names, lines.width, lines.width, whole)
-        self.measure(sum(map(len, head)), len(rows), whole_bytes)
+class JsonTable(TextTable):
+    """The rows of a file of JSON Lines."""
 
-    def _passages(self, size: int) -> Iterator[Passage]:
-        return self._json.passages(size)
+    lines: JsonLines
 
-    def _rows(self, lines: Iterable[tuple[int, bytes]]) -> Iterator[Record]:
-        return self._json.records(lines)
-
-    def _ragged(self, record: Record) -> str | None:
-        return self._json.fault(record)
+    def __init__(self, text: TextFile, request: Request, head: Sequence[bytes], size: float) -> None:
+        lines = JsonLines(text, head)
+        super().__init__(lines, request, head, list(lines.records(enumerate(head, 1))), size)
 
     def count_rows(self) -> int:
-        return sum(len(list(filter(bytes.strip, one.content.splitlines()))) for one in self._passages(2**20))
+        passages = self.lines.passages(2**20)
+        return sum(len(list(filter(bytes.strip, one.content.splitlines()))) for one in passages)
 
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
         takes_every_key = not (self.request.like or self.request.features or self.lengths)
         for batch in super().batches():
-            if takes_every_key and self._json.late_keys:
+            if takes_every_key and self.lines.late_keys:
                 raise InputError(
                     f"{self._late_keys_note()} To leave them out, name the others in `--features`."
                 )
             yield batch
-        if self._json.late_keys:
+        if self.lines.late_keys:
             self.warn(self._late_keys_note())
 
     def _late_keys_note(self) -> str:
-        late = sorted(repr(".".join(key)) for key in self._json.late_keys.copy())  # Other threads add to it.
+        late = sorted(repr(".".join(key)) for key in self.lines.late_keys.copy())  # Other threads add to it.
         return (
             f"{self.name}: keys that its first lines lack are not read, such as {list_some(late[:3])}. "
             "To read one, put it in the first line, as null if need be."
@@ -176,7 +171,7 @@ class _JsonTable(TextTable):
 
     def _stored_type(self, at: int, wanted: pa.DataType) -> pa.DataType | None:
         """The type as which Arrow reads the column, if that gives what its cells would."""
-        found = self._json.types[self._json.keys[at]] or {_Fraction if wanted == pa.float64() else str}
+        found = self.lines.types[self.lines.keys[at]] or {_Fraction if wanted == pa.float64() else str}
         if found <= {_Whole, _Fraction} and at not in self.text_roles.values():
             return pa.float64() if at in self.numeric or _Fraction in found else pa.int64()
         if len(found) > 1 or _Fraction in found or (list in found and at not in self.lengths):
@@ -184,9 +179,9 @@ class _JsonTable(TextTable):
         return _ARROW_TYPES[next(iter(found))] if at not in self.lengths or found <= {list, str} else None
 
     def _read_passage(self, passage: Passage, types: dict[str, pa.DataType]) -> pa.Table | None:
-        if not self._json.keys:
+        if not self.lines.keys:
             return None
-        keys = {name: self._json.keys[int(name)] for name in types}
+        keys = {name: self.lines.keys[int(name)] for name in types}
         stored = {keys[name]: self._stored_type(int(name), wanted) for name, wanted in types.items()}
         # Arrow would also take an object on several lines, or several on one.
         lines = list(filter(None, map(bytes.strip, passage.content.splitlines())))
@@ -201,7 +196,7 @@ class _JsonTable(TextTable):
                 pyarrow.json.ParseOptions(explicit_schema=pa.schema(_fields(stored))),
             )
             found = dict(_columns(table.column_names, table.columns))
-            self._json.note_keys(found)
+            self.lines.note_keys(found)
             columns = [_as_cells(found[keys[name]], wanted) for name, wanted in types.items()]
         except pa.ArrowException:
             return None
@@ -229,16 +224,12 @@ def _columns(names: Iterable[str], columns: Iterable[Any], above: Key = ()) -> I
 
 
 def _as_cells(column: Any, wanted: pa.DataType) -> Any:
-    """A category is encoded from any type, and a list is a vector already."""
+    """Cast a column to the type that its cells are read as. Categories and vectors can stay as they are."""
     if pa.types.is_dictionary(wanted) or pa.types.is_list(column.type):
         return column
     return column.cast(wanted).fill_null("") if wanted == pa.string() else column.cast(wanted)
 
 
-def json_table(text: TextFile, request: Request, head: Sequence[bytes], whole_bytes: float) -> Source:
-    return _JsonTable(JsonLines(text, head), request, head, whole_bytes)
-
-
 def open_json_lines(location: Location, request: Request) -> Source:
     text = TextFile(location, request)
-    return json_table(text, request, *read_head(text, request.memory))
+    return JsonTable(text, request, *read_head(text, request.memory))

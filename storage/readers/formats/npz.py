@@ -11,7 +11,7 @@ from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.binary import MOST_DEFLATE_RATIO, BinaryArray, read_array
 from tileknn.storage.readers.arrays.raw_array import Container, RawArray, describe_shape
 from tileknn.storage.readers.arrays.sparse_array import (
-    COMPRESSED_PARTS,
+    COMPRESSED_ARRAYS,
     CompressedArray,
     CoordinateArray,
     malformed,
@@ -26,8 +26,10 @@ from tileknn.storage.rows import Array
 _SPARSE_MEMBERS = {"data", "format", "shape"}  # What `scipy.sparse.save_npz` always writes.
 
 
-class _Archive(Container):
-    def __init__(self, location: Location) -> None:
+class NpzArchive(Container):
+    """The arrays of an .npz file."""
+
+    def __init__(self, location: Location, request: Request) -> None:
         self.name, self._location = str(location), location
         with self._open() as archive:
             members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
@@ -80,18 +82,14 @@ class _Archive(Container):
         return array
 
 
-def open_npz(location: Location, request: Request) -> Container:
-    return _Archive(location)
-
-
-def _sparse_matrix(archive: _Archive, location: Location) -> RawArray:
+def _sparse_matrix(archive: NpzArchive, location: Location) -> RawArray:
     name, stored = archive.name, next(iter(archive.small("format").tolist()), "")
     layout, shape = (
         stored.decode(errors="replace") if isinstance(stored, bytes) else stored,
         archive.small("shape"),
     )
     if layout in ("csr", "csc"):
-        data, indices, indptr = map(archive.named, COMPRESSED_PARTS)
+        data, indices, indptr = map(archive.named, COMPRESSED_ARRAYS)
         return CompressedArray(name, shape, data, indices, indptr, by_column=layout == "csc")
     if layout == "coo" and archive.array("row") is not None:
         return CoordinateArray(name, shape, *map(archive.named, ("data", "row", "col")))

@@ -30,13 +30,9 @@ _MEASUREMENTS = 8
 _LEVEL_BYTES = 4  # Each value in a list is decoded with two levels that give its place.
 
 
-def open_parquet(location: Location, request: Request) -> Source:
-    return _Parquet(location, request)
-
-
 @contextmanager
 def open_file(location: Location) -> Iterator[pq.ParquetFile]:
-    """The file, to be read page by page. Damage that a read meets is raised as an InputError."""
+    """Open the file to be read page by page. Damage that a read meets is raised as an InputError."""
     # Arrow's own files are read without the interpreter's lock.
     with pa.OSFile(location.url) if location.is_local else location.open() as stream:
         try:
@@ -54,8 +50,8 @@ def _damaged(location: Location, cause: str) -> InputError:
     return InputError(f"{location} is not Parquet, or is cut off or damaged ({cause}). Get it again.")
 
 
-class _Parquet(Source):
-    """Arrow reads the pages. This chooses, for each row group, the fastest way that fits the memory."""
+class ParquetSource(Source):
+    """The rows of a Parquet file. Each row group is read in the fastest way that fits the memory."""
 
     def __init__(self, location: Location, request: Request) -> None:
         self.name, self.location, self.request = str(location), location, request
@@ -115,7 +111,7 @@ class _Parquet(Source):
         return bool(self.fields[at].nullable) and any(values.null_count for (values,) in scan)
 
     def sections(self) -> list[Section]:
-        """Whole row groups."""
+        """Cut the file into sections of whole row groups."""
         if self._starts[-1] != self.rows or self.location.is_web:  # A server may not give ranges.
             return []
         row_bytes, cuts = section_row_bytes(self.layout), [0]
@@ -163,7 +159,7 @@ class _Parquet(Source):
                 first_row += len(arrays[0])
 
     def _decoded_bytes(self, metadata: pq.RowGroupMetaData) -> tuple[int, list[int]]:
-        """What a row group takes in memory, and each of its columns."""
+        """The bytes that a row group takes in memory, and those of each of its columns."""
         used = self.table.used
         # From the schema: asking for a column's own metadata makes Arrow abort if the footer is damaged.
         widths = [_value_bytes(self.fields[at].type) for at in used]
@@ -219,7 +215,7 @@ class _Parquet(Source):
         )
 
     def _measure(self, file: pq.ParquetFile, group: int, at: int) -> int:
-        """What Arrow holds to read a column. The ceiling needs it, and no metadata gives a page's size."""
+        """Measure the bytes that Arrow holds to read a column, since no metadata gives a page's size."""
 
         def allocated() -> int:
             before = pa.total_allocated_bytes()

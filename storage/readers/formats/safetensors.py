@@ -31,8 +31,10 @@ class _Tensor(NamedTuple):
     stop: int
 
 
-class _Tensors(Container):
-    def __init__(self, location: Location) -> None:
+class SafetensorsFile(Container):
+    """The tensors of a file, by name."""
+
+    def __init__(self, location: Location, request: Request) -> None:
         self.name, self._location = str(location), location
         with location.open() as file:
             length = int.from_bytes(read_exactly(file, 8, self.name), "little")
@@ -75,7 +77,3 @@ class _Tensors(Container):
         )
         array.check_size(tensor.stop)
         return Bfloat16Array(array) if tensor.dtype == "BF16" else array
-
-
-def open_safetensors(location: Location, request: Request) -> Container:
-    return _Tensors(location)

@@ -12,7 +12,7 @@ from tileknn.storage.sparse_rows import SparseRows
 
 
 class ScipyMatrix(CompressedArray):
-    """One of any format. All but CSR are copied."""
+    """A SciPy matrix of any format. All but CSR are copied."""
 
     def __init__(self, name: str, given: Any) -> None:
         if given.ndim != 2:
@@ -24,7 +24,7 @@ class ScipyMatrix(CompressedArray):
         super().__init__(name, rows.shape, data, indices, indptr, by_column=False)
 
     def in_place(self, memory: int) -> SparseRows | None:
-        """If tidying would change nothing."""
+        """The matrix's own arrays, if its rows are in order and hold no zeros or repeats."""
         (values, columns, starts), seen = self._arrays, 0
         for batch in self.sparse_batches(memory):
             if not np.array_equal(batch.columns, columns[seen : seen + len(batch.columns)]):

@@ -94,17 +94,19 @@ class StoredSource(Source):
         layout, whole = self._chosen.layout(stored.dtype, request.like), self._chosen.is_whole
         self._texts = hashed_texts(chain.from_iterable(stored.categories.values()))
         places = (self._chosen.whole or self._chosen).features
-        kept = (
+        inherited = (
             {index: stored.categories[at] for index, at in enumerate(places) if at in stored.categories}
             if stored.categories
             else {}
         )
         # Where the rows to match have numbers, a category's words are bad rows.
-        self._not_categories = [index for index in kept if request.like and index not in layout.categories]
+        self._not_categories = [
+            index for index in inherited if request.like and index not in layout.categories
+        ]
         categories = dict(layout.categories)
         if request.like is None:
-            named = {index: values for index, values in categories.items() if index not in kept}
-            categories = dict(sorted((kept | named).items()))
+            named = {index: values for index, values in categories.items() if index not in inherited}
+            categories = dict(sorted((inherited | named).items()))
         used = {stored.name(at) for at in (*places, *self._chosen.roles.values())} if stored.left_out else ()
         was_chosen = imported.get("features") or imported.get("categorical")
         self.layout = replace(
@@ -120,7 +122,7 @@ class StoredSource(Source):
             left_out={name: why for name, why in stored.left_out.items() if name not in used}
             | layout.left_out,
             # With another label, another category may be its twin.
-            doubtful=tuple(kept) if "label" in layout.roles and not was_chosen else None,
+            doubtful=tuple(inherited) if "label" in layout.roles and not was_chosen else None,
             roles={**{role: stored.roles[held] for role, held in self._stored_roles.items()}, **layout.roles},
         )
         self.in_place = (
@@ -169,7 +171,7 @@ class StoredSource(Source):
         return np.array([category_text(code, self._texts) for code in values.tolist()], object)
 
     def _screened(self, batch: Batch, start: int) -> Batch:
-        """Features that now serve as something else may not be fit for it."""
+        """Flag the faults of stored features that now serve as roles, or as numbers in place of words."""
         screen = Screen(self._request)
 
         def locate(at: int, row: int) -> str:
@@ -200,7 +202,7 @@ class StoredSource(Source):
 
 
 def _with_stored_kinds(request: Request, stored: Layout, imported: Mapping[str, Any]) -> Request:
-    """As training rows, a dataset's spare columns are left out unless they are asked for."""
+    """Have the request leave out a dataset's spare columns, unless they are asked for."""
     if (kinds := request.kinds) is None:
         return request
     done = imported.get("categorical") or ()
@@ -219,7 +221,7 @@ def _with_stored_kinds(request: Request, stored: Layout, imported: Mapping[str, 
 def _stored_role(
     role: str, name: object, optional: bool, stored: Layout, imported: Mapping[str, Any]
 ) -> str | None:
-    """The role under which the import kept the column that `name` means."""
+    """The role under which the import stored the column that `name` means."""
     if role in stored.roles:
         spellings = (stored.roles[role], imported.get(role), role, f"{role}s")
         if optional or name_key(name) in map(name_key, spellings):

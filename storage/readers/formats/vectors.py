@@ -16,7 +16,7 @@ _DTYPES = {"fvecs": "<f4", "ivecs": "<i4", "bvecs": "u1", "fbin": "<f4", "u8bin"
 
 
 def _vecs(location: Location, dtype: np.dtype[Any]) -> RawArray:
-    """Each row starts with its own length, as a little-endian int32."""
+    """Open an .fvecs file or the like, in which each row starts with its length as a little-endian int32."""
     name, size = str(location), location.size()
     with location.open() as file:
         (width,) = struct.unpack("<i", read_exactly(file, 4, name))

@@ -28,7 +28,7 @@ from tileknn.storage.wording import list_some
 
 # What openpyxl holds: every text of the workbook, and something of each row that it has passed.
 _TEXT_GROWTH, _ROW_BYTES, _SIZED_ROW_BYTES = 8, 128, 768
-_MOST_KEPT = 4
+_MOST_CACHED = 4
 
 
 class _WrittenSheet:
@@ -63,7 +63,7 @@ class _WrittenSheet:
 
 
 # A job opens its input several times, and openpyxl is slow. The key holds the checksums of the content.
-_KEPT: dict[tuple[Any, ...], _WrittenSheet] = {}
+_CACHED: dict[tuple[Any, ...], _WrittenSheet] = {}
 _WRITING = threading.Lock()  # Warning filters, too, are shared by all threads.
 
 
@@ -86,15 +86,17 @@ class SheetText(TextFile):
                     content = [(one.filename, one.CRC, one.file_size) for one in archive.infolist()]
                     key = (*content, path, self.notation.decimal)
                     sheet = (
-                        _KEPT.pop(key) if key in _KEPT else self._write(file, archive, path, request.memory)
+                        _CACHED.pop(key)
+                        if key in _CACHED
+                        else self._write(file, archive, path, request.memory)
                     )
             except Exception as error:  # openpyxl passes on whatever its parsers raise.
                 if isinstance(error, TileknnError | MemoryError) or is_passing(error):
                     raise
                 raise damaged(str(location), f"it is no .xlsx workbook ({error})") from None
-            self._sheet = _KEPT[key] = sheet
-            if len(_KEPT) > _MOST_KEPT:
-                del _KEPT[next(iter(_KEPT))]
+            self._sheet = _CACHED[key] = sheet
+            if len(_CACHED) > _MOST_CACHED:
+                del _CACHED[next(iter(_CACHED))]
         self.name, self.rest = f"{location}/{self._sheet.title}", self._sheet.rest
 
     def size(self) -> float:
@@ -156,7 +158,7 @@ class SheetText(TextFile):
         return "" if value is None else " ".join(str(value).splitlines())
 
     def _refuse_uncomputed(self, file: IO[bytes], sheet: Any) -> None:
-        """Programs that write formulas leave their values to Excel, and such a cell looks empty."""
+        """Refuse formulas that Excel has never computed, whose cells would look empty."""
         with closing(_load(file, with_formulas=True)) as book:
             for values, formulas in zip(_rows(sheet), _rows(book[sheet.title]), strict=True):
                 for cell, formula in zip(values, formulas, strict=True):
@@ -177,7 +179,7 @@ def _rows(sheet: Any) -> Iterator[tuple[Any, ...]]:
 
 
 def _is_blank(cell: Any) -> bool:
-    """Whether it is in the file, but has no value."""
+    """Whether a cell is in the file, but has no value."""
     return isinstance(cell, ReadOnlyCell) and cell.value is None and cell.data_type == "n"
 
 

@@ -16,25 +16,21 @@ from tileknn.storage.readers.formats.zarr_array import NOT_THERE, StoreKey, Zarr
 from tileknn.storage.readers.source import Request
 
 
-def open_zarr(location: Location, request: Request) -> Container:
-    return _ZarrHierarchy(location, request)
-
-
 def from_zarr_object(given: Any, request: Request) -> tuple[Container, str]:
     """The store of a `zarr.Array` or `zarr.Group`, and the path to it there."""
     root = root_location(given.store)
     if root is not None and root.is_local:
-        return _ZarrHierarchy(root, request), given.path
-    return _ZarrHierarchy(StoreKey(given.store, str(root or "the Zarr store")), request), given.path
+        return ZarrHierarchy(root, request), given.path
+    return ZarrHierarchy(StoreKey(given.store, str(root or "the Zarr store")), request), given.path
 
 
 def location_of(given: Any) -> Location | None:
-    """Where a `zarr.Array` or `zarr.Group` is kept, unless that is in memory or the like."""
+    """Where a `zarr.Array` or `zarr.Group` is stored, unless that is in memory or the like."""
     root = root_location(given.store)
     return root / given.path if root and given.path else root
 
 
-class _ZarrHierarchy(Hierarchy):
+class ZarrHierarchy(Hierarchy):
     """The arrays of a store. Metadata is read as plain JSON, so that one of an odd type spoils no listing."""
 
     def __init__(self, root: Location | StoreKey, request: Request) -> None:
@@ -91,7 +87,7 @@ class _ZarrHierarchy(Hierarchy):
         return [name for name in names if name and name != "zarr.json" and not name.startswith(".")]
 
     def _consolidated_names(self, path: str) -> list[str]:
-        """For a server that lists nothing. A group that is listed shows at least its own metadata."""
+        """The names in a group by the consolidated metadata, for a server that lists nothing."""
         v3 = (_read_json(self._root / "zarr.json") or {}).get("consolidated_metadata")
         if not (consolidated := v3 or _read_json(self._root / ".zmetadata")):
             raise InputError(

@@ -31,7 +31,7 @@ from tileknn.errors import DamagedChunkError, InputError, RunError
 from tileknn.storage.location import Location, with_retries
 from tileknn.storage.readers.arrays.chunked import Box, BoxReader, ChunkedArray
 from tileknn.storage.readers.bad_rows import check_exact
-from tileknn.storage.rows import Array, Rows
+from tileknn.storage.rows import Array, Rows, ranges
 
 # A search reads its rows many times, so past these one pass into a staged copy is cheaper.
 _MOST_CHUNK_ROW_BYTES = 2**28
@@ -232,7 +232,7 @@ class ZarrArray(ChunkedArray):
             raise _damaged(self._file_of(box), f"cannot be decoded ({error})") from None
 
     def files(self, box: Box) -> Iterator[Location]:
-        """Those that hold this box, where the store has a location."""
+        """The files that hold this box, where the store has a location."""
         files = map(self._file_of, _split(box, self._shards or self.chunks))
         return filter(None, (file.location if isinstance(file, StoreKey) else file for file in files))
 
@@ -332,11 +332,8 @@ def _names(codecs: list[Any]) -> list[str]:
 
 def _split(box: Box, sizes: tuple[int, ...] | list[int]) -> Iterator[Box]:
     """The box, cut along each axis at the multiples of its size."""
-    cuts = (
-        (side.start, *range((side.start // size + 1) * size, side.stop, size), side.stop)
-        for side, size in zip(box, sizes, strict=True)
-    )
-    return itertools.product(*(itertools.starmap(slice, itertools.pairwise(edges)) for edges in cuts))
+    cuts = (ranges(side.start, side.stop, size) for side, size in zip(box, sizes, strict=True))
+    return itertools.product(*(itertools.starmap(slice, one) for one in cuts))
 
 
 def _relative(inner: Box, outer: Box) -> Box:

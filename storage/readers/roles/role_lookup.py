@@ -19,7 +19,7 @@ from tileknn.storage.wording import suggestion
 
 
 def open_in_container(container: Container, inner: str, request: Request) -> Source:
-    """The features in a container, with the roles that are its arrays or the features' columns."""
+    """Open the features in a container, with the roles that are its arrays or the features' columns."""
     path, request = _features_path(container, inner, request)
     features = container.features(path, request.like)
     columns, positions, warnings = {}, {}, []
@@ -74,7 +74,7 @@ def find_beside(container: Container, features_path: str, name: str) -> RawArray
 
 
 def _features_path(container: Container, inner: str, request: Request) -> tuple[str, Request]:
-    """Also the request without `--features`, where that named the array."""
+    """The path of the features in a container; and the request, without `--features` if that named them."""
     if container.array(inner) is not None:
         return inner, request
     prefix = f"{inner}/" if inner else ""
@@ -121,7 +121,7 @@ def _unknown_role(container: Container, option: str, given: str) -> InputError:
 def open_role_file(
     part: paths.FilePart, role: str, request: Request, rows: int | None, count_rows: Callable[[], int]
 ) -> RawArray:
-    """`rows` and `count_rows` are those of `TextColumn.align`."""
+    """Open one role's values in a file. `rows` and `count_rows` are those of `TextColumn.align`."""
     if part.format in (DELIMITED, WORKBOOK):
         from tileknn.storage.readers.roles.text_column import TextColumn
 
@@ -129,9 +129,9 @@ def open_role_file(
         if not column and not (lines := TextColumn(text, role, request)).has_columns:
             lines.align(rows, count_rows)
             return lines
-        from tileknn.storage.readers.roles.table_column import DelimitedColumn
+        from tileknn.storage.readers.roles.table_column import open_delimited_column
 
-        return DelimitedColumn(text, column, role, request)
+        return open_delimited_column(text, column, role, request)
     if not part.format.holds_arrays and part.format != STORED:
         from tileknn.storage.readers.roles.table_column import open_column
 

@@ -1,7 +1,7 @@
 """One column of a table's file, as a role beside other rows."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -15,17 +15,19 @@ from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.raw_array import RawArray
 from tileknn.storage.readers.columns.source_columns import SourceColumns, as_position
 from tileknn.storage.readers.files.paths import FilePart
-from tileknn.storage.readers.formats import ARROW, JSON_LINES, PARQUET, InputFormat
+from tileknn.storage.readers.formats import ARROW, JSON_LINES
 from tileknn.storage.readers.formats.arrow_file import ArrowFile
 from tileknn.storage.readers.formats.csv.dialect import find_dialect
+from tileknn.storage.readers.formats.csv.reader import DelimitedLines
 from tileknn.storage.readers.formats.json_lines import JsonLines
 from tileknn.storage.readers.formats.parquet import open_file
 from tileknn.storage.readers.source import Request
 from tileknn.storage.readers.tables.arrow_table import index_last
 from tileknn.storage.readers.tables.arrow_values import as_text, plain_values
 from tileknn.storage.readers.tables.first_lines import read_head
-from tileknn.storage.readers.tables.text_file import Record, TextFile, split_records
-from tileknn.storage.readers.values.numerals import PLAIN, find_notation
+from tileknn.storage.readers.tables.text_file import Record, TextFile
+from tileknn.storage.readers.tables.text_table import TextLines
+from tileknn.storage.readers.values.numerals import PLAIN
 from tileknn.storage.rows import Array
 
 _HEAD_LINES = 200
@@ -51,69 +53,41 @@ class _CellColumn(RawArray):
 
     dtype = np.dtype(object)
     untyped = True
-    _at: int
 
-    @abstractmethod
-    def _records(self) -> Iterator[Record]: ...
+    def __init__(self, lines: TextLines, reference: str, option: str) -> None:
+        columns = SourceColumns(lines.text.name, lines.width, lines.names)
+        self._lines, self.at = lines, _choose(columns, reference, option)
+        self.name = f"{columns.source}/{columns.name(self.at)}"
+        self.shape = (sum(1 for _ in self.records()),)
+
+    def records(self) -> Iterator[Record]:
+        for passage in self._lines.passages(2**18):
+            for record in self._lines.records(passage.numbered_lines()):
+                if fault := self._lines.fault(record):
+                    raise InputError(f"{fault}. Mend the line.")
+                yield record
 
     def place(self, row: int) -> str:
         return f"{self.name}, row {row} (counted from 0)"
 
     def batches(self, memory: int) -> Iterator[Array]:
-        values = (record.cells[self._at] for record in self._records())
+        values = (record.cells[self.at] for record in self.records())
         while batch := list(islice(values, self.batch_rows(memory))):
             yield np.array(batch, object)
 
 
-class DelimitedColumn(_CellColumn):
-    """A column of a CSV file or a sheet."""
-
-    def __init__(self, text: TextFile, reference: str, role: str, request: Request) -> None:
-        self._text, table = text, text.name
-        with closing(self._text.lines()) as lines:
-            head = list(islice(lines, _HEAD_LINES))
-        is_name = bool(reference) and as_position(reference) is None
-        own = Request({role: reference} if is_name else {}, separator=text.separator or request.separator)
-        if (dialect := find_dialect(table, head, replace(own, header=is_name or request.header))) is None:
-            raise InputError(f"{table} is empty. Check the step that wrote it.")
-        columns = SourceColumns(table, dialect.width, dialect.names)
-        self._dialect, self._at = dialect, _choose(columns, reference, request.option(role))
-        self.name = f"{table}/{columns.name(self._at)}"
-        if role == "target":
-            cells = ((row.line, row.cells[self._at]) for row in islice(self._records(), _HEAD_LINES))
-            self.notation = text.notation or find_notation(table, cells, dialect.separator, request) or PLAIN
-        self.shape = (sum(1 for _ in self._records()),)
-
-    def _records(self) -> Iterator[Record]:
-        dialect, skipped = self._dialect, self._dialect.skipped_lines
-        with closing(self._text.lines()) as lines:
-            start = sum(map(len, islice(lines, skipped)))
-        for passage in self._text.passages(2**18, dialect.separator, dialect.padded, start, skipped + 1):
-            for record in split_records(passage.numbered_lines(), dialect.separator, dialect.padded):
-                if dialect.cells > 1 and not any(map(str.strip, record.cells)):
-                    continue
-                if not dialect.width <= len(record.cells) <= dialect.cells:
-                    raise InputError(
-                        f"{self._text.location}, line {record.line} has {len(record.cells)} cells where the "
-                        f"other rows have {dialect.width}. Mend the row."
-                    )
-                yield record
-
-
-class _JsonColumn(_CellColumn):
-    def __init__(self, location: Location, reference: str, role: str, request: Request) -> None:
-        text = TextFile(location, request)
-        self._json = JsonLines(text, read_head(text, request.memory)[0])
-        columns = SourceColumns(str(location), self._json.width, self._json.names)
-        self._at = _choose(columns, reference, request.option(role))
-        self.name, self.shape = f"{location}/{columns.name(self._at)}", (sum(1 for _ in self._records()),)
-
-    def _records(self) -> Iterator[Record]:
-        for passage in self._json.passages(2**18):
-            for record in self._json.records(passage.numbered_lines()):
-                if fault := self._json.fault(record):
-                    raise InputError(f"{fault}. Mend the line.")
-                yield record
+def open_delimited_column(text: TextFile, reference: str, role: str, request: Request) -> RawArray:
+    """Open the column that `reference` names in a CSV file or a sheet, or else its only one."""
+    with closing(text.lines()) as first:
+        head = list(islice(first, _HEAD_LINES))
+    is_name = bool(reference) and as_position(reference) is None
+    own = Request({role: reference} if is_name else {}, separator=text.separator or request.separator)
+    if (dialect := find_dialect(text.name, head, replace(own, header=is_name or request.header))) is None:
+        raise InputError(f"{text.name} is empty. Check the step that wrote it.")
+    column = _CellColumn(lines := DelimitedLines(text, dialect, head), reference, request.option(role))
+    if role == "target":
+        column.notation = lines.notation(islice(column.records(), _HEAD_LINES), [column.at], request) or PLAIN
+    return column
 
 
 class _TypedColumn(RawArray):
@@ -148,11 +122,11 @@ class _TypedColumn(RawArray):
 
 
 class _ParquetColumn(_TypedColumn):
-    def __init__(self, location: Location, reference: str, role: str, request: Request) -> None:
+    def __init__(self, location: Location, reference: str, option: str) -> None:
         self._location = location
         with open_file(self._location) as file:
             schema = file.schema_arrow
-        super().__init__(str(location), schema, reference, request.option(role))
+        super().__init__(str(location), schema, reference, option)
 
     def _scan(self, rows: int) -> Iterator[pa.Array]:
         with open_file(self._location) as file:
@@ -168,9 +142,9 @@ class _ParquetColumn(_TypedColumn):
 
 
 class _ArrowColumn(_TypedColumn):
-    def __init__(self, location: Location, reference: str, role: str, request: Request) -> None:
-        self._file, self._held_bytes = ArrowFile(location, request.memory), 0
-        super().__init__(str(location), self._file.schema, reference, request.option(role))
+    def __init__(self, file: ArrowFile, reference: str, option: str) -> None:
+        self._file, self._held_bytes = file, 0
+        super().__init__(str(file.location), file.schema, reference, option)
 
     def _scan(self, rows: int) -> Iterator[pa.Array]:
         for (values,) in self._file.read([self._at]):
@@ -183,10 +157,11 @@ class _ArrowColumn(_TypedColumn):
 
 
 def open_column(part: FilePart, role: str, request: Request) -> RawArray:
-    """The column that `part.inner` names, in a table that has no separator."""
-    column: dict[InputFormat, Callable[..., RawArray]] = {
-        PARQUET: _ParquetColumn,
-        ARROW: _ArrowColumn,
-        JSON_LINES: _JsonColumn,
-    }
-    return column[part.format](part.location, part.inner, role, request)
+    """Open the column that `part.inner` names, in a file of Parquet, Arrow or JSON Lines."""
+    location, option = part.location, request.option(role)
+    if part.format == JSON_LINES:
+        text = TextFile(location, request)
+        return _CellColumn(JsonLines(text, read_head(text, request.memory)[0]), part.inner, option)
+    if part.format == ARROW:
+        return _ArrowColumn(ArrowFile(location, request.memory), part.inner, option)
+    return _ParquetColumn(location, part.inner, option)

@@ -68,7 +68,7 @@ class TextColumn(RawArray):
         )
 
         def may_start_at(start: int) -> bool:
-            """One value too many would pass the count as a header, and move every value by a row."""
+            """Whether the values may begin there. One taken for a header would move all others by a row."""
             if not 0 <= start < len(top) or any(is_value[:start]):
                 return False
             if has_words_on_top:
@@ -96,7 +96,7 @@ class TextColumn(RawArray):
             )
         self.shape = (min(rows, lines),)
         if self._role == "target":
-            head = islice(self._numbered(), _HEAD_LINES)
+            head = enumerate(islice(self._values(self._top_lines), _HEAD_LINES), self._top_lines + 1)
             found = self._text.notation or find_notation(
                 self.name, head, self._separator or "", self._request
             )
@@ -118,9 +118,6 @@ class TextColumn(RawArray):
         values = islice(filter(str.strip, values) if self._skips_blanks else values, self.shape[0])
         while batch := list(islice(values, self.batch_rows(memory))):
             yield np.array(batch, object)
-
-    def _numbered(self) -> Iterator[tuple[int, str]]:
-        return enumerate(self._values(self._top_lines), self._top_lines + 1)
 
     def _values(self, start: int = 0, *, are_rows: bool = False) -> Iterator[str]:
         values = map(str.rstrip, map(bytes.decode, islice(self._text.lines(), start, None)), repeat("\r\n"))

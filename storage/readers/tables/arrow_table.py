@@ -91,7 +91,7 @@ class TypedTable:
         has_nulls: Callable[[int], bool],
         location: Location | None = None,
     ) -> None:
-        """The last `index_columns` are a pandas index. The folders of `location` may add columns."""
+        """Choose the columns. The last `index_columns` are a pandas index, and folders may add others."""
         self.request, self.types = request, [plain_type(kind) for kind in types]
         lists = {at: plain_type(kind.value_type) for at, kind in enumerate(self.types) if is_list(kind)}
         lists |= {at: pa.float64() for at, kind in enumerate(self.types) if is_spark_vector(kind)}
@@ -178,7 +178,7 @@ class TypedTable:
         return usual_length(columns, at, lengths)
 
     def convert(self, arrays: Sequence[pa.Array], first_row: int) -> Batch:
-        """`arrays` are the columns in `used`."""
+        """Make a batch of `arrays`, which are the columns in `used`."""
         chosen, screen = self.chosen, Screen(self.request)
         stored = dict(zip(self.used, arrays, strict=True))
         stored |= {at: pa.repeat(self.columns.folder_cells[at], len(arrays[0])) for at in self._from_folders}
@@ -254,7 +254,7 @@ class TypedTable:
         return matrix
 
     def _parsed(self, column: pa.Array, locate: Locate, screen: Screen) -> pa.Array:
-        """Numbers that are stored as text."""
+        """Parse numbers that are stored as text."""
         cells, notation = (
             column.to_pylist(),
             find_notation(self.columns.source, (), "", self.request) or PLAIN,
@@ -297,7 +297,7 @@ def _nulls(column: pa.Array) -> Array:
 
 
 def _as_numbers(values: pa.Array, dtype: np.dtype[Any], locate: Locate, gap: float = 0) -> pa.Array:
-    """`values` in `dtype`, with `gap` for nulls."""
+    """Cast `values` to `dtype`, with `gap` for nulls. Integers that float64 would round are refused."""
     kind, wanted = values.type, pa.from_numpy_dtype(dtype)
     decimal = pa.types.is_decimal(kind)
     if decimal or (pa.types.is_integer(kind) and kind.byte_width == 8):

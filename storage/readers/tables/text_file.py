@@ -33,7 +33,7 @@ class Record(NamedTuple):
 
 
 class Passage(NamedTuple):
-    """Whole records in UTF-8."""
+    """A stretch of a text file that holds whole records, in UTF-8."""
 
     content: bytes
     line: int  # The number of its first line in the file, from 1.
@@ -101,7 +101,7 @@ class TextFile:
         )
 
     def _refuse_utf8(self, raw: bytes) -> None:
-        """Most older encodings take any bytes, so a remembered one would garble UTF-8 without an error."""
+        """Refuse UTF-8 where an older encoding is remembered, which would garble it without an error."""
         text = raw.decode(errors="replace").removesuffix("\ufffd")  # A piece may end inside a character.
         if not text.isascii() and "\ufffd" not in text:
             raise InputError(
@@ -110,7 +110,7 @@ class TextFile:
             )
 
     def lines(self) -> Generator[bytes]:
-        """Each line, with its end."""
+        """Yield each line, with its line ending."""
         rest, count = b"", 0
         for piece in self._pieces():
             *complete, rest = (rest + piece).splitlines(keepends=True) or [b""]
@@ -128,7 +128,7 @@ class TextFile:
             yield passage
 
     def _refuse_swallowed_rows(self, passage: Passage, padded: bool) -> None:
-        """Many programs write tabs between cells and quote nothing, so a cell may well begin with a quote."""
+        """Refuse rows that a stray quote has made one cell. Many programs that write tabs quote nothing."""
         lines = passage.content.splitlines(keepends=True)
         for first, cells, last in split_records(enumerate(lines), "\t", padded):
             tabs = {line.count(b"\t") for line in lines[first : last + 1]}
@@ -209,7 +209,7 @@ def split_records(lines: Iterable[tuple[int, bytes]], separator: str, padded: bo
 
 
 def _spaced_cells(line: str) -> list[str]:
-    """Among words, a quote is often just a letter. So it opens a cell only if it closes on that line."""
+    """Split a line at spaces. A quote is often a letter, so it opens a cell only if that line closes it."""
     line = line.replace("\t", " ").strip()
     if '"' not in line:
         return list(filter(None, line.split(" ")))
@@ -259,8 +259,8 @@ def _count_lines(content: bytes) -> int:
 
 
 def _closed_quotes(separator: str, padded: bool) -> re.Pattern[bytes]:
-    """Matches up to the last quote that leaves no cell open. A quote opens a cell only at its start. A
-    cell of several lines must end at its closing quote, or a stray one would swallow rows unseen."""
+    """A pattern that matches up to the last quote that leaves no cell open. A quote opens a cell only at its
+    start. A cell of several lines must end at its closing quote, or a stray one would swallow rows."""
     if separator == " ":
         return re.compile(rb".*", re.DOTALL)  # No such cell spans lines.
     inside = "[^" + re.escape(separator) + r"\r\n" + " " * padded + "]"

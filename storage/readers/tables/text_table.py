@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -26,11 +27,7 @@ from tileknn.storage.readers.columns.source_columns import SourceColumns
 from tileknn.storage.readers.source import BadRow, Batch, Request, Source
 from tileknn.storage.readers.tables.arrow_values import encode_categories
 from tileknn.storage.readers.tables.first_lines import BLANKS, WIDE_COLUMNS
-from tileknn.storage.readers.tables.text_file import (
-    Passage,
-    Record,
-    TextFile,
-)
+from tileknn.storage.readers.tables.text_file import Passage, Record, TextFile
 from tileknn.storage.readers.tables.totals import ends_in_sums, names_a_total
 from tileknn.storage.readers.tables.vector_cells import (
     find_vector_columns,
@@ -40,13 +37,7 @@ from tileknn.storage.readers.tables.vector_cells import (
     text_lengths,
     usual_length,
 )
-from tileknn.storage.readers.values.numerals import (
-    MISSING_LABELS,
-    PLAIN,
-    Notation,
-    is_number,
-    is_text,
-)
+from tileknn.storage.readers.values.numerals import MISSING_LABELS, PLAIN, Notation, is_number, is_text
 from tileknn.storage.readers.values.times import plain_times
 from tileknn.storage.rows import Array
 from tileknn.storage.wording import quoted
@@ -61,23 +52,37 @@ def _bracketed(cells: list[str]) -> list[int]:
     return [at for at, cell in enumerate(cells) if is_vector(cell)] if "[" in joined or "{" in joined else []
 
 
+class TextLines(Protocol):
+    """How one format's lines become cells, one line at a time."""
+
+    text: TextFile
+    names: list[str] | None
+    width: int
+    cells: int  # Of a line. Any past `width` are empty.
+    start: int  # The bytes above the first row.
+
+    def passages(self, size: int) -> Iterator[Passage]: ...
+
+    def records(self, lines: Iterable[tuple[int, bytes]]) -> Iterator[Record]: ...
+
+    def fault(self, record: Record) -> str | None:
+        """The place of a record whose cells do not fit the table's columns; None if they do."""
+
+
 class TextTable(Source):
-    """A format says how its lines become cells, both by Arrow and one at a time."""
+    """A table of text lines. A subclass says how Arrow reads a whole passage of them."""
 
     notation: Notation | None = PLAIN  # None until a number with a decimal mark is met.
 
     def __init__(
-        self,
-        text: TextFile,
-        request: Request,
-        names: Sequence[str] | None,
-        width: int,
-        cells: int,
-        sample: Sequence[Record],
+        self, lines: TextLines, request: Request, head: Sequence[bytes], rows: Sequence[Record], size: float
     ) -> None:
-        """A line has `cells`, of which any past `width` are empty. `sample` is the first whole rows."""
-        self.name, self.text, self.request, self.width = text.name, text, request, width
-        self._cells = cells
+        """Choose the columns by the first `rows`, which are those in `head`. The text has `size` bytes."""
+        text, names, width = lines.text, lines.names, lines.width
+        self.name, self.lines, self.request = text.name, lines, request
+        self.row_bytes = max(1, sum(map(len, head)) - lines.start) / max(1, len(rows))
+        self._estimate = round((size - lines.start) / self.row_bytes)
+        sample = [row for row in rows if len(row.cells) == lines.cells]
         worded, doubtful = self._text_columns(sample)
         self.columns = SourceColumns(
             self.name,
@@ -117,36 +122,20 @@ class TextTable(Source):
         self.numeric = [at for at in self.numbers if at not in self.lengths]
         self.numeric += [at for role, at in chosen.roles.items() if role == "target"]
         self.batch_rows = max(1, request.memory // 16 // (8 * self.layout.width + _ROW_BYTES))  # Row by row.
-        self.arrow_fits = cells <= min(WIDE_COLUMNS, request.memory // (3 * _ARROW_COLUMN_BYTES))
-
-    def measure(self, head_bytes: int, head_rows: int, whole_bytes: float) -> None:
-        """Judge from the first rows how long a row is, and how many there are."""
-        self.row_bytes = max(1, head_bytes) / max(1, head_rows)
-        self.estimate = round(whole_bytes / self.row_bytes)
-
-    @abstractmethod
-    def _passages(self, size: int) -> Iterator[Passage]: ...
-
-    @abstractmethod
-    def _rows(self, lines: Iterable[tuple[int, bytes]]) -> Iterator[Record]:
-        """The rows in these numbered lines."""
-
-    @abstractmethod
-    def _ragged(self, record: Record) -> str | None:
-        """The record's place, if its cells are not those of the table's columns."""
+        self.arrow_fits = lines.cells <= min(WIDE_COLUMNS, request.memory // (3 * _ARROW_COLUMN_BYTES))
 
     @abstractmethod
     def _read_passage(self, passage: Passage, types: dict[str, pa.DataType]) -> pa.Table | None:
         """The columns in `types`, which are named by their positions. None if Arrow cannot take the lines."""
 
     def estimate_rows(self) -> int:
-        return self.estimate
+        return self._estimate
 
     def _text_columns(self, rows: Sequence[Record]) -> tuple[dict[int, str], set[int]]:
-        """Of the first rows: the columns with words and no number, and those with a word or with no number.
-        In a query, words may only be bad rows."""
+        """Find in the first rows the columns with words and no number, and those with a word or with no
+        number. In a query, words may only be bad rows."""
         examples, doubtful = {}, set()
-        for at in range(self.width) if self.request.like is None else ():
+        for at in range(self.lines.width) if self.request.like is None else ():
             if _DIGITS.fullmatch("".join(row.cells[at] for row in rows)) and is_number(rows[0].cells[at]):
                 continue  # Most columns need no closer look.
             example = next((row for row in rows if is_text(row.cells[at])), None)
@@ -166,7 +155,7 @@ class TextTable(Source):
             self._refuse_totals(last)
 
     def _refuse_totals(self, passage: Passage) -> None:
-        """Only a last line with such a word costs a second pass."""
+        """Refuse a last line of totals. Only one with a word such as "total" costs a second pass."""
         if not names_a_total(passage.content.rstrip(BLANKS).rpartition(b"\n")[2]):
             return
         again = (batch for parsed in self._parsed_passages() for batch in self._finish(*parsed))
@@ -177,17 +166,19 @@ class TextTable(Source):
 
     def _parsed_passages(self) -> Iterator[tuple[Passage, tuple[Batch, Array] | None]]:
         memory = self.request.memory
-        threads = max(1, min(pa.cpu_count(), 8, memory // (2**25 + 4 * self._cells * _ARROW_COLUMN_BYTES)))
+        threads = max(
+            1, min(pa.cpu_count(), 8, memory // (2**25 + 4 * self.lines.cells * _ARROW_COLUMN_BYTES))
+        )
         threads = 1 if self.request.serial else threads
         # A byte of text becomes up to four as float64, in Arrow and again in NumPy. Cells' offsets, what the
         # allocator keeps, and a Python string for each id and label come on top.
         growth = 32 + int(256 * len(self.text_roles) / self.row_bytes) + 16 * bool(self.chosen.categories)
-        size = min(max(2**21, self._cells * 2**13), memory // (growth * (threads + 2)))
+        size = min(max(2**21, self.lines.cells * 2**13), memory // (growth * (threads + 2)))
 
         def parse(passage: Passage) -> tuple[Passage, tuple[Batch, Array] | None]:
             return passage, self._parse_passage(passage)
 
-        passages = self._passages(size)
+        passages = self.lines.passages(size)
         yield from map(parse, passages) if self.request.serial else map_ahead(parse, passages, threads)
 
     def _parse_passage(self, passage: Passage) -> tuple[Batch, Array] | None:
@@ -221,7 +212,7 @@ class TextTable(Source):
             if not len(doubtful) or self._look_again(passage, batch, doubtful, notation):
                 yield batch
                 return
-        yield from self._parse_rows(self._rows(passage.numbered_lines()), notation)
+        yield from self._parse_rows(self.lines.records(passage.numbered_lines()), notation)
 
     def _look_again(self, passage: Passage, batch: Batch, doubtful: Array, notation: Notation) -> bool:
         """Mend `batch` by reading its doubtful rows again; False if their lines are not known."""
@@ -230,7 +221,7 @@ class TextTable(Source):
             return False
         chosen = set((passage.line + doubtful).tolist())
         lines = (line for line in passage.numbered_lines() if line[0] in chosen)
-        again = next(self._parse_rows(self._rows(lines), notation), None)
+        again = next(self._parse_rows(self.lines.records(lines), notation), None)
         if again is None or again.features is None or len(again.features) != len(doubtful):
             return False  # Some were only separators, which make no row.
         batch.features = np.require(batch.features, requirements="W")
@@ -243,7 +234,7 @@ class TextTable(Source):
         return True
 
     def _parse_rows(self, records: Iterator[Record], notation: Notation) -> Iterator[Batch]:
-        """One row at a time: slow, but it knows each fault's line and column."""
+        """Parse one row at a time, which is slow but knows each fault's line and column."""
         chosen, folders = self.chosen, list(self.columns.folder_cells.values())
         while True:
             screen, features = Screen(self.request), np.zeros((self.batch_rows, self._row_width))
@@ -251,9 +242,9 @@ class TextTable(Source):
             lines, texts = [], {role: list[str]() for role in chosen.roles}
             for row, record in enumerate(islice(records, self.batch_rows)):
                 lines.append(record.line)
-                place = self._ragged(record)
+                place = self.lines.fault(record)
                 if folders and not place:
-                    record = record._replace(cells=record.cells[: self.width] + folders)
+                    record = record._replace(cells=record.cells[: self.lines.width] + folders)
                 if place:
                     screen.add(BadRow(row, RAGGED, place))
                 elif bad := self._parse_features(record, notation, features[row], hashed):
@@ -283,7 +274,7 @@ class TextTable(Source):
         if self.lengths:
             return self._parse_vectors(record, notation, row)
         chosen, cells = self.chosen, [record.cells[at] for at in self.numbers]
-        locate = partial(self._locate_number, record)
+        locate = partial(self._locate_cell, record, self.numbers)
         numbers, faults = parse_features(cells, notation, locate, keep_missing=self.request.keep_missing)
         row[self.number_indices if chosen.categories else slice(None)] = numbers
         for index in chosen.categories:
@@ -299,7 +290,7 @@ class TextTable(Source):
                 place = self._place(record.line, at, "")
                 numbers, faults = parse_vector(record.cells[at], self.lengths[at], place, keep_missing=keeps)
             else:
-                locate = partial(self._locate_role, [record.line], at, [record.cells[at]])
+                locate = partial(self._locate_cell, record, [at])
                 numbers, faults = parse_features([record.cells[at]], notation, locate, keep_missing=keeps)
             if fault := next(faults, None):
                 return fault
@@ -307,9 +298,8 @@ class TextTable(Source):
             start += len(numbers)
         return None
 
-    def _locate_number(self, record: Record, index: int) -> str:
-        at = self.numbers[index]
-        return self._place(record.line, at, record.cells[at])
+    def _locate_cell(self, record: Record, columns: Sequence[int], index: int) -> str:
+        return self._place(record.line, columns[index], record.cells[columns[index]])
 
     def _locate_role(self, lines: list[int], at: int, cells: list[str], row: int) -> str:
         return self._place(lines[row], at, cells[row])

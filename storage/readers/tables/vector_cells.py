@@ -24,7 +24,7 @@ _SPARK_FIELDS = {"type", "size", "indices", "values"}
 
 
 def _items(cell: str) -> list[str] | None:
-    """What stands between the brackets, apart by commas, or by spaces as NumPy prints it."""
+    """Split what stands between a cell's brackets at commas, or at spaces as NumPy prints it."""
     cell = cell.strip()
     if not (cell.startswith(("[", "{")) and cell.endswith(("]", "}"))):
         return None
@@ -45,7 +45,7 @@ def find_vector_columns(
     texts: Iterable[int],
     first_cells: Callable[[int], Sequence[str]],
 ) -> set[int]:
-    """Those of the columns in `texts` that hold vectors, and could be wanted for that."""
+    """Find which of the columns in `texts` hold vectors, and could be wanted for that."""
     like, found, blank = request.like, set(), []
     trained = set(map(name_key, like.feature_names or ())) if like else set()
     if (like and like.categories) or not trained.isdisjoint(map(name_key, columns.names or ())):
@@ -112,7 +112,7 @@ def text_lengths(cells: Iterable[str]) -> Array:
 def parse_vector(
     cell: str, length: int, place: str, *, keep_missing: bool
 ) -> tuple[list[float], Iterator[BadRow]]:
-    """As `parse_features`, for the `length` numbers in one cell."""
+    """Parse the `length` numbers in one cell. Returns what `parse_features` does."""
     items = _items(cell)
     if items is not None and len(items) == length:
         return parse_features(
@@ -128,7 +128,7 @@ def parse_vector(
 
 
 def quick_vectors(column: pa.Array, length: int) -> Array:
-    """Texts, or lists of floats, as a matrix. Rows that need `parse_vector` are infinite."""
+    """Convert texts, or lists of floats, to a matrix. Rows that need `parse_vector` are infinite."""
     if not pa.types.is_list(column.type):
         cells = pc.ascii_trim_whitespace(column)
         opens = pc.or_(pc.starts_with(cells, "["), pc.starts_with(cells, "{"))
@@ -155,7 +155,7 @@ def _spark_field(column: pa.Array, name: str) -> pa.Array:
 
 
 def spark_lengths(column: pa.Array) -> Array:
-    """-1 for a null. Type 1 lists every value. Type 0 has a size, and lists those that are not zero."""
+    """The length of each of Spark's vectors, or -1 for a null. Type 1 is dense, and type 0 has a size."""
     listed = pc.list_value_length(_spark_field(column, "values")).cast(pa.int64())
     is_dense = pc.equal(_spark_field(column, "type"), 1)
     return np.asarray(pc.if_else(is_dense, listed, _spark_field(column, "size")).fill_null(-1))

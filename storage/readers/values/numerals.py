@@ -51,7 +51,7 @@ class Notation:
     grouped: bool  # Whether the other mark is known to set off thousands, so that 1,234 is 1234.
 
     def parse(self, cell: str) -> float | int | None:
-        """An int where the cell has only digits, so that the caller can tell if it would be rounded."""
+        """The number in a cell, or None. A long whole one is an int, so that rounding can be detected."""
         cell = cell.strip()
         if _WORDS.fullmatch(cell):
             return _TRUTH[cell.lower()] if cell.lower() in _TRUTH else float(cell)

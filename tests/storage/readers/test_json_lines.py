@@ -94,12 +94,12 @@ def test_arrow_and_python_agree(rows, options, keep_missing):
 
     quick = outcome()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_lines._JsonTable, "_read_passage", lambda *_: None)
+        patch.setattr(json_lines.JsonTable, "_read_passage", lambda *_: None)
         assert outcome() == quick
 
 
 def test_arrow_takes_clean_lines(monkeypatch):
-    monkeypatch.setattr(json_lines._JsonTable, "_parse_rows", None)
+    monkeypatch.setattr(json_lines.JsonTable, "_parse_rows", None)
     Path("a.jsonl").write_text(LINES, "utf-8")
     assert len(read("a.jsonl", roles=ROLES).features) == 2
 

@@ -21,8 +21,8 @@ from tileknn.storage.readers.source import Request
 from tileknn.storage.sparse_matrix import SparseMatrix, dense, stack
 from tileknn.storage.sparse_rows import (
     SparseRows,
-    parts_to_hold,
-    parts_to_read,
+    pieces_to_hold,
+    pieces_to_read,
     stacked_features,
     take_features,
 )
@@ -227,9 +227,9 @@ def test_parts_of_very_uneven_rows_fit_their_plan_and_are_few(runs, stride, plan
         assert max(sizes) <= planned * rows.nonzeros.allowance + rows.nonzeros.excess
         assert len(parts) <= 1 + starts[-1] / (planned * rows.nonzeros.allowance)
 
-    held = [positions[part] for part in parts_to_hold(rows, positions)]
+    held = [positions[part] for part in pieces_to_hold(rows, positions)]
     assert_fit(held, [lengths[part].sum() for part in held], len(positions))
-    read = parts_to_read(rows, positions, planned)
+    read = pieces_to_read(rows, positions, planned)
     assert_fit(read, [starts[part[-1] + 1] - starts[part[0]] for part in read], planned)
-    whole = parts_to_read(rows, positions, planned, unit=planned)
+    whole = pieces_to_read(rows, positions, planned, unit=planned)
     assert all(before[-1] // planned < after[0] // planned for before, after in pairwise(whole))

@@ -20,8 +20,8 @@ from tests.storage.readers.table_helpers import TINY_MEMORY, as_query, gather
 from tileknn.errors import InputError
 from tileknn.storage.layout import Layout
 from tileknn.storage.location import Location
-from tileknn.storage.readers.formats.data_frame import open_frame
-from tileknn.storage.readers.formats.parquet import open_parquet
+from tileknn.storage.readers.formats.data_frame import FrameSource
+from tileknn.storage.readers.formats.parquet import ParquetSource
 from tileknn.storage.readers.source import Request
 
 SEEDED = settings(derandomize=True, deadline=None, database=None)
@@ -29,7 +29,7 @@ AB = Layout(2, np.dtype(float), ("a", "b"), roles={"label": "kind"})
 
 
 def read_file(path, **request):
-    return gather(open_parquet(Location.of(path), Request(**request)))
+    return gather(ParquetSource(Location.of(path), Request(**request)))
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def parquet(tmp_path):
 
 
 def frame(columns, **request):
-    return gather(open_frame(pd.DataFrame(columns), Request(**request)))
+    return gather(FrameSource(pd.DataFrame(columns), Request(**request)))
 
 
 @pytest.fixture(params=["parquet", "frame"])

@@ -99,7 +99,7 @@ def find_dialect(table: str, head: Sequence[bytes], request: Request) -> Dialect
 
 
 def _refuse_cut_vectors(table: str, records: Sequence[Record], separator: str) -> None:
-    """`[1` and `3]` would pass for categories. The last record may be cut off, so the one before it tells."""
+    """Refuse vectors that the separator cuts up, since `[1` and `3]` would pass for categories."""
     line, cells, _ = records[max(len(records) - 2, min(1, len(records) - 1))]
     opens = [at for at, cell in enumerate(cells) if cell.lstrip().startswith("[") and "]" not in cell]
     closes = [at for at, cell in enumerate(cells) if cell.rstrip().endswith("]") and "[" not in cell]
@@ -111,7 +111,7 @@ def _refuse_cut_vectors(table: str, records: Sequence[Record], separator: str) -
 
 
 def _starts_with_counts(records: Sequence[Record]) -> bool:
-    """Word vectors begin with the number of words and their dimension, and each row with its word."""
+    """Whether the first line has the number of words and their dimension, as in a file of word vectors."""
     first, rows = records[0].cells, [record.cells for record in records[1:]]
     if len(first) != 2 or not all(re.fullmatch("[0-9]{1,12}", cell) for cell in first) or not rows:
         return False
@@ -120,7 +120,7 @@ def _starts_with_counts(records: Sequence[Record]) -> bool:
 
 
 def _has_row_names(rows: Sequence[Record], head: Sequence[bytes]) -> bool:
-    """R's `write.table` puts a name before each row, quoted or counting, and none above them."""
+    """Whether each row begins with a name, quoted or counting, as R's `write.table` puts there."""
     names = [row.cells[0] for row in rows]
     are_quoted = all(head[row.line - 1].startswith(b'"') for row in rows)
     are_counting = len(rows) > 2 and names == [str(number + 1) for number in range(len(rows))]
@@ -156,8 +156,8 @@ def _is_padded(records: Sequence[Record]) -> bool:
 
 
 def _find_separator(lines: Sequence[tuple[int, bytes]]) -> str:
-    """One that gives a header as wide as the rows, and then the one that makes numbers of the most text:
-    1,5;2,5 has two numbers, not three cells."""
+    """Guess the separator: one that gives a header as wide as the rows, and of those the one that makes
+    numbers of the most text. So 1,5;2,5 has two numbers, and not three cells."""
     scores, fitting = {}, {}
     for separator in _SEPARATORS + " ":
         if any(separator.encode() in line for _, line in lines):
@@ -195,7 +195,7 @@ def _find_header(
         return sum(test(cells[at]) for at in numeric if at < len(cells))
 
     def is_title(cells: list[str]) -> bool:
-        """Words at the start of a row that is mostly empty, such as `Exported,2024,,,`."""
+        """Whether it is a mostly empty row that starts with words, such as `Exported,2024,,,`."""
         if len(cells) == 1 and all(_is_numeric(separator.join(row)) for row in below):
             return False  # Or else the header of a single column, of numbers such as 1,5.
         filled = _filled_length(cells)

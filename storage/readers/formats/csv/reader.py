@@ -1,6 +1,6 @@
 """CSV, TSV and their kin."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -12,7 +12,7 @@ from tileknn.marks import in_quotes
 from tileknn.storage.location import Location
 from tileknn.storage.readers.content.unread import refuse_unread_text
 from tileknn.storage.readers.formats.csv.dialect import Dialect, find_dialect
-from tileknn.storage.readers.formats.json_lines import json_table, looks_like_json
+from tileknn.storage.readers.formats.json_lines import JsonTable, looks_like_json
 from tileknn.storage.readers.source import Batch, Request, Source
 from tileknn.storage.readers.tables.first_lines import read_head
 from tileknn.storage.readers.tables.text_file import (
@@ -24,12 +24,7 @@ from tileknn.storage.readers.tables.text_file import (
     split_records,
 )
 from tileknn.storage.readers.tables.text_table import TextTable
-from tileknn.storage.readers.values.numerals import (
-    MISSING_WORDS,
-    PLAIN,
-    Notation,
-    find_notation,
-)
+from tileknn.storage.readers.values.numerals import MISSING_WORDS, PLAIN, Notation, find_notation
 from tileknn.storage.rows import Array
 
 _ARROW_NULLS = sorted({spelling for word in MISSING_WORDS for spelling in (word, word.upper(), word.title())})
@@ -41,11 +36,11 @@ def open_delimited(location: Location, request: Request) -> Source:
 
 
 def delimited_table(text: TextFile, request: Request) -> Source:
-    """A text table as a source, once its first lines have shown how it is written."""
+    """Open a text table as a source, once its first lines have shown how it is written."""
     request = replace(request, separator=text.separator or request.separator)
     head, whole_bytes = read_head(text, request.memory)
     if request.separator is None and looks_like_json(head):
-        return json_table(text, request, head, whole_bytes)
+        return JsonTable(text, request, head, whole_bytes)
     refuse_unread_text(text.location, head)
     try:
         dialect = find_dialect(text.name, head, request)
@@ -53,81 +48,79 @@ def delimited_table(text: TextFile, request: Request) -> Source:
         unnamed = {name: value for name, value in request.usual.items() if getattr(request, name) is None}
         dialect = find_dialect(text.name, head, request := replace(request, **unnamed))
     if dialect and dialect.width:
-        return _Delimited(text, dialect, request, head, whole_bytes)
+        return _Delimited(DelimitedLines(text, dialect, head), request, head, whole_bytes)
     raise InputError(f"{text.name} is empty. Check the step that wrote it.")
 
 
-class _Delimited(TextTable):
-    def __init__(
-        self, text: TextFile, dialect: Dialect, request: Request, head: list[bytes], whole_bytes: float
-    ) -> None:
-        whole = [record for record in dialect.sample if len(record.cells) == dialect.cells]
-        super().__init__(text, request, dialect.names, dialect.width, dialect.cells, whole)
-        self.dialect, self.warnings = dialect, dialect.warnings + self.warnings
-        is_plain = dialect.separator in ", " or not self.numeric
-        self.notation = self._find_notation(dialect.sample) or (PLAIN if is_plain else None)
+class DelimitedLines:
+    """The lines of a delimited file as cells, without its titles, its header and its empty lines."""
+
+    def __init__(self, text: TextFile, dialect: Dialect, head: Sequence[bytes]) -> None:
+        self.text, self.dialect, self.start = text, dialect, sum(map(len, head[: dialect.skipped_lines]))
+        self.names, self.width, self.cells = dialect.names, dialect.width, dialect.cells
         self.first_empty_line: int | None = None  # The first that holds separators and nothing else.
-        self.began_undecided = self.notation is None
-        self.start = sum(map(len, head[: dialect.skipped_lines]))
-        self.measure(sum(map(len, head)) - self.start, len(dialect.sample), whole_bytes - self.start)
 
-    def _find_notation(self, records: Iterable[Record]) -> Notation | None:
-        whole = (record for record in records if len(record.cells) >= self.dialect.width)
-        cells = (
-            (record.line, record.cells[at]) for record in whole for at in self.numeric if at < self.width
-        )
-        return self.text.notation or find_notation(self.name, cells, self.dialect.separator, self.request)
+    def passages(self, size: int) -> Iterator[Passage]:
+        dialect, line = self.dialect, self.dialect.skipped_lines + 1
+        return self.text.passages(size, dialect.separator, dialect.padded, self.start, line)
 
-    def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
-        yield from super().batches()
-        # Spreadsheets leave such lines, but so does pandas for a row of NaN, and positions then shift.
-        if self.first_empty_line and self.request.like and "id" not in self.layout.roles:
-            line = self.first_empty_line
-            note = f"{self.name}: lines with only separators, such as line {line}, are not counted as rows."
-            self.warn(note)
+    def records(self, lines: Iterable[tuple[int, bytes]]) -> Iterator[Record]:
+        for record in split_records(lines, self.dialect.separator, self.dialect.padded):
+            if any(map(str.strip, record.cells)) or self.cells == 1:
+                yield record
+            else:
+                self.first_empty_line = self.first_empty_line or record.line
 
-    def count_rows(self) -> int:
-        return sum(
-            passage.lines
-            if is_row_a_line(passage.content, self.dialect.separator)
-            else sum(map(self._is_row, self._records(passage.numbered_lines())))
-            for passage in self._passages(2**20)
-        )
-
-    def _passages(self, size: int) -> Iterator[Passage]:
-        dialect = self.dialect
-        return self.text.passages(
-            size, dialect.separator, dialect.padded, self.start, dialect.skipped_lines + 1
-        )
-
-    def _finish(self, passage: Passage, parsed: tuple[Batch, Array] | None) -> Iterator[Batch]:
-        if parsed is None and self.began_undecided:
-            # Only whole numbers at first. The first passage with a decimal mark decides, in file order.
-            self.notation = self.notation or self._find_notation(self._records(passage.numbered_lines()))
-            parsed = self._parse_passage(passage)
-        return super()._finish(passage, parsed)
-
-    def _rows(self, lines: Iterable[tuple[int, bytes]]) -> Iterator[Record]:
-        return filter(self._is_row, self._records(lines))
-
-    def _records(self, lines: Iterable[tuple[int, bytes]]) -> Iterator[Record]:
-        return split_records(lines, self.dialect.separator, self.dialect.padded)
-
-    def _is_row(self, record: Record) -> bool:
-        if any(map(str.strip, record.cells)) or self.dialect.cells == 1:
-            return True
-        self.first_empty_line = self.first_empty_line or record.line
-        return False
-
-    def _ragged(self, record: Record) -> str | None:
+    def fault(self, record: Record) -> str | None:
         dialect, cells = self.dialect, record.cells
         if dialect.width <= len(cells) <= dialect.cells and not "".join(cells[dialect.width :]).strip():
             return None
         whose = "the other rows have" if dialect.names is None else "the header has"
         counts = f"{len(cells)} cell{'s' * (len(cells) > 1)} where {whose} {dialect.width}"
-        return (
-            f"{self.name}, line {record.line} ({counts}, with `--separator {in_quotes(dialect.separator)}`)"
+        separator = f"`--separator {in_quotes(dialect.separator)}`"
+        return f"{self.text.name}, line {record.line} ({counts}, with {separator})"
+
+    def notation(self, rows: Iterable[Record], columns: Sequence[int], request: Request) -> Notation | None:
+        """How these columns write their numbers. None if no decimal mark shows it."""
+        whole = (record for record in rows if len(record.cells) >= self.width)
+        cells = ((record.line, record.cells[at]) for record in whole for at in columns if at < self.width)
+        return self.text.notation or find_notation(self.text.name, cells, self.dialect.separator, request)
+
+
+class _Delimited(TextTable):
+    lines: DelimitedLines
+
+    def __init__(self, lines: DelimitedLines, request: Request, head: list[bytes], size: float) -> None:
+        self.dialect = dialect = lines.dialect
+        super().__init__(lines, request, head, dialect.sample, size)
+        self.warnings = dialect.warnings + self.warnings
+        is_plain = dialect.separator in ", " or not self.numeric
+        self.notation = lines.notation(dialect.sample, self.numeric, request) or (PLAIN if is_plain else None)
+        self.began_undecided = self.notation is None
+
+    def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
+        yield from super().batches()
+        # Spreadsheets leave such lines, but so does pandas for a row of NaN, and positions then shift.
+        if (line := self.lines.first_empty_line) and self.request.like and "id" not in self.layout.roles:
+            self.warn(
+                f"{self.name}: lines with only separators, such as line {line}, are not counted as rows."
+            )
+
+    def count_rows(self) -> int:
+        return sum(
+            passage.lines
+            if is_row_a_line(passage.content, self.dialect.separator)
+            else sum(1 for _ in self.lines.records(passage.numbered_lines()))
+            for passage in self.lines.passages(2**20)
         )
+
+    def _finish(self, passage: Passage, parsed: tuple[Batch, Array] | None) -> Iterator[Batch]:
+        if parsed is None and self.began_undecided:
+            # Only whole numbers at first. The first passage with a decimal mark decides, in file order.
+            rows = self.lines.records(passage.numbered_lines())
+            self.notation = self.notation or self.lines.notation(rows, self.numeric, self.request)
+            parsed = self._parse_passage(passage)
+        return super()._finish(passage, parsed)
 
     def _read_passage(self, passage: Passage, types: dict[str, pa.DataType]) -> pa.Table | None:
         dialect, content = self.dialect, passage.content
