@@ -2,8 +2,7 @@
 with query i's from `offsets[i]` to `offsets[i + 1]`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
@@ -46,35 +45,19 @@ def list_entries(result: ResultStore, name: str, values: int) -> Iterator[Array]
     return (entries[indices >= 0] for indices, entries in both)
 
 
-@dataclass(frozen=True)
 class _FirstOfEach:
     """The first k entries of each flat list, as an array of rows × k."""
 
-    entries: Rows
-    offsets: Rows
-    k: int
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.offsets.shape[0] - 1, self.k
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.entries.dtype
-
-    @property
-    def chunk_rows(self) -> int:
-        return self.offsets.chunk_rows
-
-    @property
-    def read_overhead(self) -> int:
-        return 2 * self.entries.read_overhead
+    def __init__(self, entries: Rows, offsets: Rows, k: int) -> None:
+        self._entries, self._offsets = entries, offsets
+        self.shape, self.dtype = (offsets.shape[0] - 1, k), entries.dtype
+        self.chunk_rows, self.read_overhead = offsets.chunk_rows, 2 * entries.read_overhead
 
     def read(self, start: int, stop: int) -> Array:
-        offsets = self.offsets.read(start, stop + 1)
-        places = offsets[:-1, None] + np.arange(self.k)
+        offsets = self._offsets.read(start, stop + 1)
+        places = offsets[:-1, None] + np.arange(self.shape[1])
         values = np.full(places.shape, gap_of(self.dtype), self.dtype)
-        values[places < offsets[1:, None]] = take(self.entries, places[places < offsets[1:, None]])
+        values[places < offsets[1:, None]] = take(self._entries, places[places < offsets[1:, None]])
         return values
 
 

@@ -6,15 +6,13 @@ They are staged as text, which loses nothing of any type. A pass over that text 
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import chain, count
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tileknn.storage.rows import Array, Rows, ranges
+from tileknn.storage.rows import Array, Rows, WrappedRows, ranges
 from tileknn.storage.store.chunks import TEXT
 from tileknn.storage.store.manifest import KeptColumn
 from tileknn.storage.store.metadata import is_one_value_a_row
@@ -47,34 +45,22 @@ def _arrow_type(name: str) -> pa.DataType:
     return pa.type_for_alias(name)
 
 
-@dataclass(frozen=True)
-class _Copied:
+class _Copied(WrappedRows):
     """A range of a staged column, as text or as numbers."""
 
-    texts: Rows
-    first: int
-    shape: tuple[int, ...]
-    type_name: str | None = None
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return TEXT if self.type_name is None else np.asarray(pa.array([], _arrow_type(self.type_name))).dtype
-
-    @property
-    def chunk_rows(self) -> int:
-        return self.texts.chunk_rows
-
-    @property
-    def read_overhead(self) -> int:
-        return 2 * self.texts.read_overhead
+    def __init__(self, texts: Rows, first: int, rows: int, type_name: str | None = None) -> None:
+        super().__init__(texts)
+        self._texts, self._first, self._type_name = texts, first, type_name
+        self.shape, self.read_overhead = (rows,), 2 * texts.read_overhead
+        self.dtype = TEXT if type_name is None else np.asarray(pa.array([], _arrow_type(type_name))).dtype
 
     def read(self, start: int, stop: int) -> Array:
-        pieces = ranges(self.first + start, self.first + stop, max(self.chunk_rows, 2**12))
+        pieces = ranges(self._first + start, self._first + stop, max(self.chunk_rows, 2**12))
         return np.concatenate([np.empty(0, self.dtype), *(self._piece(*piece) for piece in pieces)])
 
     def _piece(self, start: int, stop: int) -> Array:
-        texts = self.texts.read(start, stop)
-        return texts if self.type_name is None else np.asarray(kept_cells(texts, self.type_name))
+        texts = self._texts.read(start, stop)
+        return texts if self._type_name is None else np.asarray(kept_cells(texts, self._type_name))
 
 
 def _fit(column: Rows, type_name: str, *, is_declared: bool) -> tuple[bool, bool] | None:
@@ -144,9 +130,9 @@ def kept_arrays(
         name = _free_name(wanted, (column["name"] for column in kept), _is_free_heading)
         taken = [*stored_columns(), *_RESERVED_ARRAYS, *arrays]
         array = _free_name(name if _SAFE_NAME.fullmatch(name) else role, taken, is_one_value_a_row)
-        text = _Copied(texts, first, (rows,))
+        text = _Copied(texts, first, rows)
         type_name, is_numeric, is_exact = _find_type(texts, declared)
-        arrays[array] = _Copied(texts, first, (rows,), type_name) if is_numeric else text
+        arrays[array] = _Copied(texts, first, rows, type_name) if is_numeric else text
         if is_numeric and not is_exact:  # Such as 1.50, which a CSV file must give back as it was.
             arrays[array := f"{array}.text"] = text
         kept.append(KeptColumn(name=name, array=array, type=type_name))

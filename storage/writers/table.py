@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import pyarrow as pa
 
-from tileknn.storage.rows import Array, Rows, ranges, slices
+from tileknn.storage.rows import Array, Rows, WrappedRows, ranges, slices
 from tileknn.storage.store.chunks import TEXT
 from tileknn.storage.store.group import ResultStore
 from tileknn.storage.store.lists import is_flat
@@ -14,13 +14,12 @@ from tileknn.storage.writers.kept import kept_cells
 from tileknn.storage.writers.sizes import TableShape, shown_columns
 
 
-class _Between:
+class _Between(WrappedRows):
     """Some consecutive rows of an array."""
 
     def __init__(self, array: Rows, start: int, stop: int) -> None:
-        self._array, self._start = array, start
-        self.shape, self.dtype = (stop - start, *array.shape[1:]), array.dtype
-        self.chunk_rows, self.read_overhead = array.chunk_rows, array.read_overhead
+        super().__init__(array)
+        self._array, self._start, self.shape = array, start, (stop - start, *array.shape[1:])
 
     def read(self, start: int, stop: int) -> Array:
         return self._array.read(self._start + start, self._start + stop)
