@@ -10,6 +10,18 @@ def tied(rows, features=3, seed=0):
     return np.rint(3 * np.random.default_rng(seed).standard_normal((rows, features))) / 2
 
 
+def on_a_grid(rows, width, steps, seed=0):
+    """Even points, many of whose distances tie."""
+    return np.random.default_rng(seed).integers(0, steps, (rows, width)) / steps
+
+
+def clustered(rows, seed=0):
+    """Forty columns, in clusters that are larger than a cell."""
+    random, spread = np.random.default_rng(seed), np.r_[np.full(8, 4.0), np.full(32, 0.1)]
+    centers = 40 * np.random.default_rng(0).standard_normal((30, 40))
+    return (centers[random.integers(0, 30, rows)] + spread * random.standard_normal((rows, 40))).astype("f4")
+
+
 def write_tables(sizes=(("train", 500), ("query", 150))):
     """With text ids and groups, two labels and a target."""
     import pandas as pd  # The run on ARM has none.

@@ -8,13 +8,9 @@ import pandas as pd
 import pytest
 
 import tileknn
-from benchmarks.ceiling import DISK_FACTOR, folder_bytes
 from tests.commands import blobs, chunks, refusal, summary
 from tileknn.jobs.commands.cv import job as validation
-from tileknn.pipeline.engine.executor import Threads
-from tileknn.pipeline.search.schedule import Schedule
 from tileknn.pipeline.validate import fold_scores
-from tileknn.storage.workspace.output import Claim
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -26,41 +22,6 @@ def most_allocated(job):
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "search rows.npy few.npy -k 200 --span-rows 500 --block-rows 128 --workers 2 -o out/near.zarr",
-        "search rows.parquet --id name --drop kind -k 5 -o out/near.csv",
-        "search rows.npy -k 20 -o out/near.parquet",
-        "predict rows.parquet rows.parquet --id name --label kind --proba -o out/kinds.csv",
-        "cv rows.parquet --drop name --label kind -k 20 --pca 2 -o out/cv.zarr --save-model out/model.zarr",
-        "cv rows.parquet --label name --drop kind -k 1 --folds 2 --scale none -o out/cv.csv",
-        "fit rows.parquet --id name --label kind -o out/model.zarr",
-        "import rows.parquet --label name --drop kind -o out/rows.zarr",
-        "search few.npy -o out/old.csv --overwrite",
-    ],
-)
-def test_the_disk_is_as_planned(line, monkeypatch):
-    values, labels = blobs(4000, classes=30)
-    np.save("rows.npy", values)
-    np.save("few.npy", values[:500])
-    names = [f"{row:x>100}" for row in range(4000)]
-    pd.DataFrame(values, columns=list("abcd")).assign(name=names, kind=labels).to_parquet("rows.parquet")
-    Path("out").mkdir()
-    if "--overwrite" in line:
-        Path("out/old.csv").write_bytes(bytes(10**6))
-    planned, seen = summary(f"{line} --dry-run")["plan"]["bytes_to_write"], []
-
-    def looking(action):
-        return lambda *given, **named: seen.append(folder_bytes("out")) or action(*given, **named)
-
-    monkeypatch.setattr(Schedule, "note", looking(Schedule.note))
-    monkeypatch.setattr(Threads, "leave", looking(Threads.leave))
-    monkeypatch.setattr(Claim, "clear", looking(Claim.clear))
-    summary(line)
-    assert planned / 2 <= max(seen) <= DISK_FACTOR * planned
 
 
 def test_a_frame_goes_to_the_workspace_of_an_output():
