@@ -136,12 +136,11 @@ def perform_unlogged(
     *,
     keep_arrays: bool = False,
     hold: Hold | None = None,
-    every_column: bool = False,
-    radians: bool = False,
+    **caller: Any,
 ) -> Result:
     """For a caller that tells the warnings itself. With a `hold`, the job is one file of an inbox, whose
-    earlier output it is there to replace. `every_column` and `radians` are as in `Settings`."""
-    settings = replace(Settings.parse(command, options), every_column=every_column, radians=radians)
+    earlier output it is there to replace. `caller` has fields of `Settings` that are no options."""
+    settings = replace(Settings.parse(command, options), returns_arrays=keep_arrays, **caller)
     with naming_the_ceiling(settings):
         if command == "cv":
             from tileknn.jobs.commands.cv.save_model import validate_and_keep

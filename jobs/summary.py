@@ -113,6 +113,7 @@ class Info(Ended, total=False):
     nonzeros_per_row: int  # Of a sparse source: the mean, rounded up.
     dtype: str
     feature_names: Sequence[str] | None
+    categories: Sequence[str]  # Of a source: the features that are no numbers.
     image_shape: Sequence[int] | None
     roles: Mapping[str, str]
     class_names: Sequence[str] | None

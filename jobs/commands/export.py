@@ -9,6 +9,7 @@ from tileknn.errors import InputError
 from tileknn.jobs.cluster.resources import check_writer, local_capacity, stream_memory
 from tileknn.jobs.exit_codes import explaining_os_errors, log_warnings
 from tileknn.jobs.inputs.ingest import Crew
+from tileknn.jobs.inputs.rules import Usage, check_given
 from tileknn.jobs.outputs.files import checked_output, export_run, export_store
 from tileknn.jobs.progress import show_progress
 from tileknn.jobs.settings.options import Settings
@@ -30,11 +31,9 @@ def export(path: str, options: Mapping[str, Any]) -> Summary:
     output = checked_output(settings.output, "export", [Location.of(path)])
     if output is None:
         raise InputError("export needs somewhere to write: add `-o FILE`.")
+    check_given(Usage("export", settings))
     table = TableShape.of(store)
     check_writer(settings, writer_bytes(output.suffix, table.one_part() if output.is_parts else table))
-    notes = []
-    if settings.cluster is not None and not output.is_parts:
-        notes = ["A single file is written by one process. To use `--cluster`, end the name with .parquet/."]
     run = export_run(store.manifest.run, output, raw_text=settings.raw_text)
     with explaining_os_errors(), output.claim() as claim:
         manifest = done = output.finished(lambda earlier: earlier.run == run, overwrite=settings.overwrite)
@@ -51,7 +50,7 @@ def export(path: str, options: Mapping[str, Any]) -> Summary:
         command="export",
         rows=manifest.summary["rows"],
         escaped_cells=manifest.summary["escaped_cells"],
-        warnings=manifest.summary["warnings"] + notes,
+        warnings=manifest.summary["warnings"],
         already_done=done is not None,
         output=str(output.location),
         seconds=time.perf_counter() - started,

@@ -16,7 +16,7 @@ from tileknn.jobs.findings.label_checks import check_labels
 from tileknn.jobs.inputs.input import Input
 from tileknn.jobs.inputs.job import Job
 from tileknn.jobs.inputs.requests import request_like, training_request
-from tileknn.jobs.inputs.rules import Usage, check_given
+from tileknn.jobs.inputs.rules import Usage, check_given, check_resolved
 from tileknn.jobs.outputs.files import result_of_store
 from tileknn.jobs.outputs.runner import run_job
 from tileknn.jobs.plan.job import Maker, Run
@@ -51,6 +51,7 @@ def import_rows(settings: Settings, sources: Any, *, keep_arrays: bool) -> Resul
     if not settings.append:
         request = replace(request, kinds=request.kinds and replace(request.kinds, keeps_spare=True))
         job = Job("import", settings, Input(sources, request, "source"))
+        check_resolved(Usage("import", settings, inputs=job.inputs))
         return run_job(ImportJob(job, request), keep_arrays=keep_arrays)
     started, earlier = time.perf_counter(), _dataset_to_extend(settings.output)
     request = _request_to_extend(earlier, settings, request)

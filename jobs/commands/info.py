@@ -9,6 +9,7 @@ from tileknn.errors import InputError, RefusedError
 from tileknn.jobs.cluster.resources import stream_memory
 from tileknn.jobs.inputs.input import Input
 from tileknn.jobs.inputs.requests import training_request
+from tileknn.jobs.inputs.rules import Usage, check_given, check_resolved
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.summary import Info, InputInfo
 from tileknn.storage.location import Location
@@ -24,10 +25,11 @@ from tileknn.storage.workspace.parts import UNFINISHED
 
 
 def info(path: str, options: Mapping[str, Any], *, verify: bool) -> Info:
-    location = Location.of(path)
+    location, settings = Location.of(path), Settings.parse("info", options)
+    check_given(Usage("info", settings))
     summary = Info(status="ok", command="info", path=str(location), warnings=[])
     if is_stored(location):
-        return summary | _of_store(open_store(location), verify=verify)
+        return summary | _of_store(open_store(location), settings, verify=verify)
     with suppress(RefusedError):  # Access may end at the file itself.
         is_parts = not location.is_web and location.is_folder()
         output = Output.at(location, is_store=False, is_parts=is_parts)
@@ -40,11 +42,12 @@ def info(path: str, options: Mapping[str, Any], *, verify: bool) -> Info:
                 f"{location} is unfinished. If no run is writing it, the same command resumes it."
             )
         if (manifest := output.manifest()) is not None:  # Finding it has checked the whole file.
-            return summary | _of_manifest(manifest)
-    return summary | _of_source(path, Settings.parse("info", options), verify=verify)
+            return summary | _of_manifest(manifest, settings)
+    return summary | _of_source(path, settings, verify=verify)
 
 
-def _of_manifest(manifest: Manifest) -> Info:
+def _of_manifest(manifest: Manifest, settings: Settings) -> Info:
+    check_resolved(Usage("info", settings, manifest=manifest))
     facts = Info(rows=manifest.summary["rows"], kind=manifest.kind, format_version=manifest.format_version)
     if isinstance(manifest, DatasetManifest):
         facts |= Info(feature_names=manifest.feature_names, roles=manifest.roles, skipped=manifest.skipped)
@@ -57,8 +60,8 @@ def _of_manifest(manifest: Manifest) -> Info:
     return facts | Info(settings=manifest.settings, summary=manifest.summary)
 
 
-def _of_store(store: Store, *, verify: bool) -> Info:
-    facts = _of_manifest(store.manifest)
+def _of_store(store: Store, settings: Settings, *, verify: bool) -> Info:
+    facts = _of_manifest(store.manifest, settings)
     if isinstance(store.manifest, DatasetManifest):  # As the outputs that it makes will name it.
         facts["fingerprint"] = Snapshot(Listing([store], {})).digest()
     if (features := store.features) is not None:
@@ -82,13 +85,15 @@ def _of_source(path: str, settings: Settings, *, verify: bool) -> Info:
     request = training_request(settings, stream_memory(settings))
     if not verify:  # Gaps and dirty cells are no reason not to describe a table.
         request = replace(request, skip_bad_rows=True, keep_missing=True)
-    source = Input(path, request, "source").source
-    layout = source.layout
+    opened = Input(path, request, "source")
+    check_resolved(Usage("info", settings, inputs=[opened]))
+    source, layout = opened.source, opened.layout
     facts: Info = {"kind": "source", "features": layout.width, "dtype": layout.dtype.name}
     if layout.row_nonzeros is not None:
         facts["nonzeros_per_row"] = layout.row_nonzeros
     facts |= {
         "feature_names": layout.feature_names,
+        "categories": [layout.name(at) for at in layout.categories],
         "image_shape": layout.image_shape,
         "roles": dict(layout.roles),
     }

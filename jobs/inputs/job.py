@@ -67,7 +67,8 @@ class Job:
 def open_job(command: JobName, given: Settings, train: Any, query: Any = None) -> Job:
     """Open the inputs, resolve the options, and refuse what cannot apply. `import` opens its own source."""
     has_query, memory = query is not None, stream_memory(given)
-    check_given(Usage(command, given, has_query))
+    if not given.in_inbox:  # An inbox has checked its own, with all of its outputs.
+        check_given(Usage(command, given, has_query))
     if command == "predict" and not has_query and given.from_ is None:
         raise InputError("predict needs a QUERY. To score the training rows themselves, use cv.")
     search, train = None if given.from_ is None else _stored_search(given.from_), opened(train)
@@ -87,7 +88,8 @@ def open_job(command: JobName, given: Settings, train: Any, query: Any = None) -
         request = replace(request, expects_ids=has_id_column(train, settings))
         query = Input(query, request, "query", settings.rows)
     job = Job(command, settings, train, query, model, outcome, search)
-    check_resolved(Usage(command, settings, has_query, job.inputs, outcome))
+    manifest = None if store is None else store.manifest
+    check_resolved(Usage(command, settings, has_query, job.inputs, outcome, manifest))
     return job
 
 

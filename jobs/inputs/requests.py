@@ -13,7 +13,7 @@ from tileknn.storage.store.group import Store
 
 
 def request_like(store: Store | None, settings: Settings, memory: int) -> Request:
-    """For a later file, which is read as the store's were unless it shows that it differs."""
+    """Ask for a later file to be read as the store's files were, unless it shows that it differs."""
     request = training_request(settings.over(as_imported(store, COLUMN_OPTIONS)), memory)
     usual = {name: value for name, value in as_imported(store, TEXT_OPTIONS).items() if value is not None}
     return replace(request, usual=usual)
@@ -36,12 +36,12 @@ def training_request(settings: Settings, memory: int) -> Request:
 
 
 def with_kept(request: Request) -> Request:
-    """For the input whose rows are those of the output."""
+    """Add the columns of `--keep` as roles, for the input whose rows are those of the output."""
     return replace(request, roles={**request.roles, **kept_roles(request.keep)})
 
 
 def query_request(settings: Settings, training: Input, outcome: str | None, memory: int) -> Request:
-    """A query is read as the training set was. It may have the same roles, and need have none."""
+    """Ask for a query to be read as the training set was. It may have the same roles, and need have none."""
     request = request_like(training.store, settings, memory)
     named = {outcome or "": settings.truth, "id": settings.query_id, "group": settings.query_group}
     named = {role: value for role, value in named.items() if value is not None}

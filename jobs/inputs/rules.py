@@ -1,15 +1,21 @@
 """When an option cannot apply. It is then refused, since to ignore it would hide a mistake."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tileknn.errors import InputError
 from tileknn.jobs.inputs.defaults import SCORINGS, fold_role, leaves_one_row_out
-from tileknn.jobs.inputs.input import Input
+from tileknn.jobs.inputs.input import Input, is_lazy
 from tileknn.jobs.settings.options import WITH_BITS, Settings, options_of, spelled
+from tileknn.jobs.settings.parsers import names_parts
 from tileknn.pipeline.kernels.metric import METRICS, Metric
 from tileknn.storage.layout import Layout
-from tileknn.storage.writers.export import GRAPH_WRITERS
+from tileknn.storage.readers.files.listing import is_table
+from tileknn.storage.readers.files.paths import FilePart, is_glob
+from tileknn.storage.readers.formats import DELIMITED, HDF5, JSON_LINES, WORKBOOK, ZARR, InputFormat
+from tileknn.storage.store.group import Store
+from tileknn.storage.store.manifest import Manifest, ModelManifest
+from tileknn.storage.writers.export import GRAPH_WRITERS, SEPARATORS
 from tileknn.storage.writers.graph import NO_FLAT_IVECS
 
 
@@ -21,6 +27,8 @@ class Usage(NamedTuple):
     has_query: bool = False
     inputs: Sequence[Input] = ()  # TRAIN, and then QUERY.
     outcome: str | None = None  # The role that is predicted: label or target.
+    manifest: Manifest | None = None  # TRAIN's, if tileknn wrote it.
+    option: str = ""  # The option for which a rule is being tried.
 
     @property
     def layout(self) -> Layout:
@@ -28,6 +36,17 @@ class Usage(NamedTuple):
 
     def writes(self, *suffixes: str) -> bool:
         return (self.settings.output or "").lower().rstrip("/").endswith(suffixes)
+
+    def repeats_stored(self) -> bool:
+        """Whether the option only says again what TRAIN was made with."""
+        stored = {} if self.manifest is None else self.manifest.settings
+        return bool(stored.get(self.option) == self.settings.identity(self.command)[self.option])
+
+    def may_read(self, is_wanted: Callable[[Any], bool]) -> bool:
+        """Whether such a file or object is among the inputs, or may be when the same command runs again."""
+        parts = (part for one in self.inputs for part in one.listing.all_parts())
+        paths = (path for one in self.inputs for path in one.paths or ())
+        return any(map(is_wanted, parts)) or any(map(is_glob, paths)) or self.settings.in_inbox
 
     def metric_that(self, trait: str) -> Metric | None:
         """The first of the metrics whose definition has this trait."""
@@ -57,6 +76,34 @@ def _exclusive(first: str, second: str) -> Rule:
     return Rule(first, lambda use: use.settings.asks_for(second), message)
 
 
+def _for_reading(options: str, kind: str, is_read: Callable[[Any], bool]) -> Rule:
+    def finds(use: Usage) -> bool:
+        # A dataset or a model remembers the form of its text for later files.
+        makes_store = use.command in ("import", "fit") or use.settings.save_model is not None
+        is_remembered = makes_store and use.option != "missing_chunks"
+        return not (is_remembered or use.repeats_stored() or use.may_read(is_read))
+
+    return Rule(options, finds, f"`{{option}}` applies only to {kind}, and this job reads none. Remove it.")
+
+
+def _is_in(*formats: InputFormat) -> Callable[[Any], bool]:
+    return lambda part: isinstance(part, FilePart) and part.format in formats
+
+
+def _writes_no_text(use: Usage) -> bool:
+    paths = (use.settings.output, use.settings.neighbors)
+    return not any(path and path.lower().endswith(tuple(SEPARATORS)) for path in paths)
+
+
+def _searches_model_alone(use: Usage) -> bool:
+    return isinstance(use.manifest, ModelManifest) and use.command not in ("fit", "cv") and not use.has_query
+
+
+def _draws_nothing(use: Usage) -> bool:
+    is_fixed = use.settings.folds == "loo" or fold_role(use.settings, use.layout) == "time"
+    return is_fixed and use.settings.sample is None
+
+
 def _is_refitted(use: Usage) -> bool:
     return use.command == "cv" and leaves_one_row_out(use.settings, use.layout)
 
@@ -65,6 +112,7 @@ _NOT_OWN_NEAREST = (
     "does not apply to `--metric {found.name}`, under which a row need not be its own nearest. Use cosine or "
     "euclidean."
 )
+_FOR_CLASSES = "`{option}` applies to classes (`--label`), not to `--target`. Remove it."
 _USE_K_FOLDS = "would have to be fitted again for every row. Use k folds instead, such as `--folds 10`."
 
 # These hold whatever the inputs are, so they are tried before any is opened.
@@ -95,10 +143,66 @@ _BEFORE_OPENING = (
         lambda use: not use.has_query,
         "`{option}` needs a QUERY. Give one, or remove the option.",
     ),
+    Rule(
+        "overwrite",
+        lambda use: not (use.settings.output or use.settings.save_model or use.settings.side_files),
+        "`--overwrite` does nothing without an output. Give one with `-o`, or remove it.",
+    ),
+    Rule(
+        "proba",
+        lambda use: not (use.settings.output or use.settings.returns_arrays or use.settings.dry_run),
+        "`--proba` adds columns to the output, and there is none. Give one with `-o`, or remove it.",
+    ),
+    Rule("raw_text", _writes_no_text, "`--raw-text` applies only to a .csv or .tsv output. Remove it."),
+    Rule(
+        "scratch",
+        lambda use: use.settings.output,
+        "`--scratch` is for a job without an output, since any other works beside its output. Remove it.",
+    ),
+    Rule(
+        "cluster workers",
+        lambda use: use.command == "export" and not names_parts(use.settings.output),
+        "A single file is written by one process. To use `{option}`, end the name with .parquet/.",
+    ),
+    Rule(
+        "workers",
+        lambda use: use.settings.is_remote,
+        "`--workers` sizes threads or `--cluster local`, and not a cluster that runs already. Remove it.",
+    ),
+    Rule(
+        "worker_wait",
+        lambda use: not use.settings.is_shared,
+        "`--worker-wait` does nothing without `--cluster`. Add that, or remove it.",
+    ),
 )
 
 # These need the inputs' columns, or the defaults that a model or a stored search brings.
 _ONCE_RESOLVED = (
+    Rule(
+        " ".join(options_of("info")),
+        lambda use: use.command == "info" and use.manifest is not None and not use.repeats_stored(),
+        "`{option}` does not apply to what tileknn wrote, which info describes as it is. Remove it.",
+    ),
+    _for_reading("separator", "CSV files", _is_in(DELIMITED)),
+    _for_reading("header", "CSV files and workbooks", _is_in(DELIMITED, WORKBOOK)),
+    _for_reading("encoding", "text files", _is_in(DELIMITED, JSON_LINES)),
+    _for_reading("decimal na_is_text", "tables", lambda part: is_table(part) and not isinstance(part, Store)),
+    _for_reading(
+        "missing_chunks",
+        "other programs' Zarr and HDF5",
+        lambda part: _is_in(ZARR, HDF5)(part) or is_lazy(part),
+    ),
+    Rule(
+        "impute",
+        lambda use: _searches_model_alone(use) and not use.repeats_stored(),
+        "`--impute` fills only a QUERY here, since a model's rows stay as they were fitted. Remove it, or "
+        "fit a new model.",
+    ),
+    Rule(
+        "block_rows span_rows",
+        lambda use: use.settings.from_ is not None and use.settings.max_distance_quantile is None,
+        "`{option}` sizes the tasks of a search, and with `--from` there is none. Remove it.",
+    ),
     Rule(
         "group",
         lambda use: use.command in ("search", "predict") and use.settings.among is None,
@@ -178,8 +282,14 @@ _ONCE_RESOLVED = (
     Rule(
         "class_weight proba min_confidence min_accuracy",
         lambda use: use.outcome == "target",
-        "`{option}` applies to classes (`--label`), not to `--target`. Remove it.",
+        _FOR_CLASSES,
         also_inherited=True,
+    ),
+    Rule("ties", lambda use: use.outcome == "target", _FOR_CLASSES),
+    Rule(
+        "weights temperature ties class_weight min_confidence max_distance_quantile",
+        lambda use: use.outcome is None,
+        "`{option}` applies to a model that predicts. Add `--label X` or `--target X`, or remove it.",
     ),
     Rule(
         "max_rmse",
@@ -190,6 +300,11 @@ _ONCE_RESOLVED = (
         "scoring",
         lambda use: use.settings.scoring not in (fit := SCORINGS[use.outcome or ""]) and ", ".join(fit),
         "`--scoring {settings.scoring}` does not apply to `--{outcome}`. Use one of {found}.",
+    ),
+    Rule(
+        "seed",
+        _draws_nothing,
+        "`--seed` does nothing with `--folds loo` or `--time`, which leave no fold to chance. Remove it.",
     ),
     Rule(
         "folds",
@@ -226,7 +341,8 @@ def _check(rules: Iterable[Rule], usage: Usage) -> None:
     settings, taken = usage.settings, options_of(usage.command)
     for rule in rules:
         for name in filter(taken.__contains__, rule.options.split()):
-            if settings.asks_for(name, or_inherits=rule.also_inherited) and (found := rule.finds(usage)):
+            is_asked = settings.asks_for(name, or_inherits=rule.also_inherited)
+            if is_asked and (found := rule.finds(usage._replace(option=name))):
                 is_own = name in settings.given
                 remedy = "Remove it" if is_own else "It is the model's, so fit another model without it"
                 facts = {"option": spelled(name), "settings": settings, "outcome": usage.outcome}

@@ -15,7 +15,7 @@ from tileknn.storage.store.model import Model
 def training_set(
     settings: Settings, dataset: Dataset, outcome: str | None, model: Model | None = None
 ) -> TrainingSet:
-    """Under the first of the settings, where they are a grid."""
+    """Describe the training set that the settings ask for. Of a grid, this takes the first setting."""
     return TrainingSet(
         dataset,
         settings.metrics[0],
@@ -29,7 +29,7 @@ def training_set(
 
 
 def voting_of(settings: Settings, weights: str, outcomes: Outcomes, class_counts: Array | None) -> Voting:
-    """`class_counts` are needed only to balance the classes."""
+    """Describe the vote that the settings ask for. `class_counts` are needed only to balance the classes."""
     divisors = None if outcomes.classes is None else np.ones(len(outcomes.classes))
     if divisors is not None and class_counts is not None and settings.class_weight == "balanced":
         divisors = np.maximum(class_counts, 1.0)

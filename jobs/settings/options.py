@@ -222,10 +222,12 @@ class Settings:
     # For the estimators: every column is a number and a feature, and no option could say otherwise.
     every_column: bool = False
     radians: bool = False  # For them too: angles are in radians, and so are the distances between places.
+    in_inbox: bool = False  # Whether the job is one file of an inbox, whose options serve all of its files.
+    returns_arrays: bool = True  # Whether the caller gets the result's arrays, and not just its summary.
 
     @staticmethod
     def parse(command: str, options: Mapping[str, Any]) -> "Settings":
-        """None stands for an option's default."""
+        """Parse the options that a caller gave to a command. None stands for an option's default."""
         known = options_of(command)
         for name in options:
             if name not in known:
@@ -275,7 +277,7 @@ class Settings:
     def asks_for(self, name: str, *, or_inherits: bool = False) -> bool:
         """Whether the user named an option, other than to leave it off, as `--scale none` does."""
         default = getattr(Settings, name)
-        is_off = (default is False or default in ("none", ("none",))) and getattr(self, name) == default
+        is_off = (default is False or default in _OFF) and getattr(self, name) == default
         return not is_off and (name in self.given or (or_inherits and name in self.inherited))
 
     def identity(self, command: str) -> dict[str, Any]:
@@ -289,6 +291,7 @@ class Settings:
 OPTIONS: dict[str, Option] = {one.name: one.metadata["option"] for one in fields(Settings) if one.metadata}
 SIDE_FILES = ("report", "neighbors")
 GRID = ("k", "metric", "weights", "scale")
+_OFF = ("none", ("none",), "fail")
 _ROLES = ("label", "target", "id", "group", "time", "truth", "query_id", "query_group")
 _BY_COMMAND = {
     command: {name: option for name, option in OPTIONS.items() if command in option.commands.split()}

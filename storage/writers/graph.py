@@ -14,7 +14,9 @@ from tileknn.storage.store.group import ResultStore
 from tileknn.storage.store.lists import is_flat, list_entries, list_lengths
 
 _INT32_MAX = 2**31 - 1
-NO_FLAT_IVECS = "A .ivecs file needs lists of one length, which a radius does not give. Write .ibin or .npz."
+NO_FLAT_IVECS = (
+    "A .ivecs file needs lists of one length, which `--radius` does not give. Write .ibin or .npz."
+)
 
 
 def _step(memory: int) -> int:

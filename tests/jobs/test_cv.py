@@ -25,8 +25,9 @@ def test_fold_scores_equal_a_scikit_learn_pipelines(scoring):
     rows, labels = blobs(160)
     regress = scoring in ("rmse", "mae", "r2")
     rows, y = rows * [1, 3, 0.2, 8], rows.sum(axis=1) if regress else labels
-    grid = {"k": [1, 6], "metric": ["l1", "cosine"], "scale": list(SCALERS), "folds": 3, "ties": "lowest"}
-    result = tileknn.cross_validate(rows, scoring=scoring, **grid, **{"target" if regress else "label": y})
+    grid = {"k": [1, 6], "metric": ["l1", "cosine"], "scale": list(SCALERS), "folds": 3}
+    outcome = {"target": y} if regress else {"label": y, "ties": "lowest"}
+    result = tileknn.cross_validate(rows, scoring=scoring, **grid, **outcome)
     split, kind = PredefinedSplit(result.fold), KNeighborsRegressor if regress else KNeighborsClassifier
 
     def peer(row):

@@ -49,7 +49,8 @@ def test_a_damaged_chunk_is_named(chunk, damage):
     damaged = damage(file.read_bytes())
     file.unlink() if damaged is None else file.write_bytes(damaged)
     assert chunk in refusal("info data.zarr --verify")
-    assert chunk in refusal("search data.zarr -o out.zarr --missing-chunks fill")
+    zarr.create_array("foreign.zarr", data=np.eye(6))
+    assert chunk in refusal("search data.zarr foreign.zarr -o out.zarr --missing-chunks fill")
     with pytest.raises(tileknn.InputError, match="overwrite=True"):
         tileknn.import_data(np.eye(6), **options)
     tileknn.import_data(np.eye(6), overwrite=True, **options)

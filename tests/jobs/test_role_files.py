@@ -29,7 +29,8 @@ def test_any_role_may_be_a_column_of_a_table(rows, meta):
     found = tileknn.predict(rows, rows, label=f"{meta}/Section", truth=f"{meta}/section", **roles)
     assert found.prediction.tolist() == list("aabb") and found.summary["scores"]["accuracy"] == 1
     assert list(map(int, found.id)) == list(map(int, found.neighbor_id[:, 0])) == [7, 8, 9, 10]
-    found = tileknn.predict(rows, rows, target=f"{meta}/price/kg", group=f"{meta}/section", k=1)
+    groups = {"group": f"{meta}/section", "query_group": f"{meta}/section", "among": "same-group"}
+    found = tileknn.predict(rows, rows, target=f"{meta}/price/kg", k=1, **groups)
     assert found.prediction.tolist() == [1.5, 2, 3, 4]
 
 

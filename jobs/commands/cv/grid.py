@@ -22,7 +22,11 @@ def scheme_of(job: Job) -> FoldScheme:
 def settings_to_fit(given: Settings, best: SettingScore, layout: Layout) -> Settings:
     """The options of the `fit` that `--save-model` runs, from those that `cv` was given."""
     kept = tuple(name for name, reason in layout.left_out.items() if reason == KEPT)
-    applies = {"p": METRICS[best["metric"]].takes_p, "temperature": best["weights"] == "softmax"}
+    applies = {
+        "p": METRICS[best["metric"]].takes_p,
+        "temperature": best["weights"] == "softmax",
+        "scratch": False,
+    }
     meant_for_others = {name for name in applies if not applies[name]}
     return replace(
         given,
@@ -41,7 +45,7 @@ def settings_to_fit(given: Settings, best: SettingScore, layout: Layout) -> Sett
 
 
 def usable_k(settings: Settings, folds: Folds, name: str) -> tuple[int, ...]:
-    """The default grid shrinks to fit; a grid that was asked for must fit."""
+    """The values of k to try. The default grid shrinks to fit the folds; one that was asked for must fit."""
     most, scheme = folds.fewest_training_rows, folds.scheme
     ks = tuple(k for k in settings.k if "k" in settings.given or k <= max(1, most // 2))
     if ks[-1] > most:

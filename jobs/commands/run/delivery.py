@@ -60,7 +60,7 @@ class Delivery:
     """A file of an inbox, with the places of its output and of the files beside that."""
 
     def __init__(self, job: JobFile, settings: Settings, found: SeparateFile) -> None:
-        self._job, self._settings = job, settings
+        self._job, self._settings = job, replace(settings, in_inbox=True)
         self.file, self.query = found
         templates = {key: str(job.options[key]) for key in ("output", *settings.side_files)}
         self._paths = {key: filled_in(one, self.file) for key, one in templates.items()}
@@ -160,7 +160,9 @@ class Delivery:
         is_altered = not output.is_store and output.record.exists() and output.manifest() is None
         try:
             options = job.options | self._paths
-            summary = perform_unlogged(job.command, job.train, self.query, options, hold=self._hold).summary
+            summary = perform_unlogged(
+                job.command, job.train, self.query, options, hold=self._hold, in_inbox=True
+            ).summary
         except InputError as error:
             if is_altered and str(error).startswith(f"{output.location} exists"):
                 raise InputError(
@@ -231,4 +233,6 @@ class Delivery:
             return
         if is_same_run(job, origin_of(job, self.output), self.output, done):
             paths = dict.fromkeys(self._paths) | {kind: self._paths[kind] for kind in kinds}
-            perform_unlogged(self._job.command, self._job.train, self.query, self._job.options | paths)
+            perform_unlogged(
+                self._job.command, self._job.train, self.query, self._job.options | paths, in_inbox=True
+            )

@@ -45,6 +45,7 @@ ARROW = InputFormat(
     rb"ARROW1|\xff{4}.{3}\x00.\x00{3}",
     holds_arrays=False,
 )
+HDF5 = InputFormat("HDF5", "hdf5.Hdf5File", r"\.(h5|hdf5|h5ad)", b"\x89HDF\r\n\x1a\n")
 CIFAR = InputFormat(
     "CIFAR-10",
     "cifar.open_cifar",
@@ -55,7 +56,7 @@ _FILE_FORMATS = (
     InputFormat(".npy", "npy.open_npy", r"\.npy(\.gz)?", b"\x93NUMPY"),
     InputFormat(".npz", "npz.NpzArchive", r"\.npz", rb"PK\x03\x04.{26}[^\x00]*\.npy"),
     InputFormat("IDX", "idx.open_idx", r"[-.]idx\d*(-\w+)?(\.gz)?", b"\0\0[\x08\x09\x0b-\x0e][\x01-\x08]"),
-    InputFormat("HDF5", "hdf5.Hdf5File", r"\.(h5|hdf5|h5ad)", b"\x89HDF\r\n\x1a\n"),
+    HDF5,
     InputFormat("vector", "vectors.open_vectors", r"\.([fib]vecs|(f|u8|i8)bin)"),
     InputFormat("safetensors", "safetensors.SafetensorsFile", r"\.safetensors", rb'.{4}\x00{4}\{"'),
     PARQUET,
