@@ -1,12 +1,12 @@
 """Where an option that the user did not name gets its value."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
 from tileknn.errors import InputError
 from tileknn.jobs.inputs.input import Input, names_a_file
-from tileknn.jobs.settings.options import Settings, options_of, role_text
+from tileknn.jobs.settings.options import INPUT, OPTIONS, Settings, options_of, role_text
 from tileknn.pipeline.predict.scores import CLASS_SCORES, TARGET_SCORES
 from tileknn.storage.layout import Layout
 from tileknn.storage.readers.columns.source_columns import name_key
@@ -44,7 +44,7 @@ def resolve(
 def _of_search(search: ResultStore | None, given: Settings) -> Defaults:
     if search is None:
         return {}
-    stored = _without_values(search.settings.items())
+    stored = _without_values(search.settings)
     shared = options_of("search").keys() & options_of("predict").keys() - {"label", "target", "keep"}
     defaults = {name: value for name, value in stored.items() if name in shared}
     if "features" in defaults:
@@ -126,10 +126,10 @@ def leaves_one_row_out(settings: Settings, layout: Layout) -> bool:
 
 def settings_as_read(manifest: ResultManifest) -> Settings:
     """Settings that read a finished job's inputs once more."""
-    stored = asdict(manifest.reading) | asdict(manifest.query_settings)
-    return Settings().over(_without_values(stored.items()))
+    stored = _without_values({**manifest.settings, **asdict(manifest.reading)})
+    return Settings().over({name: stored.get(name) for name, one in OPTIONS.items() if one.group == INPUT})
 
 
-def _without_values(stored: Iterable[tuple[str, Any]]) -> Defaults:
+def _without_values(stored: Mapping[str, Any]) -> Defaults:
     """Leave out what is unset, and the roles that were given as values in memory, which no manifest keeps."""
-    return {name: value for name, value in stored if value not in (None, VALUES_IN_MEMORY)}
+    return {name: value for name, value in stored.items() if value not in (None, VALUES_IN_MEMORY)}

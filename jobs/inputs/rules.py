@@ -8,7 +8,7 @@ from tileknn.jobs.inputs.defaults import SCORINGS, fold_role, leaves_one_row_out
 from tileknn.jobs.inputs.input import Input, is_lazy
 from tileknn.jobs.settings.options import WITH_BITS, Settings, options_of, spelled
 from tileknn.jobs.settings.parsers import names_parts
-from tileknn.pipeline.kernels.metric import METRICS, Metric
+from tileknn.pipeline.kernels.metric import Metric
 from tileknn.storage.layout import Layout
 from tileknn.storage.readers.files.listing import is_table
 from tileknn.storage.readers.files.paths import FilePart, is_glob
@@ -52,11 +52,6 @@ class Usage(NamedTuple):
         """The first of the metrics whose definition has this trait."""
         return next((one for one in self.settings.metrics if getattr(one.definition, trait)), None)
 
-    def without_groups(self, part: str) -> str | None:
-        """The name of that input, if `--among` needs its groups and it has none."""
-        lacking = (one for one in self.inputs if one.part == part and "group" not in one.layout.roles)
-        return next((one.source.name for one in lacking if self.settings.from_ is None), None)
-
 
 class Rule(NamedTuple):
     """A case in which some options are refused.
@@ -76,6 +71,16 @@ def _exclusive(first: str, second: str) -> Rule:
     return Rule(first, lambda use: use.settings.asks_for(second), message)
 
 
+def _only_with(options: str, what: str, is_there: Callable[[Usage], object]) -> Rule:
+    message = f"`{{option}}` does nothing without {what}. Add that, or remove `{{option}}`."
+    return Rule(options, lambda use: not is_there(use), message)
+
+
+def _not_under(options: str, trait: str, reason: str) -> Rule:
+    message = f"`{{option}}` does not apply to `--metric {{found.name}}`, {reason}. {{remedy}}."
+    return Rule(options, lambda use: use.metric_that(trait), message, also_inherited=True)
+
+
 def _for_reading(options: str, kind: str, is_read: Callable[[Any], bool]) -> Rule:
     def finds(use: Usage) -> bool:
         # A dataset or a model remembers the form of its text for later files.
@@ -90,6 +95,10 @@ def _is_in(*formats: InputFormat) -> Callable[[Any], bool]:
     return lambda part: isinstance(part, FilePart) and part.format in formats
 
 
+def _writes_a_file(use: Usage) -> bool:
+    return bool(use.settings.output or use.settings.save_model or use.settings.side_files)
+
+
 def _writes_no_text(use: Usage) -> bool:
     paths = (use.settings.output, use.settings.neighbors)
     return not any(path and path.lower().endswith(tuple(SEPARATORS)) for path in paths)
@@ -97,6 +106,12 @@ def _writes_no_text(use: Usage) -> bool:
 
 def _searches_model_alone(use: Usage) -> bool:
     return isinstance(use.manifest, ModelManifest) and use.command not in ("fit", "cv") and not use.has_query
+
+
+def _lacks_groups(use: Usage) -> tuple[str, str] | None:
+    """The first input without groups, and the option that names them."""
+    named = zip(use.inputs, ("--group", "--query-group"), strict=False)
+    return next(((one.source.name, flag) for one, flag in named if "group" not in one.layout.roles), None)
 
 
 def _draws_nothing(use: Usage) -> bool:
@@ -112,6 +127,7 @@ _NOT_OWN_NEAREST = (
     "does not apply to `--metric {found.name}`, under which a row need not be its own nearest. Use cosine or "
     "euclidean."
 )
+_VOTE_OPTIONS = "weights temperature ties class_weight min_confidence max_distance_quantile"
 _FOR_CLASSES = "`{option}` applies to classes (`--label`), not to `--target`. Remove it."
 _USE_K_FOLDS = "would have to be fitted again for every row. Use k folds instead, such as `--folds 10`."
 
@@ -138,20 +154,12 @@ _BEFORE_OPENING = (
         lambda use: use.has_query,
         "`--include-self` is for a search without a QUERY. Remove one of them.",
     ),
-    Rule(
-        "max_drift query_id query_group truth",
-        lambda use: not use.has_query,
-        "`{option}` needs a QUERY. Give one, or remove the option.",
-    ),
-    Rule(
-        "overwrite",
-        lambda use: not (use.settings.output or use.settings.save_model or use.settings.side_files),
-        "`--overwrite` does nothing without an output. Give one with `-o`, or remove it.",
-    ),
-    Rule(
+    _only_with("max_drift query_id query_group truth", "a QUERY", lambda use: use.has_query),
+    _only_with("overwrite", "an `--output`", _writes_a_file),
+    _only_with(
         "proba",
-        lambda use: not (use.settings.output or use.settings.returns_arrays or use.settings.dry_run),
-        "`--proba` adds columns to the output, and there is none. Give one with `-o`, or remove it.",
+        "an `--output`",
+        lambda use: use.settings.output or use.settings.returns_arrays or use.settings.dry_run,
     ),
     Rule("raw_text", _writes_no_text, "`--raw-text` applies only to a .csv or .tsv output. Remove it."),
     Rule(
@@ -169,11 +177,7 @@ _BEFORE_OPENING = (
         lambda use: use.settings.is_remote,
         "`--workers` sizes threads or `--cluster local`, and not a cluster that runs already. Remove it.",
     ),
-    Rule(
-        "worker_wait",
-        lambda use: not use.settings.is_shared,
-        "`--worker-wait` does nothing without `--cluster`. Add that, or remove it.",
-    ),
+    _only_with("worker_wait", "`--cluster`", lambda use: use.settings.is_shared),
 )
 
 # These need the inputs' columns, or the defaults that a model or a stored search brings.
@@ -215,38 +219,21 @@ _ONCE_RESOLVED = (
         "`--group` does nothing in dedup, which compares rows across groups. Remove it and, if it names a "
         "column that is no feature, leave that out with `--drop`.",
     ),
-    Rule(
-        "query_group",
-        lambda use: use.settings.among is None,
-        "`--query-group` does nothing without `--among`. Add that, or remove it.",
-    ),
+    _only_with("query_group", "`--among`", lambda use: use.settings.among),
     Rule(
         "among",
-        lambda use: use.without_groups("train"),
-        "`--among` needs the groups of {found}. Name them with `--group`.",
+        lambda use: use.settings.from_ is None and _lacks_groups(use),
+        "`--among` needs the groups of {found[0]}. Name them with `{found[1]}`.",
     ),
-    Rule(
-        "among",
-        lambda use: use.without_groups("query"),
-        "`--among` needs the groups of {found}. Name them with `--query-group`.",
-    ),
-    Rule(
-        "p",
-        lambda use: not any(METRICS[name].takes_p for name in use.settings.metric),
-        "`-p` applies only to `--metric minkowski`. Add that, or remove `-p`.",
-    ),
+    _only_with("p", "`--metric minkowski`", lambda use: "minkowski" in use.settings.metric),
     Rule(
         "packed_bits",
         lambda use: set(use.settings.metric) - set(WITH_BITS),
         f"`--packed-bits` applies only to `--metric {WITH_BITS[0]}` or {WITH_BITS[1]}. Use one of those, or "
         "remove it.",
     ),
-    Rule(
-        "scale pca min_variance",
-        lambda use: use.metric_that("untransformed"),
-        "`{option}` does not apply to `--metric {found.name}`, which takes {found.definition.untransformed} "
-        "as they are. {remedy}.",
-        also_inherited=True,
+    _not_under(
+        "scale pca min_variance", "untransformed", "which takes {found.definition.untransformed} as they are"
     ),
     Rule(
         "radius",
@@ -260,11 +247,7 @@ _ONCE_RESOLVED = (
         "dedup " + _NOT_OWN_NEAREST,
         also_inherited=True,
     ),
-    Rule(
-        "temperature",
-        lambda use: "softmax" not in use.settings.weights,
-        "`--temperature` applies only to `--weights softmax`. Add that, or remove it.",
-    ),
+    _only_with("temperature", "`--weights softmax`", lambda use: "softmax" in use.settings.weights),
     Rule(
         "weights",
         lambda use: "distance" in use.settings.weights and use.metric_that("signed"),
@@ -272,13 +255,7 @@ _ONCE_RESOLVED = (
         "that 1/d is no weight. Use `--weights softmax` or uniform.",
         also_inherited=True,
     ),
-    Rule(
-        "max_distance_quantile",
-        lambda use: use.metric_that("signed"),
-        "`{option}` does not apply to `--metric {found.name}`, under which a long row seems near to "
-        "everything. {remedy}.",
-        also_inherited=True,
-    ),
+    _not_under("max_distance_quantile", "signed", "under which a long row seems near to everything"),
     Rule(
         "class_weight proba min_confidence min_accuracy",
         lambda use: use.outcome == "target",
@@ -286,11 +263,7 @@ _ONCE_RESOLVED = (
         also_inherited=True,
     ),
     Rule("ties", lambda use: use.outcome == "target", _FOR_CLASSES),
-    Rule(
-        "weights temperature ties class_weight min_confidence max_distance_quantile",
-        lambda use: use.outcome is None,
-        "`{option}` applies to a model that predicts. Add `--label X` or `--target X`, or remove it.",
-    ),
+    _only_with(_VOTE_OPTIONS, "`--label X` or `--target X`", lambda use: use.outcome),
     Rule(
         "max_rmse",
         lambda use: use.outcome == "label",

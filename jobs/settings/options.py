@@ -93,13 +93,13 @@ class Settings:
         "QUERY's ids, if not in a column named like TRAIN's.")
     query_group: Any = _option(None, INPUT, _QUERYING, "X", as_given,
         "QUERY's groups, if not in a column named like TRAIN's.")
-    features: tuple[str, ...] | None = _option(None, INPUT, _READING, "A,B", list_of(parsers.text),
+    features: tuple[str, ...] | None = _option(None, INPUT, _READING, "A,B", list_of(str),
         "The feature columns, or the array in a group (all that have no other role).")
-    drop: tuple[str, ...] = _option((), INPUT, _READING, "A,B", list_of(parsers.text),
+    drop: tuple[str, ...] = _option((), INPUT, _READING, "A,B", list_of(str),
         "Columns to ignore.")
-    keep: tuple[str, ...] = _option((), INPUT, "search predict cv dedup", "A,B", list_of(parsers.text),
+    keep: tuple[str, ...] = _option((), INPUT, "search predict cv dedup", "A,B", list_of(str),
         "Columns of QUERY, or else of TRAIN, to copy to the output. No features, unless in --features.")
-    categorical: tuple[str, ...] = _option((), INPUT, _READING, "A,B", list_of(parsers.text),
+    categorical: tuple[str, ...] = _option((), INPUT, _READING, "A,B", list_of(str),
         "Columns that are categories though they hold numbers. Text of few values is one without it.")
     impute: str = _option("none", INPUT, _READING, "median", one_of("none", "median"),
         "Fill a missing number with its column's training median (none: the row is bad).")
@@ -111,11 +111,11 @@ class Settings:
         "What an absent chunk in another program's Zarr store means (fail).")
     header: bool | None = _option(None, INPUT, _READING, None, flag,
         "Whether a text table's first line names its columns (told from the file).")
-    separator: str | None = _option(None, INPUT, _READING, "CHAR", parsers.text,
+    separator: str | None = _option(None, INPUT, _READING, "CHAR", str,
         "Between a text table's cells: a character, tab or space (told from the file).")
-    decimal: str | None = _option(None, INPUT, _READING, "point|comma", parsers.text,
+    decimal: str | None = _option(None, INPUT, _READING, "point|comma", str,
         "A text table's decimal mark (told from the file).")
-    encoding: str | None = _option(None, INPUT, _READING, "NAME", parsers.text,
+    encoding: str | None = _option(None, INPUT, _READING, "NAME", str,
         "The encoding of text files without a byte-order mark (utf-8).")
     na_is_text: bool = _option(False, INPUT, _READING, None, flag,
         "NA, N/A, NaN, null and ? in a text file's labels are classes, and not missing values.")

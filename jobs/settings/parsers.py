@@ -34,10 +34,6 @@ def names_parts(output: str | None) -> bool:
     return output is not None and output.lower().endswith((".parquet/", f".parquet{os.sep}"))
 
 
-def text(value: Any) -> str:
-    return str(value)
-
-
 def whole(low: int, high: int | None = None) -> Parser:
     def parse(value: Any) -> int:
         if re.fullmatch(r"\s*[-+]?\d+\s*", str(value)) and low <= int(value) <= (high or int(value)):

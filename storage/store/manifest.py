@@ -49,17 +49,6 @@ class ReadingSettings:
 
 
 @dataclass(frozen=True)
-class QuerySettings:
-    """How a query was read, beyond what it shares with its training set."""
-
-    truth: str | None = None
-    query_id: str | None = None
-    query_group: str | None = None
-    rows: tuple[int, int | None] = (0, None)
-    keep: tuple[str, ...] | None = None
-
-
-@dataclass(frozen=True)
 class ModelSettings:
     """How a model finds neighbors and votes."""
 
@@ -218,10 +207,6 @@ class ResultManifest(Manifest):
     # For later jobs that build on a search. Format version 1 has neither.
     searched: Mapping[str, str] = field(default_factory=dict)  # By part: a digest of its features alone.
     training_version: str = ""  # If the training rows were a dataset.
-
-    @property
-    def query_settings(self) -> QuerySettings:
-        return _record(QuerySettings, self.settings)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,7 +25,7 @@ from tileknn.jobs.commands.info import info
 from tileknn.jobs.exit_codes import exit_code, failure
 from tileknn.jobs.settings.options import INPUT, OPTIONS, Settings, options_of, spelled
 from tileknn.pipeline.engine.executor import Threads
-from tileknn.storage.store.manifest import ModelSettings, QuerySettings, ReadingSettings
+from tileknn.storage.store.manifest import ModelSettings, ReadingSettings
 
 COMMANDS = "import search predict fit cv dedup export info"
 
@@ -372,7 +372,7 @@ def test_every_command_and_option_is_tried():
 
 def test_stores_keep_their_settings_under_the_names_of_the_options():
     """A renamed option would be lost from them, or change their format."""
-    for record, command in ((ReadingSettings, "import"), (ModelSettings, "fit"), (QuerySettings, "predict")):
+    for record, command in ((ReadingSettings, "import"), (ModelSettings, "fit")):
         assert {one.name for one in fields(record)} <= Settings().identity(command).keys()
 
 

@@ -57,7 +57,7 @@ def files(here):
         ("search x.npy -k 1,3", r"one value for -k"),
         ("search x.npy --metric canberra", r"one of euclidean"),
         ("search x.npy --metric minkowski -p 0.5", r"at least 1"),
-        ("search x.npy -p 3", r"only to --metric minkowski"),
+        ("search x.npy -p 3", r"without --metric minkowski"),
         ("search x.npy --pca 3", r"only 2 features"),
         ("search x.npy --memory lots", r"a size"),
         ("search x.npy --cluster sched.json", r"scheduler file"),
