@@ -1,4 +1,4 @@
-"""What means and deviations miss about a column: its magnitudes, and whether one value rules."""
+"""Measures what means and deviations miss about a column: its magnitudes, and a dominant value."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -12,7 +12,7 @@ from tileknn.storage.sparse_matrix import Matrix, SparseMatrix
 
 @dataclass(frozen=True)
 class Census:
-    """Five numbers for each column, which can be taken in parts and joined.
+    """Five numbers for each column, which can be taken from some rows at a time and joined.
 
     `leader` and `lead` are Boyer and Moore's majority vote, in which rows of different values cancel in
     pairs. In whatever order n rows come, the leader is in at least `lead` and at most (n + lead) / 2 of
@@ -46,19 +46,19 @@ class Census:
         )
 
     def arrays(self) -> dict[str, Array]:
-        """As a model and a checkpoint keep them."""
+        """The census as the named arrays of a model or a checkpoint."""
         return {f"feature_{name}": values for name, values in vars(self).items()}
 
     @staticmethod
     def from_arrays(arrays: Mapping[str, Array]) -> "Census | None":
-        """None if no census was taken, as for a model of version 1."""
+        """Read a census from named arrays. None if they have none, as in a model of version 1."""
         names = [f"feature_{field.name}" for field in fields(Census)]
         return Census(*(arrays[name] for name in names)) if names[0] in arrays else None
 
 
 @inlined
 def _rough_log(value: float) -> float:
-    """The exponent's bits and a parabola through the mantissa: within 0.01 of log2 |value|, on any CPU."""
+    """Estimate log2 |value| within 0.01, the same on any CPU, from the exponent and a parabola."""
     bits = np.float64(value).view(np.int64)
     mantissa = np.int64(bits & (2**52 - 1) | 1023 << 52).view(np.float64)
     exponent = np.int64(bits >> 52 & 2047 | 1075 << 52).view(np.float64) - (2.0**52 + 1023)

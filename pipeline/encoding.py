@@ -18,7 +18,7 @@ class Category:
     codes: Array  # Ascending. NaN, for a missing value, comes last.
 
     def places(self, values: Array) -> Array:
-        """Each row's value among `codes`; one past them for a value that is not there."""
+        """The position of each row's value in `codes`, or len(codes) for a value that is not there."""
         # Here, since a job that encodes nothing may not need Numba.
         from tileknn.pipeline.kernels.one_hot import find_places
         from tileknn.pipeline.kernels.rows import frozen
@@ -29,13 +29,13 @@ class Category:
 
 
 def measured_columns(width: int) -> Array:
-    """Those of sparse rows that get statistics: of hashed text, a sample."""
+    """The columns of sparse rows that get statistics: all, or of very many an even sample."""
     return np.arange(0, width, -(-width // MAX_FILLED_FEATURES))
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """The numbers in their order, and then each category, one-hot. An unknown value is all zeros."""
+    """Turns stored rows into their numbers and then each category, one-hot. An unknown value is all zeros."""
 
     numbers: Array  # The stored columns that hold them.
     medians: Array | None  # To fill their gaps. NaN for a column that had no value at all, and becomes 0.
@@ -43,7 +43,7 @@ class Encoding:
 
     @staticmethod
     def of(layout: Layout) -> "Encoding":
-        """With every value that the layout lists, and no medians."""
+        """The encoding that has every category value that the layout lists, and no medians."""
         categories = tuple(Category(at, category_codes(values)) for at, values in layout.categories.items())
         if layout.is_sparse and layout.width > MAX_FILLED_FEATURES:  # Such rows are never encoded.
             return Encoding(measured_columns(layout.width), None, categories)
@@ -58,7 +58,7 @@ class Encoding:
         return 32 * self.width
 
     def places(self, values: Array) -> Array:
-        """The numbers, and then each category as one column: its value's place among the known ones."""
+        """Encode rows with one column for each category, which holds the position of its value."""
         places = [category.places(values) for category in self.categories]
         return np.column_stack([replace(self, categories=()).apply(values), *places])
 

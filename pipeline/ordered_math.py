@@ -9,7 +9,7 @@ from tileknn.storage.rows import Array
 
 
 def project(values: Array, basis: Array) -> Array:
-    """`values @ basis`, each entry summed in column order."""
+    """Compute `values @ basis`, with each entry summed in column order."""
     projected = np.zeros((len(values), basis.shape[1]))
     _project(values, np.array(basis, order="C"), projected)
     return projected
@@ -73,7 +73,7 @@ _LOG_2_LOW = 1.90821492927058770002e-10
 
 
 def exp_negative(values: Array) -> Array:
-    """exp(−values), for values ≥ 0, from IEEE arithmetic alone."""
+    """Compute exp(−values), for values ≥ 0, from IEEE arithmetic alone."""
     values = np.minimum(values, 800.0)
     halvings = np.rint(values / _LOG_2_HIGH)
     rest = (halvings * _LOG_2_HIGH - values) + halvings * _LOG_2_LOW

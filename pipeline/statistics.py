@@ -1,4 +1,4 @@
-"""Statistics of columns, which can be taken in parts and joined."""
+"""Statistics of columns, which can be taken from some rows at a time and joined."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -13,7 +13,7 @@ _BY_COLUMN = ("mean", "spread", "low", "high")
 
 
 def fits(values: Array, dtype: type[np.floating[Any]]) -> Array:
-    """Which values that narrower type holds exactly."""
+    """Mark the values that a narrower float type holds exactly."""
     with np.errstate(over="ignore", under="ignore"):
         return np.asarray(values.astype(dtype) == values)
 
@@ -84,7 +84,7 @@ class Statistics:
             return Statistics(np.array(count), low + center * unit, spread, low, high)
 
     def with_flags(self, counts: Array) -> "Statistics":
-        """With more columns, each of which is 1 in so many rows and 0 in the others."""
+        """Append the statistics of one-hot columns, each of which is 1 in so many rows."""
         shares = counts / self.rows
         flags = shares, np.sqrt(counts * (1 - shares)), np.floor(shares), np.ceil(shares)
         by_column = zip((getattr(self, name) for name in _BY_COLUMN), flags, strict=True)
@@ -108,7 +108,7 @@ class Statistics:
         return Statistics(*(sums[field.name] for field in fields(Statistics)))
 
     def arrays(self) -> dict[str, Array]:
-        """As a model keeps them."""
+        """The statistics as the named arrays of a model."""
         columns = {f"feature_{name}": getattr(self, name) for name in _BY_COLUMN}
         return {"usable_rows": self.rows.reshape(1)} | columns
 

@@ -10,7 +10,7 @@ from tileknn.storage.rows import Array
 
 @dataclass(frozen=True)
 class Transform:
-    """`(row - offset) / divisor`, and then the kept columns or the product with `basis`."""
+    """Computes `(row - offset) / divisor`, and then selects columns or multiplies by `basis`."""
 
     kept: Array  # Per input column: whether it stays.
     offset: Array

@@ -57,7 +57,7 @@ _LOCAL_CONFIG = {
 
 
 class FreeThreads:
-    """Which workers have a thread free. The one that fell free last comes first, since it has the state."""
+    """Tracks which workers have a free thread. The latest to fall free goes first, as it has the state."""
 
     def __init__(self) -> None:
         self._threads: Mapping[str, int] = {}
@@ -115,7 +115,7 @@ class Cluster:
         return time.monotonic()
 
     def capacity(self) -> Capacity:
-        """Waits for at least one worker."""
+        """The cluster's present workers and memory. It waits until there is at least one worker."""
         if self._capacity is None or self.now() >= self._look_at:
             workers = self._answering(self._workers())
             self._free.set_workers({address: worker["nthreads"] for address, worker in workers.items()})
@@ -148,7 +148,7 @@ class Cluster:
             time.sleep(0.2)
 
     def _answering(self, workers: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-        """All of them, if none is. Dask removes a silent worker only after minutes."""
+        """The workers that answer, or all if none does. Dask takes minutes to remove a silent one."""
         now, before = self.now(), self._heard
         self._heard = {address: (worker["last_seen"], now) for address, worker in workers.items()}
         self._heard |= {one: old for one, old in before.items() if old[0] == self._heard.get(one, (None,))[0]}
@@ -210,12 +210,12 @@ class Cluster:
         return True
 
     def _submit(self, worker: str, key: str, *call: Any) -> Future[Any]:
-        """If the worker dies, Dask gives it to another."""
+        """Send a task to a worker. If that worker dies, Dask gives the task to another."""
         self._check_connected()
         return self._client.submit(*call, key=key, workers=[worker], allow_other_workers=True)
 
     def _in_background(self, awaitable: Any, then: Callable[[Any], None]) -> None:
-        """`then` gets the result or the error. Nothing waits on a worker, since any may be frozen."""
+        """Have `then` called with the result or the error, without waiting: any worker may be frozen."""
 
         async def outcome() -> None:
             try:
@@ -290,8 +290,8 @@ class Cluster:
         self._shared.forget_unused()
 
     def want_more(self, is_wanted: bool) -> None:
-        """An adaptive cluster grows by the tasks that wait in its scheduler, and ours wait in the client. So
-        tasks that no worker can run stand in for them."""
+        """Ask an adaptive cluster to grow, or stop asking. It grows by the tasks that wait in its scheduler,
+        and ours wait in the client. So tasks that no worker can run stand in for them."""
         threads = 0 if self._capacity is None else self._capacity.processes * self._capacity.threads
         if not is_wanted:
             while self._demand:
@@ -318,7 +318,7 @@ class Cluster:
 
 
 def demand_tasks(threads: int) -> int:
-    """Those that ask a cluster of this size to grow."""
+    """The number of waiting tasks that asks a cluster of this size to grow."""
     return max(1, min(_DEMAND_FOR_A_THREAD * threads, _MOST_DEMAND))
 
 
@@ -336,12 +336,12 @@ def _forgetting_clients() -> SchedulerPlugin:
 
 
 class _NoWorkers(TileknnError):
-    """Unlike a `RunError`, not worth another try."""
+    """The wait for workers has run out. Unlike a `RunError`, it is not worth another try."""
 
 
 @contextmanager
 def local_cluster(processes: int) -> Iterator[LocalCluster]:
-    """Dask's defaults would serve a dashboard on every interface."""
+    """Start worker processes on 127.0.0.1. Dask's defaults would serve a dashboard on every interface."""
     with (
         dask.config.set(_LOCAL_CONFIG),
         LocalCluster(
@@ -361,7 +361,7 @@ def local_cluster(processes: int) -> Iterator[LocalCluster]:
 
 @contextmanager
 def connect(settings: Settings, local: Capacity) -> Iterator[Cluster]:
-    """`local` is the size of `--cluster local`."""
+    """Connect to the cluster that the settings name. For `--cluster local`, start one of the size `local`."""
     with ExitStack() as stack:
         client, ceiling = settings.client, None
         if client is None and settings.cluster == "local":

@@ -22,7 +22,7 @@ def _whole_machine(settings: Settings) -> Capacity:
 
 
 def local_capacity(settings: Settings) -> Capacity:
-    """Of Dask's threads, or of `--cluster local`."""
+    """The workers and memory of a job on this machine: on threads, or under `--cluster local`."""
     whole = _whole_machine(settings)
     if settings.cluster != "local":
         return whole
@@ -33,12 +33,12 @@ def local_capacity(settings: Settings) -> Capacity:
 
 
 def stream_memory(settings: Settings) -> int:
-    """For a reader or a writer."""
+    """The bytes that a reader or a writer may hold."""
     return max(_LEAST_STREAM_BYTES, int(_whole_machine(settings).spare_bytes * _STREAM_SHARE))
 
 
 def spare_for_stream(stream_bytes: int) -> int:
-    """The spare bytes of which `stream_memory` makes that many."""
+    """The spare bytes that a job needs for `stream_memory` to be that many."""
     return int(stream_bytes / _STREAM_SHARE) + 2
 
 
@@ -50,7 +50,7 @@ def check_writer(settings: Settings, writer_bytes: int) -> None:
 
 @contextmanager
 def naming_the_ceiling(settings: Settings) -> Iterator[None]:
-    """A reader knows only its own share. The user needs to hear the option's value."""
+    """Turn a reader's lack of memory into an error that names the `--memory` that would do."""
     try:
         yield
     except TooLittleMemoryError as error:

@@ -24,7 +24,7 @@ class _Named(NamedTuple):
 
 
 class _Call(NamedTuple):
-    """Stands for a `partial`, some of whose parts may be shared."""
+    """Stands for a `partial`, some of whose arguments may be shared."""
 
     function: Any
     arguments: list[Any]
@@ -40,14 +40,14 @@ class _Seen:
 
 
 class Packed(NamedTuple):
-    """A task as it is sent, and the arguments that it keeps known."""
+    """A pickled task, and the arguments that must be remembered until it ends."""
 
     content: bytes
     uses: list[_Seen]
 
 
 class SharedState:
-    """The client's side. An argument is shared from the second task that has that very object, and is
+    """Packs tasks on the client. An argument is shared from the second task that has that very object, and is
     forgotten with the last."""
 
     def __init__(self, store: Callable[[str, bytes | None], None]) -> None:
@@ -89,7 +89,7 @@ class SharedState:
                 self._unused.add(seen)
 
     def forget_unused(self) -> None:
-        """To be called once the tasks that follow the released ones are packed."""
+        """Drop the arguments that no task uses. Call it after packing the next tasks, which may need them."""
         while self._unused:
             seen = self._unused.pop()
             del self._seen[id(seen.value)]
@@ -102,7 +102,7 @@ _recent: deque[dict[str, Any]] = deque()  # What a worker's latest tasks used, b
 
 
 def unpack(content: bytes, fetch: Callable[[str], bytes], threads: int) -> list[Any]:
-    """A worker's side. It keeps only what as many tasks as it has threads use, which the plan allows for."""
+    """Unpack a task on a worker, which remembers only the arguments of its last `threads` tasks."""
     values, used = pickle.loads(content), dict[str, Any]()
     with _lock:
         values = [_restored(value, used, fetch) for value in values]

@@ -5,13 +5,13 @@ import os
 
 
 def cores() -> int | None:
-    """None outside a job, and in the shell that `salloc` opens on a login node."""
+    """The cores granted, or None outside a job and in the shell that `salloc` opens on a login node."""
     on_node = _number("SLURM_CPUS_ON_NODE")
     return max(1, on_node // _tasks_on_node()) if on_node else None
 
 
 def memory() -> int | None:
-    """In bytes. None also if the job has all of the node's."""
+    """The bytes granted, or None outside a job and where the job has all of the node's memory."""
     if not (cpus := _number("SLURM_CPUS_ON_NODE")):
         return None
     # SLURM sets one of these. A job that was submitted from another may have inherited a second.
@@ -24,7 +24,7 @@ def memory() -> int | None:
 
 
 def _tasks_on_node() -> int:
-    """Those that `srun` starts side by side share the node's grant. A batch script is one."""
+    """The number of `srun` tasks that share the node's grant. A batch script counts as one."""
     return os.environ.get("SLURM_GTIDS", "").count(",") + 1
 
 

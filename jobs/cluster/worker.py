@@ -39,7 +39,7 @@ def _source_digest() -> str:
 
 
 def version() -> str:
-    """Two checkouts may share a version number and differ all the same."""
+    """The version number, with a digest of the source, since two checkouts may share a number."""
     return f"{tileknn.__version__} (source {_source_digest()})"
 
 
@@ -71,8 +71,8 @@ def _check_worker(check: WorkerCheck) -> None:
 
 
 def run_task(client_version: str, owner: str, key: str, packed: bytes) -> bytes | Exception:
-    """The pickled result. Expected failures travel as values, so that no worker logs a traceback for a
-    user's typo."""
+    """Run a task on a worker, and return its pickled result. Expected failures are returned and not raised,
+    so that no worker logs a traceback for a user's typo."""
     worker = get_worker()
 
     def fetch(name: str) -> bytes:
@@ -139,7 +139,7 @@ class _Permit:
             self._take_back(Location(url, self.token.options))
 
     def _take_back(self, written: Location) -> None:
-        """An upload that a freeze held up may land once the workspace is gone, and would stay."""
+        """Remove an upload that a freeze held up until its workspace was gone, where it would stay."""
         run = self.token.parent
         if run.contains(written) and not self.token.exists() and run.parent.names() == [run.name]:
             with fenced_by(nullcontext):

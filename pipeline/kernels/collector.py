@@ -15,7 +15,7 @@ Collector = RunningTopK | RunningPairs
 
 @by_type({RunningTopK: admit_nearest, RunningPairs: admit_pair})
 def admit(best: Collector, query: int, distance: float, index: int) -> None:
-    """Like `offer`, for a row of another group. It does not branch, which is faster if many stay."""
+    """Hand over a row that is not of the query's own group. Unlike `offer` it does not branch."""
 
 
 @inlined

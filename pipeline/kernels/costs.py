@@ -65,7 +65,7 @@ def filter_bound(features: int, metric: Metric) -> FilterBound | None:
 
 
 def filter_norm(features: int, metric: Metric) -> Norm | None:
-    """The norm whose tiles the filters run, under whichever bound. None if there are no filters."""
+    """The norm in which this metric's filters work, or None if it has no filters."""
     if metric.definition.negated_product and features <= MOST_FILTERED_FEATURES:
         return L2
     if (counts := metric.definition.count_bound) is not None:
@@ -83,14 +83,14 @@ def fits_projection(features: int, bound: FilterBound) -> bool:
 
 
 def fits_second_look(features: int, dtype: np.dtype[Any], bound: FilterBound, k: int) -> bool:
-    """Whether rows are so long that codes are much quicker to read, and k so small that pairs can wait."""
+    """Whether a second look can pay: rows are long enough, and k is small enough for pairs to wait."""
     return (
         bound.norm == L2 and bound.distance is not None and dtype != np.uint8 and features >= 192 and k <= 128
     )
 
 
 def place_count(k: int) -> int:
-    """The places of a query in a running top k: whole vectors for a small k, and otherwise k and a queue.
+    """The length of a query's running top k: whole vectors for a small k, and otherwise k and a queue.
 
     Sorting a queue costs its length a row, and merging it k over its length.
     """
@@ -98,7 +98,7 @@ def place_count(k: int) -> int:
 
 
 def pair_places(queries: int) -> int:
-    """The room for pairs within a radius."""
+    """How many pairs within a radius a block of queries can hold at once."""
     return max(LEAST_PAIR_PLACES, PAIR_PLACES_A_QUERY * queries)
 
 
@@ -111,7 +111,7 @@ def working_dtype(query_dtype: DTypeLike, train_dtype: DTypeLike) -> np.dtype[An
 
 
 def costs(features: int, query_dtype: DTypeLike, train_dtype: DTypeLike, metric: Metric, k: int) -> Costs:
-    """The byte counts hold on every path and CPU, so they add up what any of them may keep."""
+    """The costs of a scan of dense rows. The bytes hold for every path and CPU, so they add up all paths'."""
     dtype, converting = working_dtype(query_dtype, train_dtype), 0
     if (conversion := metric.definition.conversion) is not None:
         dtype, converting = np.dtype(conversion.dtype), conversion.working_bytes * features
@@ -173,7 +173,7 @@ def _pair_nanoseconds(features: int, metric: Metric, k: int) -> float:
 
 
 def sparse_costs(features: int, queries: "Nonzeros", train: "Nonzeros", metric: Metric, k: int) -> Costs:
-    """As `costs`, for rows that stay sparse. Their bytes count those of the rows themselves too."""
+    """The costs of a scan of rows that stay sparse. The bytes include the rows themselves."""
     places = 16 * place_count(k)
     packed = sum(16 * min(features, 16 * rows.longest) for rows in (queries, train))
     laid_out = sum(16 * min(features, 8 * rows.longest) for rows in (queries, train))
@@ -190,7 +190,7 @@ def sparse_costs(features: int, queries: "Nonzeros", train: "Nonzeros", metric: 
 
 
 def merge_nanoseconds(nonzeros: float, metric: Metric) -> float:
-    """For the true distance of two sparse rows, with about so many each."""
+    """The time of the true distance of two sparse rows with about so many nonzeros each."""
     return 20 + nonzeros * (5 + 4 * metric.cost.feature_nanoseconds)
 
 
@@ -202,7 +202,7 @@ def _sparse_pair_nanoseconds(features: int, nonzeros: float, metric: Metric) -> 
 
 
 def is_faster_sparse(features: int, nonzeros: float, metric: Metric) -> bool:
-    """Whether rows with about so many had better stay sparse than be filled, a slab at a time."""
+    """Whether rows with about so many nonzeros are searched faster as they are than filled."""
     if not metric.definition.skips_zeros or features <= _ALWAYS_DENSE_FEATURES:
         return False
     # Wide rows of a few large values blur the dense filters.

@@ -28,7 +28,7 @@ def _as_it_is(total: float, a: KernelRows, i: int, b: KernelRows, j: int, p: flo
 
 @inlined
 def _half(total: float, a: KernelRows, i: int, b: KernelRows, j: int, p: float) -> float:
-    """For unit vectors, 1 - cos = |u - v|^2 / 2, and this form does not cancel."""
+    """The cosine distance. For unit vectors, 1 - cos = |u - v|^2 / 2, and this form does not cancel."""
     return 0.5 * total if total < 4.0 else 2.0
 
 
@@ -167,7 +167,7 @@ def minkowski(p: float) -> Formula:
 
 
 def minkowski_bound(p: float) -> Formula:
-    """High powers soon leave the range in which a ceiling holds, and the largest difference is then near."""
+    """The formula by which trees prune. High powers soon overflow a ceiling, and are near chebyshev."""
     return minkowski(p) if p <= 16 else chebyshev(p)
 
 
@@ -177,14 +177,14 @@ def formula_of(metric: Metric) -> Formula:
 
 
 def pruning_formula(metric: Metric) -> Formula:
-    """The one by whose totals a box is ruled out."""
+    """The formula by whose totals a tree rules out a box."""
     bound = metric.definition.kdtree_bound
     return formula_of(metric) if bound is None else bound(float(metric.p))
 
 
 @functools.cache
 def pair_distance(formula: Formula) -> Callable[[KernelRows, int, KernelRows, int, float], float]:
-    """For use in kernels: the distance from row i of `a` to row j of `b`."""
+    """A function for kernels, which gives the distance from row i of `a` to row j of `b`."""
     totals, finish = formula.totals(1), formula.finish
 
     @inlined

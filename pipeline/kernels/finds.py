@@ -12,23 +12,24 @@ from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.collector import Collector
 from tileknn.pipeline.kernels.metric import Metric
+from tileknn.pipeline.kernels.rows import Integers
 from tileknn.pipeline.kernels.running_pairs import Pairs, RunningPairs
 from tileknn.pipeline.kernels.running_topk import RunningTopK
 from tileknn.pipeline.kernels.scan import CollectingScan
 from tileknn.pipeline.kernels.sparse.scan import SparseScan
-from tileknn.pipeline.kernels.tags import Integers, Tagger
+from tileknn.pipeline.kernels.tags import Tagger
 from tileknn.pipeline.kernels.topk import TopK
 
 if TYPE_CHECKING:
     from tileknn.storage.sparse_matrix import Matrix
 
 Asking = Integers | slice
-# Given a number of parts, and a search of any range of them, has each part searched for good once.
+# Given a number of rows or runs and a function that searches a range of them, collects each just once.
 Filler = Callable[[int, Callable[[int, int], None]], None]
 
 
 class Finds(ABC):
-    """A block's queries and their finds. `paths` did the work, on so many `pairs`.
+    """A block's queries and the rows found for them, with the `paths` taken and the `pairs` searched.
 
     Row numbers are given to it as `tagger` has tagged them.
     """
@@ -46,7 +47,7 @@ class Finds(ABC):
 
     @abstractmethod
     def collecting(self, asking: Asking) -> AbstractContextManager[tuple[Collector, Filler]]:
-        """A collector for these queries, and the way to fill it."""
+        """Gives a collector for these queries and a function that fills it, and then stores its rows."""
 
     def scan(
         self,
@@ -55,7 +56,7 @@ class Finds(ABC):
         expected_rows: int,
         seen_rows: int = 0,
     ) -> None:
-        """These queries meet these rows, which come with their numbers."""
+        """Search these slabs, each with its rows' numbers, for the queries that are `asking`."""
         queries = self.queries[asking] if isinstance(asking, slice) else self.queries.take(asking, axis=0)
         seen_rows = max(seen_rows, self.seen_rows)
         with self.collecting(asking) as (best, fill):
@@ -67,13 +68,12 @@ class Finds(ABC):
             else:
                 scan = SparseScan(queries, best, self.metric)
             for rows, numbers in slabs:
-                fill(len(rows), bind(_add_part, scan, rows, numbers))
+                fill(len(rows), bind(_add_rows, scan, rows, numbers))
                 self.pairs += len(queries) * len(rows)
         self.paths |= scan.paths
 
 
-def _add_part(scan: CollectingScan | SparseScan, rows: Any, numbers: Integers, start: int, stop: int) -> None:
-    """The rows are of the scan's own kind."""
+def _add_rows(scan: CollectingScan | SparseScan, rows: Any, numbers: Integers, start: int, stop: int) -> None:
     scan.add(rows[start:stop], numbers[start:stop])
 
 
@@ -83,7 +83,7 @@ class NearestFinds(Finds):
     def __init__(
         self, queries: "Matrix", metric: Metric, tagger: Tagger, seed: TopK, seen_rows: int = 0
     ) -> None:
-        """`seed` is overwritten. A place of it without a row may hold a limit."""
+        """Starts from `seed`, which is overwritten. A place of it without a row may hold a limit."""
         super().__init__(queries, metric, tagger)
         self._top = TopK(seed.distances, tagger.tagged(seed.indices))
         self.k, self.seen_rows = seed.indices.shape[1], seen_rows
@@ -95,11 +95,11 @@ class NearestFinds(Finds):
     def collecting(self, asking: Asking) -> Iterator[tuple[Collector, Filler]]:
         seed = self._top.part(asking)
         best = RunningTopK.start(len(seed.indices), self.k, seed, self.tagger.tags.of(asking))
-        yield best, lambda parts, search: search(0, parts)
+        yield best, lambda count, search: search(0, count)
         self._top.distances[asking], self._top.indices[asking] = best.result()
 
     def keep_only_limits(self) -> None:
-        """Forget the rows. Any that would beat the k-th or tie with it are still taken."""
+        """Forget the rows found so far. Any row that would beat the k-th or tie with it is still taken."""
         with np.errstate(under="ignore"):
             self._top.distances[:] = np.nextafter(self._top.distances[:, -1:], np.inf)
         self._top.indices[:] = -1
@@ -133,18 +133,18 @@ class FindsWithin(Finds):
         best = RunningPairs.start(len(positions), self._radius, self.tagger.tags.of(asking))
         step = 2**60
 
-        def fill(parts: int, search: Callable[[int, int], None]) -> None:
-            """Parts whose pairs found no room are searched again, fewer at a time."""
+        def fill(count: int, search: Callable[[int, int], None]) -> None:
+            """Search them all. Those whose pairs found no room are searched again, fewer at a time."""
             nonlocal step
             start = 0
-            while start < parts:
-                search(start, stop := min(start + step, parts))
+            while start < count:
+                search(start, stop := min(start + step, count))
                 fullness, found = best.fullness, best.drain()
                 if fullness > 1:
                     assert stop - start > 1
                     step = math.ceil((stop - start) / (2 * fullness))
                     continue
-                start, step = stop, step * 2 if 4 * fullness < 1 and step < parts else step
+                start, step = stop, step * 2 if 4 * fullness < 1 and step < count else step
                 if fullness:
                     indices = self.tagger.untagged(found.indices).copy()
                     self._hand_on(Pairs(positions[found.queries], indices, found.distances.copy()))

@@ -33,14 +33,12 @@ from tileknn.pipeline.kernels.kdtree_build import (
     FIRST_CHILD,
     START,
     STOP,
-    Floats,
     KDTree,
-    Positions,
     build_tree,
     partition,
 )
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.kernels.rows import KernelRows, frozen, spaced
+from tileknn.pipeline.kernels.rows import Floats, KernelRows, Positions, frozen, spaced
 from tileknn.pipeline.kernels.scratch import aligned
 
 KD_TREE = "KD-tree"
@@ -95,7 +93,7 @@ class KDTreeSearch:
 
 
 def _node_tags(tree: KDTree, tag_mask: int) -> NDArray[np.int64]:
-    """The tag that all of a node's rows have, or -1. Empty without tags."""
+    """For each node, the tag that all its rows share, or -1. Without tags the array is empty."""
     if not tag_mask:
         return np.empty(0, np.int64)
     tags, first, last = tree.numbers & tag_mask, tree.nodes[:, START], tree.nodes[:, STOP] - 1
@@ -104,7 +102,7 @@ def _node_tags(tree: KDTree, tag_mask: int) -> NDArray[np.int64]:
 
 
 def _are_the_same(a: NDArray[np.generic], b: NDArray[np.generic]) -> bool:
-    """Judged by a sample, since any order of the queries is right."""
+    """Whether two arrays look equal in a sample. A mistake only changes the order of the queries."""
     sample = spaced(len(a), 16)
     return a.shape == b.shape and np.array_equal(a[sample], b[sample])
 
@@ -133,7 +131,7 @@ def _searcher(formula: Formula, bound: Formula) -> Callable[..., int]:
         path: NDArray[np.int64],
         keys: NDArray[np.int64],
     ) -> int:
-        """Depth first, and the nearest child first. Returns the visits, and gives up after `most_visits`."""
+        """Search depth first, nearest child first. Returns the visits, and stops after `most_visits`."""
         nodes, features, last, visits = tree.nodes, len(point), np.uint64(best.k - 1), 0
         slack, exact = 1 + 2.0**-29 + features * 2.0**-51, own_terms and features < LANES
         for place in range(len(order)):

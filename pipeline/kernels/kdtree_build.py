@@ -14,10 +14,7 @@ from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.codegen.columns import BOX_LANES, ROW_LANES
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined, shared
-from tileknn.pipeline.kernels.rows import KernelRows
-
-Positions = NDArray[np.uint64]
-Floats = NDArray[np.float64]
+from tileknn.pipeline.kernels.rows import Floats, KernelRows, Positions
 
 DEEPEST = 32
 # The columns of `nodes`. The children of a node follow each other, and a leaf has none.
@@ -36,7 +33,7 @@ class Nesting(NamedTuple):
 
 
 class KDTree(NamedTuple):
-    """A partition, with its rows and boxes."""
+    """A slab's nesting, with its rows in the order of the leaves and the box of each node."""
 
     order: Positions
     nodes: NDArray[np.int64]
@@ -49,8 +46,8 @@ class KDTree(NamedTuple):
 def partition(
     rows: KernelRows, numbers: NDArray[np.int64], unit: bool, most_copies: int, tag_mask: int = 0
 ) -> Nesting:
-    """Of identical rows that fill a leaf, only those stay in its range that can be among the first
-    `most_copies` which a query may meet."""
+    """Sort rows into nested nodes. Where identical rows fill a leaf, it holds only those that can be among
+    the first `most_copies` that a query may meet."""
     count, features = rows.values.shape
     order = np.arange(count, dtype=np.uint64)
     nodes = np.empty((count // _ROWS_PER_NODE + 2, 5), np.int64)
@@ -173,8 +170,8 @@ def _keep_lowest(numbers: NDArray[np.int64], order: Positions, start: int, stop:
 def _keep_first(
     numbers: NDArray[np.int64], order: Positions, start: int, stop: int, most: int, tag_mask: int
 ) -> int:
-    """Like `_keep_lowest`, under tags. Of twice as many rows, a query may meet `most` unless it has the tag
-    of their majority. So the lowest of the other tags stay too."""
+    """Like `_keep_lowest`, for tagged rows. Of twice as many rows, a query may meet `most` unless it has the
+    tag of their majority. So the lowest of the other tags stay too."""
     end = _keep_lowest(numbers, order, start, stop, 2 * most if tag_mask else most)
     majority, lead, others = 0, 0, end
     for place in range(start, end):
@@ -204,7 +201,7 @@ def _partitioner(unit: bool) -> Callable[..., int]:
         box: Floats,
         keys: Floats,
     ) -> int:
-        """Returns the number of nodes."""
+        """Split the rows into nodes, breadth first. Returns the number of nodes."""
         nodes[0, START], nodes[0, STOP], nodes[0, _DEPTH] = 0, len(order), 0
         node, used = 0, 1
         while node < used:

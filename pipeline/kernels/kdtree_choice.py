@@ -67,7 +67,7 @@ class TreeChooser:
         return False
 
     def _scanning(self, dimension: float, filters_fail: bool) -> float:
-        """Nanoseconds a pair without a tree."""
+        """The nanoseconds that a pair takes without a tree."""
         features, metric = self._features, self._metric
         bound, plain = metric.definition.filter_bound, timing.plain(features, metric).pair
         if bound is None or filters_fail:
@@ -78,7 +78,7 @@ class TreeChooser:
 
 
 def intrinsic_dimension(rows: KernelRows) -> float:
-    """From a sample: in d dimensions, the number of rows within a distance grows as its d-th power."""
+    """Estimate d from a sample, where the rows within a distance grow in number as its d-th power."""
     sample, features = spaced(len(rows.values), _SAMPLE_ROWS), rows.values.shape[1]
     squares = np.zeros((len(sample[::_PROBE_STEP]), len(sample)))
     with np.errstate(all="ignore"):

@@ -71,7 +71,7 @@ class FormulaCost(NamedTuple):
 
 
 class Conversion(NamedTuple):
-    """What the kernels take in place of a metric's rows. Its formula and its claims speak of that."""
+    """Turns a metric's rows into what the kernels take. Its formula and its claims are about the latter."""
 
     convert: Callable[[Any], Any]  # From an array of rows.
     dtype: str
@@ -130,7 +130,7 @@ class MetricDefinition:
 
 
 def _lazy(module: str, name: str) -> Callable[[Any], Any]:
-    """A function of a module that imports Numba, and so waits until a search needs it."""
+    """Stands in for a function of a module that imports Numba, and loads it when first called."""
     return lambda given: getattr(importlib.import_module(f"tileknn.pipeline.kernels.{module}"), name)(given)
 
 
@@ -151,7 +151,7 @@ def _largest_for_squares(features: int) -> float:
 
 
 def _bound_of(norm: Norm) -> FilterBound:
-    """For the norm as a metric. A subnormal true distance is within 2^-1070 of the exact one."""
+    """The bound of a metric that is the norm itself. A subnormal distance is within 2^-1070 of exact."""
     return FilterBound(
         norm,
         lambda limits: limits + 2.0**-1070,
@@ -297,7 +297,7 @@ class Metric:
 
     @classmethod
     def stored(cls, name: str, p: float | str, packed_bits: bool) -> "Metric":
-        """From a model's settings."""
+        """The metric that a model's settings name."""
         return cls.named(name, float(p), PACKED_BITS if packed_bits else None)
 
     @property
@@ -314,5 +314,4 @@ class Metric:
         return bound is not None and bound.exact_on_bytes
 
     def largest_magnitude(self, features: int) -> float:
-        """The largest absolute value with which no distance overflows."""
         return self.definition.largest_magnitude(features)

@@ -9,6 +9,10 @@ from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.codegen.sums import squares, summation
 from tileknn.pipeline.kernels.metric import Metric
 
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+Positions = NDArray[np.uint64]
+
 # A sum between these lost nothing that matters to underflow, and did not overflow.
 SMALLEST_SAFE = 2.0**-900
 LARGEST_SAFE = 2.0**900
@@ -25,7 +29,7 @@ class KernelRows(NamedTuple):
     values: NDArray[Any]
     scales: NDArray[np.float64]
 
-    def part(self, start: int, stop: int) -> "KernelRows":
+    def between(self, start: int, stop: int) -> "KernelRows":
         return KernelRows(self.values[start:stop], self.scales[start:stop])
 
     def take(self, which: NDArray[np.intp]) -> "KernelRows":
@@ -40,7 +44,7 @@ def frozen(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def contiguous(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Read-only, aligned and in C order, copied only if need be."""
+    """The array as read-only, aligned and in C order. It is copied only if need be."""
     values = np.ascontiguousarray(array, dtype)
     return frozen(values if values.flags.aligned else values.copy())
 
@@ -52,7 +56,7 @@ def spaced(count: int, most: int) -> NDArray[np.intp]:
 
 
 def kernel_rows(array: NDArray[Any], dtype: np.dtype[Any], metric: Metric) -> KernelRows:
-    """`array` as the kernels take it. `dtype` must hold every value of `array` exactly."""
+    """Convert rows to the form that the kernels take. `dtype` must hold every value exactly."""
     if (conversion := metric.definition.conversion) is not None:
         array, dtype = conversion.convert(array), np.dtype(conversion.dtype)
     values = contiguous(array, dtype)
@@ -67,14 +71,14 @@ def kernel_rows(array: NDArray[Any], dtype: np.dtype[Any], metric: Metric) -> Ke
 
 
 def rescue_factors(sums: NDArray[np.float64]) -> NDArray[np.float64] | None:
-    """What brings rows with these sums of squares into the safe range. None if they all are in it."""
+    """The factors that bring rows with these sums of squares into the safe range, if any is outside."""
     if not ((sums < SMALLEST_SAFE) | (sums > LARGEST_SAFE)).any():
         return None
     return np.where(sums < SMALLEST_SAFE, RESCUE, np.where(sums > LARGEST_SAFE, 1 / RESCUE, 1.0))
 
 
 def as_bytes(rows: NDArray[Any]) -> NDArray[Any]:
-    """Whole numbers from -128 to 255, as the bytes that hold them."""
+    """Convert whole numbers from -128 to 255 to the bytes that hold them."""
     return (
         rows.view(np.uint8)
         if rows.dtype.kind in "iu" and rows.itemsize == 1
@@ -83,7 +87,7 @@ def as_bytes(rows: NDArray[Any]) -> NDArray[Any]:
 
 
 def nonzero_bits(rows: NDArray[Any]) -> NDArray[np.uint8]:
-    """Eight features to a byte."""
+    """Pack a bit for each feature, set where it is not 0, eight to a byte."""
     return np.packbits(rows if rows.dtype == np.bool_ else rows != 0, axis=1)
 
 

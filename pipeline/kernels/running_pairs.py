@@ -16,7 +16,7 @@ _LEAF_ROWS = 64
 
 
 class Pairs(NamedTuple):
-    """Queries, and for each a training row and its distance."""
+    """Pairs of a query and a training row, with their distances."""
 
     queries: NDArray[np.int64]
     indices: NDArray[np.int64]
@@ -27,7 +27,7 @@ class Pairs(NamedTuple):
 
 
 class RunningPairs(NamedTuple):
-    """The pairs that have been met. Those that find no room are only counted."""
+    """Collects the pairs within a radius as a scan meets them. Those that find no room are only counted."""
 
     k: int
     distances: NDArray[np.float64]  # All the radius,
@@ -44,12 +44,12 @@ class RunningPairs(NamedTuple):
 
     @property
     def most_copies(self) -> int:
-        """Every copy of a row is a neighbor, if one is."""
+        """How many identical rows can be neighbors: all of them, if one is."""
         return 2**60
 
     @contextlib.contextmanager
     def restoring(self, queries: NDArray[np.uint64]) -> Iterator[None]:
-        """At the end, the pairs that were met meanwhile are forgotten."""
+        """Forget, on leaving, the pairs that were met inside this context."""
         before = self.met[0]
         yield
         self.met[0] = before
@@ -62,11 +62,11 @@ class RunningPairs(NamedTuple):
 
     @property
     def fullness(self) -> float:
-        """Above 1, pairs are missing."""
+        """The share of the room that the pairs need. Above 1, some were not stored."""
         return int(self.met[0]) / (len(self.found) - 1)
 
     def drain(self) -> Pairs:
-        """They are overwritten by the next."""
+        """Hand over the pairs and start again. The next pairs overwrite these arrays."""
         found, self.met[0] = self.found[: self.met[0]], 0
         return Pairs(found[:, 0], found[:, 1], found[:, 2].view(np.float64))
 

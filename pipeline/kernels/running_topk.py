@@ -44,12 +44,12 @@ class RunningTopK(NamedTuple):
 
     @property
     def most_copies(self) -> int:
-        """Of identical rows that a query may meet, only so many can be its neighbors."""
+        """How many identical rows can be neighbors of one query."""
         return self.k
 
     @contextlib.contextmanager
     def restoring(self, queries: NDArray[np.uint64]) -> Iterator[None]:
-        """At the end, these queries forget the rows that they were offered meanwhile."""
+        """Have these queries forget, on leaving, the rows that they were offered inside this context."""
         before = self.distances[queries], self.indices[queries], self.queued[queries]
         yield
         self.distances[queries], self.indices[queries], self.queued[queries] = before

@@ -113,5 +113,5 @@ class Scan(CollectingScan):
 
 
 def rows_seen(seed: TopK | None) -> int:
-    """Roughly, if they were the first rows."""
+    """Estimate how many rows a seed was searched among, supposing that they were the first."""
     return 0 if seed is None else int(seed.indices.max(initial=-1)) + 1

@@ -15,9 +15,8 @@ from tileknn.pipeline.kernels.codegen import sums
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined
 from tileknn.pipeline.kernels.distance import Formula
 from tileknn.pipeline.kernels.metric import EARTH_KILOMETRES
-from tileknn.pipeline.kernels.rows import SMALLEST_SAFE, KernelRows, contiguous
+from tileknn.pipeline.kernels.rows import SMALLEST_SAFE, Floats, KernelRows, contiguous
 
-Floats = NDArray[np.float64]
 # A right angle as the sum of two floats, the first of which has exact multiples; and the radians in a unit.
 AngleUnit = tuple[float, float, float]
 
@@ -47,7 +46,7 @@ def _vectors(places: NDArray[Any], unit: AngleUnit) -> Floats:
 
 @inlined
 def _sine_and_cosine(angle: float, unit: AngleUnit) -> tuple[float, float]:
-    """Right angles are taken off first. In degrees that is exact, so 180 and -180 are one meridian."""
+    """The sine and the cosine. Right angles come off first, exactly in degrees, so 180 equals -180."""
     turns = np.rint(angle / unit[0])
     rest = ((angle - turns * unit[0]) - turns * unit[1]) * unit[2]
     sine = cosine = 0.0
@@ -70,7 +69,7 @@ def _fill_vectors(angles: Floats, unit: AngleUnit, vectors: Floats) -> None:
 
 @inlined
 def _arc(squared_chord: float) -> float:
-    """Up to a right angle. It is halved until the series is short."""
+    """The arc of a chord, up to a right angle. The arc is halved until a short series is enough."""
     square, factor = squared_chord / 4, 2.0
     while square > _LARGEST_ARCSINE_SQUARE:
         square, factor = square / (2 + 2 * math.sqrt(1 - square)), 2 * factor
@@ -93,9 +92,9 @@ def _on_sphere(radius: float) -> Formula:
 
     @inlined
     def ceiling(limit: float, p: float) -> float:
-        """The total is within a share 2^-45 of 4 sin^2 of half the arc that it finishes as. For a far pair
-        that is because its two squared chords add up to 4, within 2^-47. The margin also covers any C
-        library's sine, whose last bits thus never show."""
+        """The ceiling for an arc. A total is within a share 2^-45 of 4 sin^2 of half the arc that it finishes
+        as. For a far pair that is because its two squared chords add up to 4, within 2^-47. The margin also
+        covers any C library's sine, whose last bits thus never show."""
         chord = 2 * math.sin(min(limit / radius, math.pi) / 2)
         return chord * chord * (1 + 2.0**-30) + SMALLEST_SAFE
 

@@ -7,18 +7,16 @@ low bits of its row number. That leaves the order of the rows as it is, and the 
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.codegen.scalars import bit_count, lowest_bit
-
-Integers = NDArray[np.int64]
+from tileknn.pipeline.kernels.rows import Integers
 
 _FEW_BITS = 6
 
 
 class OwnTags(NamedTuple):
-    """Each query's tag, and the bits of a row number that hold one. Without groups there are no such bits."""
+    """Each query's tag, and the mask of the bits of a row number that hold a tag: 0 without groups."""
 
     own: Integers = np.empty(0, np.int64)
     mask: int = 0
@@ -41,7 +39,7 @@ class Tagger:
             self.tags = OwnTags(own.astype(np.int64), 2**self._bits - 1)
 
     def tagged(self, numbers: Integers, groups: Integers | None = None) -> Integers:
-        """Rows of no given group, or of one that no query has, get a tag that is nobody's."""
+        """Put each row's tag on its number. A row of a group that no query has gets a tag that none has."""
         if not self._bits:
             return numbers
         tags = np.array(self.tags.mask)
@@ -51,18 +49,18 @@ class Tagger:
         return np.asarray(numbers << self._bits | tags)
 
     def untagged(self, numbers: Integers) -> Integers:
-        """-1 stays -1, both ways."""
+        """Take the tags off row numbers. -1 stays -1, as it does in `tagged`."""
         return numbers >> self._bits if self._bits else numbers
 
 
 def without_own_group(survivors: Integers, numbers: Integers, tags: OwnTags) -> Integers:
-    """The survivors of a filter that may be neighbors. They are overwritten."""
+    """Drop a filter's survivors that are of their query's own group. It overwrites the array."""
     return survivors[: _clear_own(survivors, numbers, tags)] if tags.mask else survivors
 
 
 @bare_kernel
 def _clear_own(survivors: Integers, numbers: Integers, tags: OwnTags) -> int:
-    kept = 0
+    passed = 0
     for record in range(len(survivors)):
         head, mask = survivors[record, 0], survivors[record, 1]
         own, first, others = tags.own[head >> 32], head & 0xFFFFFFFF, 0
@@ -76,6 +74,6 @@ def _clear_own(survivors: Integers, numbers: Integers, tags: OwnTags) -> int:
                 lane = min(lowest_bit(left), lanes - 1)
                 others |= (numbers[np.uint64(first + lane)] & tags.mask != own) << lane
                 left &= left - 1
-        survivors[kept, 0], survivors[kept, 1] = head, mask & others
-        kept += mask & others != 0
-    return kept
+        survivors[passed, 0], survivors[passed, 1] = head, mask & others
+        passed += mask & others != 0
+    return passed

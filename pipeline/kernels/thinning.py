@@ -15,9 +15,9 @@ from tileknn.pipeline.kernels.costs import working_dtype
 from tileknn.pipeline.kernels.distance import formula_of, pair_distance
 from tileknn.pipeline.kernels.finds import NearestFinds
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.kernels.rows import contiguous
+from tileknn.pipeline.kernels.rows import Integers, contiguous
 from tileknn.pipeline.kernels.sparse.distance import any_kernel_rows, sparse_distance
-from tileknn.pipeline.kernels.tags import Integers, Tagger
+from tileknn.pipeline.kernels.tags import Tagger
 from tileknn.pipeline.kernels.topk import TopK
 
 if TYPE_CHECKING:
@@ -27,8 +27,8 @@ _ONE_BY_ONE_ROWS = 256
 
 
 def thin(rows: "Matrix", numbers: Integers, metric: Metric, nearest: TopK) -> set[str]:
-    """`nearest` has one place a row: its nearest kept row before these, or else -1 and the least distance
-    beyond the radius. It is brought up to date, so that the rows with -1 are kept. Returns the paths."""
+    """Decide which rows are kept, and return the paths taken. `nearest` has each row's nearest earlier kept
+    row so far, or else -1 and the least distance beyond the radius. Afterwards the rows with -1 are kept."""
     if len(rows) <= _ONE_BY_ONE_ROWS:
         points = any_kernel_rows(rows, working_dtype(rows.dtype, rows.dtype), metric)
         distance = (

@@ -31,7 +31,7 @@ def survivor(features: int, metric: Metric, itemsize: int) -> float:
 
 
 def second_look(features: int) -> Timing:
-    """For each pair that gets one, and each row."""
+    """The time of a second look at a pair, and of making a row's codes for it."""
     return Timing(16 + _per_float(features * current_cpu().products.code_bytes), 10 + 0.3 * features)
 
 
@@ -54,20 +54,20 @@ def projected(features: int, width: int, norm: Norm) -> Timing:
 
 
 def tree_row(features: int) -> float:
-    """To sort one row into a tree."""
+    """The nanoseconds that it takes to sort one row into a tree."""
     return 35 + 4 * features
 
 
 def tree_visit(features: int, metric: Metric) -> float:
-    """For one query to visit one node."""
+    """The nanoseconds that one query takes to visit one node."""
     return 45 + 100 * metric.cost.vector_instructions * _per_float(features)
 
 
 def tree_visits(dimension: float, k: int) -> float:
-    """Not a time: the nodes that a query visits among rows that fill so many dimensions."""
+    """The number of nodes that a query visits among rows that fill so many dimensions."""
     return float(3 + 0.11 * (10 + k) * 1.55 ** min(dimension, 100))
 
 
 def sample(features: int) -> float:
-    """To estimate the intrinsic dimension of a slab."""
+    """The nanoseconds that it takes to estimate the intrinsic dimension of a slab."""
     return 1.5e5 + 2500 * features

@@ -20,19 +20,19 @@ class TopK(NamedTuple):
     indices: NDArray[np.int64]
 
     def part(self, which: NDArray[np.int64] | slice) -> "TopK":
-        """Of some queries. A slice gives views."""
+        """The top k of some of the queries. With a slice, it shares their arrays."""
         if isinstance(which, slice):
             return TopK(self.distances[which], self.indices[which])
         return TopK(self.distances.take(which, axis=0), self.indices.take(which, axis=0))
 
     @classmethod
     def empty(cls, queries: int, k: int, radius: float = math.inf) -> "TopK":
-        """One that takes no row beyond the radius."""
+        """A top k without rows, which will take none beyond the radius."""
         return cls(np.full((queries, k), math.nextafter(radius, math.inf)), np.full((queries, k), -1))
 
 
 def merge(a: TopK, b: TopK) -> TopK:
-    """The k nearest of both, which must come from disjoint training rows."""
+    """Each query's k nearest in two top ks, which must come from disjoint training rows."""
     merged = TopK(np.empty(a.distances.shape), np.empty(a.distances.shape, np.int64))
     _merge(_as_input(a), _as_input(b), merged)
     return merged

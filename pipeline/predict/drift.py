@@ -36,13 +36,13 @@ _Sums = TypeVar("_Sums", Statistics, Census)
 
 @dataclass(frozen=True)
 class Columns:
-    """What is known of the columns of a training set or of a batch."""
+    """The statistics and the census of the columns of a training set or of a batch."""
 
     statistics: Statistics
     census: Census
     dtype: np.dtype[Any]
 
-    def part(self, start: int, stop: int) -> "Columns":
+    def between(self, start: int, stop: int) -> "Columns":
         def cut(sums: _Sums) -> _Sums:
             return replace(sums, **{name: one[start:stop] for name, one in vars(sums).items() if one.ndim})
 
@@ -54,7 +54,7 @@ class Columns:
 
     @cached_property
     def size(self) -> Array:
-        """The root of the mean square."""
+        """The root mean square of each column."""
         return np.asarray(np.hypot(self.statistics.mean, self.statistics.std))
 
     @cached_property
@@ -76,7 +76,7 @@ class Change(IntEnum):
 
 
 class Shifts(NamedTuple):
-    """For each column: how far it has drifted, and how."""
+    """How far each column has drifted, and in which way."""
 
     shift: Array
     change: Array
@@ -85,7 +85,7 @@ class Shifts(NamedTuple):
 
 
 def column_shifts(training: Columns, batch: Columns, *, one_unit: bool) -> Shifts:
-    """`one_unit` says that the columns may be an embedding's: they have no names, and are not scaled."""
+    """Measure each column's drift. `one_unit`: they are unnamed and unscaled, as an embedding's are."""
     width = len(training.statistics.mean)
     if not batch.rows or not width:
         return Shifts(*np.zeros((4, width)))
@@ -95,11 +95,11 @@ def column_shifts(training: Columns, batch: Columns, *, one_unit: bool) -> Shift
         noise = _rounding(training, batch)
         if one_unit and width >= _EMBEDDING_WIDTH:
             noise = np.maximum(noise, _DEAD * quantile(np.sort(training.statistics.std), 0.5))
-        parts = [
-            _shifts(training.part(*part), batch.part(*part), noise[slice(*part)], surprise)
-            for part in ranges(0, width, _COLUMNS_AT_ONCE)
+        shifts = [
+            _shifts(training.between(*edges), batch.between(*edges), noise[slice(*edges)], surprise)
+            for edges in ranges(0, width, _COLUMNS_AT_ONCE)
         ]
-    return Shifts(*map(np.concatenate, zip(*parts, strict=True)))
+    return Shifts(*map(np.concatenate, zip(*shifts, strict=True)))
 
 
 def category_shift(training: Array, batch: Array, categories: int) -> float:

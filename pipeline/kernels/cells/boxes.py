@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tileknn.pipeline.kernels.cells.partition import QUERY_BITS, Askers, Integers, PairFinder, Points
+from tileknn.pipeline.kernels.cells.partition import QUERY_BITS, Askers, PairFinder, Points
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined
 from tileknn.pipeline.kernels.distance import Formula, pruning_formula
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.kernels.rows import frozen
+from tileknn.pipeline.kernels.rows import Integers, frozen
 
 _DEEPEST = 64
 # A node's first child follows it. A leaf has no second child, which is written as 0.
@@ -34,7 +34,7 @@ class Boxes:
 
     @staticmethod
     def fitted(sample: Points, cells: int) -> "Boxes":
-        """With about that many cells, and at most twice as many."""
+        """Fit cuts to a sample, for about that many cells and at most twice as many."""
         nodes, cuts = np.zeros((4 * cells, 4), np.int64), np.zeros(4 * cells)
         pending = np.empty((_DEEPEST + 2, 4), np.int64)
         used = _grow(sample.copy(), max(1, 3 * len(sample) // (2 * cells)), nodes, cuts, pending)

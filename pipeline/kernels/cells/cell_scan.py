@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.cells import LEAST_PAIRS, PAIRS_A_QUERY
-from tileknn.pipeline.kernels.cells.partition import QUERY_BITS, Askers, Integers, Partition, points_of
+from tileknn.pipeline.kernels.cells.partition import QUERY_BITS, Askers, Partition, points_of
 from tileknn.pipeline.kernels.cells.visits import RunReader, Visits, visit_stored, visit_together
 from tileknn.pipeline.kernels.finds import Finds, NearestFinds
+from tileknn.pipeline.kernels.rows import Integers
 
 _HOME_ROWS_PER_NEIGHBOR = 4
 # With no more rows than this to a query, one tree over many cells is faster than a scan of each.
@@ -34,7 +35,7 @@ class Cells(NamedTuple):
 
 
 class CellScan:
-    """A search of cells for what `finds` collects."""
+    """Searches the cells that a block's queries cannot rule out, and hands the rows to `finds`."""
 
     def __init__(self, finds: Finds, cells: Cells, read: RunReader, slab_rows: int) -> None:
         self._finds, self._cells, self._read, self._slab_rows = finds, cells, read, slab_rows
@@ -52,7 +53,7 @@ class CellScan:
         )
 
     def search(self, start: int, stop: int) -> None:
-        """Among the rows stored from `start` to `stop`. A top k is left without those that a home elsewhere
+        """Search the rows stored from `start` to `stop`. A top k is left without those that a home elsewhere
         proves to be too far: their places hold the index -1, at a distance that k rows of that home beat."""
         is_seeded = self._finds.seen_rows > 0
         if not is_seeded:
@@ -73,8 +74,8 @@ class CellScan:
         return Visits(self._cells.starts[cells[:, None] + np.arange(2)], asking, pairs & _QUERY_MASK)
 
     def _visit_surroundings(self, pairs: Integers, start: int, stop: int) -> Integers:
-        """The queries of one crowded run of homes search the cells around it in one tree. Since all have
-        searched the same cells before, none meets a row twice. Returns the pairs that are left."""
+        """Search the cells around each crowded run of homes in one tree, and return the pairs left. Its
+        queries have all searched the same cells before, so none meets a row twice."""
         runs, is_left = self._home_run[pairs & _QUERY_MASK], np.ones(len(pairs), bool)
         order, counts = np.argsort(runs, kind="stable"), np.bincount(runs)
         ends = counts.cumsum()
@@ -95,7 +96,7 @@ class CellScan:
             self._finds.keep_only_limits()
 
     def _other_pairs(self, start: int, stop: int) -> Iterator[Integers]:
-        """For as many cells at a time as there is room for their pairs, under the limits of that time."""
+        """Yield the pairs of a query and a cell that no bound rules out, as many at a time as fit."""
         starts = self._cells.starts
         find = self._cells.partition.pair_finder(self._cells.bounds, self._askers, self._finds.metric)
         room = np.empty(max(PAIRS_A_QUERY * len(self._askers.points), LEAST_PAIRS), np.int64)
@@ -113,8 +114,8 @@ class CellScan:
 
 
 def _around_homes(cells: Cells, residents: Integers, k: int, slab_rows: int) -> tuple[Integers, Integers]:
-    """For queries in the order of their homes, of which each cell has `residents`: the ranges of cells that
-    are searched first, and the range of queries that searches each."""
+    """The ranges of cells that are searched first, and the range of queries that searches each. The queries
+    are in the order of their homes, and `residents` counts those of each cell."""
     homes, starts = np.flatnonzero(residents), cells.starts
     before = np.append(0, residents[homes].cumsum())
     edges = np.arange(len(homes) + 1)

@@ -19,13 +19,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tileknn.pipeline.kernels.cells.partition import QUERY_BITS, Askers, Integers, PairFinder, Points
+from tileknn.pipeline.kernels.cells.partition import QUERY_BITS, Askers, PairFinder, Points
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.codegen.sums import squares, summation
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.kernels.rows import frozen, spaced
-
-Floats = NDArray[np.float64]
+from tileknn.pipeline.kernels.rows import Floats, Integers, frozen, spaced
 
 _SLACK = 2.0**-29
 _UNDERFLOW = 2.0**-990
@@ -44,7 +42,7 @@ class Centers:
 
     @staticmethod
     def fitted(sample: Points, cells: int) -> "Centers":
-        """By a few rounds of k-means, with at most that many cells."""
+        """Fit at most that many centers to a sample, by a few rounds of k-means."""
         centers = sample[spaced(len(sample), cells)]
         for _ in range(_ROUNDS):
             homes = Centers(centers).homes(sample)
@@ -61,7 +59,7 @@ class Centers:
     def _squares(
         self, points: Points, first: int = 0, stop: int | None = None
     ) -> Iterator[tuple[int, Floats]]:
-        """From the points to some centers, a few points at a time, with the first of those points."""
+        """Yield each batch of points' first position, and its squared distances to some centers."""
         columns = np.ascontiguousarray(self.centers[first:stop].T)
         step = max(2, _BATCH_PAIRS // columns.shape[1])
         for start in range(0, len(points), step):
@@ -70,17 +68,17 @@ class Centers:
             yield start, out
 
     def _apart(self) -> Floats:
-        return np.concatenate([part for _, part in self._squares(self.centers)])
+        return np.concatenate([squared for _, squared in self._squares(self.centers)])
 
     def homes(self, points: Points) -> Integers:
         return np.concatenate(
-            [np.empty(0, np.int64), *(part.argmin(axis=1) for _, part in self._squares(points))]
+            [np.empty(0, np.int64), *(squared.argmin(axis=1) for _, squared in self._squares(points))]
         )
 
     def bounds(self, points: Points, cell: int) -> Floats:
         bounds = np.full(self.count + 1, np.inf)
-        for _, part in self._squares(points):
-            _lower_bounds(part, cell, bounds)
+        for _, squared in self._squares(points):
+            _lower_bounds(squared, cell, bounds)
         return bounds
 
     def pair_finder(self, bounds: Floats, askers: Askers, metric: Metric) -> PairFinder:
@@ -121,7 +119,7 @@ def _tour(apart: Floats) -> list[int]:
 
 @bare_kernel
 def _add_squares(points: Points, columns: Floats, out: Floats) -> None:
-    """Each center is a lane of the vectors, and four features are added at a time."""
+    """Add the squared distances to `out`. Each center is a lane, and four features go at a time."""
     whole = len(columns) // 4 * 4
     for row in range(len(points)):
         totals = out[row]
@@ -174,7 +172,7 @@ def _find_pairs(
     pairs: Integers,
     found: int,
 ) -> int:
-    """`bounds` and `apart` are by home, and then by cell."""
+    """List the pairs that neither bound rules out. `bounds` and `apart` are by home, and then by cell."""
     for query in range(first_query, first_query + len(to_cells)):
         home, reach, at_home = askers.homes[query], reaches[query], to_home[query] * (1 + _SLACK)
         for place in range(to_cells.shape[1]):

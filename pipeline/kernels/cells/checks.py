@@ -13,7 +13,7 @@ _FEWEST_FOR_VECTORS = 8
 
 
 def check_words(rows: NDArray[Any], numbers: NDArray[np.int64], runs: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Of each row's values, its number and its place in `runs`, where the rows are stored. Every factor is
+    """Hash each row's values, its number and its place in `runs`, where the rows are stored. Every factor is
     odd, so any flipped bit changes the word, and the place shows rows that are zeroed or shifted."""
     words, checks = (
         contiguous(rows, rows.dtype).view(f"u{rows.dtype.itemsize}"),

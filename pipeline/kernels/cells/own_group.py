@@ -4,16 +4,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tileknn.pipeline.kernels.cells.partition import Integers
 from tileknn.pipeline.kernels.cells.visits import Visits, end_to_end, spelled_out, visit
 from tileknn.pipeline.kernels.finds import Finds
+from tileknn.pipeline.kernels.rows import Integers
 
 if TYPE_CHECKING:
     from tileknn.storage.sparse_matrix import Matrix
 
 
 class OwnGroupScan:
-    """A search of slabs, which costs the pairs within the groups and a sort."""
+    """Searches each slab within groups, at the cost of their own pairs and of a sort."""
 
     def __init__(self, finds: Finds, query_groups: Integers) -> None:
         self._finds, self._order = finds, np.argsort(query_groups, kind="stable")

@@ -11,17 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.kernels.rows import contiguous, frozen, kernel_rows
+from tileknn.pipeline.kernels.rows import Integers, contiguous, frozen, kernel_rows
 
 Points = NDArray[np.float64]
-Integers = NDArray[np.int64]
 
 # A pair is one integer, `cell << QUERY_BITS | query`, so that sorting pairs groups them by cell.
 QUERY_BITS = 32
 
 
 class Askers(NamedTuple):
-    """Queries that have searched the cells around their homes, and may need others."""
+    """Queries that have searched the cells around their homes, and may need to search others."""
 
     points: Points
     homes: Integers
@@ -39,7 +38,7 @@ class Partition(Protocol):
 
     @property
     def count(self) -> int:
-        """Of cells."""
+        """The number of cells."""
 
     def homes(self, points: Points) -> Integers: ...
 
@@ -49,11 +48,11 @@ class Partition(Protocol):
     def pair_finder(self, bounds: NDArray[np.float64], askers: Askers, metric: Metric) -> PairFinder: ...
 
     def arrays(self) -> dict[str, NDArray[Any]]:
-        """The fields from which it can be made again."""
+        """The arrays from which the partition can be made again."""
 
 
 def points_of(rows: NDArray[Any], metric: Metric) -> Points:
-    """The very numbers whose differences the true distance takes."""
+    """Convert rows to the float64 points whose differences the true distance takes."""
     if (conversion := metric.definition.conversion) is not None:
         rows = conversion.convert(rows)
     if not metric.definition.unit_rows:

@@ -9,14 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels import timing
-from tileknn.pipeline.kernels.cells.partition import Integers
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.collector import Collector, offer
 from tileknn.pipeline.kernels.costs import LEAST_PAIR_PLACES, merge_nanoseconds, working_dtype
 from tileknn.pipeline.kernels.distance import Formula, formula_of
 from tileknn.pipeline.kernels.finds import Finds
 from tileknn.pipeline.kernels.plain import PLAIN
-from tileknn.pipeline.kernels.rows import KernelRows, contiguous
+from tileknn.pipeline.kernels.rows import Integers, KernelRows, contiguous
 from tileknn.pipeline.kernels.scan import SEEDED_SETUP_NANOSECONDS
 from tileknn.pipeline.kernels.sparse.distance import any_kernel_rows
 from tileknn.pipeline.kernels.sparse.scan import plain_visitor
@@ -31,7 +30,7 @@ RunReader = Callable[[Iterable[Integers]], Iterator[tuple[NDArray[Any], Integers
 
 
 class Visits(NamedTuple):
-    """Runs of rows, and who searches each."""
+    """Runs of rows, each with the queries that search it."""
 
     runs: Integers  # Rows of (start, stop).
     asking: Integers  # For each run, the (start, stop) of its queries in `queries`.
@@ -41,17 +40,17 @@ class Visits(NamedTuple):
         return self._replace(runs=self.runs.clip(start, stop))
 
     def cut(self, most_rows: int) -> "Visits":
-        """Into runs of one to `most_rows` rows."""
-        parts = -(-_lengths(self.runs) // most_rows)
-        source = np.repeat(np.arange(len(parts)), parts)
+        """Cut the runs so that each has from one to `most_rows` rows."""
+        counts = -(-_lengths(self.runs) // most_rows)
+        source = np.repeat(np.arange(len(counts)), counts)
         starts = self.runs[source, 0] + most_rows * (
-            np.arange(len(source)) - (parts.cumsum() - parts)[source]
+            np.arange(len(source)) - (counts.cumsum() - counts)[source]
         )
         stops = np.minimum(starts + most_rows, self.runs[source, 1])
         return Visits(np.stack([starts, stops], axis=1), self.asking[source], self.queries)
 
     def batches(self, most_rows: int) -> Iterator["Visits"]:
-        """Of at most that many rows each, or of one run."""
+        """Group the runs into batches of at most that many rows. A longer run is a batch of its own."""
         ends, first = _lengths(self.runs).cumsum(), 0
         while first < len(ends):
             stop = int(np.searchsorted(ends, most_rows + (ends[first - 1] if first else 0), "right"))
@@ -75,7 +74,7 @@ def end_to_end(lengths: Integers) -> Integers:
 
 
 def spelled_out(ranges: Integers) -> Integers:
-    """Every number of each (start, stop)."""
+    """All the numbers from each start up to its stop, one range after another."""
     lengths = _lengths(ranges)
     numbers: Integers = np.repeat(ranges[:, 1] - lengths.cumsum(), lengths)
     numbers += np.arange(len(numbers))
@@ -83,7 +82,7 @@ def spelled_out(ranges: Integers) -> Integers:
 
 
 def visit_stored(finds: Finds, visits: Visits, read: RunReader, slab_rows: int, seen_rows: int) -> None:
-    """The limits are as tight as after `seen_rows` rows taken at random."""
+    """Read the runs and search them. The limits are as tight as after `seen_rows` random rows."""
     cached_rows = min(slab_rows, _BATCH_BYTES // (finds.queries[:1].nbytes + 16))
     batches = list(visits.cut(slab_rows).batches(cached_rows))
     for batch, (rows, numbers) in zip(batches, read(one.runs for one in batches), strict=True):
@@ -93,13 +92,13 @@ def visit_stored(finds: Finds, visits: Visits, read: RunReader, slab_rows: int, 
 def visit_together(
     finds: Finds, runs: Integers, asking: Integers, read: RunReader, slab_rows: int, seen_rows: int
 ) -> None:
-    """All these queries search all these runs, which lets one tree serve for many runs."""
+    """Search all these runs for all these queries, so that one tree can serve many runs."""
     for rows, numbers in read(in_batches(runs, slab_rows)):
         finds.scan(asking, [(rows, numbers)], len(rows), seen_rows)
 
 
 def visit(finds: Finds, visits: Visits, rows: "Matrix", numbers: Integers, seen_rows: int) -> None:
-    """Of runs of these rows."""
+    """Search runs of rows that are in memory, each for its own queries."""
     runs, asking, queries = visits
     if isinstance(rows, np.ndarray):
         plain = timing.plain(rows.shape[1], finds.metric).pair

@@ -14,7 +14,7 @@ def share_of_all(builder: Builder, counts: list[Value], p: Value) -> list[Value]
 
 
 def share_of_union(builder: Builder, counts: list[Value], p: Value) -> list[Value]:
-    """Two rows without any bit are at distance 0."""
+    """Jaccard's distance, which is 0 for two rows without any bit."""
     differing, either, _ = counts
     return [builder.fdiv(differing, apply(builder, "maxnum", either, FLOAT64(1.0)))]
 

@@ -41,7 +41,7 @@ def byte_summation(norm: Norm, cpu: CpuKind) -> Any:
     size = cpu.vector_bytes
 
     def squares(builder: Builder, totals: list[Value], a: Value, b: Value) -> list[Value]:
-        """Even and odd bytes have a total each, so that neither product waits for the other."""
+        """Add the squared differences. Even and odd bytes have a total each, so that neither waits."""
         gaps = recast(builder, byte_gaps(builder, a, b), INT16)
         halves = builder.and_(gaps, constant(gaps, 0xFF)), builder.lshr(gaps, constant(gaps, 8))
         words = [builder.bitcast(half, a.type) for half in halves]

@@ -32,7 +32,7 @@ _KERNELS = Path(__file__).resolve().parents[1]
 
 @functools.cache
 def _source_hash(path: Path) -> str:
-    """Covers one source file, or all those below a folder."""
+    """The hash of one source file, or of all those below a folder."""
     combined = hashlib.sha256()
     for file in sorted(path.rglob("*.py")) if path.is_dir() else [path]:
         combined.update(hashlib.sha256(file.read_bytes()).digest())
@@ -40,7 +40,7 @@ def _source_hash(path: Path) -> str:
 
 
 def _cache_folders() -> list[Path]:
-    """Where entries may be, in order of preference. Never a shared temporary folder: entries are code."""
+    """The folders to try, in order. None is a shared temporary folder, since entries are code."""
     if config.CACHE_DIR:
         return [Path(config.CACHE_DIR, "tileknn")]
     folders = [_KERNELS / "__pycache__" / "compiled"]

@@ -45,7 +45,7 @@ def _totals(
     lanes: int,
     other: Callable[[Value, Value, int], Value],
 ) -> Value:
-    """`other(the point's value, feature, first lane)` gives a vector of the values to take from it."""
+    """Emit a point's totals with many lanes. `other(value, feature, first lane)` gives what to subtract."""
     firsts = range(0, lanes, LANES)
     totals = [cgutils.alloca_once_value(builder, ir.VectorType(FLOAT64, LANES)(None)) for _ in firsts]
     with cgutils.for_range(builder, point.shape[0]) as loop:

@@ -19,32 +19,32 @@ def kernel(function: Function) -> Function:
 
 
 def bare_kernel(function: Function) -> Function:
-    """A `kernel` that allocates nothing, and so need not count references in its inner loops."""
+    """Like `kernel`, for a function that allocates nothing and so need not count references."""
     return _compiled(function, _nrt=False)
 
 
 def inlined(function: Function) -> Function:
-    """A part of a `bare_kernel`. It cannot be called from Python."""
-    return _part(function, forceinline=True)
+    """Compile a helper into each `bare_kernel` that calls it. It cannot be called from Python."""
+    return _helper(function, forceinline=True)
 
 
 def shared(function: Function) -> Function:
-    """Like `inlined`, for a part that is too large or too seldom run to be worth a copy at each call."""
-    return _part(function)
+    """Like `inlined`, for a helper that is too large or too seldom run to be worth a copy at each call."""
+    return _helper(function)
 
 
-def by_type(parts: Mapping[type, Callable[..., Any]]) -> Callable[[Function], Function]:
-    """An `inlined` part that is one of `parts`: the one for the named tuple that it is given first."""
+def by_type(helpers: Mapping[type, Callable[..., Any]]) -> Callable[[Function], Function]:
+    """Declare an `inlined` helper that runs one of `helpers`, by the type of its first argument."""
 
     def declare(name: Function) -> Function:
         options = {"_nrt": False, "error_model": "numpy", "forceinline": True}
-        overload(name, jit_options=options, strict=False)(lambda first, *_: parts[first.instance_class])
+        overload(name, jit_options=options, strict=False)(lambda first, *_: helpers[first.instance_class])
         return name
 
     return declare
 
 
-def _part(function: Function, **options: bool) -> Function:
+def _helper(function: Function, **options: bool) -> Function:
     options |= {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(Function, numba.njit(error_model="numpy", **options)(_named_after_closure(function)))
 
@@ -62,7 +62,7 @@ def _compiled(function: Function, **options: bool) -> Function:
 
 def _named_after_closure(function: Function) -> Function:
     """Give each product of a kernel factory its own name, for the linker and for the cache."""
-    for cell in function.__closure__ or ():
-        value = cell.cell_contents
+    for variable in function.__closure__ or ():
+        value = variable.cell_contents
         function.__qualname__ += "." + (value.__qualname__ if callable(value) else repr(value))
     return function

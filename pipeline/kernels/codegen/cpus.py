@@ -36,7 +36,7 @@ def _bits(vector: Value) -> int:
 
 
 def byte_gaps(builder: Builder, a: Value, b: Value) -> Value:
-    """|a - b| for each unsigned byte."""
+    """Compute |a - b| for each unsigned byte."""
     a, b = recast(builder, a, INT8), recast(builder, b, INT8)
     return builder.sub(apply(builder, "umax", a, b), apply(builder, "umin", a, b))
 
@@ -86,14 +86,14 @@ def _generic_differences(builder: Builder, total: Value, train: Value, query: Va
 
 
 def largest_gaps(builder: Builder, total: Value, train: Value, query: Value) -> Value:
-    """Keeps a maximum in each byte. Every CPU compiles this plain form well."""
+    """Track the largest difference in each byte. Every CPU compiles this plain form well."""
     largest = apply(builder, "umax", recast(builder, total, INT8), byte_gaps(builder, train, query))
     return builder.bitcast(largest, total.type)
 
 
 def _table_of_bits(builder: Builder, total: Value, train: Value, query: Value) -> Value:
-    """For codes of 4 bits. The query's, in the upper half of its byte, picks the table of its distances to
-    all 16, and one shuffle looks up a vector of training codes in that."""
+    """Count the differing bits of 4-bit codes. The query's, in the upper half of its byte, picks the table of
+    its distances to all 16, and one shuffle looks up a vector of training codes in that."""
     distances = bytearray((a ^ b).bit_count() for a in range(16) for b in range(16))
     tables = builder.module.globals.get("bit distances") or cgutils.global_constant(
         builder, "bit distances", cgutils.make_bytearray(distances)
@@ -110,7 +110,7 @@ def _generic_bits(builder: Builder, total: Value, train: Value, query: Value) ->
 
 
 def unequal_bytes(builder: Builder, total: Value, train: Value, query: Value) -> Value:
-    """Counts in each byte. Every CPU compiles this plain form well."""
+    """Count, in each byte, the codes that differ. Every CPU compiles this plain form well."""
     return builder.add(total, builder.zext(builder.icmp_unsigned("!=", train, query), total.type))
 
 
@@ -216,7 +216,7 @@ _PROBES = {
 
 
 def _implies(triple: str, cpu_name: str, features: str, feature: str) -> bool:
-    """A CPU's name implies features that no list spells out. Only the code that LLVM emits tells which."""
+    """Whether a CPU has a feature that no list spells out. Only the code that LLVM emits tells."""
     architecture, source, instruction = _PROBES[feature]
     if not triple.startswith(architecture):
         return False
@@ -226,6 +226,6 @@ def _implies(triple: str, cpu_name: str, features: str, feature: str) -> bool:
 
 @functools.cache
 def current_cpu() -> CpuKind:
-    """Follows Numba's target and not the host, so NUMBA_CPU_NAME and NUMBA_CPU_FEATURES are obeyed."""
+    """The kind of CPU that Numba compiles for, which NUMBA_CPU_NAME and NUMBA_CPU_FEATURES can set."""
     with global_compiler_lock:
         return cpu_kind_for(*cpu_target.target_context.codegen().magic_tuple())

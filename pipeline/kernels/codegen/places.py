@@ -24,7 +24,7 @@ from tileknn.pipeline.kernels.costs import PLACE_LANES
 
 
 def _shift_in(_: Any, distances: Any, indices: Any, query: Any, distance: Any, index: Any) -> Any:
-    """The places that come after the row move one to the right, and the last falls off.
+    """Insert a row among a query's places. Those after it move one to the right, and the last falls off.
 
     The places of a query must fill whole vectors.
     """
@@ -52,8 +52,8 @@ def _shift_in(_: Any, distances: Any, indices: Any, query: Any, distance: Any, i
             ]
             # Not "the old value unless it moves", which becomes a masked store that stalls the next load.
             store(builder, larger(builder, left[0], smaller(builder, old[0], new[0])), rows[0], at)
-            kept = builder.select(come_after(old), new[1], old[1])
-            store(builder, builder.select(come_after(left), left[1], kept), rows[1], at)
+            unmoved = builder.select(come_after(old), new[1], old[1])
+            store(builder, builder.select(come_after(left), left[1], unmoved), rows[1], at)
             for before, each in zip(last, old, strict=True):
                 builder.store(each, before)
         return context.get_dummy_value()

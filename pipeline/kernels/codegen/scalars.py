@@ -38,7 +38,7 @@ def _prefetch(_: Any, array: Any, row: Any, byte: Any) -> Any:
 
 
 def _add_in_any_order(_: Any, total: Any, term: Any) -> Any:
-    """A float32 sum that LLVM may vectorize. Only for bounds that allow for every order."""
+    """Add to a float32 sum that LLVM may vectorize. Use it only in bounds that hold for every order."""
 
     def generate(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
         return builder.fadd(*values, flags=("reassoc", "nsz"))
@@ -47,7 +47,7 @@ def _add_in_any_order(_: Any, total: Any, term: Any) -> Any:
 
 
 def _add_int32(_: Any, total: Any, term: Any) -> Any:
-    """Numba widens integer sums to 64 bits, which halves the lanes."""
+    """Add in 32 bits. Numba would widen the sum to 64, which halves the lanes."""
 
     def generate(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
         return builder.add(*values)
@@ -56,7 +56,7 @@ def _add_int32(_: Any, total: Any, term: Any) -> Any:
 
 
 def _clamp(_: Any, value: Any, low: Any, high: Any) -> Any:
-    """Without the care for NaN that keeps min and max from vectorizing."""
+    """Clamp a value, without the care for NaN that keeps min and max from vectorizing."""
 
     def generate(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
         value, low, high = values
@@ -77,7 +77,7 @@ def _larger_magnitude(_: Any, bits: Any, value: Any) -> Any:
 
 
 def _nearest_whole(_: Any, value: Any) -> Any:
-    """`value` rounded to an int32, for magnitudes below 2^22: the sum leaves it in the lowest bits."""
+    """Round to an int32, for magnitudes below 2^22: adding a shifter leaves it in the lowest bits."""
 
     def generate(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
         shifter = values[0].type(1.5 * 2**23)

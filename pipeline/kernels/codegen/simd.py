@@ -32,7 +32,7 @@ def apply(builder: Builder, name: str, *arguments: Value) -> Value:
 
 
 def constant(like: Value, number: float) -> Value:
-    """`number` in every lane of the type of `like`."""
+    """A constant of the type of `like`, with `number` in every lane."""
     kind = like.type
     return kind([number] * kind.count) if isinstance(kind, ir.VectorType) else kind(number)
 
@@ -51,11 +51,11 @@ def broadcast(builder: Builder, scalar: Value, lanes: int) -> Value:
     return pick(builder, single, [0] * lanes)
 
 
-def join(builder: Builder, parts: list[Value]) -> Value:
-    """One long vector of a power of two of equal ones."""
-    if len(parts) == 1:
-        return parts[0]
-    lower, upper = join(builder, parts[: len(parts) // 2]), join(builder, parts[len(parts) // 2 :])
+def join(builder: Builder, vectors: list[Value]) -> Value:
+    """Join equally long vectors, a power of two of them, into one."""
+    if len(vectors) == 1:
+        return vectors[0]
+    lower, upper = join(builder, vectors[: len(vectors) // 2]), join(builder, vectors[len(vectors) // 2 :])
     lanes = 2 * lower.type.count
     return builder.shuffle_vector(lower, upper, ir.VectorType(INT32, lanes)(list(range(lanes))))
 
@@ -67,7 +67,7 @@ def recast(builder: Builder, vector: Value, element: Any) -> Value:
 
 
 def load(builder: Builder, pointer: Value, offset: Value, lanes: int | None = None) -> Value:
-    """One element, or `lanes` of them from an address that need not be aligned."""
+    """Load one element, or `lanes` of them, from an address that need not be aligned."""
     address = builder.gep(pointer, [offset])
     if lanes is None:
         return builder.load(address)
@@ -76,7 +76,7 @@ def load(builder: Builder, pointer: Value, offset: Value, lanes: int | None = No
 
 
 def store(builder: Builder, vector: Value, pointer: Value, offset: Value) -> None:
-    """To an address that need not be aligned."""
+    """Store a vector at an address that need not be aligned."""
     builder.store(vector, builder.bitcast(builder.gep(pointer, [offset]), vector.type.as_pointer()), align=1)
 
 
@@ -104,7 +104,7 @@ class ArrayArgument:
         return self._builder.gep(self.data, [index])
 
     def run(self, first: Value, count: int) -> list[Value]:
-        """That many indices from the first on. The last row stands in for any beyond it."""
+        """The indices of `count` rows from the first on. The last row stands in for any beyond it."""
         builder, last = self._builder, self._builder.sub(self.shape[0], INT64(1))
         return [first, *(apply(builder, "smin", builder.add(first, INT64(n)), last) for n in range(1, count))]
 

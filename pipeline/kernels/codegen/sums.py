@@ -51,7 +51,7 @@ def negatives(builder: Builder, differences: list[Value], p: Value) -> list[Valu
 
 
 def nonzeros(builder: Builder, differences: list[Value], p: Value) -> list[Value]:
-    """The difference of two finite floats is 0 only if they are equal."""
+    """Gives 1 where two values differ. The difference of two finite floats is 0 only if they are equal."""
     return [
         builder.select(
             builder.fcmp_ordered("==", each, constant(each, 0.0)), constant(each, 0.0), constant(each, 1.0)
@@ -69,7 +69,7 @@ def magnitudes(builder: Builder, differences: list[Value], p: Value) -> list[Val
 
 
 def whole_powers(builder: Builder, differences: list[Value], p: Value) -> list[Value]:
-    """Square and multiply, from the highest bit of p down."""
+    """Raise to a whole p by squaring and multiplying, from the highest bit of p down."""
     bases = magnitudes(builder, differences, p)
     powers = [cgutils.alloca_once_value(builder, base) for base in bases]
     exponent = builder.fptosi(p, INT64)
@@ -85,18 +85,18 @@ def whole_powers(builder: Builder, differences: list[Value], p: Value) -> list[V
 
 
 def fractional_powers(builder: Builder, differences: list[Value], p: Value) -> list[Value]:
-    """2^(p log2 |d|) from two series, because the C library's pow takes one number at a time."""
+    """Compute 2^(p log2 |d|) by two series, because the C library's pow takes one number at a time."""
     # As one long vector, so that the steps of the long chains interleave.
     scalar = differences[0].type == FLOAT64
-    parts = [broadcast(builder, each, 1) if scalar else each for each in differences]
-    base = apply(builder, "fabs", join(builder, parts))
+    vectors = [broadcast(builder, each, 1) if scalar else each for each in differences]
+    base = apply(builder, "fabs", join(builder, vectors))
     power = _exp2(builder, builder.fmul(_log2(builder, base), _like(builder, p, base)))
     # For p >= 1 the power of a subnormal is below anything that a sum in the safe range can feel.
     is_tiny = builder.fcmp_ordered("<", base, constant(base, 2.0**-1022))
     power = builder.select(is_tiny, constant(base, 0.0), power)
     if scalar:
-        return [builder.extract_element(power, INT64(n)) for n in range(len(parts))]
-    return [pick(builder, power, range(n * LANES, (n + 1) * LANES)) for n in range(len(parts))]
+        return [builder.extract_element(power, INT64(n)) for n in range(len(vectors))]
+    return [pick(builder, power, range(n * LANES, (n + 1) * LANES)) for n in range(len(vectors))]
 
 
 def _polynomial(builder: Builder, x: Value, coefficients: list[float]) -> Value:
@@ -107,7 +107,7 @@ def _polynomial(builder: Builder, x: Value, coefficients: list[float]) -> Value:
 
 
 def _log2(builder: Builder, x: Value) -> Value:
-    """With x = 2^e m and m within a factor sqrt(2) of 1, ln m = 2 artanh((m - 1) / (m + 1))."""
+    """Compute log2 x. With x = 2^e m and m within a factor √2 of 1, ln m = 2 artanh((m - 1) / (m + 1))."""
     bits = builder.bitcast(x, shaped(x, INT64))
     root_of_half = constant(bits, 0x3FE6A09E667F3BCD)
     exponent = builder.ashr(builder.sub(bits, root_of_half), constant(bits, 52))
@@ -121,7 +121,7 @@ def _log2(builder: Builder, x: Value) -> Value:
 
 
 def _exp2(builder: Builder, x: Value) -> Value:
-    """Gives 0 below 2^-1022.5 and infinity above 2^1023.5."""
+    """Compute 2^x by a series. It gives 0 below 2^-1022.5 and infinity above 2^1023.5."""
     x = larger(builder, x, constant(x, -1023.0))
     x = builder.select(builder.fcmp_ordered("<", x, constant(x, 1024.0)), x, constant(x, 1024.0))
     # Adding this rounds to a whole number and leaves the biased exponent in the lowest bits.

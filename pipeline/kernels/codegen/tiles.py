@@ -42,14 +42,14 @@ Test = Callable[[Builder, Value, list[Value], list[Value]], Value]
 
 
 def _sum_test(builder: Builder, total: Value, query: list[Value], row: list[Value]) -> Value:
-    """total + base <= limit"""
+    """Test whether total + base <= limit."""
     if total.type != row[0].type:
         total = builder.trunc(total, row[0].type)
     return builder.icmp_signed("<=", builder.add(total, row[0]), query[1])
 
 
 def _largest_test(builder: Builder, total: Value, query: list[Value], row: list[Value]) -> Value:
-    """the largest byte + base <= limit"""
+    """Test whether the largest byte + base <= limit."""
     for shift in (16, 8):
         moved = builder.lshr(total, constant(total, shift))
         largest = apply(builder, "umax", recast(builder, total, INT8), recast(builder, moved, INT8))
@@ -58,12 +58,12 @@ def _largest_test(builder: Builder, total: Value, query: list[Value], row: list[
 
 
 def _whole_product_test(builder: Builder, total: Value, query: list[Value], row: list[Value]) -> Value:
-    """base - 2 total <= limit"""
+    """Test whether base - 2 total <= limit."""
     return builder.icmp_signed("<=", builder.sub(row[0], builder.add(total, total)), query[1])
 
 
 def _scaled_product_test(builder: Builder, total: Value, query: list[Value], row: list[Value]) -> Value:
-    """base + widening * residual + factor * step * total <= limit, in float32"""
+    """Test whether base + widening * residual + factor * step * total <= limit, in float32."""
     floats = shaped(total, FLOAT32)
     limit, widening, factor = (builder.bitcast(term, floats) for term in query[1:])
     base, residual, step = (builder.bitcast(term, floats) for term in row)
@@ -73,7 +73,7 @@ def _scaled_product_test(builder: Builder, total: Value, query: list[Value], row
 
 
 def _count_test(builder: Builder, total: Value, query: list[Value], row: list[Value]) -> Value:
-    """total <= limit + (the query's bits + the row's) * factor / 2^16, rounded down, in 16 bits"""
+    """Test whether total <= limit + (query's bits + row's) * factor / 2^16, rounded down, in 16 bits."""
     own, limit, factor, other = (builder.trunc(term, total.type) for term in (*query[:3], row[0]))
     wide = row[0].type
     product = builder.mul(builder.zext(builder.add(own, other), wide), builder.zext(factor, wide))
@@ -101,7 +101,7 @@ class Tile(NamedTuple):
 
     @property
     def width(self) -> int:
-        """Training rows in a panel; at most 64, the bits of a mask."""
+        """The number of training rows in a panel: at most 64, the bits of a mask."""
         return self.vectors * self.lanes
 
     def __repr__(self) -> str:
@@ -188,13 +188,13 @@ def emit_tile(
         masks = []
         for query, query_totals in enumerate(totals):
             terms = [query_term(of_queries, query, term) for term in range(QUERY_TERMS)]
-            kept = []
+            passed = []
             for n, total in enumerate(map(builder.load, query_totals)):
                 offsets = [INT64(term * tile.width + n * tile.lanes) for term in range(ROW_TERMS)]
                 row = [load(builder, of_rows, offset, tile.lanes) for offset in offsets]
                 total = builder.add(total, terms[0]) if tile.bias and not starts_biased else total
-                kept.append(tile.test(builder, total, terms, row))
-            mask = builder.bitcast(join(builder, kept), ir.IntType(tile.width))
+                passed.append(tile.test(builder, total, terms, row))
+            mask = builder.bitcast(join(builder, passed), ir.IntType(tile.width))
             masks.append(builder.zext(mask, INT64) if tile.width < 64 else mask)
         return masks
 
@@ -242,7 +242,7 @@ def _in_runs(
     words: Value,
     add_words: Callable[[Value, Value], None],
 ) -> list[list[Value]]:
-    """Add all words, and empty the totals before they overflow. Returns those that they went into."""
+    """Add all words, and empty the byte totals into wider ones before they overflow. Returns those."""
     wide = ir.VectorType(INT16, tile.lanes)
     sums = [[cgutils.alloca_once_value(builder, wide(None)) for _ in own] for own in totals]
     with cgutils.for_range_slice(builder, INT64(0), words, INT64(tile.run_words)) as (start, _):
@@ -255,7 +255,7 @@ def _in_runs(
 
 
 def tile_intrinsic(tile: Tile) -> Any:
-    """`(query words, query terms, first query, panels, row terms, panel, first check)` gives the masks."""
+    """An intrinsic `(query words, query terms, query, panels, row terms, panel, check)` for the masks."""
 
     def generate(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
         queries, query_terms, query, panels, row_terms, panel, check = unpack(

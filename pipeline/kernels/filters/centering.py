@@ -21,11 +21,10 @@ from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.codegen.scalars import add_in_any_order, clamp
 from tileknn.pipeline.kernels.costs import BATCH_VALUES
 from tileknn.pipeline.kernels.metric import FilterBound, Metric
-from tileknn.pipeline.kernels.rows import KernelRows
+from tileknn.pipeline.kernels.rows import Floats, KernelRows
 from tileknn.pipeline.kernels.scratch import Scratch
 
 Vectors = NDArray[np.float32]
-Floats = NDArray[np.float64]
 
 FLOAT32_ROUNDING = 2.0**-24
 # A float32 sum of up to 2^17 terms of one sign, in any order, is off by less than this factor.
@@ -49,7 +48,7 @@ class Centering:
 
     @classmethod
     def around(cls, sample: Floats, metric: Metric) -> "Centering":
-        """Centered on the mean of the rows near the median, so that outliers cost the others no precision."""
+        """Fit a centering to the mean of the rows near the median, so that outliers cost no precision."""
         median = np.sort(sample, axis=0)[len(sample) // 2]
         offsets = sample - median
         spreads = np.abs(offsets).max(axis=1)
@@ -67,7 +66,7 @@ class Centering:
 
     @property
     def order(self) -> float:
-        """Of the norm in which the metric is measured."""
+        """The order of the norm in which the metric is bounded."""
         return 2.0 if self.metric.definition.negated_product else self._bound.norm.order
 
     @property
@@ -75,13 +74,13 @@ class Centering:
         return len(self.center) if self.basis is None else self.basis.shape[1]
 
     def reach(self, limits: Floats) -> Floats:
-        """A pair whose true distance is at most the limit has |z_q - z_x| at most this."""
+        """For each limit, the largest |z_q - z_x| of a pair whose true distance is within it."""
         with np.errstate(over="ignore", under="ignore"):
             lengths: Floats = self._bound.length(limits)
             return np.minimum(lengths * self.gain * (1 + 2.0**-30), _EVERYWHERE)
 
     def farthest(self, lengths: Floats) -> Floats:
-        """A pair with gain |q - x| at most that length has at most this true distance."""
+        """For each length, the largest true distance of a pair whose gain |q - x| is within it."""
         assert self._bound.distance is not None
         with np.errstate(over="ignore", under="ignore"):
             limits = self._bound.distance(lengths / self.gain) * (1 + 2.0**-28)
@@ -107,34 +106,34 @@ class Centering:
         scratch: Scratch,
         unprojected: Callable[[slice, Vectors], None] | None = None,
     ) -> Iterator[tuple[slice, Vectors]]:
-        """The vectors of `rows`, a few whole panels at a time. `errors` is filled by the end.
+        """Yield the vectors of `rows`, a few whole panels at a time, and fill `errors` by the end.
 
         `unprojected` is shown each batch as it is without the basis.
         """
         count, features = rows.values.shape
-        for part in batch_slices(count, features):
-            vectors = scratch.array("centered", (part.stop - part.start, features), np.float32)
+        for which in batch_slices(count, features):
+            vectors = scratch.array("centered", (which.stop - which.start, features), np.float32)
             move = _mover(self.metric.definition.unit_rows)
-            move(rows.values[part], rows.scales[part], self.center, self.gain, vectors, errors[part])
+            move(rows.values[which], rows.scales[which], self.center, self.gain, vectors, errors[which])
             if unprojected is not None:
-                unprojected(part, vectors)
+                unprojected(which, vectors)
             if self.basis is not None:
                 projected = scratch.array("projected", (len(vectors), self.width), np.float32)
                 with np.errstate(all="ignore"):
                     vectors = np.matmul(vectors, self.basis, out=projected)
-            yield part, vectors
+            yield which, vectors
         errors[:] = (SUM_SLACK * np.sqrt(errors) + UNDERFLOW) * self._error_per_length + UNDERFLOW
 
     def vectors(self, rows: KernelRows, scratch: Scratch) -> tuple[Vectors, Floats]:
-        """All vectors at once, and their errors."""
+        """The vectors of all these rows at once, and their errors."""
         vectors, errors = np.empty((len(rows.values), self.width), np.float32), np.empty(len(rows.values))
-        for part, batch in self.batches(rows, errors, scratch):
-            vectors[part] = batch
+        for which, batch in self.batches(rows, errors, scratch):
+            vectors[which] = batch
         return vectors, errors
 
 
 def batch_slices(rows: int, features: int) -> Iterator[slice]:
-    """Runs of rows that stay in cache from one pass to the next. Each starts a panel of any tile."""
+    """Cut rows into runs that stay in cache from pass to pass. Each starts a panel of any tile."""
     step = max(1, BATCH_VALUES // (64 * features)) * 64
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 

@@ -99,7 +99,7 @@ class _Rows:
     def take(self, count: int) -> tuple[KernelRows, NDArray[np.int64]]:
         start, self._done = self._done, self._done + count
         if self._positions is None and self.lengths is None:
-            return self._train.part(start, self._done), self._numbers[start : self._done]
+            return self._train.between(start, self._done), self._numbers[start : self._done]
         which = (
             np.arange(start, self._done) if self._positions is None else self._positions[start : self._done]
         )
@@ -114,7 +114,7 @@ class FilterChooser:
     def __init__(
         self, queries: KernelRows, metric: Metric, best: Collector, scratch: Scratch, seen: int, end: int
     ) -> None:
-        """`best` has met about `seen` rows, and will have met `end`."""
+        """`best` has met about `seen` rows so far, and will have met `end` when the scan is over."""
         self._queries, self._metric, self._best, self._scratch = queries, metric, best, scratch
         self._seen, self._end = seen, end
         self._met = seen  # Of the rows seen, those that were like the present slab's.
@@ -226,7 +226,7 @@ class FilterChooser:
             # Among drifting rows, the pairs that are hard to tell apart lie within the slab. Under inner
             # products, the queries have a centering of their own.
             own = drifting or metric.definition.negated_product
-            around = sample.part(len(sample.values) // 2, len(sample.values)) if own else sample
+            around = sample.between(len(sample.values) // 2, len(sample.values)) if own else sample
             self._centering = centering = _centering_around(around, metric)
             # Without a second look, each row that is among the nearest for a while gets its true distance.
             passing = self._best.k * math.log((self._end + 1) / (self._seen + self._best.k))
@@ -253,7 +253,7 @@ class FilterChooser:
         return self._bound is not None and fits_second_look(self._features, dtype, self._bound, k)
 
     def _second_look(self) -> SecondLook | None:
-        """The one that all candidates share, if these rows allow one. Its gain is in limits that tighten."""
+        """The second look that all candidates share, if any. It pays only where limits tighten."""
         if self._look is None and self._may_look and isinstance(self._best, RunningTopK):
             assert self._centering is not None
             self._look = SecondLook(self._queries, self._centering, self._best, self._scratch)
@@ -264,7 +264,7 @@ class FilterChooser:
         return bool(nanoseconds * self._count * (self._end - self._seen) >= 5 * _FITTING_NANOSECONDS)
 
     def _sample(self, train: KernelRows, rows: int, values: int) -> KernelRows:
-        """Queries and training rows alike, since a centering must suit both."""
+        """A sample of as many queries as training rows, since a centering must suit both."""
         each = max(1, min(rows, values // self._features) // 2)
         a, b = (side.take(spaced(len(side.values), each)) for side in (self._queries, train))
         return KernelRows(frozen(np.concatenate([a.values, b.values])), np.concatenate([a.scales, b.scales]))

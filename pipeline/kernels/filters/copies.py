@@ -14,7 +14,7 @@ _COMMON = 4  # Copies in the sample.
 def worth_searching(
     train: KernelRows, numbers: NDArray[np.int64], k: int, tag_mask: int
 ) -> NDArray[np.bool_]:
-    """A row with k identical rows of lower numbers is in no top k. Only common rows are sought.
+    """Mark the rows to search: one with k earlier copies is in no top k. Only common rows are checked.
 
     Under tags the first 2k copies stay. Of those, a query may meet k unless it has their commonest tag, so
     the first k of other tags stay too.

@@ -21,11 +21,11 @@ from numpy.typing import NDArray
 from tileknn.pipeline.kernels.codegen.cpus import current_cpu
 from tileknn.pipeline.kernels.codegen.tiles import tiles_for
 from tileknn.pipeline.kernels.costs import MOST_COUNTED_FEATURES
-from tileknn.pipeline.kernels.filters.centering import Floats, batch_slices
+from tileknn.pipeline.kernels.filters.centering import batch_slices
 from tileknn.pipeline.kernels.filters.refine import Survivors
 from tileknn.pipeline.kernels.filters.tile_runner import TileRunner
 from tileknn.pipeline.kernels.metric import CountBound
-from tileknn.pipeline.kernels.rows import KernelRows
+from tileknn.pipeline.kernels.rows import Floats, KernelRows
 from tileknn.pipeline.kernels.scratch import Scratch
 
 _WHOLE = 2**16
@@ -33,14 +33,14 @@ _SCRAMBLER = 0x9E3779B97F4A7C15
 
 
 def code_count(columns: int, bound: CountBound, by_bits: bool) -> int:
-    """The codes, each in a byte of its own, that the tile takes for a row."""
+    """The number of codes, each in a byte of its own, that the tile takes for a row."""
     if not by_bits:
         return columns
     return (columns if bound.packed else -(-columns // 8)) * 8 // current_cpu().bit_counts.bits
 
 
 class CountFilter:
-    """The filter by bits, or by bytes.
+    """Counts the bits, or the bytes, in which two rows' codes differ.
 
     Of rows that are not packed, a bit says whether the value is another than the first query's. That loses
     nothing on features of two values. A byte is the value itself, or else a hash of it.
@@ -55,9 +55,9 @@ class CountFilter:
         self._in_halves = by_bits and cpu.bit_counts.bits == 4
         self._features = columns * (8 if bound.packed else 1)
         self._runner = TileRunner(tile, count, code_count(columns, bound, by_bits), scratch)
-        for part in batch_slices(count, columns):
+        for which in batch_slices(count, columns):
             self._encode(
-                queries.values[part], self._runner.query_codes[part], self._runner.query_terms[0, part]
+                queries.values[which], self._runner.query_codes[which], self._runner.query_terms[0, which]
             )
         if self._in_halves:
             self._runner.query_codes[:] <<= 4
@@ -79,10 +79,10 @@ class CountFilter:
         count, columns = train.values.shape
         set_bits = np.zeros(count, np.int32)
         self._runner.begin(count)
-        for part in batch_slices(count, columns):
-            codes = self._runner.blank_codes(part.stop - part.start)
-            self._encode(train.values[part], codes, set_bits[part])
-            self._runner.put_codes(part.start, codes)
+        for which in batch_slices(count, columns):
+            codes = self._runner.blank_codes(which.stop - which.start)
+            self._encode(train.values[which], codes, set_bits[which])
+            self._runner.put_codes(which.start, codes)
         self._runner.put_row_terms(set_bits)
 
     def survivors(
@@ -103,7 +103,7 @@ class CountFilter:
 
 
 def _hashed(values: NDArray[Any]) -> NDArray[Any]:
-    """A number below 256 for each value. Adding 0 makes one value of -0 and 0."""
+    """Hash each value to a number below 256. Adding 0 makes one value of -0 and 0."""
     if values.dtype == np.uint8:
         return values
     bits: NDArray[Any] = (values + 0).view(f"u{values.itemsize}")

@@ -10,11 +10,11 @@ from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.codegen.cpus import current_cpu
 from tileknn.pipeline.kernels.codegen.scalars import add_int32
 from tileknn.pipeline.kernels.codegen.tiles import tiles_for
-from tileknn.pipeline.kernels.filters.centering import Floats, batch_slices
+from tileknn.pipeline.kernels.filters.centering import batch_slices
 from tileknn.pipeline.kernels.filters.refine import Survivors
 from tileknn.pipeline.kernels.filters.tile_runner import TileRunner
 from tileknn.pipeline.kernels.metric import L1, L2, L_INFINITY, Norm
-from tileknn.pipeline.kernels.rows import KernelRows
+from tileknn.pipeline.kernels.rows import Floats, KernelRows
 from tileknn.pipeline.kernels.scratch import Scratch
 
 _LARGEST_TOTAL = 2**31 - 1
@@ -56,10 +56,10 @@ class ByteFilter:
         count, features = train.values.shape
         squares = np.zeros(count, np.int32)
         self._runner.begin(count)
-        for part in batch_slices(count, features):
-            codes = self._runner.blank_codes(part.stop - part.start)
-            self._encode(train.values[part], self._runner.tile.bias, codes, squares[part])
-            self._runner.put_codes(part.start, codes)
+        for which in batch_slices(count, features):
+            codes = self._runner.blank_codes(which.stop - which.start)
+            self._encode(train.values[which], self._runner.tile.bias, codes, squares[which])
+            self._runner.put_codes(which.start, codes)
         self._runner.put_row_terms(squares)
 
     def survivors(

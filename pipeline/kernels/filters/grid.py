@@ -18,10 +18,10 @@ from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.codegen.cpus import current_cpu
 from tileknn.pipeline.kernels.codegen.scalars import add_in_any_order, clamp, nearest_whole
 from tileknn.pipeline.kernels.codegen.tiles import tiles_for
-from tileknn.pipeline.kernels.filters.centering import FLOAT32_ROUNDING, SUM_SLACK, Centering, Floats, Vectors
+from tileknn.pipeline.kernels.filters.centering import FLOAT32_ROUNDING, SUM_SLACK, Centering, Vectors
 from tileknn.pipeline.kernels.filters.refine import Survivors
 from tileknn.pipeline.kernels.filters.tile_runner import TileRunner
-from tileknn.pipeline.kernels.rows import KernelRows
+from tileknn.pipeline.kernels.rows import Floats, KernelRows
 from tileknn.pipeline.kernels.scratch import Scratch
 
 # Above any total of the tile, and twice it is still an int32.
@@ -44,8 +44,8 @@ class GridFilter:
         count = len(queries.values)
         self._runner = TileRunner(tile, count, centering.width, scratch)
         misses, errors = np.empty(count), np.empty(count)
-        for part, vectors in centering.batches(queries, errors, scratch):
-            _snap(vectors, self._lows, self._steps_per_unit, self._runner.query_codes[part], misses[part])
+        for which, vectors in centering.batches(queries, errors, scratch):
+            _snap(vectors, self._lows, self._steps_per_unit, self._runner.query_codes[which], misses[which])
         self._query_residuals = self._residuals(misses, errors)
 
     def _residuals(self, misses: Floats, errors: Floats) -> Floats:
@@ -58,10 +58,10 @@ class GridFilter:
         count = len(train.values)
         misses, errors = np.empty(count), np.empty(count)
         self._runner.begin(count)
-        for part, vectors in self._centering.batches(train, errors, self._scratch):
+        for which, vectors in self._centering.batches(train, errors, self._scratch):
             codes = self._runner.blank_codes(len(vectors))
-            _snap(vectors, self._lows, self._steps_per_unit, codes, misses[part])
-            self._runner.put_codes(part.start, codes)
+            _snap(vectors, self._lows, self._steps_per_unit, codes, misses[which])
+            self._runner.put_codes(which.start, codes)
         residuals = np.minimum(np.ceil(self._residuals(misses, errors)), _EVERYTHING)
         self._runner.put_row_terms(-residuals.astype(np.int32))
 

@@ -30,11 +30,10 @@ from tileknn.pipeline.kernels.filters.centering import (
     SUM_SLACK,
     UNDERFLOW,
     Centering,
-    Floats,
     Vectors,
 )
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.kernels.rows import SMALLEST_SAFE, KernelRows, spaced, squared_norms
+from tileknn.pipeline.kernels.rows import SMALLEST_SAFE, Floats, KernelRows, spaced, squared_norms
 
 _ERROR = 2.0**-34
 # With it no query is clipped, and no term of the test leaves float32.
@@ -42,7 +41,7 @@ _LARGEST_QUERY_GAIN = 2.0**20
 
 
 class Directions:
-    """The queries with their scales s, and what their limits ask of a row."""
+    """The queries with their scales s, and how long a row must be to lie within their limits."""
 
     def __init__(self, queries: KernelRows) -> None:
         squares = squared_norms(queries.values)
@@ -51,23 +50,23 @@ class Directions:
         self._is_zero[self._is_zero] = ~queries.values[self._is_zero].any(axis=1)
 
     def reaches(self, limits: Floats, ties_lose: NDArray[np.bool_]) -> Floats:
-        """R, with room for its rounding. A query of zeros ties with all rows, so it may want none."""
+        """Each query's R, rounded up. A query of zeros ties with all rows, and so may want none."""
         with np.errstate(over="ignore", under="ignore"):
             reaches = self.rows.scales * (limits + 2.0**-48 * np.abs(limits) + 2.0**-1049) + 2.0**-1060
         return np.where(self._is_zero & (limits <= 0) & ties_lose, -np.inf, reaches)
 
     def shortest(self, limits: Floats, ties_lose: NDArray[np.bool_]) -> Floats:
-        """For each query: no row that is shorter by `lengths_above` is within its limit."""
+        """For each query, the `lengths_above` below which no row is within its limit."""
         return -self.reaches(limits, ties_lose)
 
 
 def lengths_above(rows: KernelRows) -> Floats:
-    """At least (|u| + e) |x|."""
+    """An upper bound of (|u| + e) |x| for each row."""
     return np.sqrt(squared_norms(rows.values) + 2.0**-1000) * (1 + 2.0**-30)
 
 
 class ProductSides:
-    """The two sides of that test. Widenings and residuals have a row for each check."""
+    """Computes both sides of the test above. Widenings and residuals have a row for each check."""
 
     def __init__(self, queries: KernelRows, centering: Centering, checked_features: Sequence[int]) -> None:
         self.directions, self._centering, self._checked = Directions(queries), centering, checked_features
@@ -85,7 +84,7 @@ class ProductSides:
         self._center = center * np.float32(self._gain)  # Exactly h d.
 
     def meet_queries(self, squares: Floats, residuals: Floats, slack: float) -> None:
-        """The rounding of v_q.v_x counts as part of r_q."""
+        """Compute the queries' widenings. The rounding of v_q.v_x counts towards r_q."""
         lengths, tails = SUM_SLACK * np.sqrt(squares) + UNDERFLOW + residuals, self._tails(residuals)
         residuals = residuals + slack * lengths
         self._slack, self._share = slack, float(np.median(residuals / lengths))
@@ -95,23 +94,23 @@ class ProductSides:
         self._widenings = (-2 * (1 + slack) * widths).astype(np.float32)
 
     def _tails(self, residuals: Floats) -> Floats:
-        """T at each check but the last, for the vectors that were last watched."""
+        """The lengths T at each check but the last, for the vectors that were last watched."""
         squares: Floats = self._tail_squares[::-1].cumsum(axis=0)[::-1]
         self._tail_squares = np.empty(0)
         return np.sqrt(SUM_SLACK * squares) + UNDERFLOW + residuals
 
     def watch(self, count: int, batches: Iterator[tuple[slice, Vectors]]) -> Iterator[tuple[slice, Vectors]]:
         self._along, self._tail_squares = np.zeros(count), np.zeros((len(self._checked) - 1, count))
-        for part, vectors in batches:
+        for which, vectors in batches:
             with np.errstate(under="ignore"):
-                self._along[part] = np.einsum("ij,j->i", vectors, self._center)
+                self._along[which] = np.einsum("ij,j->i", vectors, self._center)
                 for squares, columns in zip(self._tail_squares, pairwise(self._checked), strict=True):
                     stretch = vectors[:, slice(*columns)]
-                    squares[part] = np.einsum("ij,ij->i", stretch, stretch)
-            yield part, vectors
+                    squares[which] = np.einsum("ij,ij->i", stretch, stretch)
+            yield which, vectors
 
     def of_rows(self, squares: Floats, residuals: Floats) -> tuple[Vectors, Vectors]:
-        """h d.z_x was summed in float32, from a vector that misses z_x by less than 2 roundings."""
+        """The rows' bases and residuals. h d.z_x was summed in float32, from within 2 roundings of z_x."""
         lengths = SUM_SLACK * np.sqrt(squares) + UNDERFLOW
         roundings = SUM_SLACK * (len(self._center) + 4) * FLOAT32_ROUNDING + self._slack
         center = float(np.linalg.norm(self._center.astype(np.float64)))
@@ -124,7 +123,7 @@ class ProductSides:
             return bases.astype(np.float32), residuals.astype(np.float32)
 
     def of_queries(self, limits: Floats, ties_lose: NDArray[np.bool_]) -> tuple[Vectors, Vectors]:
-        """What overflows is beyond anything that the other side can be, and keeps its sign."""
+        """The limits and widenings. One that overflows is beyond any other side, and keeps its sign."""
         with np.errstate(over="ignore", under="ignore"):
             sides = (self.directions.reaches(limits, ties_lose) + self._offsets) * self._centering.gain
             sides *= 2 * self._gain * (1 + np.copysign(self._slack, sides))

@@ -34,7 +34,7 @@ class Filter(Protocol):
     def survivors(
         self, panels: NDArray[np.intp], limits: NDArray[np.float64], ties_lose: NDArray[np.bool_]
     ) -> Iterator[Survivors]:
-        """At least those pairs in `panels` whose true distance is at most their query's limit.
+        """Yield at least those pairs in `panels` whose true distance is at most their query's limit.
 
         Where `ties_lose`, the pairs exactly at the limit may be dropped as well.
         """

@@ -20,13 +20,13 @@ from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.codegen.cpus import current_cpu
 from tileknn.pipeline.kernels.codegen.tiles import QUERY_TERMS, tiles_for
 from tileknn.pipeline.kernels.costs import BATCH_VALUES, FEWEST_CHECKED_FEATURES
-from tileknn.pipeline.kernels.filters.centering import FLOAT32_ROUNDING, SUM_SLACK, Centering, Floats, Vectors
+from tileknn.pipeline.kernels.filters.centering import FLOAT32_ROUNDING, SUM_SLACK, Centering, Vectors
 from tileknn.pipeline.kernels.filters.inner_products import ProductSides, lengths_above
 from tileknn.pipeline.kernels.filters.quantizing import CODE_SUM, FACTS, MISS, SQUARE, STEP, quantize
 from tileknn.pipeline.kernels.filters.refine import Survivors
 from tileknn.pipeline.kernels.filters.second_look import SecondLook
 from tileknn.pipeline.kernels.filters.tile_runner import TileRunner
-from tileknn.pipeline.kernels.rows import KernelRows
+from tileknn.pipeline.kernels.rows import Floats, KernelRows
 from tileknn.pipeline.kernels.scratch import Scratch
 
 # No term of the test is rounded more than 6 times, and no square is needed more than twice to bound them.
@@ -36,7 +36,7 @@ _BLAS_QUERIES = 512
 
 
 class _LengthSides:
-    """The two sides of the test: base + widening * residual - 2 v_q.v_x <= limit.
+    """Computes both sides of the test: base + widening * residual - 2 v_q.v_x <= limit.
 
     Widenings and residuals have one row, for the one check at the end.
     """
@@ -94,8 +94,8 @@ class QuantizedFilter:
         self._directions = sides.directions if isinstance(sides, ProductSides) and is_checked else None
         unprojected = look.query_codes.put if look else None
         batches = sides.query_centering.batches(sides.queries, errors, scratch, unprojected)
-        for part, vectors in sides.watch(count, batches):
-            quantize(vectors, 0, self._runner.query_codes[part], facts[part])
+        for which, vectors in sides.watch(count, batches):
+            quantize(vectors, 0, self._runner.query_codes[which], facts[which])
         sides.meet_queries(facts[:, SQUARE].copy(), facts[:, MISS] + errors, _TEST_SLACK)
         codes, terms = self._runner.query_codes.view(f"i{tile.code_bytes}"), self._runner.query_terms
         sums = [codes[:, :stop].sum(axis=1) for stop in self._runner.checked_features[:-1]]
@@ -108,10 +108,10 @@ class QuantizedFilter:
         self._runner.begin(count)
         unprojected = self._look.row_codes(count).put if self._look else None
         batches = self._centering.batches(train, errors, self._scratch, unprojected)
-        for part, vectors in self._sides.watch(count, batches):
+        for which, vectors in self._sides.watch(count, batches):
             codes = self._runner.blank_codes(len(vectors))
-            quantize(vectors, self._runner.tile.bias, codes, facts[part])
-            self._runner.put_codes(part.start, codes)
+            quantize(vectors, self._runner.tile.bias, codes, facts[which])
+            self._runner.put_codes(which.start, codes)
         bases, residuals = self._sides.of_rows(facts[:, SQUARE], facts[:, MISS] + errors)
         steps = facts[:, STEP].astype(np.float32)
         self._runner.put_row_terms(*(term for each in residuals for term in (bases, each, steps)))
@@ -144,8 +144,8 @@ class BlasFilter:
         self._sides = sides = _sides(queries, centering, [centering.width])
         count = len(queries.values)
         self._queries, errors = np.empty((count, centering.width), np.float32), np.empty(count)
-        for part, batch in sides.watch(count, sides.query_centering.batches(sides.queries, errors, scratch)):
-            self._queries[part] = batch
+        for which, batch in sides.watch(count, sides.query_centering.batches(sides.queries, errors, scratch)):
+            self._queries[which] = batch
         sides.meet_queries(_squared_lengths(self._queries), errors, slack)
 
     def _rows(self, count: int) -> Vectors:
@@ -157,8 +157,8 @@ class BlasFilter:
         vectors = self._rows(padded)
         errors = np.zeros(padded)
         batches = self._centering.batches(train, errors[:count], self._scratch)
-        for part, batch in self._sides.watch(padded, batches):
-            vectors[part] = batch
+        for which, batch in self._sides.watch(padded, batches):
+            vectors[which] = batch
         vectors[count:] = 0
         bases, (residuals,) = self._sides.of_rows(_squared_lengths(vectors), errors)
         self._row_terms = bases, residuals

@@ -13,7 +13,7 @@ from tileknn.pipeline.kernels.filters.centering import Vectors
 
 
 def bases(sample: Vectors, order: float) -> Iterator[Vectors]:
-    """Candidates of growing width, each features × width. A fit that breaks down gives none."""
+    """Yield bases of growing width, each features × width. A fit that breaks down yields none."""
     with contextlib.suppress(np.linalg.LinAlgError):
         # A NaN fails every comparison, so its filter would drop all rows, and look the best for it.
         yield from (basis for basis in _fitted(sample, order) if np.isfinite(basis).all())
@@ -38,14 +38,14 @@ def is_correlated(sample: Vectors) -> bool:
 
 
 def _evened(sample: Vectors) -> Vectors:
-    """Rows of one length give an outlier no more say than any other row."""
+    """Scale the rows to one length and center them, so that an outlier counts no more than another row."""
     evened: Vectors = sample / (np.linalg.norm(sample, axis=1, keepdims=True) + np.float32(2.0**-50))
     evened -= evened.mean(axis=0)
     return evened
 
 
 def _uses_few_directions(sample: Vectors) -> bool:
-    """At most a third of them. In d dimensions, the mean squared cosine of two rows is 1 / d."""
+    """Whether rows use at most a third of all dimensions. With d used, the mean squared cosine is 1 / d."""
     step = max(2, len(sample) // 64)
     a, b = sample[::step], sample[step // 2 :: step]
     used = np.square(a).sum() * np.square(b).sum() / (np.square(a @ b.T).sum() + np.float32(2.0**-50))
@@ -53,7 +53,8 @@ def _uses_few_directions(sample: Vectors) -> bool:
 
 
 def _principal_components(sample: Vectors, widths: list[int]) -> Iterator[Vectors]:
-    """|M d| <= s |d|, where s^2 is the largest eigenvalue of M M', at most the largest row sum of |M M'|."""
+    """Bases for the L2 norm. |M d| <= s |d|, where s^2 is the largest eigenvalue of M M', which is at most
+    the largest row sum of |M M'|."""
     # Subspace iteration, from rows of the sample. With few features, their covariance makes rounds cheap.
     components = sample[:: len(sample) // widths[-1]][: widths[-1]].T
     covariance = sample.T @ sample if sample.shape[1] <= 3 * widths[-1] else None
@@ -81,7 +82,7 @@ def _orthonormal(columns: Vectors) -> Vectors:
 
 
 def _column_sums(sample: Vectors, widths: list[int]) -> Iterator[Vectors]:
-    """Each column goes into one sum, with a sign, and |a ± b| <= |a| + |b|. Like columns lose little."""
+    """Bases for the L1 norm, which add like columns with a sign. That is safe as |a ± b| <= |a| + |b|."""
     features = sample.shape[1]
     columns = sample / (np.linalg.norm(sample, axis=0) + np.float32(2.0**-50))
     for width in widths[-3:]:
@@ -97,7 +98,7 @@ def _column_sums(sample: Vectors, widths: list[int]) -> Iterator[Vectors]:
 
 
 def _single_columns(sample: Vectors, widths: list[int]) -> Iterator[Vectors]:
-    """The largest difference in some columns is at most that in all. They are taken from the widest half."""
+    """Bases for the L∞ norm, which pick wide columns. Their largest difference is at most that of all."""
     features = sample.shape[1]
     widest = np.sort(np.argsort(sample.std(axis=0))[features // 2 :])
     for width in widths:

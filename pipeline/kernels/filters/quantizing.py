@@ -12,7 +12,8 @@ from tileknn.pipeline.kernels.codegen.scalars import (
     larger_magnitude,
     nearest_whole,
 )
-from tileknn.pipeline.kernels.filters.centering import FLOAT32_ROUNDING, SUM_SLACK, Floats, Vectors
+from tileknn.pipeline.kernels.filters.centering import FLOAT32_ROUNDING, SUM_SLACK, Vectors
+from tileknn.pipeline.kernels.rows import Floats
 
 # The facts of a row: its step, |v|^2, at least the distance from v to the vector, and the sum of its codes.
 STEP, SQUARE, MISS, CODE_SUM = range(FACTS := 4)
@@ -20,7 +21,7 @@ STEP, SQUARE, MISS, CODE_SUM = range(FACTS := 4)
 
 @bare_kernel
 def quantize(vectors: Vectors, bias: int, codes: NDArray[Any], facts: Floats) -> None:
-    """The codes are written with `bias` added."""
+    """Write each vector's codes, with `bias` added, and its facts."""
     # The misses are taken from quotients of at most 127 that were themselves rounded twice.
     unseen = 256 * FLOAT32_ROUNDING * np.sqrt(vectors.shape[1])
     # A pass of its own, so that no row waits for its divisions.

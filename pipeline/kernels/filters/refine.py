@@ -17,10 +17,9 @@ from tileknn.pipeline.kernels.codegen.scalars import lowest_bit, prefetch
 from tileknn.pipeline.kernels.collector import Collector, admit
 from tileknn.pipeline.kernels.distance import Formula, formula_of
 from tileknn.pipeline.kernels.metric import Metric, Norm
-from tileknn.pipeline.kernels.rows import KernelRows
+from tileknn.pipeline.kernels.rows import KernelRows, Positions
 
 Survivors = NDArray[np.int64]
-Positions = NDArray[np.uint64]
 
 BATCH = 512
 PAIRS_AHEAD = 4
@@ -80,12 +79,12 @@ def _refiner(formula: Formula, byte_norm: Norm | None) -> Callable[..., tuple[in
         train_rows: Positions,
         distances: NDArray[np.float64],
     ) -> tuple[int, int]:
-        """In batches, with a loop for each step, so that no mispredicted branch holds up the distances."""
+        """Works in batches, a loop for each step, so that no mispredicted branch holds up the distances."""
         record = useful = seen = 0
         long_row_bytes = train.values.strides[0] if 1024 < train.values.strides[0] <= 4096 else 0
         while record < len(survivors):
             record, count = unpack_pairs(survivors, record, len(numbers), query_rows, train_rows)
-            kept = np.uint64(0)
+            passed = np.uint64(0)
             for pair in range(count):
                 ahead = np.uint64(min(pair + PAIRS_AHEAD, count - 1))
                 for byte in range(0, _PREFETCHED_BYTES, 64):
@@ -99,10 +98,10 @@ def _refiner(formula: Formula, byte_norm: Norm | None) -> Callable[..., tuple[in
                 distances[pair] = finish(total[0], queries, query, train, row, p)
             for pair in range(count):
                 query, distance = query_rows[pair], distances[pair]
-                query_rows[kept], train_rows[kept], distances[kept] = query, train_rows[pair], distance
-                kept += np.uint64(distance <= limits[query])
+                query_rows[passed], train_rows[passed], distances[passed] = query, train_rows[pair], distance
+                passed += np.uint64(distance <= limits[query])
                 useful += distance < limits[query]
-            for place in range(kept):
+            for place in range(passed):
                 admit(best, int(np.int64(query_rows[place])), distances[place], numbers[train_rows[place]])
             seen += count
         return useful, seen - useful

@@ -23,17 +23,10 @@ from tileknn.pipeline.kernels.codegen.cpus import CpuKind, current_cpu
 from tileknn.pipeline.kernels.codegen.scalars import prefetch
 from tileknn.pipeline.kernels.collector import admit
 from tileknn.pipeline.kernels.costs import WAITING_PER_NEIGHBOR
-from tileknn.pipeline.kernels.filters.centering import CLIP, UNDERFLOW, Centering, Floats, Vectors
+from tileknn.pipeline.kernels.filters.centering import CLIP, UNDERFLOW, Centering, Vectors
 from tileknn.pipeline.kernels.filters.quantizing import CODE_SUM, FACTS, MISS, SQUARE, STEP, quantize
-from tileknn.pipeline.kernels.filters.refine import (
-    BATCH,
-    PAIRS_AHEAD,
-    Positions,
-    Survivors,
-    refine,
-    unpack_pairs,
-)
-from tileknn.pipeline.kernels.rows import KernelRows
+from tileknn.pipeline.kernels.filters.refine import BATCH, PAIRS_AHEAD, Survivors, refine, unpack_pairs
+from tileknn.pipeline.kernels.rows import Floats, KernelRows, Positions
 from tileknn.pipeline.kernels.running_topk import RunningTopK
 from tileknn.pipeline.kernels.scratch import Scratch
 from tileknn.pipeline.kernels.topk import TopK
@@ -58,8 +51,8 @@ class Codes(NamedTuple):
         words = scratch.array(name, (rows, vectors * cpu.vector_bytes // 4), np.uint32)
         return cls(words, scratch.array(f"{name}, facts", (rows, FACTS), np.float64), bias)
 
-    def put(self, part: slice, vectors: Vectors) -> None:
-        codes, facts = self.words[part].view(f"u{current_cpu().products.code_bytes}"), self.facts[part]
+    def put(self, which: slice, vectors: Vectors) -> None:
+        codes, facts = self.words[which].view(f"u{current_cpu().products.code_bytes}"), self.facts[which]
         codes[:, vectors.shape[1] :] = 0
         quantize(vectors, self.bias, codes, facts)
         longest = np.sqrt(facts[:, SQUARE]) + facts[:, MISS]
@@ -68,7 +61,7 @@ class Codes(NamedTuple):
 
 
 class SecondLook:
-    """Stands between a filter's survivors and their true distances. The filter fills its codes."""
+    """Bounds the distances of a filter's survivors, so that few are measured. The filter fills its codes."""
 
     def __init__(
         self, queries: KernelRows, centering: Centering, best: RunningTopK, scratch: Scratch
@@ -94,17 +87,17 @@ class SecondLook:
         self._piece: tuple[KernelRows, NDArray[np.int64], RunningTopK] | None = train, numbers, uppers
 
     def limits(self) -> Floats:
-        """No row beyond them can be in the result."""
+        """Each query's limit, tightened by the pairs that wait. No row beyond it can be in the result."""
         assert self._piece is not None
         return np.minimum(self._best.limits(), self._centering.farthest(self._piece[2].limits()))
 
     def offer(self, survivors: Survivors, limits: Floats) -> tuple[int, int]:
-        """Returns how many survivors may be within `limits`, and how many are not."""
+        """Look at survivors. Returns how many of them may be within `limits`, and how many are not."""
         assert self._piece is not None
         _, numbers, uppers = self._piece
         codes, reaches = (self.query_codes, self.row_codes(len(numbers))), self._centering.reach(limits)
         batch = np.zeros(BATCH, np.uint64), np.zeros(BATCH, np.uint64), np.empty((2, BATCH))
-        record = kept = seen = 0
+        record = passed = seen = 0
         while record < len(survivors):
             if self._waiting_count + BATCH > len(self._waiting) and 2 * self._thin() > len(self._waiting):
                 self._settle()
@@ -113,8 +106,8 @@ class SecondLook:
                 survivors, record, *codes, numbers, reaches, uppers, room, *batch
             )
             self._waiting_count += added
-            kept, seen = kept + added, seen + looked
-        return kept, seen - kept
+            passed, seen = passed + added, seen + looked
+        return passed, seen - passed
 
     def end(self) -> None:
         self._thin()
@@ -140,12 +133,12 @@ class SecondLook:
 
 @bare_kernel
 def _keep_within(waiting: Survivors, reaches: Floats) -> int:
-    kept = 0
+    passed = 0
     for pair in range(len(waiting)):
         head, lower = waiting[pair, 0], waiting[pair, 1]
-        waiting[kept, 0], waiting[kept, 1] = head, lower
-        kept += np.int64(lower).view(np.float64) <= reaches[head >> 32]
-    return kept
+        waiting[passed, 0], waiting[passed, 1] = head, lower
+        passed += np.int64(lower).view(np.float64) <= reaches[head >> 32]
+    return passed
 
 
 @functools.cache
@@ -166,7 +159,7 @@ def _looker(cpu: CpuKind) -> Callable[..., tuple[int, int, int]]:
         train_rows: Positions,
         sides: Floats,
     ) -> tuple[int, int, int]:
-        """A pair that waits has the bits of its left side in place of a mask.
+        """Add the pairs within reach to `waiting`, each with its left side's bits in place of a mask.
 
         Returns the next record, the pairs that were added to `waiting`, and the pairs that were seen.
         """
@@ -189,17 +182,17 @@ def _looker(cpu: CpuKind) -> Callable[..., tuple[int, int, int]]:
                     queries.facts[query, MISS] + train.facts[row, MISS],
                 )
                 sides[0, pair], sides[1, pair] = length - residual, length + residual
-            kept = np.uint64(0)
+            passed = np.uint64(0)
             for pair in range(count):
                 query, lower = query_rows[pair], sides[0, pair]
-                query_rows[kept], train_rows[kept] = query, train_rows[pair]
-                sides[0, kept], sides[1, kept] = lower, sides[1, pair]
-                kept += np.uint64(lower <= reaches[query])
-            for place in range(kept):
+                query_rows[passed], train_rows[passed] = query, train_rows[pair]
+                sides[0, passed], sides[1, passed] = lower, sides[1, pair]
+                passed += np.uint64(lower <= reaches[query])
+            for place in range(passed):
                 for byte in range(0, 128, 64):
                     prefetch(uppers.distances, query_rows[place], byte)
                     prefetch(uppers.indices, query_rows[place], byte)
-            for place in range(kept):
+            for place in range(passed):
                 asking, met = np.int64(query_rows[place]), np.int64(train_rows[place])
                 admit(uppers, int(asking), sides[1, place], numbers[met])
                 waiting[added, 0], waiting[added, 1] = (

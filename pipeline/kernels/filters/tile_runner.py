@@ -22,7 +22,7 @@ _RECORDS = 2**16
 
 
 class TileRunner:
-    """Runs one tile over the codes of the queries and of a piece, whose meaning is the filter's."""
+    """Runs one tile over the codes of all queries and of a piece. The filter fills in the codes."""
 
     def __init__(self, tile: Tile, queries: int, features: int, scratch: Scratch) -> None:
         self.tile = tile
@@ -41,16 +41,16 @@ class TileRunner:
 
     @property
     def checked_features(self) -> list[int]:
-        """How many the tile has added at each of its checks."""
+        """The number of features that the tile has added up at each of its checks."""
         checks, each = self.tile.checks, self.tile.word_bytes // self.tile.code_bytes
         return [min(self._words * (check + 1) // checks * each, self._features) for check in range(checks)]
 
     def put_lengths(self, lengths: NDArray[np.float64]) -> None:
-        """For a tile with checks: the rows' lengths."""
+        """Give a tile with checks the lengths of the training rows."""
         self._longest = np.maximum.reduceat(lengths, np.arange(0, len(lengths), self.tile.width))
 
     def require_lengths(self, lengths: NDArray[np.float64]) -> None:
-        """For a tile with checks: each query wants no row that is shorter."""
+        """Give a tile with checks the least length of a row that each query can use."""
         self._shortest = np.minimum.reduceat(lengths, np.arange(0, len(lengths), self.tile.height))
 
     def begin(self, rows: int) -> None:
@@ -68,13 +68,13 @@ class TileRunner:
         return self._scratch.array("row terms", shape, np.int32)
 
     def blank_codes(self, rows: int) -> NDArray[Any]:
-        """Somewhere to write the codes of training rows before they are put in place."""
+        """A buffer for the codes of training rows, to be filled and given to `put_codes`."""
         codes = self._scratch.array("codes", (rows, self._words), self._word).view(self._code)
         codes[:, self._features :] = 0
         return codes
 
     def put_codes(self, start: int, codes: NDArray[Any]) -> None:
-        """`start` must be the first row of a panel."""
+        """Put codes into the panels, from the row `start` on, which must be the first of a panel."""
         _interleaver(self.tile.width)(codes.view(self._word), self._panels[start // self.tile.width :])
 
     def put_row_terms(self, *terms: NDArray[Any]) -> None:
@@ -84,7 +84,7 @@ class TileRunner:
             self._row_terms[:, place] = padded.reshape(-1, self.tile.width)
 
     def survivors(self, panels: NDArray[np.intp]) -> Iterator[Survivors]:
-        """Each batch is overwritten by the next."""
+        """Yield the pairs in these panels that pass, in batches. Each batch is overwritten by the next."""
         records = self._scratch.array("survivors", (_RECORDS, 2), np.int64)
         codes = self._query_words, self._query_terms, self._count, self._panels, self._row_terms
         row_bytes = self._query_words[0].nbytes
@@ -135,7 +135,7 @@ def _tile_loop(tile: Tile) -> Callable[..., tuple[int, int]]:
         resume: int,
         records: Survivors,
     ) -> tuple[int, int]:
-        """Returns where to resume once `records` is emptied, or -1 at the end, and how many it holds."""
+        """Fill `records`. Returns where to resume, or -1 at the end, and how many records it holds."""
         found = 0
         query_tiles, panel_groups = len(query_words) // height, (len(chosen) + panel_group - 1) // panel_group
         for position in range(resume, (query_tiles + query_group - 1) // query_group * panel_groups):

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.codegen.compiler import inlined, shared
 from tileknn.pipeline.kernels.codegen.sums import LANES
+from tileknn.pipeline.kernels.rows import Floats, Integers
 from tileknn.pipeline.kernels.scratch import aligned
-from tileknn.pipeline.kernels.sparse.distance import Floats, SparseKernelRows
-from tileknn.pipeline.kernels.tags import Integers
+from tileknn.pipeline.kernels.sparse.distance import SparseKernelRows
 
 PANEL_ROWS = 64
 TOTALS = LANES  # The lane of the last few features, whose sums go on from those of all the others.
@@ -26,7 +26,7 @@ assert LANES == 8, "`add_up` spells out how the lanes are added"
 
 
 class Panel(NamedTuple):
-    """Rows by lane. Level i of a lane has each row's i-th nonzero there."""
+    """Up to 64 sparse rows, laid out by lane. Level i of a lane has each row's i-th nonzero in that lane."""
 
     columns: NDArray[np.int64]  # Lanes × levels × rows, and -1 where a row has no more.
     terms: Floats
@@ -49,7 +49,7 @@ def _lane_of(column: int, width: int) -> int:
 
 @inlined
 def _add_between(panel: Panel, lane: int, low: int, high: int) -> None:
-    """The rows' terms between two of the query's columns. A row that has the second spoils its sum."""
+    """Add the rows' terms between two of the query's columns. A row that has the second gets -inf."""
     columns, terms, sums = panel.columns[lane], panel.terms[lane], panel.sums[lane]
     for level in range(panel.depths[lane]):
         for row in range(PANEL_ROWS):
@@ -59,7 +59,7 @@ def _add_between(panel: Panel, lane: int, low: int, high: int) -> None:
 
 
 class PanelKernels(NamedTuple):
-    """For use in kernels."""
+    """The two functions by which kernels load a panel and add up its totals with a query."""
 
     load: Callable[[Panel, SparseKernelRows, Integers], None]  # Given the positions of the rows.
     # Leaves them in the lane `TOTALS`, with -inf for a pair that shares a column or is too long.

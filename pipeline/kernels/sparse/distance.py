@@ -16,14 +16,12 @@ from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined
 from tileknn.pipeline.kernels.codegen.sums import LANES
 from tileknn.pipeline.kernels.distance import formula_of, pair_distance
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.kernels.rows import KernelRows, kernel_rows, rescue_factors
+from tileknn.pipeline.kernels.rows import Floats, KernelRows, kernel_rows, rescue_factors
 from tileknn.pipeline.kernels.sparse.overlaps import Overlap, overlap_of
 from tileknn.pipeline.kernels.sparse.splice import LOPSIDED, LaidRow, Row, splice
 
 if TYPE_CHECKING:
     from tileknn.storage.sparse_matrix import Matrix, SparseMatrix
-
-Floats = NDArray[np.float64]
 
 
 class SparseKernelRows(NamedTuple):
@@ -69,7 +67,7 @@ def sparse_kernel_rows(matrix: "SparseMatrix", metric: Metric) -> SparseKernelRo
 
 
 def any_kernel_rows(rows: "Matrix", dtype: np.dtype[Any], metric: Metric) -> KernelRows | SparseKernelRows:
-    """`dtype` is for dense ones."""
+    """Convert dense or sparse rows to the form that the kernels take. Only dense ones need `dtype`."""
     return (
         kernel_rows(rows, dtype, metric) if isinstance(rows, np.ndarray) else sparse_kernel_rows(rows, metric)
     )
@@ -93,7 +91,7 @@ def _with_themselves(distance: PairFunction) -> Callable[[SparseKernelRows, Floa
 
 @inlined
 def _in_lanes(rows: SparseKernelRows, row: int) -> Row:
-    """All of a row but the last few features."""
+    """A row's nonzeros, without those in the last few features, which are summed one by one."""
     start, stop = rows.starts[row], rows.starts[row + 1]
     while stop > start and rows.columns[np.uint64(stop - 1)] >= rows.width & -LANES:
         stop -= 1
@@ -102,7 +100,7 @@ def _in_lanes(rows: SparseKernelRows, row: int) -> Row:
 
 @inlined
 def _merge(a: SparseKernelRows, i: int, b: SparseKernelRows, j: int, packed: Floats) -> int:
-    """Packs the lanes, a nonzero at a time. Returns the width that they take."""
+    """Pack two rows' lanes, a nonzero at a time. Returns the width that they take."""
     left, left_stop, right, right_stop = a.starts[i], a.starts[i + 1], b.starts[j], b.starts[j + 1]
     in_lanes, ends, depth = a.width & -LANES, a.lane_ends, 0
     for lane in range(LANES):
@@ -124,14 +122,14 @@ def _merge(a: SparseKernelRows, i: int, b: SparseKernelRows, j: int, packed: Flo
 
 @inlined
 def _pack_last(rows: SparseKernelRows, row: int, packed: Floats) -> None:
-    """The features beyond the lanes."""
+    """Pack a row's last few features, which belong to no lane."""
     for at in range(rows.starts[row] + len(_in_lanes(rows, row).columns), rows.starts[row + 1]):
         packed[rows.columns[at] & (LANES - 1)] = rows.values[at]
 
 
 @inlined
 def _pack(a: SparseKernelRows, i: int, b: SparseKernelRows, j: int, packed: Floats) -> int:
-    """Returns the width of the packed rows."""
+    """Pack two sparse rows into short dense ones. Returns their width."""
     first, second = _in_lanes(a, i), _in_lanes(b, j)
     if len(first.columns) >= LOPSIDED * (len(second.columns) + 1):
         depth = splice(a.laid, i, first, second, packed[0], packed[1])
@@ -146,7 +144,7 @@ def _pack(a: SparseKernelRows, i: int, b: SparseKernelRows, j: int, packed: Floa
 
 @functools.cache
 def pair_overlap(overlap: Overlap) -> PairFunction:
-    """For use in kernels: the overlap of two rows, given the slack. It is summed by ascending column."""
+    """A function for kernels, which gives two rows' overlap at a slack, summed by ascending column."""
     shared = overlap.shared
 
     @inlined
@@ -164,7 +162,7 @@ def pair_overlap(overlap: Overlap) -> PairFunction:
 
 @functools.cache
 def sparse_distance(metric: Metric) -> PairFunction:
-    """For use in kernels: the distance from row i of `a` to row j of `b`."""
+    """A function for kernels, which gives the distance from row i of `a` to row j of `b`."""
     if (overlap := overlap_of(metric)) is not None and overlap.counts:
         return _counted(pair_overlap(overlap), overlap.distance)
     dense_distance = pair_distance(formula_of(metric)._replace(unit=False))

@@ -18,22 +18,21 @@ from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined, shar
 from tileknn.pipeline.kernels.codegen.scalars import lowest_bit
 from tileknn.pipeline.kernels.collector import Collector, is_own, is_within, offer
 from tileknn.pipeline.kernels.metric import Metric
+from tileknn.pipeline.kernels.rows import Floats, Integers
 from tileknn.pipeline.kernels.scratch import aligned
 from tileknn.pipeline.kernels.sparse.disjoint import PANEL_ROWS, TOTALS, Panel, panel_kernels
 from tileknn.pipeline.kernels.sparse.distance import (
-    Floats,
     PairFunction,
     SparseKernelRows,
     pair_overlap,
     sparse_distance,
 )
 from tileknn.pipeline.kernels.sparse.overlaps import Overlap, slack
-from tileknn.pipeline.kernels.tags import Integers
 
 INVERTED_INDEX = "inverted index"
 _COLUMN, _FIRST, _STOP = range(3)
 _WORD = 64
-_GLANCE = 64  # Values that are enough to tell most rows that are not whole.
+_SAMPLE_VALUES = 64  # Enough to show most rows that are not whole.
 _NO_POWER = 2.0  # Only minkowski reads p, and it has no index.
 _FEW_POSTINGS = 16  # With under one for so many queries, it is quicker to go through them again.
 
@@ -48,7 +47,7 @@ class _Index(NamedTuple):
 
 
 class _Pairing(NamedTuple):
-    """The queries and one slab."""
+    """A block's queries and one slab, with what the bound needs of each."""
 
     queries: SparseKernelRows
     train: SparseKernelRows
@@ -61,7 +60,7 @@ class _Pairing(NamedTuple):
 
 
 class InvertedIndex:
-    """A block of queries, ready to search slabs."""
+    """Searches sparse slabs for one block of queries, through an index of the queries' columns."""
 
     def __init__(self, queries: SparseKernelRows, metric: Metric, overlap: Overlap, best: Collector) -> None:
         self._queries, self._overlap, self._best = queries, overlap, best
@@ -97,7 +96,7 @@ class InvertedIndex:
 
 def _has_small_whole_values(rows: SparseKernelRows) -> bool:
     """Whether no sum of a pair's terms can round."""
-    if (rows.values[:_GLANCE] % 1).any():
+    if (rows.values[:_SAMPLE_VALUES] % 1).any():
         return False
     largest = float(np.abs(rows.values).max())
     is_small = largest < 2.0**24 and largest * largest * rows.longest < 2.0**48
@@ -116,7 +115,7 @@ def _index_of(queries: SparseKernelRows) -> _Index:
 
 @inlined
 def _slot_of(slots: NDArray[np.int32], column: int) -> np.uint64:
-    """The column's, or else a free one."""
+    """The hash table's slot for a column, or a free slot if it has none."""
     last = np.uint64(len(slots) - 1)
     slot = (np.uint64(column) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)) & last
     while (slots[slot, _COLUMN] != column) & (slots[slot, _COLUMN] >= 0):
@@ -216,7 +215,7 @@ def _kernels(overlap: Overlap, distance_of: PairFunction) -> _Kernels:
 
     @bare_kernel
     def others(pairing: _Pairing, rows: Integers, asking: Integers, panel: Panel, best: Collector) -> None:
-        """`rows` ascend by their own terms, so a query that rules one out is done with them."""
+        """Search the pairs without overlap. `rows` ascend by own terms, so one ruled out ends a query."""
         count, totals = len(asking), panel.sums[TOTALS]
         for start in range(0, len(rows), PANEL_ROWS):
             some, left, is_loaded = rows[start : start + PANEL_ROWS], 0, False

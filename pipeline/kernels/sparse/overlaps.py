@@ -31,7 +31,7 @@ _MARGIN = 1 + 2.0**-30
 
 
 class Overlap(NamedTuple):
-    """One metric's parts. All but the last two are for use in kernels."""
+    """The terms of one metric's bound. The functions are for use in kernels."""
 
     own: Callable[[float], float]  # The term of a value against 0.
     shared: Callable[[float, float, float], float]  # Of two values and the slack.
@@ -88,7 +88,6 @@ def euclidean(metric: Metric) -> Overlap:
 
 
 def cosine(metric: Metric) -> Overlap:
-    """Of the unit rows."""
     return euclidean(metric)._replace(distance=_half)
 
 
@@ -99,7 +98,7 @@ def _magnitude(value: float) -> float:
 
 @inlined
 def _twice_the_smaller(a: float, b: float, slack: float) -> float:
-    """|a| + |b| - |a - b|, without rounding."""
+    """Gives |a| + |b| - |a - b|, without rounding."""
     return 2 * max(min(a, b), -max(a, b), 0.0)
 
 
@@ -162,7 +161,7 @@ def _share_of_union(total: float, both: float, width: int) -> float:
 
 @inlined
 def _ceiling_of_union(limit: float, own: float, width: int) -> float:
-    """The union is the total and the shared features, of which there are at most the query's own."""
+    """Jaccard's ceiling. The union is the total plus the shared features, at most the query's own."""
     share = limit * _MARGIN
     return own * share / (1 - share) * _MARGIN if share < 1 else math.inf
 

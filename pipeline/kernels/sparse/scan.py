@@ -10,7 +10,7 @@ from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.collector import Collector, offer
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.plain import PLAIN
-from tileknn.pipeline.kernels.rows import contiguous
+from tileknn.pipeline.kernels.rows import Integers, contiguous
 from tileknn.pipeline.kernels.sparse.distance import (
     PairFunction,
     SparseKernelRows,
@@ -19,7 +19,6 @@ from tileknn.pipeline.kernels.sparse.distance import (
 )
 from tileknn.pipeline.kernels.sparse.inverted import INVERTED_INDEX, InvertedIndex
 from tileknn.pipeline.kernels.sparse.overlaps import overlap_of
-from tileknn.pipeline.kernels.tags import Integers
 
 if TYPE_CHECKING:
     from tileknn.storage.sparse_matrix import SparseMatrix
@@ -29,7 +28,7 @@ Runs = tuple[Integers, Integers, Integers]
 
 
 class SparseScan:
-    """As `CollectingScan`. A metric without a bound gives every pair its true distance."""
+    """The `CollectingScan` of sparse rows. Under a metric without a bound, every pair is measured."""
 
     def __init__(self, queries: "SparseMatrix", best: Collector, metric: Metric) -> None:
         self.paths: set[str] = set()

@@ -85,7 +85,7 @@ def splice(
     packed_long: NDArray[np.float64],
     packed_short: NDArray[np.float64],
 ) -> int:
-    """Packs two rows into zeros, given the long one's number. Returns the width that they take."""
+    """Pack a long row, given its number, and a short one into zeros. Returns the width that they take."""
     if laid.counts[LANES] != number:
         _lay_out(laid, long)
         laid.counts[LANES] = number

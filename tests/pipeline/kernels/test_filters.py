@@ -45,7 +45,7 @@ def float_filter(kind, train, queries, metric, sample=None):
         kernel_rows(queries, train.dtype, metric),
         Scratch(),
     )
-    sample = train.part(0, 40) if sample is None else train.take(np.array(sample))
+    sample = train.between(0, 40) if sample is None else train.take(np.array(sample))
     centering = Centering.around(sample.values * sample.scales[:, None], metric)
     if kind == "projection":
         # A bound must hold for a basis that was fitted to other rows altogether.

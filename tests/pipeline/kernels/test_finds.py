@@ -144,7 +144,7 @@ def test_a_tree_passes_over_the_nodes_of_the_own_group():
     numbers.flags.writeable = False
     best = RunningTopK.start(100, 3, None, tagger.tags)
     # Its own group fills some 400 leaves.
-    assert KDTreeSearch(rows.part(0, 100), EUCLIDEAN).add(rows, numbers, best, most_visits=80)
+    assert KDTreeSearch(rows.between(0, 100), EUCLIDEAN).add(rows, numbers, best, most_visits=80)
 
 
 @settings(max_examples=15)
