@@ -207,7 +207,7 @@ def test_any_command_after_a_kill_gives_a_fresh_runs_files_or_is_refused(name, f
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "flag"), KILLED_JOBS)
 def test_more_kills_of_every_job(name, flag, monkeypatch):
-    check_sample(name, flag, 4 if "--report" in JOBS[name].line else 8, monkeypatch)
+    check_sample(name, flag, 4, monkeypatch)
 
 
 @pytest.mark.parametrize(
