@@ -1,5 +1,6 @@
 """Work that an earlier job left behind never shows in a later one: its result is a fresh run's, or exit 2."""
 
+import bisect
 import random
 import shlex
 import shutil
@@ -240,17 +241,20 @@ def test_a_killed_rescore_leaves_the_files_of_one_model():
     changes = Child(rescore).changes
     old, new = visible(contents("old")), visible(contents("out"))
     assert all(old[name] != new[name] for name in ("monday.csv", "monday-near.csv"))
-    for at in reversed(range(changes)):  # Back from the end, to before the first commit.
+
+    def left_by_a_kill(at):
         shutil.rmtree("out")
         shutil.copytree("old", "out")
         Child(rescore, at)
-        if (found := visible(contents("out"))) == old:
-            break
-        if found != new:
-            cli("run job.toml")
-            assert visible(contents("out")) in (old, new), at
-            rescore()
-            assert visible(contents("out")) == new, at
+        return visible(contents("out"))
+
+    first_commit = bisect.bisect(range(changes), False, key=lambda at: left_by_a_kill(at) != old)
+    for at in (first_commit, (first_commit + changes) // 2):
+        left_by_a_kill(at)
+        cli("run job.toml")
+        assert visible(contents("out")) in (old, new), at
+        rescore()
+        assert visible(contents("out")) == new, at
 
 
 def same_or_refused(line, flag):

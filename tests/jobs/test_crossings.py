@@ -179,6 +179,7 @@ def answer(case, train, query):
         tileknn.search(*inputs, **options | {"k": case.k + 2}, output="near.zarr")
         roles = {name: options[name] for name in ("label", "id", "query_id") if name in options}
         plan |= {"block_rows": None, "span_rows": None}  # They size a search, and a vote has none.
+        plan.pop("span_rows", None)  # A vote searches no training rows.
         return tileknn.predict(*inputs, from_="near.zarr", k=case.k, ties="lowest", **roles, **plan, **output)
     for start, stop in itertools.pairwise(sizes):
         tileknn.search(*inputs, **options, **output, update=True)
