@@ -19,13 +19,18 @@ import numpy as np
 
 from tileknn.jobs.cluster.connection import DISPATCH_SECONDS, FreeThreads, demand_tasks
 from tileknn.jobs.cluster.worker import PERMIT_SECONDS
+from tileknn.pipeline.engine.capacity import Capacity
 from tileknn.pipeline.engine.engine import Engine, Silent
 from tileknn.pipeline.engine.executor import Attempt, Executor
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.predict.result_rows import ResultBuilder, ResultSink
+from tileknn.pipeline.predict.result_rows import ResultBuilder
 from tileknn.pipeline.query_rows import Consecutive
+from tileknn.pipeline.routes import Search
 from tileknn.pipeline.search import tasks
-from tileknn.pipeline.search.plan import Capacity
+from tileknn.pipeline.search.question import Question
+from tileknn.pipeline.search.run import run_searches
+from tileknn.pipeline.search.sink import Finished, Receipts
+from tileknn.pipeline.search.top_k import NearestTasks
 from tileknn.pipeline.view import View
 from tileknn.storage.layout import Layout
 from tileknn.storage.location import Location
@@ -62,10 +67,15 @@ class ImaginedSearch:
     def __init__(self, queries: int, rows: int) -> None:
         views = [self._view(count) for count in (queries, rows)]
         builder = ResultBuilder(views[0].dataset, views[1].dataset, K)
-        sink = ResultSink(builder, {}, builder.chunk_rows(queries))
-        folders = MemoryFolder(), MemoryFolder()
-        self.search = tasks.Search(views[0], Consecutive(0, queries), views[1], K, False, sink, *folders)
-        self.work, self._arrays = self.search.work, len(builder.columns())
+        question, sink = Question(views[0], Consecutive(0, queries), views[1], K), builder.sink(queries)
+        self.work, self._arrays, receipts = (
+            Search(question, sink).work,
+            len(sink.columns),
+            Receipts(MemoryFolder()),
+        )
+        self.search = NearestTasks(
+            question, tasks.EveryRow(), self.work, MemoryFolder(), receipts, sink.write_block
+        )
 
     @staticmethod
     def _view(rows: int) -> View:
@@ -75,9 +85,9 @@ class ImaginedSearch:
 
     def run_on(self, executor: Executor) -> None:
         engine = Engine(executor, Silent())
-        (tally,) = engine.search([self.search])
-        assert engine.pairs_covered == self.work.queries * self.work.training_rows
-        assert tally["answered"] == self.work.queries
+        (ledger,) = run_searches(engine, [self.search], "searching")
+        assert engine.counts.pairs_covered == self.work.queries * self.work.training_rows
+        assert ledger.tally["answered"] == self.work.queries
 
     def imagine(self, call: Any) -> Imagined:
         scan, result = 0.0, None
@@ -99,9 +109,9 @@ class ImaginedSearch:
                 calls = len(spent)
         return Imagined(scan + calls * STORAGE_SECONDS, scan, result)
 
-    def _answers(self, block: Any) -> tuple[int, tasks.Finished]:
+    def _answers(self, block: Any) -> tuple[int, Finished]:
         writes = self._arrays * math.ceil(block.rows / self.work.chunk_rows) + 1
-        return writes, tasks.Finished(block, {"answered": np.array(block.rows)})
+        return writes, Finished(block, {"answered": np.array(block.rows)})
 
 
 @dataclass

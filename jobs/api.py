@@ -15,9 +15,8 @@ from tileknn.jobs.cluster.resources import naming_the_ceiling
 from tileknn.jobs.exit_codes import log_warnings
 from tileknn.jobs.inputs.job import Job, open_job
 from tileknn.jobs.outputs.hold import Hold
-from tileknn.jobs.outputs.runner import run_job
-from tileknn.jobs.plan.job import Maker
 from tileknn.jobs.result import Result
+from tileknn.jobs.runner import run_job
 from tileknn.jobs.settings.keywords import (
     DedupKeywords,
     FitKeywords,
@@ -150,20 +149,20 @@ def perform_unlogged(
             from tileknn.jobs.commands.import_data import import_rows
 
             return import_rows(settings, train, keep_arrays=keep_arrays)
-        job = _maker(open_job(command, settings, train, query))
-        return run_job(job, keep_arrays=keep_arrays, replace_own=hold is not None, hold=hold)
+        return _run(open_job(command, settings, train, query), keep_arrays=keep_arrays, hold=hold)
 
 
-def _maker(job: Job) -> Maker:
-    """The maker of `fit`, `dedup`, `search` or `predict`. Only the one in hand is imported."""
+def _run(job: Job, *, keep_arrays: bool, hold: Hold | None) -> Result:
+    """Run `fit`, `dedup`, `search` or `predict`. Only the command in hand is imported."""
     if job.command == "fit":
-        from tileknn.jobs.commands.fit import FitJob
+        from tileknn.jobs.commands.fit import fit_stages
 
-        return FitJob(job)
+        return run_job(job, fit_stages, keep_arrays=keep_arrays)
     if job.command == "dedup":
-        from tileknn.jobs.commands.dedup import DedupJob
+        from tileknn.jobs.commands.dedup import dedup_stages
 
-        return DedupJob(job)
-    from tileknn.jobs.commands.query import QueryJob
+        return run_job(job, dedup_stages, keep_arrays=keep_arrays)
+    from tileknn.jobs.commands.query import query_stages
+    from tileknn.jobs.outputs.stored_search import search_to_build_on
 
-    return QueryJob(job)
+    return run_job(job, query_stages, search_to_build_on, keep_arrays=keep_arrays, hold=hold)

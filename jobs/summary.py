@@ -16,6 +16,16 @@ class CellSummary(TypedDict, total=False):
     bytes: int  # On disk: what they add to a model, or else the most that they take at once.
 
 
+class StageSummary(TypedDict):
+    """One stage of a plan."""
+
+    name: str
+    does: str
+    tasks: int
+    memory: int  # The peak of a process,
+    disk: int  # and all that the job has on disk, at most, while it runs.
+
+
 class PlanSummary(TypedDict, total=False):
     """What a job would do, as `--dry-run` shows it."""
 
@@ -33,6 +43,8 @@ class PlanSummary(TypedDict, total=False):
     projected_memory: int
     bytes_to_read: int
     bytes_to_write: int
+    stages: list[StageSummary]
+    route: str
     cells: CellSummary
 
 
@@ -60,6 +72,8 @@ class Summary(Ended, Findings, total=False):
     neighbors: str
     model: str | None
     already_done: bool
+    stages: list[str]  # Those that this run went through.
+    route: str
     blocks: BlockCounts
     kernels: list[str]
     cells: CellSummary

@@ -85,3 +85,8 @@ def spread_sample(rows: int, size: int) -> Array:
         return np.arange(rows)
     starts = np.arange(size + 1) * rows // size
     return starts[:-1] + (scramble(starts[:-1], 0) % np.diff(starts).astype(np.uint64)).astype(np.int64)
+
+
+def rows_digest(values: Array) -> int:
+    """A digest of a set of numbers. Those of several sets add up to that of their union, modulo 2⁶⁴."""
+    return int(scramble(values, 0).sum())

@@ -28,7 +28,7 @@ class NumberedRows(NamedTuple):
 
     @property
     def array(self) -> Array:
-        """The rows, of a view that is not sparse."""
+        """The rows as an array, where they are not sparse."""
         assert isinstance(self.values, np.ndarray)
         return self.values
 
@@ -58,7 +58,7 @@ class RowSource:
         return [Range(*stretch) for stretch in ranges(0, len(self), step)]
 
     def read(self, stretch: Range, only: Array | None = None) -> NumberedRows:
-        """`only` are ascending numbers within the stretch."""
+        """The usable rows of a stretch, or `only` those of these ascending numbers."""
         view = self.view
         if self.query_rows is None:
             rows = numbers = view.positions(*stretch)
@@ -71,7 +71,7 @@ class RowSource:
         return NumberedRows(slab.values, numbers[slab.status == 0], view.groups_of(slab))
 
     def sample(self, engine: Engine, size: int) -> NumberedRows:
-        """Of up to that many rows. There must be at least one, usable or not."""
+        """Up to so many usable rows from all over, read in one pass. There must be a row, usable or not."""
         wanted, stretches, parts = spread_sample(len(self), size), self.stretches(), []
         engine.observer.begin("sampling", len(self))
         tasks = (bind(self.read, one, wanted[slice(*np.searchsorted(wanted, one))]) for one in stretches)
@@ -81,7 +81,7 @@ class RowSource:
         return NumberedRows.joined(parts)
 
 
-def excerpt(view: View, positions: Array) -> View:
+def rows_at(view: View, positions: Array) -> View:
     """The rows at these positions, in memory, with bad ones skipped. Rows that can be read alone are read
     without their chunks' checksums, so they serve only for advice and for plans."""
     dataset, features = view.dataset, view.dataset.features
@@ -101,5 +101,5 @@ def excerpt(view: View, positions: Array) -> View:
 
 
 def sampling_bytes(view: View) -> int:
-    """What a task needs."""
+    """The memory of a task that takes a sample."""
     return SIZES.piece_bytes + view.fixed_bytes + 2**23

@@ -10,6 +10,8 @@ from tileknn.storage.rows import Array
 from tileknn.storage.sparse_matrix import Matrix, SparseMatrix
 
 _BY_COLUMN = ("mean", "spread", "low", "high")
+# Some metrics take any finite value. Statistics stop at this one, so that no difference overflows.
+_LARGEST = np.finfo(np.float64).max / 4
 
 
 def fits(values: Array, dtype: type[np.floating[Any]]) -> Array:
@@ -39,6 +41,11 @@ class Statistics:
         return self.spread / np.sqrt(max(1, int(self.rows)))  # type: ignore[no-any-return]
 
     @property
+    def overflows(self) -> Array:
+        """Whether each column's values are so large that these are only lower bounds."""
+        return np.asarray(np.maximum.reduce([-self.low, self.high, self.spread]) >= _LARGEST)
+
+    @property
     def varies(self) -> Array:
         """Whether each column's values differ by more than rounding noise: a few steps of the last bit.
         The values show their precision, and not their dtype, which must never change an answer."""
@@ -57,30 +64,35 @@ class Statistics:
         if isinstance(values, SparseMatrix):
             return Statistics._of_sparse(values)
         low, high = values.min(axis=0).astype(np.float64), values.max(axis=0).astype(np.float64)
-        with np.errstate(under="ignore"):
+        if max(-low.min(initial=0), high.max(initial=0)) > _LARGEST:
+            return Statistics.of(values.clip(-_LARGEST, _LARGEST))
+        with np.errstate(under="ignore", over="ignore"):
             unit = _units(low, high)
             shifted = np.subtract(values, low, dtype=np.float64, order="C")
             shifted *= 1 / unit
             center = shifted.sum(axis=0) / len(values)
             shifted -= center
             shifted *= shifted
-            return Statistics(
-                np.array(len(values)), low + center * unit, np.sqrt(shifted.sum(axis=0)) * unit, low, high
-            )
+            spread = np.minimum(np.sqrt(shifted.sum(axis=0)) * unit, _LARGEST)
+            return Statistics(np.array(len(values)), low + center * unit, spread, low, high)
 
     @staticmethod
     def _of_sparse(rows: SparseMatrix) -> "Statistics":
-        columns, values, count = rows.columns, rows.values.astype(np.float64), len(rows)
+        columns, values, count = (
+            rows.columns,
+            rows.values.astype(np.float64).clip(-_LARGEST, _LARGEST),
+            len(rows),
+        )
         zeros = count - np.bincount(columns, minlength=rows.width)
         low, high = np.where(zeros, 0, np.inf), np.where(zeros, 0, -np.inf)
         np.minimum.at(low, columns, values)
         np.maximum.at(high, columns, values)
-        with np.errstate(under="ignore"):
+        with np.errstate(under="ignore", over="ignore"):
             unit = _units(low, high)
             shifted, zero = (values - low[columns]) / unit[columns], np.where(zeros, -low, 0) / unit
             center = (np.bincount(columns, shifted, rows.width) + zeros * zero) / count
             squares = np.bincount(columns, (shifted - center[columns]) ** 2, rows.width)
-            spread = np.sqrt(squares + zeros * (zero - center) ** 2) * unit
+            spread = np.minimum(np.sqrt(squares + zeros * (zero - center) ** 2) * unit, _LARGEST)
             return Statistics(np.array(count), low + center * unit, spread, low, high)
 
     def with_flags(self, counts: Array) -> "Statistics":
@@ -94,10 +106,11 @@ class Statistics:
         if not self.rows or not other.rows:
             return self if self.rows else other
         rows, shift = self.rows + other.rows, other.mean - self.mean
-        terms = np.stack([self.spread, other.spread, np.abs(shift) * np.sqrt(self.rows / rows * other.rows)])
-        largest = terms.max(axis=0)
-        with np.errstate(under="ignore"):
+        with np.errstate(under="ignore", over="ignore"):
+            between = np.minimum(np.abs(shift) * np.sqrt(self.rows / rows * other.rows), _LARGEST)
+            largest = (terms := np.stack([self.spread, other.spread, between])).max(axis=0)
             spread = largest * np.sqrt(((terms / np.where(largest > 0, largest, 1)) ** 2).sum(axis=0))
+        spread = np.minimum(spread, _LARGEST)
         mean = self.mean + shift * (other.rows / rows)
         return Statistics(
             np.array(rows), mean, spread, np.minimum(self.low, other.low), np.maximum(self.high, other.high)

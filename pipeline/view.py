@@ -46,8 +46,8 @@ _STATUSES = {
     NO_NEIGHBOR: "no neighbor",
     OFF_THE_GLOBE: "coordinate out of range",
 }
-# For passes that measure the rows as they are: it refuses as few values as any metric.
-LENIENT_METRIC = Metric("chebyshev")
+# For passes that measure no distance. It leaves an encoding as it is, and its views screen no rows.
+NO_METRIC = Metric("chebyshev")
 _LEAST_GATHERED_BYTES = 2**20
 _READS_HELD = 3  # The last one, this one, and the next if it is read ahead.
 _PLACE_BYTES = 40  # For each nonzero that is picked or moved.
@@ -73,7 +73,7 @@ class Mask:
         return start + np.flatnonzero(self.holds(self.folds.read(start, stop)))
 
     def holds(self, folds: Array) -> Array:
-        """Which rows of these folds are part of it."""
+        """Whether each row, given by its fold, is one of these."""
         within = (folds >= self.fold) & (folds <= self.fold + self.later)
         return within if self.inside else ~within & (folds >= 0)
 
@@ -91,7 +91,7 @@ class Slab(NamedTuple):
 
     @property
     def array(self) -> Array:
-        """The features, for a view that is not sparse."""
+        """The features as an array, where they are not sparse."""
         assert isinstance(self.values, np.ndarray)
         return self.values
 
@@ -110,6 +110,8 @@ class View:
     groups: Rows | None = None  # A number for each row's group, where that decides who may be a neighbor.
     # Whether its slabs are sparse, however the rows are stored. It then has no encoding and no transform.
     sparse: bool = False
+    # The metrics that must be able to take each row, if not just `metric`.
+    screens: tuple[Metric, ...] | None = None
 
     @property
     def width(self) -> int:
@@ -135,12 +137,12 @@ class View:
 
     @property
     def stored_row_values(self) -> int:
-        """The same before the encoding and the transform."""
+        """The values to allow for in each row before the encoding and the transform."""
         return self.row_values if self.sparse else self.dataset.layout.width
 
     @property
     def searched_row_bytes(self) -> int:
-        """Of each row of a slab."""
+        """The bytes of one row as it is searched."""
         return (
             sparse_row_bytes(self.row_values, self.dtype) if self.sparse else self.width * self.dtype.itemsize
         )
@@ -211,14 +213,14 @@ class View:
         return np.concatenate([slab.usable_rows for slab in slabs])
 
     def statuses(self, rows: Array) -> Array:
-        """Of rows at ascending positions that a search has met. They are read only if any may be bad."""
+        """The status codes of the rows at ascending positions, which are read only if any may be bad."""
         if not len(rows) or not (self.skip_bad_rows or "status" in self.dataset.columns):
             return np.zeros(len(rows), np.uint8)
         slabs = self.slabs(int(rows[0]), int(rows[-1]) + 1, power_of_two_below(2**22 // self.row_bytes), rows)
         return np.concatenate([slab.status for slab in slabs])
 
     def groups_of(self, slab: Slab) -> Array | None:
-        """Of its usable rows."""
+        """The groups of a slab's usable rows, if this view has groups."""
         return None if self.groups is None else take(self.groups, slab.usable_rows)
 
     def _rows_within(self, start: int, stop: int, only: Array | None) -> Array:
@@ -227,17 +229,17 @@ class View:
         return self.positions(start, stop)
 
     def positions(self, start: int, stop: int) -> Array:
-        """Those in a range that are part of this view, bad rows included."""
+        """The positions in a range that belong to this view, those of bad rows included."""
         return np.arange(start, stop) if self.mask is None else self.mask.rows(start, stop)
 
     def _read(self, rows: Array) -> tuple[Array, Array, Matrix]:
-        """With the status codes and features of everything from the first of `rows` to the last."""
+        """These rows, and the status codes and features of everything from the first of them to the last."""
         start, stop, stored = int(rows[0]), int(rows[-1]) + 1, self.dataset.columns.get("status")
         status = np.zeros(stop - start, np.uint8) if stored is None else stored.read(start, stop).copy()
         return rows, status, self.dataset.features.read(start, stop)
 
-    def parts(self, rows: Array) -> list[slice]:
-        """Of the rows at these positions: those to gather at a time, where they are too full for one slab."""
+    def slices(self, rows: Array) -> list[slice]:
+        """Slices of these positions to gather at a time. There are several only for very full sparse rows."""
         return pieces_to_hold(self.dataset.features, rows) if self.sparse else [slice(0, len(rows))]
 
     def gather(self, rows: Array, slab_rows: int) -> Slab:
@@ -258,7 +260,7 @@ class View:
 
     @property
     def no_slab(self) -> Slab:
-        """One without rows."""
+        """A slab without rows."""
         values = no_rows(self.width, self.dtype, sparse=self.sparse)
         return Slab(np.empty(0, np.int64), np.empty(0, np.uint8), values)
 
@@ -274,7 +276,7 @@ class View:
                 slab = self._set_aside(slab, faults, NOT_FINITE)
             largest = _largest(slab.values)
         if slab.values.dtype.kind != "f" and largest > MAX_EXACT_INTEGER:
-            raise inexact_integer(self._cell(slab, _beyond(slab.values, MAX_EXACT_INTEGER)))
+            raise inexact_integer(self._place(slab, _beyond(slab.values, MAX_EXACT_INTEGER)))
         if self.encoding is None and self.gaps is not None:
             return slab  # For the passes that the encoding is fitted with.
         if self.encoding is not None:
@@ -284,13 +286,19 @@ class View:
             slab = slab._replace(values=self.transform.apply(slab.array))
         if self.encoding is not None or self.transform is not None:
             largest = _largest(slab.values)
-        if self.metric.form == PACKED_BITS and slab.values.itemsize > 1:
+        for metric in (self.metric,) if self.screens is None else self.screens:
+            slab = self._screened(slab, metric, largest)
+        return slab
+
+    def _screened(self, slab: Slab, metric: Metric, largest: float) -> Slab:
+        """The slab without the rows that the metric cannot take. `largest` bounds its absolute values."""
+        if metric.form == PACKED_BITS and slab.values.itemsize > 1:
             self._require_bytes(slab)
-        if not largest <= (limit := self.metric.largest_magnitude(max(1, self.width))):
+        if not largest <= (limit := metric.largest_magnitude(max(1, self.width))):
             self._refuse_overflow(slab, limit)
-        if self.metric.definition.refuses_zero_rows and (zero := _zero_rows(slab.values)).any():
+        if metric.definition.refuses_zero_rows and (zero := _zero_rows(slab.values)).any():
             slab = self._set_aside(slab, zero, ZERO_VECTOR)
-        if (pole := self.metric.definition.pole) is not None:
+        if (pole := metric.definition.pole) is not None:
             may_be_outside = largest > 4 * pole or _largest(slab.array[:, 0]) > pole
             if may_be_outside and (outside := _beyond(slab.values, np.array([1.0, 4.0]) * pole)).any():
                 slab = self._set_aside(slab, outside, OFF_THE_GLOBE)
@@ -302,30 +310,30 @@ class View:
             others = slab.array != slab.array.astype(np.int16)
         if others.any():
             raise InputError(
-                f"{self._cell(slab, others)} is no byte, as `--packed-bits` needs. Remove that option if "
+                f"{self._place(slab, others)} is no byte, as `--packed-bits` needs. Remove that option if "
                 "each value is one feature, or cut wider integers into bytes with NumPy's view(numpy.uint8)."
             )
 
-    def _set_aside(self, slab: Slab, bad_cells: Array, code: int) -> Slab:
-        """For zero vectors, `bad_cells` marks the rows."""
-        bad = bad_cells if code == ZERO_VECTOR else marked_rows(slab.values, bad_cells)
+    def _set_aside(self, slab: Slab, marked: Array, code: int) -> Slab:
+        """Refuse the rows with a marked value, or leave them out. For zero vectors, whole rows are marked."""
+        bad = marked if code == ZERO_VECTOR else marked_rows(slab.values, marked)
         if not self.skip_bad_rows:
-            raise InputError(self._complaint(slab, bad_cells, code))
+            raise InputError(self._complaint(slab, marked, code))
         slab.status[np.flatnonzero(slab.status == 0)[bad]] = code
         return slab._replace(values=slab.values[~bad])
 
-    def _complaint(self, slab: Slab, bad_cells: Array, code: int) -> str:
+    def _complaint(self, slab: Slab, marked: Array, code: int) -> str:
         if code == NOT_FINITE:
-            imputable = bool(np.isnan(held_values(slab.values).flat[bad_cells.argmax()]))
-            return f"{self._cell(slab, bad_cells)} is not a finite number. {ways_out(imputable=imputable)}"
+            imputable = bool(np.isnan(held_values(slab.values).flat[marked.argmax()]))
+            return f"{self._place(slab, marked)} is not a finite number. {ways_out(imputable=imputable)}"
         if code == ZERO_VECTOR:
             return (
-                f"{self.dataset.name}, row {slab.usable_rows[bad_cells.argmax()]} (counting from 0) is a "
+                f"{self.dataset.name}, row {slab.usable_rows[marked.argmax()]} (counting from 0) is a "
                 f"zero vector{' once transformed' if self.transform else ''}, which has no "
                 f"{self.metric.name} distance. {ways_out(imputable=False)}"
             )
-        is_latitude = int(bad_cells.argmax()) % 2 == 0
-        fault = f"{self._cell(slab, bad_cells)} is no {'latitude' if is_latitude else 'longitude'}"
+        is_latitude = int(marked.argmax()) % 2 == 0
+        fault = f"{self._place(slab, marked)} is no {'latitude' if is_latitude else 'longitude'}"
         if self.metric.form == RADIANS:
             return (
                 f"{fault}, which is within ±{'π/2' if is_latitude else '2π'}. Give latitude and then "
@@ -340,23 +348,23 @@ class View:
     def _refuse_overflow(self, slab: Slab, limit: float) -> None:
         columns = None if self.encoding is None else self.encoding.numbers
         if self.transform is not None and self.transform.basis is None:
-            kept = np.flatnonzero(self.transform.kept)
-            columns = kept if columns is None else columns[kept[kept < len(columns)]]
-        cell = f"{self.dataset.name}: a principal component"
+            selected = np.flatnonzero(self.transform.kept)
+            columns = selected if columns is None else columns[selected[selected < len(columns)]]
+        place = f"{self.dataset.name}: a principal component"
         if self.transform is None or self.transform.basis is None:
-            cell = self._cell(slab, _beyond(slab.values, limit), columns)
+            place = self._place(slab, _beyond(slab.values, limit), columns)
         raise InputError(
-            f"{cell} is so large that {self.metric.name} distances would overflow. Shift or rescale that "
+            f"{place} is so large that {self.metric.name} distances would overflow. Shift or rescale that "
             "column."
         )
 
-    def _cell(self, slab: Slab, marked: Array, columns: Array | None = None) -> str:
-        """`columns` are the stored ones that the slab's came from."""
-        row, column = place_of(slab.values, cell := int(marked.argmax()))
+    def _place(self, slab: Slab, marked: Array, columns: Array | None = None) -> str:
+        """Where the first marked value stands, in words. `columns` are the stored ones behind the slab's."""
+        row, column = place_of(slab.values, at := int(marked.argmax()))
         name = self.dataset.layout.title(column if columns is None else int(columns[column]))
         return (
             f"{self.dataset.name}, row {slab.usable_rows[row]} (counting from 0), column {name}: "
-            f"{held_values(slab.values).flat[cell]}"
+            f"{held_values(slab.values).flat[at]}"
         )
 
 

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from tileknn.jobs.summary import CellSummary, Info, Summary
+from tileknn.jobs.summary import CellSummary, Info, PlanSummary, Summary
 from tileknn.jobs.text import printable
 from tileknn.storage.store.findings import ClassScores, Features, Scores
 from tileknn.storage.wording import counted
@@ -39,21 +39,30 @@ def show(summary: Summary | Info) -> None:
     elif summary["command"] == "run":
         _show_run(summary)
     elif "plan" in summary:
-        plan = cast(Mapping[str, int], summary["plan"])
-        sizes = {
-            name: decimal(value) if "bytes" in name or "memory" in name else f"{value:,}"
-            for name, value in plan.items()
-            if name != "cells"
-        }
-        _table(("", ""), ((name.replace("_", " "), value) for name, value in sizes.items()))
-        if "cells" in summary["plan"]:
-            _show_cells(summary["plan"]["cells"], "are expected to skip")
+        _show_plan(summary["plan"])
     else:
         if "results" in summary:
             _show_grid(summary)
         if "scores" in summary:
             _show_scores(summary["scores"], summary.get("baseline_scores"))
         _show_outcome(summary)
+
+
+def _show_plan(plan: PlanSummary) -> None:
+    stages = (
+        (one["name"], one["does"], f"{one['tasks']:,}", decimal(one["memory"]), decimal(one["disk"]))
+        for one in plan["stages"]
+    )
+    _table(("stage", "what it does", "tasks", "memory", "disk"), stages, left=2)
+    print()
+    totals = (
+        (name.replace("_", " "), decimal(value) if "bytes" in name or "memory" in name else f"{value:,}")
+        for name, value in plan.items()
+        if isinstance(value, int)
+    )
+    _table(("", ""), [*([("route", plan["route"])] if "route" in plan else []), *totals])
+    if "cells" in plan:
+        _show_cells(plan["cells"], "are expected to skip")
 
 
 def _show_outcome(summary: Summary) -> None:

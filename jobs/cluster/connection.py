@@ -29,8 +29,8 @@ from tileknn.jobs.cluster.worker import PERMIT_SECONDS, WorkerCheck, run_task, v
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.text import warn
 from tileknn.marks import as_typed
+from tileknn.pipeline.engine.capacity import Capacity
 from tileknn.pipeline.engine.executor import Attempt
-from tileknn.pipeline.search.plan import Capacity
 from tileknn.storage.location import redact
 from tileknn.storage.workspace.folder import DiskFolder
 

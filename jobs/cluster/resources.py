@@ -7,7 +7,7 @@ from dataclasses import replace
 from tileknn.errors import SetupError
 from tileknn.jobs.cluster import machine
 from tileknn.jobs.settings.options import Settings
-from tileknn.pipeline.search.plan import BASELINE_BYTES, Capacity
+from tileknn.pipeline.engine.capacity import BASELINE_BYTES, Capacity
 from tileknn.storage.readers.arrays.raw_array import TooLittleMemoryError
 
 _LEAST_STREAM_BYTES = 2**26

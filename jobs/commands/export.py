@@ -2,13 +2,12 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from tileknn.errors import InputError
-from tileknn.jobs.cluster.resources import check_writer, local_capacity, stream_memory
+from tileknn.jobs.cluster.resources import check_writer, local_capacity
 from tileknn.jobs.exit_codes import explaining_os_errors, log_warnings
-from tileknn.jobs.inputs.ingest import Crew
 from tileknn.jobs.inputs.rules import Usage, check_given
 from tileknn.jobs.outputs.files import checked_output, export_run, export_store
 from tileknn.jobs.progress import show_progress
@@ -18,7 +17,7 @@ from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.engine.executor import Threads
 from tileknn.storage.location import Location
 from tileknn.storage.store.group import ResultStore, open_store
-from tileknn.storage.workspace.output import Claim
+from tileknn.storage.workspace.folder import DiskFolder
 from tileknn.storage.writers.sizes import TableShape, writer_bytes
 
 
@@ -36,14 +35,11 @@ def export(path: str, options: Mapping[str, Any]) -> Summary:
     check_writer(settings, writer_bytes(output.suffix, table.one_part() if output.is_parts else table))
     run = export_run(store.manifest.run, output, raw_text=settings.raw_text)
     with explaining_os_errors(), output.claim() as claim:
-        manifest = done = output.finished(lambda earlier: earlier.run == run, overwrite=settings.overwrite)
+        manifest = done = output.finished((store.kind, run), overwrite=settings.overwrite)
         if manifest is None:
-            claim.clear(but=run if output.is_parts else "")
-            with _crew(settings, claim, run) if output.is_parts else nullcontext() as crew:
-                memory = stream_memory(settings)
-                manifest = export_store(
-                    store, claim, run, raw_text=settings.raw_text, memory=memory, crew=crew
-                )
+            folder = claim.begin(run)
+            with _engine(settings, folder, quiet=settings.quiet or not output.is_parts) as engine:
+                manifest = export_store(store, claim, run, settings, engine, folder)
         claim.clear()
     summary = Summary(
         status="ok",
@@ -60,13 +56,13 @@ def export(path: str, options: Mapping[str, Any]) -> Summary:
 
 
 @contextmanager
-def _crew(settings: Settings, claim: Claim, run: str) -> Iterator[Crew]:
-    folder, capacity, cluster = claim.begin(run) / "parts", local_capacity(settings), None
+def _engine(settings: Settings, folder: DiskFolder, *, quiet: bool) -> Iterator[Engine]:
+    capacity, cluster = local_capacity(settings), None
     with ExitStack() as stack:
         if settings.cluster is not None:
             from tileknn.jobs.cluster.connection import connect
 
             cluster = stack.enter_context(connect(settings, capacity))
             cluster.admit(folder, [])
-        observer = stack.enter_context(show_progress(quiet=settings.quiet))
-        yield Crew(Engine(cluster or Threads(capacity), observer), folder, cluster is not None)
+        observer = stack.enter_context(show_progress(quiet=quiet))
+        yield Engine(cluster or Threads(capacity), observer, is_shared=cluster is not None)

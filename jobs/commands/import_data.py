@@ -4,6 +4,7 @@ import math
 import os
 import time
 from dataclasses import replace
+from functools import partial as bind
 from typing import Any
 
 from tileknn.errors import InputChangedError, InputError, OutputLockedError
@@ -18,13 +19,15 @@ from tileknn.jobs.inputs.job import Job
 from tileknn.jobs.inputs.requests import request_like, training_request
 from tileknn.jobs.inputs.rules import Usage, check_given, check_resolved
 from tileknn.jobs.outputs.files import result_of_store
-from tileknn.jobs.outputs.runner import run_job
-from tileknn.jobs.plan.job import Maker, Run
+from tileknn.jobs.plan.disk_use import dataset_bytes
+from tileknn.jobs.plan.planning import Planning
+from tileknn.jobs.plan.stage import Needs, Run, Stage
 from tileknn.jobs.result import Result
+from tileknn.jobs.runner import run_job
 from tileknn.jobs.settings.options import Settings
+from tileknn.jobs.stages.outputs import output_stages, summarize_stage
 from tileknn.jobs.summary import PlanSummary, Summary, summary_of
 from tileknn.jobs.text import some_of
-from tileknn.pipeline.search.plan import Capacity
 from tileknn.storage.layout import Layout, widened
 from tileknn.storage.limits import MAX_CATEGORY_VALUES
 from tileknn.storage.location import Location, redact
@@ -38,6 +41,7 @@ from tileknn.storage.store.findings import Findings
 from tileknn.storage.store.group import Store, open_held_store, open_store
 from tileknn.storage.store.manifest import DatasetManifest, TakenFile
 from tileknn.storage.store.repeats import repeated_ids
+from tileknn.storage.workspace.folder import Folder
 from tileknn.storage.workspace.output import Output
 
 _BYTES_AN_ID = 256  # As a Python object in a list and a set.
@@ -52,7 +56,7 @@ def import_rows(settings: Settings, sources: Any, *, keep_arrays: bool) -> Resul
         request = replace(request, kinds=request.kinds and replace(request.kinds, keeps_spare=True))
         job = Job("import", settings, Input(sources, request, "source"))
         check_resolved(Usage("import", settings, inputs=job.inputs))
-        return run_job(ImportJob(job, request), keep_arrays=keep_arrays)
+        return run_job(job, bind(_import_stages, request, None), keep_arrays=keep_arrays)
     started, earlier = time.perf_counter(), _dataset_to_extend(settings.output)
     request = _request_to_extend(earlier, settings, request)
     with explaining_os_errors():
@@ -66,112 +70,106 @@ def import_rows(settings: Settings, sources: Any, *, keep_arrays: bool) -> Resul
         if len(intake.new) < len(files):
             source = Input([path for file in intake.new for path in file.paths], request, "source")
     job = Job("import", settings, source, appends_to=earlier)
-    return run_job(ImportJob(job, request, intake), keep_arrays=keep_arrays, replace_own=True)
+    return run_job(job, bind(_import_stages, request, intake), _reopened, keep_arrays=keep_arrays)
 
 
-class ImportJob(Maker):
-    """Makes a dataset, or a longer one."""
+def _import_stages(request: Request, intake: Intake | None, planning: Planning) -> list[Stage[Any]]:
+    """The stages of an import, or with an `intake` of an append."""
+    source, held = planning.job.train, planning.earlier
 
-    def __init__(self, job: Job, request: Request, intake: Intake | None = None) -> None:
-        """An append has an `intake`."""
-        super().__init__(job)
-        self._input, self._earlier, self._request, self._intake = job.train, job.appends_to, request, intake
+    def needs() -> Needs:
+        sketch, stores = source.sketch(), (one for one in source.listing.parts if isinstance(one, Store))
+        read = source.snapshot.stored_bytes + sum(Dataset.from_store(one, "").feature_bytes for one in stores)
+        figures = PlanSummary(rows=len(sketch), features=sketch.layout.width, tasks=source.task_count)
+        passing = source.checkpoint_bytes(None if held is None else Dataset.from_store(held, "").features)
+        return Needs(source.task_count, _added_bytes(source, held), passing, read, figures=figures)
 
-    def plan(self, capacity: Capacity) -> PlanSummary:
-        capacity.share(1)
-        dataset = self._input.sketch()
-        plan: PlanSummary = {
-            "rows": len(dataset),
-            "features": dataset.layout.width,
-            "tasks": 1 if self._input.ingest is None else len(self._input.ingest.shares),
-            "memory_ceiling": capacity.ceiling,
-            "bytes_to_read": self._input.snapshot.stored_bytes
-            + sum(
-                Dataset.from_store(one, "").feature_bytes
-                for one in self._input.listing.parts
-                if isinstance(one, Store)
-            ),
-        }
-        if self.settings.dry_run:
-            plan["bytes_to_write"] = self._disk_bytes(dataset)
-        return plan
+    does = f"Copy {source.source.name} into chunks" + (
+        "" if held is None else f", after the rows of {held.location}"
+    )
+    # After other rows, the same ones make other chunks.
+    stored = Stage(
+        "import",
+        does,
+        bind(_import, source, request, intake, held),
+        needs,
+        reads=held and held.manifest.version_id,
+    )
+    summarized = summarize_stage(planning, lambda run, _: run[stored])
+    return [stored, *output_stages(planning, summarized, bind(_added_bytes, source, held))]
 
-    def _disk_bytes(self, dataset: Dataset) -> int:
-        from tileknn.jobs.plan.disk_use import dataset_bytes, output_bytes  # It brings Numba.
 
-        added = dataset_bytes(self._input)
-        if self._earlier is None:
-            return output_bytes(self.settings.output, added) + self._input.checkpoint_bytes()
-        earlier = Dataset.from_store(self._earlier, "")
-        layout, features = widened(earlier.layout, dataset.layout), earlier.features
-        added += _feature_bytes_as(dataset, layout) - dataset.feature_bytes
-        if (layout.dtype, layout.is_sparse) != (features.dtype, earlier.layout.is_sparse):
-            added += _feature_bytes_as(earlier, layout)  # They are all written again.
-        # Each array's last chunk is written again too.
-        added += sum(
-            row_bytes((rows.chunk_rows, *rows.shape[1:]), rows.dtype)
-            for rows in self._earlier.arrays.values()
+def _added_bytes(source: Input, held: Store | None) -> int:
+    """The bytes of the chunks that the import writes."""
+    added, dataset = dataset_bytes(source), source.sketch()
+    if held is None:
+        return added
+    earlier = Dataset.from_store(held, "")
+    layout = widened(earlier.layout, dataset.layout)
+    added += _feature_bytes_as(dataset, layout) - dataset.feature_bytes
+    if (layout.dtype, layout.is_sparse) != (earlier.features.dtype, earlier.layout.is_sparse):
+        added += _feature_bytes_as(earlier, layout)  # They are all written again.
+    # Each array's last chunk is written again too.
+    return added + sum(
+        row_bytes((rows.chunk_rows, *rows.shape[1:]), rows.dtype) for rows in held.arrays.values()
+    )
+
+
+def _import(
+    given: Input, request: Request, intake: Intake | None, held: Store | None, run: Run, folder: Folder
+) -> Store:
+    source, files = given.source, source_files(given, request)
+    earlier = None if held is None else Dataset.from_store(held, source.name)
+    before = None if held is None else held.manifest
+    if isinstance(before, DatasetManifest) and any(file.fingerprint in before.taken_in for file in files):
+        raise OutputLockedError("Another run has just appended some of these files. Try again for the rest.")
+    run.engine.observer.begin("importing", source.estimate_rows())
+    dataset = given.stage(run.engine, folder, earlier=earlier)
+    if given.ingest is not None:
+        run.engine.counts.tasks, run.engine.counts.reused = given.task_count, given.ingest.reused
+    if not len(dataset):
+        raise InputError(f"{source.name} has no rows. Check the path.")
+    for at, values in dataset.layout.categories.items():
+        if len(values) > MAX_CATEGORY_VALUES and dataset.layout.name(at) not in dataset.layout.left_out:
+            raise too_many_values(source.name, dataset.layout.name(at))
+    summary: Findings = {
+        "rows": len(dataset),
+        "features": describe_features(dataset.layout),
+        "dtype": dataset.layout.dtype.name,
+        "warnings": check_labels(dataset),
+    }
+    if earlier is not None:
+        summary["appended"] = len(dataset) - len(earlier)
+        summary["warnings"] += _id_warnings(earlier, dataset, source.name, request.memory)
+    if dataset.stored_classes is not None:
+        summary["classes"] = dataset.class_count
+    if dataset.skipped:
+        summary["skipped"] = dataset.skipped
+    if dataset.skipped > (0 if earlier is None else earlier.skipped):
+        summary["warnings"].append(
+            f"{dataset.skipped} bad rows keep their places, marked in status_code, and will be left out "
+            f"of every search: {'; '.join(dataset.skipped_places[:10])}."
         )
-        copies = 1 if Location.of(str(self.settings.output)).is_local else 2
-        return copies * added + self._input.checkpoint_bytes(features)
-
-    def build(self, run: Run) -> Store:
-        source, observer = self._input.source, run.engine.observer
-        held = None if self._earlier is None else _reopened(self._earlier)
-        earlier = None if held is None else Dataset.from_store(held, source.name)
-        files = source_files(self._input, self._request)
-        before = None if held is None else held.manifest
-        if isinstance(before, DatasetManifest) and any(file.fingerprint in before.taken_in for file in files):
-            raise OutputLockedError(
-                "Another run has just appended some of these files. Try again for the rest."
-            )
-        observer.begin("importing", source.estimate_rows())
-        dataset = self._input.stage(run.result, observer, run.crew(self._input), earlier=earlier)
-        if (ingest := self._input.ingest) is not None:
-            run.engine.tasks, run.engine.reused = len(ingest.shares), ingest.reused
-        if not len(dataset):
-            raise InputError(f"{source.name} has no rows. Check the path.")
-        for at, values in dataset.layout.categories.items():
-            if len(values) > MAX_CATEGORY_VALUES and dataset.layout.name(at) not in dataset.layout.left_out:
-                raise too_many_values(source.name, dataset.layout.name(at))
-        summary: Findings = {
-            "rows": len(dataset),
-            "features": describe_features(dataset.layout),
-            "dtype": dataset.layout.dtype.name,
-            "warnings": check_labels(dataset),
-        }
-        if earlier is not None:
-            summary["appended"] = len(dataset) - len(earlier)
-            summary["warnings"] += _id_warnings(earlier, dataset, source.name, self._request.memory)
-        if dataset.stored_classes is not None:
-            summary["classes"] = dataset.class_count
-        if dataset.skipped:
-            summary["skipped"] = dataset.skipped
-        if dataset.skipped > (0 if earlier is None else earlier.skipped):
-            summary["warnings"].append(
-                f"{dataset.skipped} bad rows keep their places, marked in status_code, and will be left out "
-                f"of every search: {'; '.join(dataset.skipped_places[:10])}."
-            )
-        first_row = 0 if earlier is None else len(earlier)
-        taken = {
-            file.fingerprint: TakenFile(path=file.name, start=first_row, stop=len(dataset)) for file in files
-        }
-        manifest = replace(dataset.manifest(run.origin, summary), taken_in=taken)
-        if self._intake is not None and isinstance(before, DatasetManifest):
-            summary["warnings"] += self._intake.warnings
-            manifest = replace(
-                manifest,
-                summary=summary | (Findings(new_files=len(files)) if files else Findings()),
-                sources=before.sources,
-                taken_in={**before.taken_in, **self._intake.known, **taken},
-                version_1_rows=before.untracked_rows,
-                grown_from=(*before.grown_from, before.version_id)[-_VERSIONS_REMEMBERED:],
-            )
-        return run.result.make_store(manifest, dataset.arrays())
+    first_row = 0 if earlier is None else len(earlier)
+    taken = {
+        file.fingerprint: TakenFile(path=file.name, start=first_row, stop=len(dataset)) for file in files
+    }
+    manifest = replace(dataset.manifest(run.origin, summary), taken_in=taken)
+    if intake is not None and isinstance(before, DatasetManifest):
+        summary["warnings"] += intake.warnings
+        manifest = replace(
+            manifest,
+            summary=summary | (Findings(new_files=len(files)) if files else Findings()),
+            sources=before.sources,
+            taken_in={**before.taken_in, **intake.known, **taken},
+            version_1_rows=before.untracked_rows,
+            grown_from=(*before.grown_from, before.version_id)[-_VERSIONS_REMEMBERED:],
+        )
+    return (folder / "source").make_store(manifest, dataset.arrays())
 
 
 def _feature_bytes_as(dataset: Dataset, layout: Layout) -> int:
-    """At most, once they are stored in that type and form."""
+    """The most bytes that the features take in that layout's type and form."""
     if not layout.is_sparse:
         return row_bytes(dataset.features.shape, layout.dtype)
     return len(dataset) * sparse_row_bytes(math.ceil(nonzeros_of(dataset.features).mean), layout.dtype)
@@ -202,7 +200,7 @@ def _request_to_extend(earlier: Store, settings: Settings, request: Request) -> 
 
 
 def _without_empty_globs(sources: Any) -> Any:
-    """None if nothing is left. In a folder that is there, a glob that matches nothing is a quiet night."""
+    """The sources without globs that match nothing in a folder that is there, or None if none is left."""
     given = sources if isinstance(sources, list | tuple) else [sources]
     if not given or not all(isinstance(one, str | os.PathLike) for one in given):
         return sources
@@ -244,9 +242,12 @@ def _id_warnings(earlier: Dataset, grown: Dataset, name: str, memory: int) -> li
     ]
 
 
-def _reopened(seen: Store) -> Store:
+def _reopened(job: Job) -> Store:
     """The dataset, now that it is this run's alone. Another may have added rows since it was first seen."""
-    assert seen.location is not None
+    seen = job.appends_to
+    assert seen is not None and seen.location is not None
+    if job.settings.dry_run:
+        return seen
     store = open_held_store(seen.location)
     if not store.manifest.holds_rows_of(seen.manifest.version_id):
         raise InputChangedError(seen.location)

@@ -1,30 +1,13 @@
-"""`report` and `--report`: find the rows behind a result, and publish its page."""
+"""`report` writes the page of a stored result."""
 
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import BinaryIO
 
-from tileknn.errors import InputError
-from tileknn.jobs.cluster.resources import stream_memory
 from tileknn.jobs.commands.export import open_result
 from tileknn.jobs.exit_codes import explaining_os_errors
-from tileknn.jobs.inputs.defaults import settings_as_read
-from tileknn.jobs.inputs.input import EVERY_ROW, Input
-from tileknn.jobs.inputs.requests import query_request, training_request, with_kept
 from tileknn.jobs.outputs.files import checked_output
-from tileknn.jobs.report.page import render_page
+from tileknn.jobs.outputs.report import write_report
 from tileknn.jobs.summary import Summary
-from tileknn.jobs.text import warn
-from tileknn.pipeline.engine.engine import Silent
 from tileknn.storage.location import Location
-from tileknn.storage.store.dataset import Dataset
-from tileknn.storage.store.findings import Findings
-from tileknn.storage.store.group import ResultStore
-from tileknn.storage.store.manifest import Manifest
-from tileknn.storage.workspace.output import Claim
-from tileknn.storage.workspace.scratch import scratch_folder
 
 
 def report(path: str, file: str, *, overwrite: bool) -> Summary:
@@ -36,52 +19,3 @@ def report(path: str, file: str, *, overwrite: bool) -> Summary:
         write_report(store, claim, None)
     summary = Summary(status="ok", command="report", rows=store.manifest.summary["rows"], warnings=[])
     return summary | {"output": str(output.location), "seconds": time.perf_counter() - started}
-
-
-def write_report(store: ResultStore, claim: Claim, datasets: Mapping[str, Dataset] | None) -> None:
-    """Without `datasets`, the inputs are looked for where the result found them."""
-    if datasets is None:
-        with _reopened(store) as found:
-            write_report(store, claim, found)
-        return
-
-    def write(stream: BinaryIO) -> Manifest:
-        stream.write(render_page(store, datasets).encode())
-        result, summary = store.manifest, Findings(rows=store.manifest.summary["rows"])
-        if "gates" in result.summary:
-            summary["gates"] = result.summary["gates"]
-        return Manifest(kind="report", run=result.run, inputs=result.inputs, summary=summary)
-
-    claim.clear()
-    claim.write_file(write)
-
-
-@contextmanager
-def _reopened(store: ResultStore) -> Iterator[dict[str, Dataset]]:
-    """Empty if the inputs have gone or changed: a result does not carry their rows."""
-    with scratch_folder(None) as scratch:
-        try:
-            datasets = {
-                one.part: one.dataset(scratch / one.part, Silent(), shared=False, has_output=False)
-                for one in _inputs(store)
-            }
-        except InputError as error:
-            warn(f"The report has no pictures of rows: {error}")
-            datasets = {}
-        yield datasets
-
-
-def _inputs(result: ResultStore) -> Iterator[Input]:
-    manifest, outcome = result.manifest, "label" if "classes" in result.arrays else "target"
-    settings = settings_as_read(manifest)
-    request = replace(training_request(settings, stream_memory(settings)), drop_is_shared=True)
-    request = request if "query" in manifest.inputs else with_kept(request)
-    for part in sorted(manifest.inputs, reverse=True):  # The training set, then the query.
-        described = manifest.inputs[part]
-        if described.paths is None:
-            raise InputError(f"the {part} rows were in memory. Pass report= to the job itself.")
-        one = Input(described.paths, request, part, settings.rows if part == "query" else EVERY_ROW)
-        if not one.is_as_recorded(manifest):
-            raise InputError(f"{one.source.name} has changed since the result was made.")
-        yield one
-        request = query_request(settings, one, outcome, request.memory)

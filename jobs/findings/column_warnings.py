@@ -8,7 +8,7 @@ import numpy as np
 from tileknn.jobs.settings.options import Settings
 from tileknn.pipeline.prepare.features_of_metric import coordinates_hint, may_be_packed, packing_hint
 from tileknn.pipeline.prepare.training_set import Prepared
-from tileknn.pipeline.sampling import excerpt
+from tileknn.pipeline.sampling import rows_at
 from tileknn.pipeline.statistics import Statistics
 from tileknn.storage.rows import RunRows
 
@@ -61,6 +61,6 @@ def _statistics(prepared: Prepared) -> Statistics:
     starts = np.arange(_STRETCHES) * rows // _STRETCHES
     sample = np.unique(np.minimum(starts[:, None] + np.arange(length), rows - 1))
     if isinstance(view.dataset.features, RunRows) and length * view.width <= _STRETCH_VALUES:
-        view, sample = excerpt(view, sample), np.arange(len(sample))
+        view, sample = rows_at(view, sample), np.arange(len(sample))
     slabs = view.slabs(0, len(view.dataset), max(1, _STRETCH_VALUES // view.width), sample)
     return reduce(Statistics.joined, (Statistics.of(slab.values) for slab in slabs))

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tileknn.jobs.plan.job import Run
 from tileknn.jobs.text import some_of
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.predict.drift import (
     NOTABLE_SHIFT,
@@ -23,12 +23,13 @@ from tileknn.pipeline.prepare.profile import profile
 from tileknn.pipeline.prepare.training_set import Prepared
 from tileknn.pipeline.prepare.value_counts import count_gaps, count_values
 from tileknn.pipeline.statistics import Statistics
-from tileknn.pipeline.view import LENIENT_METRIC, View
+from tileknn.pipeline.view import NO_METRIC, View
 from tileknn.storage.readers.columns.categories import category_text, hashed_texts
 from tileknn.storage.rows import Array
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.findings import ColumnDrift, Drift, Findings
 from tileknn.storage.wording import list_some, quoted
+from tileknn.storage.workspace.folder import Folder
 
 _COLUMNS_LISTED, _MOVED_LISTED = 20, 1000
 
@@ -41,23 +42,25 @@ class Measured(NamedTuple):
     gap_counts: Array | None  # Where numbers are imputed.
 
 
-def measure_batch(run: Run, prepared: Prepared, batch: View, rows: tuple[int, int]) -> Measured:
-    """`batch` is the queries as they are searched."""
-    stored = replace(batch, metric=LENIENT_METRIC, transform=None, encoding=None)
+def measure_batch(
+    engine: Engine, folder: Folder, prepared: Prepared, batch: View, rows: tuple[int, int]
+) -> Measured:
+    """Measure these rows of the queries, which `batch` shows as they are searched."""
+    stored = replace(batch, metric=NO_METRIC, screens=(), transform=None, encoding=None)
     numbers = replace(stored, encoding=prepared.number_view.encoding)
-    found = profile(run.engine, numbers, None, run.folder, "query-profile", rows, census=True)
+    found = profile(engine, numbers, None, folder, "query-profile", rows, census=True)
     categories = prepared.training.encoding.categories
-    counts = count_values(run.engine, stored, categories, run.folder, "query-values", rows)
+    counts = count_values(engine, stored, categories, folder, "query-values", rows)
     gaps = None
     if prepared.training.imputes:
-        gaps = count_gaps(run.engine, stored, prepared.numbers, run.folder, "query-gaps", rows)
+        gaps = count_gaps(engine, stored, prepared.numbers, folder, "query-gaps", rows)
     return Measured(found.columns(stored), counts, gaps)
 
 
 def describe_drift(
     summary: Findings, prepared: Prepared, batch: Dataset, measured: Measured, tally: Tally, *, scaled: bool
 ) -> None:
-    """The columns that have drifted most, and the share of rows that are far from their neighbors."""
+    """Add to the summary the columns that have drifted most, and the share of rows that are far off."""
     layout = prepared.training.dataset.layout
     found = column_shifts(
         prepared.columns, measured.numbers, one_unit=layout.feature_names is None and not scaled

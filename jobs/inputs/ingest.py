@@ -42,7 +42,7 @@ from tileknn.storage.store.chunks import CHUNK_BYTES, ChunkedRows, chunk_rows_fo
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.manifest import digest_of
 from tileknn.storage.transcript import FILE_BYTES, read_transcript
-from tileknn.storage.workspace.folder import DiskFolder, Folder, MemoryFolder
+from tileknn.storage.workspace.folder import DiskFolder, Folder
 
 T = TypeVar("T")
 
@@ -53,15 +53,6 @@ _MOST_FILES = 256  # In a task, however small they are.
 # A text file's own reader keeps so many threads busy. Counting rows first adds a quarter to the work.
 _FEW_THREADS = 4
 _PROBE_ROWS = 256
-
-
-@dataclass(frozen=True)
-class Crew:
-    """What runs the tasks that read a source or write a table, and where they keep their checkpoints."""
-
-    engine: Engine
-    folder: Folder
-    shared: bool  # Whether the tasks run in other processes.
 
 
 @dataclass
@@ -127,9 +118,9 @@ class Ingest:
             probes.append((opener, RowDigest.of(opener())))
         return bytes(cloudpickle.dumps(probes))
 
-    def identify(self, crew: Crew | None) -> str:
-        """Compute the digest of the rows. Without a crew, this process reads them all."""
-        reading, digest = _Reading(self, crew), RowDigest(self.source.layout)
+    def identify(self, engine: Engine | None, working: Folder) -> str:
+        """Compute the digest of the rows. Without an engine, this process reads them all."""
+        reading, digest = _Reading(self, engine, working), RowDigest(self.source.layout)
         with closing(reading.batches([None] * len(self.shares))) as batches:
             for batch in self.source.joined(batches):
                 digest.add(batch)
@@ -137,16 +128,21 @@ class Ingest:
         features = digest_of([of_features(one) for section in self.digests for one in section])
         return f"{features}-{digest_of([self._columns_digest, self.digests])}"
 
-    def stage(self, folder: DiskFolder, crew: Crew, earlier: Dataset | None) -> tuple[Dataset, bool]:
+    def stage(
+        self, engine: Engine, folder: DiskFolder, working: Folder, earlier: Dataset | None
+    ) -> tuple[Dataset, bool]:
         """Write the dataset. Also returns whether the columns that no task reads were as `identify` found."""
         layout, start = staged_layout(self.source, earlier), 0
         chunk_rows = chunk_rows_for((layout.width,), layout.dtype)
         features = folder.array(DENSE_NAME, (0, layout.width), layout.dtype, chunk_rows)
         if earlier is not None:
             assert not isinstance(earlier.features, SparseRows)
-            (copy := FeatureWriter(features, crew.folder, 0)).start_with(earlier.features)
+            (copy := FeatureWriter(features, working, 0)).start_with(earlier.features)
             features, start = copy.finish(), len(earlier)
-        reading, writer = _Reading(self, crew, features, start), DatasetWriter(self.source, folder, earlier)
+        reading, writer = (
+            _Reading(self, engine, working, features, start),
+            DatasetWriter(self.source, folder, earlier),
+        )
         digest = None if self._columns_digest is None else RowDigest(self.source.layout)
         # After an error, no task may still be writing when the workspace is cleared.
         with closing(reading.batches(reading.counts())) as batches:
@@ -154,13 +150,13 @@ class Ingest:
                 assert isinstance(batch.features, np.ndarray)
                 writer.list_values(batch.features, batch)
                 writer.add(batch)
-                crew.engine.observer.advance(batch.rows)
+                engine.observer.advance(batch.rows)
                 if digest is not None:
                     digest.add(batch)
         features = features.with_length(reading.starts[-1])
         edges = (edge for rows in pairwise([0, *reading.starts]) for edge in edges_of(*rows, chunk_rows))
         seams = (list(seam) for _, seam in groupby(edges, lambda edge: edge[0] // chunk_rows))
-        crew.engine.run((partial(mend_seam, features, crew.folder, seam) for seam in seams), _WRITING_BYTES)
+        engine.run((partial(mend_seam, features, working, seam) for seam in seams), _WRITING_BYTES)
         _release_arrow_memory()
         self.reused = reading.reused
         return writer.finish(features), digest is None or digest.hexdigest() == self._columns_digest
@@ -175,23 +171,27 @@ class _Reading:
     """One pass over all sections, which writes `features` from row `start` on, or else only identifies."""
 
     def __init__(
-        self, ingest: Ingest, crew: Crew | None, features: ChunkedRows | None = None, start: int = 0
+        self,
+        ingest: Ingest,
+        engine: Engine | None,
+        folder: Folder,
+        features: ChunkedRows | None = None,
+        start: int = 0,
     ) -> None:
-        self._ingest, self._crew, self._features = ingest, crew, features
-        self._folder = MemoryFolder() if crew is None else crew.folder
-        self._is_shared = crew is not None and crew.shared
+        self._ingest, self._engine, self._folder, self._features = ingest, engine, folder, features
+        self._is_shared = engine is not None and engine.is_shared
         # The stamps are those of the snapshot, since that still holds after they were taken.
         self._stamps = list(map_ahead(stamps_of, ingest.files, threads=8))
         ingest.snapshot.confirm(just_read=True)
-        self._workers, self._memory = (0, ingest.memory) if crew is None else self._size(crew)
+        self._workers, self._memory = (0, ingest.memory) if engine is None else self._size(engine)
         self.starts = [start]  # The first row of each finished task, and of the next.
         self.digests, self.reused = list[list[str]](), 0
 
-    def _size(self, crew: Crew) -> tuple[int, int]:
+    def _size(self, engine: Engine) -> tuple[int, int]:
         """Choose how many tasks run at once (none if the client is better off alone), and their memory."""
-        ingest, capacity = self._ingest, crew.engine.capacity()
+        ingest, capacity = self._ingest, engine.capacity()
         wanted = min(ingest.memory, max(section.memory for share in ingest.shares for section in share))
-        if crew.shared:
+        if engine.is_shared:
             workers, spare = capacity.share(1)
             memory = min(wanted, spare - _WRITING_BYTES)
             return (workers, memory) if memory >= min(wanted, _LEAST_READER_BYTES) else (0, ingest.memory)
@@ -284,9 +284,9 @@ class _Reading:
             except Exception:  # Such as an open file in a Dask graph.
                 return partial(_decline)
 
-        if self._crew is not None and self._workers:
+        if self._engine is not None and self._workers:
             task_bytes = (self._memory + _WRITING_BYTES) / (1 if self._is_shared else 1 - _CLIENT_SHARE)
-            yield from self._crew.engine.map(starmap(attempt, tasks), int(task_bytes))
+            yield from self._engine.map(starmap(attempt, tasks), int(task_bytes))
 
 
 def or_none(call: Callable[..., T], *arguments: Any) -> T | None:

@@ -9,9 +9,9 @@ from typing import Any
 
 from tileknn import __version__
 from tileknn.errors import InputChangedError, InputError
-from tileknn.jobs.inputs.ingest import Crew, Ingest
+from tileknn.jobs.inputs.ingest import Ingest
 from tileknn.jobs.result import Result
-from tileknn.pipeline.engine.engine import Observer
+from tileknn.pipeline.engine.engine import Engine, Observer
 from tileknn.storage.layout import Layout
 from tileknn.storage.location import Location
 from tileknn.storage.readers.bad_rows import WantedRows
@@ -36,6 +36,7 @@ from tileknn.storage.store.manifest import InputRecord, Manifest, Origin, digest
 from tileknn.storage.workspace.folder import DiskFolder, Folder, MemoryFolder
 
 EVERY_ROW = (0, None)
+_SECTIONS = "sections"  # The folder for the checkpoints of the tasks that stage an input.
 
 
 def is_lazy(given: Any) -> bool:
@@ -178,8 +179,15 @@ class Input:
         self.snapshot.identify(remember=True)
         return self.snapshot.digest() is None
 
-    def identify_rows(self, crew: Crew | None) -> None:
-        self._row_digest = RowDigest.of(self.source) if self.ingest is None else self.ingest.identify(crew)
+    def identify_rows(self, engine: Engine | None, folder: Folder) -> None:
+        """Read all rows for their digest: by tasks that work in `folder`, or without an engine here."""
+        ingest = self.ingest
+        self._row_digest = RowDigest.of(self.source) if ingest is None else ingest.identify(engine, folder)
+
+    @property
+    def task_count(self) -> int:
+        """The tasks that stage it."""
+        return 1 if self.ingest is None else len(self.ingest.shares)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -188,7 +196,7 @@ class Input:
         if (digest := self.snapshot.digest()) is not None:
             return digest
         if self._row_digest is None:
-            self.identify_rows(None)
+            self.identify_rows(None, MemoryFolder())
         return digest_of([self._row_digest, self.store and self.store.settings])
 
     def identity(self) -> list[Any]:
@@ -238,11 +246,10 @@ class Input:
             return 0
         return self.ingest.checkpoint_bytes(self.sketch(), earlier)
 
-    def dataset(
-        self, folder: Folder, observer: Observer, *, shared: bool, has_output: bool, crew: Crew | None = None
-    ) -> Dataset:
-        """The rows as a dataset, staged if need be. If it is `shared` with other processes, none of it stays
-        in memory. Otherwise rows that come from memory go to the disk only for a job that has an output."""
+    def dataset(self, engine: Engine, working: Folder, *, has_output: bool) -> Dataset:
+        """The rows as a dataset, staged if need be. If other processes run the tasks, none of it stays in
+        memory. Otherwise rows that come from memory go to the disk only for a job that has an output."""
+        shared, folder = engine.is_shared, working / self.part
         if self.stored:
             dataset = self.stored.dataset
             if shared and self.in_memory:
@@ -257,36 +264,37 @@ class Input:
                 return Dataset.from_store(earlier, self.source.name)
             if in_place is not None:
                 return Dataset.from_store(earlier, self.source.name, in_place)
-        observer.begin(f"reading {self.part}", self.source.estimate_rows())
-        dataset = self.stage(folder, observer, crew, with_features=in_place is None)
+        engine.observer.begin(f"reading {self.part}", self.source.estimate_rows())
+        dataset = self.stage(engine, working, with_features=in_place is None)
         left = {} if in_place is None else arrays_of(in_place)
         _make_store(
             dataset, {name: rows for name, rows in dataset.arrays().items() if name not in left}, folder
         )
-        if crew is not None:
-            crew.folder.clear()
+        working.remove(_SECTIONS)
         return dataset
 
     def stage(
         self,
-        folder: Folder,
-        observer: Observer,
-        crew: Crew | None,
+        engine: Engine,
+        working: Folder,
         *,
         with_features: bool = True,
         earlier: Dataset | None = None,
     ) -> Dataset:
-        """Copy the rows into `folder`, and make sure that they were those of the snapshot. With a `crew`,
-        tasks do that where they can, and go on from where an earlier run's stopped."""
+        """Copy the rows into this input's folder in `working`, and make sure that they were the snapshot's.
+        Tasks do that where they can, and go on from where an earlier run's stopped."""
+        folder = working / self.part
         self.snapshot.identify(remember=False)
         if not self.snapshot.has_stamps:
             _ = self.fingerprint  # Only a second reading can show that the first was of one version.
         is_dense = not staged_layout(self.source, earlier).is_sparse
         try:
-            if crew is not None and self.ingest is not None and is_dense and isinstance(folder, DiskFolder):
-                dataset, is_unchanged = self.ingest.stage(folder, crew, earlier)
+            if self.ingest is not None and is_dense and isinstance(folder, DiskFolder):
+                dataset, is_unchanged = self.ingest.stage(engine, folder, working / _SECTIONS, earlier)
             else:
-                dataset, is_unchanged = self._stage_in_one_pass(folder, observer, with_features, earlier)
+                dataset, is_unchanged = self._stage_in_one_pass(
+                    folder, engine.observer, with_features, earlier
+                )
         except (InputError, FileNotFoundError):  # A file that is being written looks damaged.
             self.snapshot.confirm(just_read=True)
             raise

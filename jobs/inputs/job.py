@@ -11,6 +11,7 @@ from tileknn.jobs.inputs.requests import has_id_column, query_request, training_
 from tileknn.jobs.inputs.rules import Usage, check_given, check_resolved
 from tileknn.jobs.settings.options import Settings, spelled
 from tileknn.jobs.summary import JobName
+from tileknn.pipeline.kernels.metric import METRICS
 from tileknn.storage.layout import ROLES
 from tileknn.storage.store.group import ResultStore, Store
 from tileknn.storage.store.lists import is_flat
@@ -61,6 +62,11 @@ class Job:
             settings = settings.over(as_imported(self.appends_to, COLUMN_OPTIONS + TEXT_OPTIONS))
             # The dataset's own roles, so that spelling them out again does not make this another append.
             extra = as_imported(self.appends_to, ROLES) | {"append": True}
+        own = (
+            settings.metric[0] if self.model is None or not self.model.skipped else self.model.settings.metric
+        )
+        if own != settings.metric[0] and METRICS[own].screens_rows:
+            extra["left_out_by"] = own  # Those rows stay out under this metric too.
         return settings.identity(self.command) | extra
 
 

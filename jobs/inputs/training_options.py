@@ -1,7 +1,10 @@
 """What the options say of a training set: how it is prepared, and how it votes."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from tileknn.jobs.inputs.job import Job
 from tileknn.jobs.settings.options import Settings
 from tileknn.pipeline.outcomes import Outcomes
 from tileknn.pipeline.predict.vote import Voting
@@ -9,20 +12,20 @@ from tileknn.pipeline.prepare.steps import steps_for
 from tileknn.pipeline.prepare.training_set import TrainingSet
 from tileknn.storage.rows import Array
 from tileknn.storage.store.dataset import Dataset
-from tileknn.storage.store.model import Model
 
 
-def training_set(
-    settings: Settings, dataset: Dataset, outcome: str | None, model: Model | None = None
-) -> TrainingSet:
-    """Describe the training set that the settings ask for. Of a grid, this takes the first setting."""
+def training_set(job: Job, dataset: Dataset) -> TrainingSet:
+    """The job's training set of these rows, under the first of the settings where they are a grid."""
+    settings, model = job.settings, job.model
+    if model is not None and settings.is_shared and job.train.in_memory:
+        model = replace(model, cells={})  # Other processes could not reach them.
     return TrainingSet(
         dataset,
         settings.metrics[0],
         settings.k[0],
         settings.bad_rows == "skip",
         steps_for(settings.scale[0], settings.min_variance, settings.pca),
-        outcome,
+        job.outcome,
         model=model,
         imputes=settings.impute == "median",
     )

@@ -8,16 +8,19 @@ from typing import BinaryIO
 import numpy as np
 
 from tileknn.errors import InputError
-from tileknn.jobs.inputs.ingest import Crew
+from tileknn.jobs.cluster.resources import stream_memory
 from tileknn.jobs.outputs.table_parts import write_parts
 from tileknn.jobs.result import Result
+from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.settings.parsers import names_parts
 from tileknn.jobs.summary import Summary
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.storage.location import Location
 from tileknn.storage.rows import Array
 from tileknn.storage.store.group import ResultStore, Store
 from tileknn.storage.store.lists import is_flat
 from tileknn.storage.store.manifest import ExportManifest, Manifest
+from tileknn.storage.workspace.folder import Folder
 from tileknn.storage.workspace.output import Claim, Output
 from tileknn.storage.workspace.parts import table_names
 from tileknn.storage.writers.export import SEPARATORS, SUFFIXES, TABLE_SUFFIXES, write_export
@@ -76,10 +79,11 @@ def escaped_warning(cells: int) -> str:
 
 
 def export_store(
-    store: ResultStore, claim: Claim, run: str, *, raw_text: bool, memory: int, crew: Crew | None
+    store: ResultStore, claim: Claim, run: str, settings: Settings, engine: Engine, folder: Folder
 ) -> ExportManifest:
-    """Write the file as the output of `run`, and return what is remembered beside it. A folder of parts
-    takes a `crew`."""
+    """Write the file as the output of `run`, and return what is remembered beside it. The parts of a folder
+    are written by tasks, in `folder`."""
+    raw_text, memory = settings.raw_text, stream_memory(settings)
 
     def described(escaped: int) -> ExportManifest:
         summary = store.manifest.summary | {"escaped_cells": escaped}
@@ -97,8 +101,7 @@ def export_store(
 
     if not claim.output.is_parts:
         return claim.write_file(write)
-    assert crew is not None
-    write_parts(store, manifest := described(0), claim, crew)
+    write_parts(store, manifest := described(0), claim, engine, folder)
     return manifest
 
 

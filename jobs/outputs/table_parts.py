@@ -5,11 +5,12 @@ import uuid
 from contextlib import closing, suppress
 from typing import NamedTuple
 
-from tileknn.jobs.inputs.ingest import Crew, or_none
+from tileknn.jobs.inputs.ingest import or_none
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.storage.rows import ranges
 from tileknn.storage.store.group import ResultStore
 from tileknn.storage.store.manifest import ExportManifest
-from tileknn.storage.workspace.folder import DiskFolder
+from tileknn.storage.workspace.folder import DiskFolder, Folder
 from tileknn.storage.workspace.output import Claim
 from tileknn.storage.workspace.parts import file_digest, part_name
 from tileknn.storage.writers.sizes import TableShape, writer_bytes
@@ -22,17 +23,19 @@ class _Part(NamedTuple):
     digest: str
 
 
-def write_parts(result: ResultStore, manifest: ExportManifest, claim: Claim, crew: Crew) -> None:
-    """Write the parts that `crew.folder` lacks, and commit them all."""
-    table, folder, observer = TableShape.of(result), crew.folder, crew.engine.observer
+def write_parts(
+    result: ResultStore, manifest: ExportManifest, claim: Claim, engine: Engine, folder: Folder
+) -> None:
+    """Write the parts that `folder` lacks, and commit them all."""
+    table, observer = TableShape.of(result), engine.observer
     assert isinstance(folder, DiskFolder)
     shares = ranges(0, table.rows, table.part_rows) or [(0, 0)]  # Without rows, a table still has columns.
-    write = _try_part if crew.shared else _write_part
+    write = _try_part if engine.is_shared else _write_part
     tasks = (functools.partial(write, result, folder, rows) for rows in shares)
     task_bytes = max(_LEAST_TASK_BYTES, writer_bytes(".parquet", table.one_part()))
     observer.begin("writing", table.rows)
     parts = {}
-    with closing(crew.engine.map(tasks, task_bytes)) as written:  # type: ignore[type-var]
+    with closing(engine.map(tasks, task_bytes)) as written:  # type: ignore[type-var]
         for number, (rows, part) in enumerate(zip(shares, written, strict=True)):
             # What a worker cannot see, the client may.
             parts[part_name(number, len(shares))] = part or _write_part(result, folder, rows)

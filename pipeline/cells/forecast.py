@@ -1,6 +1,5 @@
-"""What a sample says that cells would skip. It is tried in small: the same partitions and the same bounds."""
+"""A forecast says what cells would skip. It tries the same partitions and bounds on a sample."""
 
-import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -9,9 +8,10 @@ import numpy as np
 from tileknn.errors import InputError
 from tileknn.pipeline.kernels.metric import L2, Metric
 from tileknn.pipeline.query_rows import QueryRows, spread_sample
-from tileknn.pipeline.sampling import excerpt
+from tileknn.pipeline.sampling import rows_at
+from tileknn.pipeline.search.question import Question
 from tileknn.pipeline.view import View
-from tileknn.storage.rows import Array, RunRows, power_of_two_below, take
+from tileknn.storage.rows import Array, Rows, RunRows, power_of_two_below, take
 from tileknn.storage.sparse_rows import feature_row_bytes
 from tileknn.storage.workspace.checkpoints import Range
 
@@ -64,7 +64,7 @@ def cell_counts(training: View, k: int) -> dict[Kind, int]:
 
 
 def sample_rows(forecast: Forecast, width: int) -> int:
-    """To which the partition is fitted."""
+    """The rows of the sample to which the partition is fitted."""
     return min(_SAMPLED_A_CELL[forecast.kind] * forecast.cells, SAMPLE_VALUES // width)
 
 
@@ -88,11 +88,10 @@ def partition_of(arrays: Mapping[str, Array]) -> "Partition":
     return Centers(arrays["centers"]) if "centers" in arrays else Boxes(arrays["nodes"], arrays["cuts"])
 
 
-def glimpse(view: View, query_rows: QueryRows | None, size: int) -> View:
-    """About that many rows of the view, or of these queries, in memory. Rows that can be read alone are taken
-    from all over."""
+def quick_sample(view: View, query_rows: QueryRows | None, size: int) -> View:
+    """About so many rows of the view, or of these queries, in memory, without a pass over all of them."""
     pick = _spread_positions if isinstance(view.dataset.features, RunRows) else _window_positions
-    return excerpt(view, pick(view, query_rows, size))
+    return rows_at(view, pick(view, query_rows, size))
 
 
 def _spread_positions(view: View, query_rows: QueryRows | None, size: int) -> Array:
@@ -119,46 +118,52 @@ def _window_positions(view: View, query_rows: QueryRows | None, size: int) -> Ar
 
 
 def _trial_sample(view: View, query_rows: QueryRows | None, size: int) -> _Sample:
-    few = glimpse(view, query_rows, size)
+    few = quick_sample(view, query_rows, size)
     slab = few.gather(np.arange(len(few.dataset)), power_of_two_below(2**23 // view.row_bytes))
     return slab.array, few.groups_of(slab)
 
 
-def bundles_forecast(training: View, queries: tuple[View, QueryRows]) -> Forecast:
-    """For a search within groups, from the groups of a sample. It reads no features."""
-    (view, query_rows), rows = queries, len(training.dataset)
-    assert training.groups is not None and view.groups is not None
-    asked = query_rows.rows(Range(0, 1))[0] + spread_sample(len(query_rows), _SAMPLED_GROUPS - 1)
-    own, theirs = (
-        take(view.groups, asked),
-        np.sort(take(training.groups, spread_sample(rows, _SAMPLED_GROUPS))),
+def share_of_own_group(question: Question) -> float:
+    """The share of the pairs whose query and training row are of one group, judged from a sample."""
+    queries, training = question.queries.groups, question.training.groups
+    assert queries is not None and training is not None
+    asked = question.query_rows.rows(Range(0, 1))[0] + spread_sample(len(question), _SAMPLED_GROUPS - 1)
+    own, theirs = comparable(
+        take(queries, asked), take(training, spread_sample(training.shape[0], _SAMPLED_GROUPS))
     )
+    theirs = np.sort(theirs)
     alike = int((theirs.searchsorted(own, "right") - theirs.searchsorted(own)).sum())
-    return of_bundles(rows, training.row_values, (alike + 1) / (len(own) * len(theirs)))
+    return min(1, (alike + 1) / (len(own) * len(theirs)))
 
 
-def of_bundles(rows: int, width: int, share: float) -> Forecast:
-    return Forecast("bundles", max(1, min(rows // _BUNDLE_ROWS, _MOST_BOXES)), min(1, share), width)
+def comparable(first: Array, second: Array) -> tuple[Array, Array]:
+    """Two samples of groups in one type. A dry run has them as they were read, and not yet as numbers."""
+    return (first, second) if first.dtype == second.dtype else (first.astype(str), second.astype(str))
 
 
-def try_cells(
-    training: View,
-    queries: tuple[View, QueryRows] | None,
-    counts: Mapping[Kind, int],
-    rows: int,
-    k: int,
-    radius: float = math.inf,
-) -> list[Forecast]:
-    """For each kind in `counts`, among `rows` training rows. Without queries, the rows are their own. With
-    groups, a query's neighbors are of other groups."""
-    found = list[Forecast]()
+def bundles_forecast(training: View, share: float) -> Forecast:
+    """The forecast for a search within groups, in which that share of the pairs is of one group."""
+    cells = max(1, min(len(training.dataset) // _BUNDLE_ROWS, _MOST_BOXES))
+    return Forecast("bundles", cells, share, training.row_values)
+
+
+def model_forecast(model_cells: Mapping[str, Rows]) -> Forecast:
+    """The forecast that a model has stored with its cells."""
+    kind: Kind = "centers" if "centers" in model_cells else "boxes"
+    return Forecast(kind, model_cells["bounds"].shape[0], *model_cells["forecast"].read(0, 2).tolist())
+
+
+def try_cells(question: Question, counts: Mapping[Kind, int], rows: int) -> list[Forecast]:
+    """A forecast for each kind in `counts`. The question's rows may be a sample of so many `rows`."""
+    found, training, near = list[Forecast](), question.training, question.list_length / rows
     for kind, cells in counts.items():
         try:
-            sample = _trial_sample(training, None, trial_rows({kind: cells}, training.width))
-            asked = None if queries is None else _trial_sample(*queries, _TRIAL_QUERIES)
+            sample, asked = _trial_sample(training, None, trial_rows({kind: cells}, training.width)), None
+            if not question.exclude_self:
+                asked = _trial_sample(question.queries, question.query_rows, _TRIAL_QUERIES)
         except InputError:  # The search reads with checksums, and so can tell a bad row from a damaged chunk.
             return []
-        if (one := _try_kind(kind, cells, sample, asked, training.metric, k / rows, radius)) is None:
+        if (one := _try_kind(kind, cells, sample, asked, training.metric, near, question.radius)) is None:
             return []
         found.append(one)
         if one.for_trees and one.share < 1 / FEWEST_CELLS:
@@ -175,7 +180,7 @@ def _try_kind(
     near: float,
     radius: float,
 ) -> Forecast | None:
-    """`near` is the share of the rows that are a query's neighbors. None if no cells should be made."""
+    """Try one kind of cells, where the share `near` of the rows are neighbors. None rules out all cells."""
     from tileknn.pipeline.kernels.cells.partition import points_of
 
     (sample, groups), (asked, asked_groups) = training, queries or training
@@ -201,8 +206,10 @@ def _try_kind(
 
 
 def _limits(sample: Array, asked: Array, metric: Metric, rank: float) -> tuple[Array, float, Array]:
-    """The distance to the neighbor of that rank in the sample, which may be below 1, and the dimension that
-    it is scaled by: in d dimensions, the r-th neighbor is about r^(1/d) away. Also each one's nearest few."""
+    """Each query's distance to its neighbor of that rank, the rows' dimension, and each one's nearest few.
+
+    A rank below 1 is scaled: in d dimensions, the r-th neighbor is about r^(1/d) away.
+    """
     from tileknn.pipeline.kernels.scan import Scan
 
     whole = min(max(1, round(rank)), len(sample) // 2)

@@ -38,7 +38,7 @@ class GroupedRows:
         return self.origins.read(start, stop)[:, _NUMBER]
 
     def read(self, batches: Iterable[Array]) -> Iterator[NumberedRows]:
-        """For each array of (start, stop): those rows one after another."""
+        """Read each batch, an array of (start, stop), as those rows one after another."""
         return map_ahead_if_waiting(self._read, batches)
 
     def _read(self, runs: Array) -> NumberedRows:
@@ -60,7 +60,7 @@ class GroupedRows:
 
 
 def origins_of(rows: NumberedRows, start: int) -> Array:
-    """For rows that are stored from `start` on."""
+    """The `origins` of rows that are stored from `start` on."""
     checks = _check_words(rows, np.array([[start, start + len(rows.numbers)]]))
     return np.column_stack([rows.numbers, checks, *([] if rows.groups is None else [rows.groups])])
 

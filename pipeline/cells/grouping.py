@@ -15,20 +15,19 @@ import numpy as np
 
 from tileknn.pipeline.cells.forecast import Forecast, fit_partition, partition_of, sample_rows
 from tileknn.pipeline.cells.grouped_rows import GroupedRows, origins_of
-from tileknn.pipeline.cells.prospect import grouped_row_bytes, grouping_bytes
 from tileknn.pipeline.cells.same_group import Bundles
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.kernels.cells.partition import Partition, points_of
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.sampling import NumberedRows, RowSource
 from tileknn.pipeline.shuffle.buckets import Bucket, Shuffle
-from tileknn.pipeline.shuffle.costs import SIZES
+from tileknn.pipeline.shuffle.costs import SIZES, grouped_row_bytes, grouping_bytes
 from tileknn.pipeline.view import View
 from tileknn.storage.prefetch import map_ahead_if_waiting
 from tileknn.storage.rows import Array, WritableRows, are_written, ranges
 from tileknn.storage.store.model import CELL_PREFIX
 from tileknn.storage.workspace.checkpoints import Range
-from tileknn.storage.workspace.folder import Folder
+from tileknn.storage.workspace.folder import Folder, saved_arrays
 from tileknn.storage.workspace.spill import Batch, RecordType
 
 _INTEGER = np.dtype(np.int64)
@@ -43,14 +42,14 @@ def _as_points(rows: Array, metric: Metric) -> Iterator[Array]:
 
 
 def fitted_partition(engine: Engine, view: View, forecast: Forecast, folder: Folder) -> Partition | None:
-    """None if the sample has no usable row."""
-    if (kept := folder.load_arrays("partition")) is not None:
-        return partition_of(kept)
-    if not len(sample := RowSource(view).sample(engine, sample_rows(forecast, view.width)).array):
-        return None
-    partition = fit_partition(forecast.kind, points_of(sample, view.metric), forecast.cells)
-    folder.save_arrays("partition", partition.arrays())
-    return partition
+    """The partition that is fitted to a sample of the rows, or None if that has no usable one."""
+
+    def fit() -> dict[str, Array]:
+        if not len(sample := RowSource(view).sample(engine, sample_rows(forecast, view.width)).array):
+            return {}
+        return fit_partition(forecast.kind, points_of(sample, view.metric), forecast.cells).arrays()
+
+    return partition_of(arrays) if (arrays := saved_arrays(folder, "partition", fit)) else None
 
 
 class Grouped(NamedTuple):
@@ -127,7 +126,7 @@ class _Writer:
         return are_written([self.rows, self.origins], start, stop)
 
     def write(self, bucket: Bucket) -> dict[int, Array]:
-        """Returns the bounds of the bucket's rows, by cell."""
+        """Write the bucket's rows, and return their bounds by cell."""
         start, stop = bucket.keys
         if self.has(start, stop):
             rows = self.rows.read(start, stop)
@@ -156,14 +155,14 @@ class _Writer:
 def group(
     engine: Engine, source: RowSource, partition: Partition | Bundles, folder: Folder, target: Folder
 ) -> Grouped:
-    """The arrays go to `target`, and what they are made with to `folder`."""
+    """Put the rows into their cells. The arrays go to `target`, and the working files to `folder`."""
     view, name = source.view, source.view.dataset.name
     bounded_by = None if source.query_rows is not None or isinstance(partition, Bundles) else partition
-    if (kept := folder.load_arrays("grouped")) is not None:
-        writer = _Writer.into(target, view, kept["starts"], bounded_by)
-        parts = ranges(0, writer.rows.shape[0], writer.bucket_rows)
-        if all(list(engine.map((bind(writer.has, *one) for one in parts), grouping_bytes(view)))):
-            return Grouped(GroupedRows(name, writer.rows, writer.origins), kept["starts"], kept["bounds"])
+    if (saved := folder.load_arrays("grouped")) is not None:
+        writer = _Writer.into(target, view, saved["starts"], bounded_by)
+        written = ranges(0, writer.rows.shape[0], writer.bucket_rows)
+        if all(list(engine.map((bind(writer.has, *one) for one in written), grouping_bytes(view)))):
+            return Grouped(GroupedRows(name, writer.rows, writer.origins), saved["starts"], saved["bounds"])
     stage, passes = "grouping" if source.query_rows is None else "grouping queries", folder / "passes"
     engine.observer.begin(stage, len(source))
     homes, starts = _count(engine, source, partition, passes)
@@ -180,7 +179,7 @@ def group(
 
 
 def _table(bounds: Mapping[int, Array], cells: int) -> Array:
-    """The bounds of an empty cell are infinite."""
+    """All cells' bounds as one array. Those of an empty cell are infinite."""
     table = np.full((cells, len(next(iter(bounds.values()), ()))), np.inf)
     for cell, one in bounds.items():
         table[cell] = one
@@ -220,6 +219,8 @@ def _place(engine: Engine, homes: _Homes, starts: Array, bucket_rows: int, folde
             yield rows.task(str(stretch.start), bind(homes.placed, records, stretch, next_places))
             next_places = next_places + counts[0]
 
-    for stretch, _ in zip(stretches, engine.map(tasks(), grouping_bytes(view)), strict=True):
+    pieces = []
+    for stretch, own in zip(stretches, engine.map(tasks(), grouping_bytes(view)), strict=True):
+        pieces += own
         engine.observer.advance(stretch.rows / 3)
-    return rows.buckets()
+    return rows.buckets(pieces)

@@ -6,11 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tileknn.pipeline.cells.forecast import Forecast
-from tileknn.pipeline.cells.prospect import own_group_work
 from tileknn.pipeline.query_rows import scramble
 from tileknn.pipeline.sampling import NumberedRows
-from tileknn.pipeline.search.plan import Work
 from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array
 from tileknn.storage.workspace.checkpoints import Range
@@ -35,16 +32,9 @@ class Bundles:
 class SameGroup:
     """The scanner with which a query meets only its group. Of grouped rows it reads only its bundles."""
 
-    forecast: Forecast
+    partition: Bundles
     grouped: "GroupedRows | None" = None
     starts: Array | None = None  # Each bundle's first row, and the number of rows.
-
-    @property
-    def partition(self) -> Bundles:
-        return Bundles(self.forecast.cells)
-
-    def sized(self, work: Work) -> Work:
-        return own_group_work(work, self.forecast, is_grouped=self.grouped is not None)
 
     def scan(self, training: View, finds: "Finds", groups: Array | None, span: Range, slab_rows: int) -> None:
         from tileknn.pipeline.kernels.cells.own_group import OwnGroupScan

@@ -5,33 +5,29 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tileknn.pipeline.cells.forecast import Forecast, partition_of
+from tileknn.pipeline.cells.forecast import Forecast, model_forecast, partition_of
 from tileknn.pipeline.cells.grouped_rows import GroupedRows
-from tileknn.pipeline.cells.prospect import skipping_work
+from tileknn.pipeline.cells.grouping import fitted_partition, group
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.kernels.cells.cell_scan import Cells, CellScan
 from tileknn.pipeline.kernels.cells.partition import Partition
 from tileknn.pipeline.kernels.finds import Finds
-from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.search.plan import Work
+from tileknn.pipeline.sampling import RowSource
 from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array, MemoryRows, Rows
 from tileknn.storage.workspace.checkpoints import Range
+from tileknn.storage.workspace.folder import Folder
 
 _BY_ROW = ("rows", "origins")
 
 
 @dataclass(frozen=True)
 class CellScanner:
-    """A span is a range of the grouped rows."""
+    """The scanner of rows in boxes or around centers. Its spans are ranges of the grouped rows."""
 
     grouped: GroupedRows
     cells: Cells
     forecast: Forecast
-    metric: Metric
-    k: int
-
-    def sized(self, work: Work) -> Work:
-        return skipping_work(work, self.forecast, self.grouped.view(self.metric), self.k)
 
     @property
     def partition(self) -> Partition:
@@ -53,9 +49,18 @@ class CellScanner:
         return arrays | {"rows": self.grouped.rows, "origins": self.grouped.origins}
 
     @staticmethod
-    def of_model(
-        arrays: Mapping[str, Rows], forecast: Forecast, name: str, metric: Metric, k: int
-    ) -> "CellScanner":
+    def of_model(arrays: Mapping[str, Rows], name: str) -> "CellScanner":
         small = {key: rows.read(0, rows.shape[0]) for key, rows in arrays.items() if key not in _BY_ROW}
+        forecast = model_forecast(arrays)
         cells = Cells(partition_of(small), small["starts"], small["bounds"], forecast.for_trees)
-        return CellScanner(GroupedRows(name, arrays["rows"], arrays["origins"]), cells, forecast, metric, k)
+        return CellScanner(GroupedRows(name, arrays["rows"], arrays["origins"]), cells, forecast)
+
+    @staticmethod
+    def grouped_anew(
+        engine: Engine, view: View, forecast: Forecast, folder: Folder, target: Folder
+    ) -> "CellScanner | None":
+        """Group the rows into `target`, and give their scanner. None if a sample has no usable row."""
+        if (partition := fitted_partition(engine, view, forecast, folder)) is None:
+            return None
+        rows, starts, bounds = group(engine, RowSource(view), partition, folder, target)
+        return CellScanner(rows, Cells(partition, starts, bounds, forecast.for_trees), forecast)

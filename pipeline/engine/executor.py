@@ -12,7 +12,7 @@ import dask.local
 from dask.task_spec import Task
 
 from tileknn.pipeline.engine.blas_threads import serial_blas
-from tileknn.pipeline.search.plan import Capacity
+from tileknn.pipeline.engine.capacity import Capacity
 
 
 @dataclass(eq=False)

@@ -19,6 +19,7 @@ _PROJECTED_FEATURES = range(48, 4097)
 PROJECTED_WIDTHS = (16, 32, 64, 96, 128, 192)
 _MOST_TREE_FEATURES = 10
 _SURELY_TREE_FEATURES = 6
+_USUAL_TREE_ROWS = 300_000
 # Such rows often get a tree, which each block builds for itself.
 _NARROW_FEATURES = 32
 # A filter takes at most this many rows at once, and encodes them in batches of about this many values.
@@ -164,9 +165,14 @@ def costs(features: int, query_dtype: DTypeLike, train_dtype: DTypeLike, metric:
     )
 
 
+def tree_nanoseconds(dimension: float, features: int, metric: Metric, k: int) -> float:
+    """The time of one query's search in a tree of rows that fill so many dimensions."""
+    return float((10 + k) * (4 * 1.75**dimension + features) * metric.cost.tree_factor)
+
+
 def _pair_nanoseconds(features: int, metric: Metric, k: int) -> float:
     if fits_tree(features, metric) and features <= _SURELY_TREE_FEATURES:
-        return (10 + k) * 1.6**features * 2e-5 * metric.cost.tree_factor
+        return tree_nanoseconds(features, features, metric, k) / _USUAL_TREE_ROWS
     if (norm := filter_norm(features, metric)) is None:
         return metric.cost.pair_nanoseconds + features * metric.cost.feature_nanoseconds
     return 0.1 + 0.002 * k + features * norm.feature_nanoseconds

@@ -1,10 +1,10 @@
 """Turns a block's neighbors into its rows of the result, by the records in `COLUMNS`."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from functools import partial as bind
 
 import numpy as np
 
@@ -14,39 +14,18 @@ from tileknn.pipeline.outcomes import Outcomes, Truth
 from tileknn.pipeline.predict.baseline import constant_errors
 from tileknn.pipeline.predict.scores import MAX_CONFUSION_CLASSES, count_classes, count_pairs, sum_errors
 from tileknn.pipeline.predict.vote import Votes, Voting
-from tileknn.pipeline.search.plan import result_chunk_rows
-from tileknn.pipeline.search.tasks import Neighbors
+from tileknn.pipeline.search.question import Neighbors
+from tileknn.pipeline.search.sink import ArrayTypes, Sink, neighbor_columns, with_gaps
+from tileknn.pipeline.search.sizes import result_chunk_rows
 from tileknn.pipeline.view import NO_NEIGHBOR, SPLIT_VOTE, TOO_FAR, status_texts
-from tileknn.storage.rows import Array, WritableRows, take
+from tileknn.storage.rows import Array, take
 from tileknn.storage.sparse_rows import nonzeros_of
-from tileknn.storage.store.chunks import TEXT, row_bytes
+from tileknn.storage.store.chunks import TEXT, chunk_rows_for, row_bytes
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.lists import filled
-from tileknn.storage.store.result_columns import COLUMNS, FLOAT, INTEGER, Contents, Purpose, gap_of
-from tileknn.storage.workspace.folder import Folder
+from tileknn.storage.store.result_columns import COLUMNS, Contents, Purpose, gap_of
 
-ArrayTypes = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]  # Name → a row's shape and its dtype.
 _DEDUP_ROW_BYTES = 512  # With three short texts.
-
-
-def neighbor_columns(k: int) -> ArrayTypes:
-    return {"indices": ((k,), INTEGER), "distances": ((k,), FLOAT)}
-
-
-def make_arrays(folder: Folder, columns: ArrayTypes, rows: int, chunk_rows: int) -> dict[str, WritableRows]:
-    return {
-        name: folder.array(name, (rows, *shape), dtype, chunk_rows)
-        for name, (shape, dtype) in columns.items()
-    }
-
-
-def with_gaps(values: Array, present: Array, gap: Any) -> Array:
-    """Spreads `values` over the places marked `present`, with `gap` elsewhere."""
-    if len(values) == len(present):
-        return values
-    spread = np.full((len(present), *values.shape[1:]), gap, values.dtype)
-    spread[present] = values
-    return spread
 
 
 def mean_distance(distances: Array) -> Array:
@@ -88,12 +67,6 @@ class ResultBuilder:
     fills_queries: bool = False  # Whether sparse ones are made dense to be searched.
     purpose: Purpose = "result"
     fold_of: Callable[[Array], Array] | None = None  # For cv: gives the folds of the queries at some rows.
-
-    def for_votes(self) -> "ResultBuilder":
-        """The builder of what `--neighbors` adds to this result: the neighbors' weights and outcomes."""
-        assert self.predictor is not None
-        predictor = Predictor(self.predictor.outcomes, self.predictor.voting)
-        return replace(self, predictor=predictor, unusual_distance=None, purpose="votes")
 
     def columns(self) -> ArrayTypes:
         predictor, ids = self.predictor, [one.columns.get("id") for one in (self.queries, self.training)]
@@ -150,6 +123,49 @@ class ResultBuilder:
         values = features.shape[1] if self.fills_queries else nonzeros_of(features).allowance
         # Without the fold, so that cv's result is cut as a prediction's is.
         return result_chunk_rows(rows, values, replace(self, fold_of=None).stored_row_bytes)
+
+    def sink(self, rows: int) -> Sink:
+        """The sink that makes a result of so many rows."""
+        chunk_rows = self.chunk_rows(rows)
+        answer = bind(self.answer, chunk_rows=chunk_rows)
+        return Sink(self.columns(), chunk_rows, self.row_bytes, answer, self.neighbor_roles)
+
+    def votes_sink(self, rows: int) -> Sink:
+        """The sink of what `--neighbors` adds to this result: the neighbors' weights and outcomes."""
+        assert self.predictor is not None
+        predictor = Predictor(self.predictor.outcomes, self.predictor.voting)
+        return replace(self, predictor=predictor, unusual_distance=None, purpose="votes").sink(rows)
+
+    def query_sink(self, rows: int) -> Sink:
+        """The sink of the columns that have one value for each query, in a result with flat lists."""
+        columns = {name: one for name, one in self.columns().items() if COLUMNS[name].per == "query"}
+        builder = replace(self, k=0, includes_self=False)
+        return Sink(
+            columns, self.chunk_rows(rows), builder.row_bytes, bind(builder._flat_rows, list(columns))
+        )
+
+    def pair_sinks(self, pairs: int) -> list[Sink]:
+        """The sinks of the flat lists themselves. Numbers and texts have chunks of different lengths."""
+        builder, sinks = replace(self, k=1, includes_self=False), []
+        flat: ArrayTypes = {
+            name: ((), dtype)
+            for name, (_, dtype) in self.columns().items()
+            if COLUMNS[name].per == "neighbor"
+        }
+        for names in (flat.keys() & neighbor_columns(1).keys(), flat.keys() - neighbor_columns(1).keys()):
+            if columns := {name: flat[name] for name in flat if name in names}:
+                chunk_rows = max(1, min(pairs, max(chunk_rows_for(*one) for one in columns.values())))
+                size = sum(
+                    3 * row_bytes(*one) + (one[1] == TEXT) * self.longest_text for one in columns.values()
+                )
+                roles = self.neighbor_roles * ("indices" not in columns)
+                sinks.append(Sink(columns, chunk_rows, size, bind(builder._flat_rows, list(columns)), roles))
+        return sinks
+
+    def _flat_rows(self, names: Sequence[str], found: Neighbors) -> tuple[dict[str, Array], Tally]:
+        answers = _Answers(found, None, self)
+        arrays = {name: COLUMNS[name].values(answers).ravel() for name in names}
+        return arrays, {"statuses": np.bincount(found.status, minlength=256)}
 
     def answer(self, found: Neighbors, chunk_rows: int) -> tuple[dict[str, Array], Tally]:
         """The block's rows of each array, and its share of the counts. To dedup, a row that is kept is one
@@ -313,24 +329,3 @@ class _Answers:
         pairs = truth.shared_rank[true[judged]], predicted[judged], len(truth.names)
         tally["classes"] = count_classes(*pairs)
         return tally if len(truth.names) > MAX_CONFUSION_CLASSES else tally | {"pairs": count_pairs(*pairs)}
-
-
-@dataclass(frozen=True)
-class ResultSink:
-    """Writes each block's rows into a result."""
-
-    builder: ResultBuilder
-    arrays: Mapping[str, WritableRows]
-    chunk_rows: int
-
-    @staticmethod
-    def into(folder: Folder, builder: ResultBuilder, rows: int) -> "ResultSink":
-        chunk_rows = builder.chunk_rows(rows)
-        return ResultSink(builder, make_arrays(folder, builder.columns(), rows, chunk_rows), chunk_rows)
-
-    @property
-    def row_bytes(self) -> int:
-        return self.builder.row_bytes
-
-    def consume(self, found: Neighbors) -> tuple[dict[str, Array], Tally]:
-        return self.builder.answer(found, self.chunk_rows)

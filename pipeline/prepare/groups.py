@@ -7,7 +7,8 @@ import numpy as np
 import xxhash
 
 from tileknn.pipeline.engine.engine import Engine
-from tileknn.pipeline.search.plan import column_bytes
+from tileknn.pipeline.query_rows import rows_digest, scramble
+from tileknn.pipeline.search.sizes import column_bytes
 from tileknn.storage.rows import Array, Rows, WritableRows, are_written, ranges
 from tileknn.storage.store.chunks import TEXT
 from tileknn.storage.store.dataset import Dataset
@@ -17,18 +18,18 @@ _CHUNK_ROWS = 2**16
 
 
 def group_hashes(groups: Array) -> Array:
-    """Of their text, so that 7 and "7" fall alike."""
+    """The hashes of the groups' text, so that 7 and "7" fall alike."""
     texts = groups.tolist() if groups.dtype == TEXT else map(str, groups.tolist())
     return np.fromiter((xxhash.xxh3_64_intdigest(text.encode()) for text in texts), np.uint64, len(groups))
 
 
 def are_hashed(datasets: Sequence[Dataset]) -> bool:
-    """Whole numbers stand for themselves, unless they must match text."""
+    """Whether groups go by their hashes. Whole numbers stand for themselves, unless they must match text."""
     return any(dataset.columns["group"].dtype == TEXT for dataset in datasets)
 
 
 def group_numbers(engine: Engine, datasets: Sequence[Dataset], folder: Folder) -> list[Rows]:
-    """Texts are hashed once, since every block would decode them."""
+    """Each dataset's groups as numbers. Texts are hashed once, since every block would decode them."""
     if not are_hashed(datasets):
         return [dataset.columns["group"] for dataset in datasets]
     numbers = [
@@ -50,3 +51,13 @@ def _hash(groups: Rows, numbers: WritableRows, start: int, stop: int) -> None:
             group_hashes(groups.read(*part)) for part in ranges(start, stop, max(groups.chunk_rows, 2**12))
         ]
         numbers.write(start, np.concatenate(parts).view(np.int64))
+
+
+def groups_digest(engine: Engine, groups: Rows, rows: int) -> int:
+    """A digest of which group each of the first rows is in, given their numbers."""
+    tasks = (bind(_digest, groups, *some) for some in ranges(0, rows, 16 * _CHUNK_ROWS))
+    return sum(engine.map(tasks, 2**25 + groups.read_overhead)) % 2**64
+
+
+def _digest(groups: Rows, start: int, stop: int) -> int:
+    return rows_digest(groups.read(start, stop).astype(np.uint64) + scramble(np.arange(start, stop), 1))

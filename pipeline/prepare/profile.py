@@ -11,6 +11,7 @@ from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.outcomes import Outcomes
 from tileknn.pipeline.predict.drift import Columns
 from tileknn.pipeline.prepare.reduce import Sums, pass_bytes, reduce_rows
+from tileknn.pipeline.query_rows import rows_digest
 from tileknn.pipeline.statistics import Statistics
 from tileknn.pipeline.view import Slab, View
 from tileknn.storage.limits import MAX_FILLED_FEATURES
@@ -30,13 +31,14 @@ class Profile:
     class_counts: Array  # By rank; empty without classes.
     bad_count: int
     bad_rows: Array  # The first of them: their positions and status codes.
+    bad_digest: int  # Of all their positions.
 
     @property
     def rows(self) -> int:
         return int(self.statistics.rows)
 
     def columns(self, view: View) -> Columns:
-        """What drift compares."""
+        """The columns' statistics and census, as drift compares them."""
         assert self.census is not None
         return Columns(self.statistics, self.census, view.dtype)
 
@@ -78,6 +80,7 @@ def profile(
         sums["class_counts"],
         int(sums["bad_count"]),
         sums["bad_rows"],
+        int(sums["bad_digest"][0]),
     )
 
 
@@ -96,6 +99,7 @@ def _measure(outcomes: Outcomes | None, census: bool, slab: Slab) -> Sums:
         | {
             "class_counts": counts,
             "bad_count": bad.sum(),
+            "bad_digest": np.array([rows_digest(slab.rows[bad])], np.uint64),
             "bad_rows": np.stack([slab.rows[bad], slab.status[bad]], axis=1)[:LISTED_BAD_ROWS],
         }
     )
@@ -108,8 +112,7 @@ def _combine(first: Sums, second: Sums) -> Sums:
         sums
         | vars(Statistics.within(first).joined(Statistics.within(second)))
         | {
-            "class_counts": first["class_counts"] + second["class_counts"],
-            "bad_count": first["bad_count"] + second["bad_count"],
+            **{name: first[name] + second[name] for name in ("class_counts", "bad_count", "bad_digest")},
             "bad_rows": np.concatenate([first["bad_rows"], second["bad_rows"]])[:LISTED_BAD_ROWS],
         }
     )

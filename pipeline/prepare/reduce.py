@@ -27,10 +27,14 @@ def _widest(view: View) -> int:
 
 
 def pass_bytes(view: View, sums_bytes: int) -> int:
-    """What a task needs, given the size of one set of sums."""
+    """The memory of a pass's task, given the size of one set of sums."""
     return (
         view.fixed_bytes + _block_rows(view) * (view.row_bytes + 24 * _widest(view)) + 6 * sums_bytes + 2**23
     )
+
+
+def pass_tasks(view: View) -> int:
+    return -(-len(view.dataset) // (_BLOCKS_IN_TASK * _block_rows(view)))
 
 
 def reduce_rows(

@@ -12,7 +12,7 @@ from tileknn.pipeline.prepare.reduce import pass_bytes
 from tileknn.pipeline.statistics import Statistics
 from tileknn.pipeline.transform import Transform
 from tileknn.pipeline.view import View
-from tileknn.storage.workspace.folder import Folder
+from tileknn.storage.workspace.folder import Folder, saved_arrays
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Step(Protocol):
     """Extends the transform that the steps before it have made."""
 
     option: ClassVar[str]  # That asks for it.
+    fits: ClassVar[str]  # What it takes from the rows, as a plan says it.
 
     def fit(self, transform: Transform, rows: Fitting) -> Transform: ...
 
@@ -38,7 +39,7 @@ class Step(Protocol):
         return transform
 
     def task_bytes(self, view: View) -> int:
-        """What a task needs, if the step passes over the rows itself."""
+        """The memory of a task, if the step passes over the rows itself."""
         return 0
 
 
@@ -56,6 +57,7 @@ class KeepVarying(Step):
     """Keeps the columns whose variance is above a limit."""
 
     option = "`--min-variance`"
+    fits = "variances"
     min_variance: float
 
     def fit(self, transform: Transform, rows: Fitting) -> Transform:
@@ -75,6 +77,7 @@ class Scale(Step):
     A column that is constant but for rounding noise becomes 0. Categories stay 0 and 1."""
 
     option = "`--scale`"
+    fits = "scale"
     method: str
 
     def fit(self, transform: Transform, rows: Fitting) -> Transform:
@@ -93,6 +96,7 @@ class PrincipalComponents(Step):
     """Centers the rows, and projects them onto the axes of the most variance."""
 
     option = "`--pca`"
+    fits = "principal components"
     count: int
 
     def sketch(self, transform: Transform) -> Transform:
@@ -112,19 +116,20 @@ class PrincipalComponents(Step):
                 f"{rows.statistics.rows} training rows. Use `--pca {most}` or less."
             )
         centered = replace(transform, offset=rows.statistics.mean)
+        view = replace(rows.view, transform=_of_unit_size(centered, rows.statistics))
         # Wide rows' axes differ between machines, so a run that resumes on another keeps the first.
-        stored = rows.checkpoints.load_arrays(f"{rows.name}-basis")
-        if stored is None:
-            view = replace(rows.view, transform=_of_unit_size(centered, rows.statistics))
-            stored = {"axes": principal_axes(view, self.count, rows.engine, rows.checkpoints, rows.name)}
-            rows.checkpoints.save_arrays(f"{rows.name}-basis", stored)
+        stored = saved_arrays(
+            rows.checkpoints,
+            f"{rows.name}-basis",
+            lambda: {"axes": principal_axes(view, self.count, rows.engine, rows.checkpoints, rows.name)},
+        )
         basis = np.zeros((rows.view.width, self.count))
         basis[centered.kept] = stored["axes"]
         return replace(centered, basis=basis)
 
 
 def _of_unit_size(centered: Transform, statistics: Statistics) -> Transform:
-    """Also divides every column by one power of two, which turns no axis and rounds nothing."""
+    """The same transform with every column divided by one power of two, which turns no axis."""
     widest = ((statistics.high - statistics.low) / centered.divisor)[centered.kept].max()
     with np.errstate(over="ignore"):
         return replace(centered, divisor=np.ldexp(centered.divisor, np.frexp(widest)[1] - 1))

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from tileknn.errors import InputError
-from tileknn.pipeline.cells.route import Router
+from tileknn.pipeline.cells.forecast import SAMPLE_VALUES, quick_sample
 from tileknn.pipeline.census import Census
 from tileknn.pipeline.encoding import Encoding
 from tileknn.pipeline.engine.engine import Engine
@@ -18,24 +18,26 @@ from tileknn.pipeline.kernels.metric import PACKED_BITS, Metric
 from tileknn.pipeline.outcomes import Outcomes
 from tileknn.pipeline.predict.drift import Columns
 from tileknn.pipeline.prepare.features_of_metric import check_features
-from tileknn.pipeline.prepare.medians import medians, medians_bytes
-from tileknn.pipeline.prepare.profile import Profile, profile, profile_bytes
+from tileknn.pipeline.prepare.medians import medians, medians_bytes, stored_medians_bytes
+from tileknn.pipeline.prepare.profile import Profile, profile, profile_bytes, sums_bytes
 from tileknn.pipeline.prepare.steps import Fitting, Step
 from tileknn.pipeline.prepare.typical_distances import typical_distances
 from tileknn.pipeline.prepare.value_counts import by_category, count_gaps, count_values
-from tileknn.pipeline.search.tasks import require_rows
+from tileknn.pipeline.query_rows import rows_digest
+from tileknn.pipeline.search.question import require_rows
 from tileknn.pipeline.statistics import Statistics
 from tileknn.pipeline.transform import Transform
-from tileknn.pipeline.view import LENIENT_METRIC, Mask, View, status_texts
+from tileknn.pipeline.view import NO_METRIC, Mask, View, status_texts
 from tileknn.storage.limits import MAX_FILLED_FEATURES
 from tileknn.storage.rows import Array, Rows
 from tileknn.storage.sparse_rows import nonzeros_of
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.findings import SkippedRows
 from tileknn.storage.store.model import Model, named_by_dimension
-from tileknn.storage.workspace.folder import Folder
+from tileknn.storage.workspace.folder import Folder, MemoryFolder
 
 _MEDIANS, _GAPS = "feature_median", "feature_gaps"
+_ROUGH_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class TrainingSet:
 
     @property
     def _filling_option(self) -> str | None:
-        """One that works only on dense rows."""
+        """An option of the job that works only on dense rows, if it has one."""
         if self.is_encoded:  # First, since it may bring a scaling that nobody asked for.
             return "`--impute`" if self._has_medians else "`--categorical`"
         if self.steps:
@@ -79,7 +81,7 @@ class TrainingSet:
 
     @property
     def is_searched_sparse(self) -> bool:
-        """Other sparse rows are filled a slab at a time. The answer is the same."""
+        """Whether the rows stay sparse in a search. If not, they are filled, and the answer is the same."""
         width, nonzeros = self.dataset.layout.width, nonzeros_of(self.dataset.features).mean
         return self.raw.sparse and (
             self._is_too_wide_to_fill or is_faster_sparse(width, nonzeros, self.metric)
@@ -95,12 +97,12 @@ class TrainingSet:
 
     @property
     def model_cells(self) -> Mapping[str, Rows]:
-        """Those of its model. They hold for the metric that it was fitted with."""
+        """The cells of its model, which hold only for the metric that it was fitted with."""
         return self.model.cells if self.model is not None and _metric_of(self.model) == self.metric else {}
 
     @functools.cached_property
     def encoding(self) -> Encoding:
-        """Before it is fitted: at its widest, and without medians."""
+        """The encoding before it is fitted: at its widest, and without medians."""
         return Encoding.of(self.dataset.layout)
 
     def gaps(self, *, imputes: bool) -> Array | None:
@@ -122,8 +124,8 @@ class TrainingSet:
         # The rows that a model left out stay out, whatever is done to its queries.
         gaps = self.gaps(imputes=self.imputes if self.model is None else _MEDIANS in self.model.arrays)
         sparse = self.dataset.layout.is_sparse and self._filling_option is None
-        metric = self.metric if screens else LENIENT_METRIC
-        return View(self.dataset, metric, skip, mask=self.mask, gaps=gaps, sparse=sparse)
+        view = View(self.dataset, NO_METRIC, skip, mask=self.mask, gaps=gaps, sparse=sparse, screens=())
+        return replace(view, metric=self.metric, screens=None) if screens else view
 
     @property
     def _encoded_sketch(self) -> View:
@@ -140,11 +142,45 @@ class TrainingSet:
 
     def searched(self, view: View) -> View:
         """A view of these rows, as their metric searches them."""
-        return replace(view, metric=self.metric, sparse=self.is_searched_sparse)
+        screens = None if self.left_out_by is None else (self.left_out_by, self.metric)
+        return replace(view, metric=self.metric, sparse=self.is_searched_sparse, screens=screens)
+
+    @property
+    def left_out_by(self) -> Metric | None:
+        """The metric of its model, if that may have left out rows which this one would take."""
+        if self.model is None or self.model.skipped is None or (own := _metric_of(self.model)) == self.metric:
+            return None
+        # A row with a category is never a zero vector, though the places of its values may all be 0.
+        return own if own.definition.screens_rows and not self.dataset.layout.categories else None
+
+    def roughly_prepared(self, engine: Engine, rows: Dataset, queries: Dataset) -> tuple[View, View]:
+        """Views of these rows and queries for the planner's trials. Any steps are fitted to a sample."""
+        rough = replace(self, dataset=rows, k=1, skip_bad_rows=True, outcome=None, mask=None, watched=False)
+        if self.steps or self.is_encoded:
+            size = max(2, min(_ROUGH_ROWS, SAMPLE_VALUES // rows.layout.width))
+            rough = replace(rough, dataset=quick_sample(rough.raw, None, size).dataset)
+        prepared = prepare(rough, engine, MemoryFolder())
+        return prepared.applied(prepared.view, rows, skip_bad_rows=True), prepared.applied(
+            prepared.view, queries, skip_bad_rows=True
+        )
+
+    @property
+    def fitted_bytes(self) -> int:
+        """The bytes of all that is fitted to the rows, as a model keeps it."""
+        transform = self.sketch.transform
+        return sums_bytes(self.raw, self.watched) + (0 if transform is None else transform.nbytes)
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """The disk that the passes before a search take."""
+        width, transform = self.sketch.encoded_width, self.sketch.transform
+        axes = 0 if transform is None or transform.basis is None else 8 * width * (width + transform.width)
+        encoding = 8 * width * self.is_encoded + stored_medians_bytes(self.raw) * self.imputes
+        return 0 if self.model is not None else sums_bytes(self.raw, self.watched) + axes + encoding
 
     @property
     def task_bytes(self) -> int:
-        """The most that a task of the passes before the search needs."""
+        """The most memory that a task of the passes before the search needs."""
         view = self._encoded_sketch
         profiling = max(profile_bytes(view, census=self.watched), self.imputes * medians_bytes(self.raw))
         if self.model is not None:
@@ -153,7 +189,7 @@ class TrainingSet:
 
 
 def prepare(training: TrainingSet, engine: Engine, checkpoints: Folder, name: str = "training") -> "Prepared":
-    """`name` tells these rows' checkpoints from those of other folds."""
+    """Make a training set ready to search. `name` tells its checkpoints from those of other folds."""
     if training.model is None:
         return Prepared(training, engine, checkpoints, name)
     return _FromModel(training, engine, checkpoints, name, training.model)
@@ -195,7 +231,7 @@ class Prepared:
 
     @functools.cached_property
     def encoding(self) -> Encoding | None:
-        """With only the values that these rows have."""
+        """The fitted encoding, with only the values that these rows have."""
         if not self.training.is_encoded:
             return None
         listed = zip(self.training.encoding.categories, self.value_counts, strict=True)
@@ -209,9 +245,11 @@ class Prepared:
         return replace(self.training.raw, encoding=encoding)
 
     def applied(self, view: View, queries: Dataset, *, skip_bad_rows: bool) -> View:
-        """One of these rows' views, of other rows."""
+        """A view that treats other rows as `view` treats the training rows."""
         gaps = self.training.gaps(imputes=self.training.imputes)
-        return replace(view, dataset=queries, skip_bad_rows=skip_bad_rows, gaps=gaps)
+        return replace(
+            view, dataset=queries, skip_bad_rows=skip_bad_rows, gaps=gaps, screens=view.screens and None
+        )
 
     @functools.cached_property
     def profile(self) -> Profile:
@@ -233,14 +271,14 @@ class Prepared:
 
     @property
     def has_statistics(self) -> bool:
-        """Whether they are taken in any case."""
+        """Whether the statistics are taken in any case, so that asking for them costs no pass."""
         training = self.training
         is_needed = training.watched or training.is_encoded or training.model is not None
         return is_needed or bool(training.steps) or "profile" in vars(self)
 
     @property
     def encoded_statistics(self) -> Statistics:
-        """Of the numbers, and of each value of each category."""
+        """The statistics of the numbers, and of each value of each category."""
         if not self.value_counts:
             return self.statistics
         counts = np.concatenate([counts[:-1] for counts in self.value_counts])
@@ -264,6 +302,12 @@ class Prepared:
     def _transform(self) -> Transform:
         raw, steps = replace(self.training.raw, encoding=self.encoding), self.training.steps
         name = f"{self._name}-{xxhash.xxh32_hexdigest(repr(steps).encode())}"
+        if (overflows := self.statistics.overflows).any():
+            dataset, column = self.training.dataset, int(self.numbers[overflows.argmax()])
+            raise InputError(
+                f"Column {dataset.layout.title(column)} of {dataset.name} is so "
+                f"large that {steps[-1].option} would overflow. Shift or rescale that column."
+            )
         rows = Fitting(raw, self.encoded_statistics, self._engine, self._checkpoints, name)
         return functools.reduce(
             lambda so_far, step: step.fit(so_far, rows), steps, Transform.identity(raw.width)
@@ -271,44 +315,45 @@ class Prepared:
 
     @functools.cached_property
     def typical_distances(self) -> Array:
-        """For a sample of the rows, the mean distance to their neighbors; ascending."""
+        """For a sample of the rows, the mean distance to their neighbors, ascending."""
+        return self._typical_distances(self.training.model_cells)
+
+    def _typical_distances(self, cells: Mapping[str, Rows]) -> Array:
         # With no more than k rows, each has fewer than k others.
-        k = min(self.training.k, int(self.statistics.rows) - 1)
-        if not k:
+        if not (k := min(self.training.k, int(self.statistics.rows) - 1)):
             return np.empty(0)
-        return typical_distances(self._engine, self.view, k, self._checkpoints / "typical", self.cells)
+        return typical_distances(self._engine, self.view, k, self._checkpoints / "typical", cells)
 
     @functools.cached_property
-    def cells(self) -> Mapping[str, Rows]:
-        """The arrays of the cells that are kept with the rows."""
-        return self.training.model_cells
-
-    def keep_cells(self, router: Router, model: Folder) -> None:
-        """Group the rows for the model that is made in that folder, if that pays."""
-        self.cells = router.cells_for_model(
-            self.view, self.training.k + 1, self._checkpoints / "cells", model
-        )
+    def _screened(self) -> Profile | None:
+        """The profile that shows the bad rows, if there may be any."""
+        training = self.training
+        if (training.steps or training.is_encoded or training.model is not None) and self._metric_skips_rows:
+            return profile(self._engine, self.view, None, self._checkpoints, f"{self._name}-zero-rows")
+        return self.profile if training.raw.skip_bad_rows or training.dataset.skipped else None
 
     @property
     def skipped(self) -> SkippedRows | None:
         """The bad rows that are left out."""
-        if (self.training.steps or self.training.is_encoded) and self._metric_skips_rows:
-            return self._skipped_from_view()
-        may_skip = self.training.raw.skip_bad_rows or self.training.dataset.skipped
-        return _listed(self.training.dataset, self.profile) if may_skip else None
+        return None if self._screened is None else _listed(self.training.dataset, self._screened)
+
+    def bad_rows_digest(self, rows: int) -> int:
+        """A digest of which of the first rows are bad."""
+        digest, count = self._screened.bad_digest if self._screened else 0, len(self.training.dataset)
+        if digest and rows < count:
+            digest -= profile(
+                self._engine, self.view, None, self._checkpoints, f"after-{rows}", (rows, count)
+            ).bad_digest
+        return digest % 2**64
 
     @property
     def _metric_skips_rows(self) -> bool:
         return self.training.raw.skip_bad_rows and self.training.metric.definition.screens_rows
 
-    def _skipped_from_view(self) -> SkippedRows | None:
-        found = profile(self._engine, self.view, None, self._checkpoints, f"{self._name}-zero-rows")
-        return _listed(self.training.dataset, found)
-
-    def model_arrays(self) -> dict[str, Array]:
+    def model_arrays(self, cells: Mapping[str, Rows]) -> dict[str, Array]:
         """What a model keeps, so that no later job has to pass over the rows."""
         arrays = self.statistics.arrays() | self.columns.census.arrays()
-        arrays |= {"typical_distance": self.typical_distances}
+        arrays |= {"typical_distance": self._typical_distances(cells)}
         if self.class_counts.size:
             arrays["class_rows"] = self.class_counts
         if self.medians is not None:
@@ -322,7 +367,7 @@ class Prepared:
 
 @dataclass
 class _FromModel(Prepared):
-    """Answers from what `model_arrays` gave, wherever that still holds."""
+    """A model's training set. It takes what `model_arrays` stored, wherever that still holds."""
 
     _model: Model
 
@@ -366,7 +411,11 @@ class _FromModel(Prepared):
     @property
     def skipped(self) -> SkippedRows | None:
         # The model may have been fitted under another metric.
-        return self._skipped_from_view() if self._metric_skips_rows else self._model.skipped
+        return super().skipped if self._metric_skips_rows else self._model.skipped
+
+    def bad_rows_digest(self, rows: int) -> int:
+        """A digest of the bad rows that are listed. The model's own content settles any others."""
+        return rows_digest(np.array(self.skipped["rows"] if self.skipped else []))
 
 
 def _metric_of(model: Model) -> Metric:

@@ -1,8 +1,7 @@
-"""Every row within a radius of each query, in lists of any length.
+"""A search for every row within a radius gives lists of any length.
 
-search    the way in
 estimate  how many pairs there will be, from a sample
-tiles     finds the pairs, and spills them by query
+tiles     the tasks that find the pairs, and spill them by query
 ordering  sorts the pairs of some queries, however many they are
-lists     from sorted pairs to the flat arrays of a result
+lists     from the pairs of each bucket to one array of all, in order
 """

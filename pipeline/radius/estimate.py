@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tileknn.errors import InputError
-from tileknn.pipeline.cells.forecast import SAMPLE_VALUES
-from tileknn.pipeline.cells.prospect import grouping_bytes
+from tileknn.pipeline.cells.forecast import SAMPLE_VALUES, comparable
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.sampling import NumberedRows, RowSource
-from tileknn.pipeline.search.tasks import Rule, Search
+from tileknn.pipeline.search.question import Question
+from tileknn.pipeline.shuffle.costs import grouping_bytes
 from tileknn.storage.rows import Array
 from tileknn.storage.workspace.checkpoints import Range
 
@@ -52,25 +52,26 @@ def most_pairs(queries: int, rows: int) -> int:
     return max(MOST_PAIRS, MOST_PAIRS_A_ROW * max(queries, rows))
 
 
-def sample_sizes(row_values: int) -> tuple[int, int]:
-    """Of the queries and of the training rows."""
-    most = max(2, SAMPLE_VALUES // row_values)
-    return min(_SAMPLED_QUERIES, most // 2), min(_SAMPLED_ROWS, most)
-
-
-def estimate_pairs(engine: Engine, search: Search) -> Estimate:
-    asked, rows = sample_sizes(max(search.training.row_values, search.queries.row_values))
-    queries = RowSource(search.queries, search.query_rows).sample(engine, asked)
-    own = search.query_rows.rows(Range(0, 1))[0]
-    queries = queries._replace(numbers=queries.numbers + own if search.exclude_self else -1 - queries.numbers)
-    training = RowSource(search.training).sample(engine, rows)
-    task = bind(estimate_from, queries, training, search.training.metric, search.rule)
-    (estimate,) = engine.map([task], grouping_bytes(search.training))
+def estimate_pairs(engine: Engine, question: Question) -> Estimate:
+    """Estimate from one pass over the question's rows, since rows that lie together are often alike."""
+    most = max(2, SAMPLE_VALUES // max(question.training.row_values, question.queries.row_values))
+    queries = RowSource(question.queries, question.query_rows).sample(
+        engine, min(_SAMPLED_QUERIES, most // 2)
+    )
+    own = question.query_rows.rows(Range(0, 1))[0]
+    queries = queries._replace(
+        numbers=queries.numbers + own if question.exclude_self else -1 - queries.numbers
+    )
+    training = RowSource(question.training).sample(engine, min(_SAMPLED_ROWS, most))
+    task = bind(_estimate, queries, training, question.training.metric, question.radius, question.among)
+    (estimate,) = engine.map([task], grouping_bytes(question.training))
     return estimate
 
 
-def estimate_from(queries: NumberedRows, training: NumberedRows, metric: Metric, rule: Rule) -> Estimate:
-    """Rows of the same number are no pair."""
+def _estimate(
+    queries: NumberedRows, training: NumberedRows, metric: Metric, radius: float, among: str | None
+) -> Estimate:
+    """Count the pairs of two samples. Rows of the same number are no pair."""
     from tileknn.pipeline.kernels.finds import FindsWithin
     from tileknn.pipeline.kernels.running_pairs import Pairs
     from tileknn.pipeline.kernels.tags import Tagger
@@ -81,12 +82,12 @@ def estimate_from(queries: NumberedRows, training: NumberedRows, metric: Metric,
         nonlocal seen, smallest
         counts = queries.numbers[found.queries] != training.numbers[found.indices]
         if queries.groups is not None and training.groups is not None:
-            is_alike = queries.groups[found.queries] == training.groups[found.indices]
-            counts &= is_alike == (rule.among == "same_group")
+            is_alike = np.equal(*comparable(queries.groups[found.queries], training.groups[found.indices]))
+            counts &= is_alike == (among == "same_group")
         seen += int(counts.sum())
         smallest = np.sort(np.append(smallest, found.distances[counts]))[:_DISTANCES_KEPT]
 
     if pairs := len(queries.values) * (count := len(training.values)):
-        finds = FindsWithin(queries.values, metric, Tagger(), rule.radius, note)
+        finds = FindsWithin(queries.values, metric, Tagger(), radius, note)
         finds.scan(slice(None), [(training.values, np.arange(count))], count)
     return Estimate(seen / max(1, pairs), seen, smallest)

@@ -9,8 +9,8 @@ import numpy as np
 
 from tileknn.pipeline.kernels.running_pairs import Pairs
 from tileknn.pipeline.query_rows import spread_sample
-from tileknn.pipeline.radius.tiles import PAIR_COLUMNS, SPILLED_PAIR_BYTES
-from tileknn.pipeline.shuffle.costs import SIZES
+from tileknn.pipeline.radius.tiles import PAIR_COLUMNS
+from tileknn.pipeline.shuffle.costs import PAIR_BYTES, SIZES
 from tileknn.storage.rows import Array
 from tileknn.storage.workspace.checkpoints import Range
 from tileknn.storage.workspace.folder import Folder
@@ -20,57 +20,56 @@ from tileknn.storage.workspace.spill import RecordType, Spill
 PairReader = Callable[[], Iterable[Pairs]]
 
 _RECORDS = RecordType({"query": PAIR_COLUMNS["index"], **PAIR_COLUMNS})
-_SAMPLED_A_PART = 16
+_SAMPLED_A_SLICE = 16
 
 
 def in_order(read: PairReader, folder: Folder) -> Iterator[Pairs]:
-    """In batches. `folder` is used only if need be."""
-    most, held, count = SIZES.piece_bytes // SPILLED_PAIR_BYTES, list[Pairs](), 0
+    """The pairs in order, a batch at a time. `folder` is used only if they are too many for memory."""
+    most, held, count = SIZES.piece_bytes // PAIR_BYTES, list[Pairs](), 0
     for pairs in read():
         count += len(pairs.queries)
         held = [*held, pairs] if count <= most else []
     if count > most:
-        yield from _by_parts(read, count, min(math.ceil(2 * count / most), SIZES.most_slices), folder)
+        yield from _by_slices(read, count, min(math.ceil(2 * count / most), SIZES.most_slices), folder)
     elif count:
         pairs, held = _joined(held), []
         pairs = pairs.take(_order(pairs))
         yield pairs.take(np.append(True, (np.diff(pairs.queries) != 0) | (np.diff(pairs.indices) != 0)))
 
 
-def _by_parts(read: PairReader, count: int, parts: int, folder: Folder) -> Iterator[Pairs]:
-    share = _SAMPLED_A_PART * parts / count
+def _by_slices(read: PairReader, count: int, slices: int, folder: Folder) -> Iterator[Pairs]:
+    share = _SAMPLED_A_SLICE * slices / count
     sample = _joined(
         [one.take(spread_sample(len(one.queries), math.ceil(share * len(one.queries)))) for one in read()]
     )
-    edges = sample.take(_order(sample)[np.arange(1, parts) * len(sample.queries) // parts])
+    edges = sample.take(_order(sample)[np.arange(1, slices) * len(sample.queries) // slices])
     name = uuid.uuid4().hex  # A second copy of this task must not remove the first's.
-    spill = Spill(folder / name, _RECORDS, Range(0, parts), 1, SIZES.piece_bytes)
-    with spill.writing("all") as add:
+    spill = Spill(folder / name, _RECORDS, Range(0, slices), 1, SIZES.piece_bytes)
+    with spill.writing("all", pieces := list[str]()) as add:
         for pairs in read():
             add(
                 _RECORDS.batch(
-                    _parts_of(pairs, edges),
+                    _slices_of(pairs, edges),
                     query=pairs.queries,
                     index=pairs.indices,
                     distance=pairs.distances,
                 )
             )
-    pieces = spill.pieces()
-    for part in range(parts):
-        yield from in_order(bind(_read_part, spill, pieces, part), folder)
+    for number in range(slices):
+        yield from in_order(bind(_read_slice, spill, pieces, number), folder)
     folder.remove(name)
 
 
-def _parts_of(pairs: Pairs, edges: Pairs) -> Array:
+def _slices_of(pairs: Pairs, edges: Pairs) -> Array:
     """How many edges each pair comes after, or equals."""
     both = _joined([edges, pairs])
-    order, parts = _order(both), np.empty(len(both.queries), np.int64)
-    parts[order] = np.cumsum(order < len(edges.queries))
-    return parts[len(edges.queries) :]
+    order, slices = _order(both), np.empty(len(both.queries), np.int64)
+    slices[order] = np.cumsum(order < len(edges.queries))
+    return slices[len(edges.queries) :]
 
 
-def _read_part(spill: Spill, pieces: list[str], part: int) -> Iterator[Pairs]:
-    for batch in spill.read(pieces, part):
+def _read_slice(spill: Spill, pieces: list[str], number: int) -> Iterator[Pairs]:
+    for batch in spill.read(pieces, number):
         yield Pairs(*(_RECORDS.column(batch, name) for name in _RECORDS.columns))
 
 
@@ -79,7 +78,7 @@ def _joined(batches: list[Pairs]) -> Pairs:
 
 
 def _order(pairs: Pairs) -> Array:
-    """Equal pairs keep their order. Several times as fast as one sort by all three, since ties are few."""
+    """The stable order by query, distance and row. Ties are few, so this beats one sort by all three."""
     order = np.argsort(pairs.distances)
     queries = pairs.queries[order] - pairs.queries.min()
     order = order[np.argsort(queries.astype(np.min_scalar_type(queries.max())), kind="stable")]

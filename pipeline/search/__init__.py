@@ -1,1 +1,1 @@
-"""Running a search: its tasks, their plan and graph, and the ledger of what is done."""
+"""A search as tasks: its question, their sizes and order, and the ledger of what is done."""

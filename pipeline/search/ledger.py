@@ -2,17 +2,17 @@
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial as bind
 from itertools import compress
 from typing import Any, NamedTuple
 
-from tileknn.pipeline.engine.tally import Tally, add_tallies, tally_from_json
-from tileknn.pipeline.search.tasks import Finished, Search
-from tileknn.storage.workspace.checkpoints import Partial, Range, is_whole, listed_partials
-
-Runner = Callable[[Iterable[Callable[[], Any]]], Iterable[Any]]
+from tileknn.pipeline.engine.engine import Engine
+from tileknn.pipeline.engine.tally import Tally, add_tallies
+from tileknn.pipeline.search.sink import Finished, Receipts
+from tileknn.pipeline.search.tasks import SearchTasks, is_intact
+from tileknn.storage.workspace.checkpoints import Partial, Range, listed_partials
 
 
 class Pending(NamedTuple):
@@ -31,22 +31,33 @@ class Ledger:
     """The finished blocks of one search, and the checkpoints of the others."""
 
     queries: int
-    training_rows: int
+    training_rows: int = 1
     done: list[Range] = field(default_factory=list)  # Ascending; neighbors are joined.
     partials: set[Partial] = field(default_factory=set)  # As they were found.
     tally: Tally = field(default_factory=dict)
+    pieces: set[str] = field(default_factory=set)  # Those that the finished blocks have spilled.
 
     @staticmethod
-    def read(search: Search, run: Runner) -> "Ledger":
-        """Every checkpoint is checked, since a power cut can damage many. `run` runs the checks."""
-        ledger = Ledger(len(search.query_rows), len(search.training.dataset))
-        if partials := listed_partials(search.partials):
-            checks = (bind(is_whole, search.partials, partial, search.kept) for partial in partials)
-            ledger.partials = set(compress(partials, list(run(checks))))
-        if receipts := [name for name in search.receipts.names() if name.endswith(".done")]:
-            for finished in run(bind(_vouched_for, search, name) for name in receipts):
+    def read(engine: Engine, receipts: Receipts, queries: int, task_bytes: int) -> "Ledger":
+        """The blocks that are finished. Workers check each receipt, since a power cut can damage many."""
+        ledger = Ledger(queries)
+        if names := receipts.names():
+            for finished in engine.map(
+                (bind(Receipts.vouched_for, receipts, name) for name in names), task_bytes
+            ):
                 if finished is not None and not ledger._overlaps(finished.block):
                     ledger.finish(finished)
+        return ledger
+
+    @staticmethod
+    def of_search(engine: Engine, search: SearchTasks[Any]) -> "Ledger":
+        """The blocks that a search has finished, and those checkpoints of the others that are intact."""
+        task_bytes = search.work.least_task_bytes
+        ledger = Ledger.read(engine, search.receipts, len(search.question), task_bytes)
+        ledger.training_rows = len(search.question.training.dataset)
+        if partials := listed_partials(search.partials):
+            checks = engine.map((bind(is_intact, search, partial) for partial in partials), task_bytes)
+            ledger.partials = set(compress(partials, list(checks)))
         return ledger
 
     def _overlaps(self, block: Range) -> bool:
@@ -55,6 +66,7 @@ class Ledger:
 
     def finish(self, finished: Finished) -> None:
         self.tally = add_tallies(self.tally, finished.tally)
+        self.pieces.update(finished.pieces)
         start, stop = finished.block
         first = last = bisect_left(self.done, finished.block)
         if first and self.done[first - 1].stop == start:
@@ -66,7 +78,7 @@ class Ledger:
         self.done[first:last] = [Range(start, stop)]
 
     def pending(self, block_rows: int) -> Iterator[Pending]:
-        """Blocks never straddle the edge of an earlier plan's block, so they can use its checkpoints."""
+        """The blocks that are left, cut at the edges of earlier ones so as to use their checkpoints."""
         edges = sorted({0, self.queries, *(edge for partial in self.partials for edge in partial.block)})
         covering = defaultdict[int, list[Partial]](list)  # By the edge that follows.
         for partial in self.partials:
@@ -85,15 +97,6 @@ class Ledger:
     def pairs_done(self) -> int:
         finished = sum(block.rows for block in self.done) * self.training_rows
         return finished + sum(left.block.rows * left.scanned_rows for left in self.pending(self.queries))
-
-
-def _vouched_for(search: Search, name: str) -> Finished | None:
-    """A receipt counts only if its block's chunks are still as they were written."""
-    if (receipt := search.receipts.load_json(name)) is None:
-        return None
-    block = Range(*map(int, name.removesuffix(".done").split("-")))
-    digests = {key: array.stored_digest(*block) for key, array in search.sink.arrays.items()}
-    return Finished(block, tally_from_json(receipt["tally"])) if digests == receipt["digests"] else None
 
 
 def _best(partials: Iterable[Partial]) -> list[Partial]:

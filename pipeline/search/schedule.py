@@ -5,7 +5,8 @@
 
 Each line is a track. A task hands its top-k to the next in its track, which thus starts with a tight
 threshold. Most blocks have one track, whose last task writes the answers. Once there are fewer blocks left
-than workers, tracks are split, and their partials are merged as a tree.
+than workers, tracks are split, and their partials are merged as a tree. A search within a radius
+runs in the same way, and its partials name the files to which their pairs were spilled.
 """
 
 import heapq
@@ -17,14 +18,15 @@ from functools import partial as bind
 from itertools import count
 from typing import Any, NamedTuple
 
+from tileknn.pipeline.engine.capacity import Capacity
 from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.engine.window import Task
 from tileknn.pipeline.search.ledger import Ledger, Pending
-from tileknn.pipeline.search.plan import Capacity, Plan, Work
+from tileknn.pipeline.search.sink import Finished
+from tileknn.pipeline.search.sizes import TaskSizes
 from tileknn.pipeline.search.tasks import (
-    Finished,
     Scanned,
-    Search,
+    SearchTasks,
     finish_block,
     merge_partials,
     remove_partials,
@@ -50,10 +52,9 @@ class Progress(NamedTuple):
 
 @dataclass(eq=False)
 class _Searching:
-    search: Search
-    work: Work
+    search: SearchTasks[Any]
     ledger: Ledger
-    plan: Plan = field(init=False)
+    sizes: TaskSizes = field(init=False)
     # For each checkpoint, the queries that still need it. That of an earlier plan may serve several blocks.
     needed: Counter[Partial] = field(default_factory=Counter)
     spent: list[Partial] = field(default_factory=list)
@@ -83,16 +84,15 @@ class _Merge(NamedTuple):
 
 class Schedule:
     """The state of searches that run side by side. No call's cost grows with the job or the cluster,
-    but for `replan`."""
+    but for `resize`."""
 
     def __init__(
         self,
-        searches: Sequence[Search],
-        works: Sequence[Work],
+        searches: Sequence[SearchTasks[Any]],
         ledgers: Sequence[Ledger],
         on_progress: Callable[[Progress], None],
     ) -> None:
-        self._searches = [_Searching(*parts) for parts in zip(searches, works, ledgers, strict=True)]
+        self._searches = [_Searching(*both) for both in zip(searches, ledgers, strict=True)]
         self._on_progress = on_progress
         self._unopened: deque[tuple[_Searching, Pending]] = deque()
         self._open: set[_Block] = set()
@@ -109,18 +109,18 @@ class Schedule:
             if one.spent:
                 self._untidy[one] = None
 
-    def replan(self, plans: Sequence[Plan], capacity: Capacity) -> bool:
-        """Size the tasks to come by these plans. False if a block that is open does not fit a worker."""
-        for one, plan in zip(self._searches, plans, strict=True):
-            one.plan = plan
-        self._capacity, self._workers = capacity, min(plan.workers for plan in plans)
+    def resize(self, sizes: Sequence[TaskSizes], capacity: Capacity) -> bool:
+        """Size the tasks to come anew. Returns False if a block that is open does not fit a worker."""
+        for one, own in zip(self._searches, sizes, strict=True):
+            one.sizes = own
+        self._capacity, self._workers = capacity, min(one.workers for one in sizes)
         self._blocks_left = sum(
-            math.ceil(left.block.rows / one.plan.block_rows) for one, left in self._unopened
+            math.ceil(left.block.rows / one.sizes.block_rows) for one, left in self._unopened
         )
         self._last_blocks = self._blocks_left % self._workers  # Those left over from an even share.
         _, task_bytes = capacity.share(1)
         return all(
-            block.owner.work.task_bytes(block.rows.rows, block.slab_rows) <= task_bytes
+            block.owner.search.work.task_bytes(block.rows.rows, block.slab_rows) <= task_bytes
             for block in self._open
         )
 
@@ -131,7 +131,7 @@ class Schedule:
         return bool(self._unopened or self._ready or (oldest is not None and oldest.left.rows))
 
     def next_task(self) -> Task | None:
-        """None if there is nothing to do until another task ends."""
+        """The task for a free worker, or None if there is nothing to do until another task ends."""
         if not self._ready:
             if self._unopened:
                 self._open_block()
@@ -154,21 +154,23 @@ class Schedule:
 
     def _open_block(self) -> None:
         owner, (rows, partials) = self._unopened.popleft()
-        if (stop := rows.start + owner.plan.block_rows) < rows.stop:
+        if (stop := rows.start + owner.sizes.block_rows) < rows.stop:
             self._unopened.appendleft((owner, Pending(Range(stop, rows.stop), partials)))
         pending = Pending(Range(rows.start, min(stop, rows.stop)), partials)
-        block = _Block(owner, pending.block, owner.plan.slab_rows, set(partials), len(partials) + _LOSSES)
+        block = _Block(owner, pending.block, owner.sizes.slab_rows, set(partials), len(partials) + _LOSSES)
         self._open.add(block)
         tracks = 1 if self._blocks_left > self._last_blocks else self._tracks_of_last_blocks(block)
         self._blocks_left -= 1
         seeds = {partial.span.stop: partial for partial in partials}
-        for span in _unscanned(pending, owner.ledger.training_rows, tracks, owner.work.training_chunk_rows):
+        for span in _unscanned(
+            pending, owner.ledger.training_rows, tracks, owner.search.work.training_chunk_rows
+        ):
             self._add_track(block, seeds.get(span.start), span)
         self._merge_if_due(block)
 
     def _tracks_of_last_blocks(self, block: _Block) -> int:
-        workers, blocks, work = self._workers, self._last_blocks, block.owner.work
-        if work.training_rows >= 8 * math.ceil(workers / blocks) * block.owner.plan.span_rows:
+        workers, blocks, work = self._workers, self._last_blocks, block.owner.search.work
+        if work.training_rows >= 8 * math.ceil(workers / blocks) * block.owner.sizes.span_rows:
             return workers // blocks  # Long tracks are evened out as they go.
         evenly = min(workers // math.gcd(workers, blocks), 4 * math.ceil(workers / blocks))
         useful = self._capacity.useful_tasks(blocks * work.seconds(block.rows.rows, work.training_rows))
@@ -187,7 +189,7 @@ class Schedule:
         return -track.block.rows.rows * track.left.rows, next(self._order), track
 
     def _split_longest_track(self) -> None:
-        """Each track has a task in flight. An idle worker takes the later half of what comes after one."""
+        """Give an idle worker the later half of the track that has the most left to scan."""
         if self._longest is None:
             self._longest = sorted(map(self._ranked, self._tracks))
         while self._longest:
@@ -197,16 +199,18 @@ class Schedule:
             elif (ranked := self._ranked(track))[0] != rank:
                 heapq.heapreplace(self._longest, ranked)
             else:
-                left, plan = track.left, track.block.owner.plan
-                *_, taken = _cut(left, 1 + (left.rows > plan.span_rows), track.block.slab_rows)
+                left, sizes = track.left, track.block.owner.sizes
+                *_, taken = _cut(left, 1 + (left.rows > sizes.span_rows), track.block.slab_rows)
                 track.left = Range(left.start, taken.start)
                 self._add_track(track.block, None, taken)
                 return
 
     def _scan(self, track: _Track) -> Task:
-        block, owner, plan = track.block, track.block.owner, track.block.owner.plan
-        span = next(_cut(track.left, math.ceil(track.left.rows / plan.span_rows), block.slab_rows))
-        track.left = Range(span.stop, track.left.stop)
+        block, owner, (start, stop) = track.block, track.block.owner, track.left
+        # Rows that the block need not meet are covered by the first scan, at no cost.
+        left = Range(min(max(start, owner.search.first_row(block.rows)), stop - 1), stop)
+        met = next(_cut(left, math.ceil(left.rows / owner.sizes.span_rows), block.slab_rows))
+        span, track.left = Range(start, met.stop), Range(met.stop, stop)
         partial = Partial(
             block.rows, Range((span if track.seed is None else track.seed.span).start, span.stop)
         )
@@ -214,7 +218,7 @@ class Schedule:
         return Task(
             bind(scan_span, owner.search, block.slab_rows, partial, track.seed, spent),
             f"the scan of queries {_shown(block.rows)} among rows {_shown(span)}",
-            owner.work.seconds(block.rows.rows, span.rows),
+            owner.search.work.seconds(block.rows.rows, met.rows),
             (bind(self._scanned, track, partial, span), bind(self._lost_seed, track, partial)),
         )
 
@@ -236,7 +240,7 @@ class Schedule:
             self._merged(block, used, partial, None)
 
     def _merge_if_due(self, block: _Block) -> None:
-        """The next level of the tree, once every training row is in one of the block's partials."""
+        """Start the next level of merges, once every training row is in one of the block's partials."""
         if block.unended:
             return
         partials = sorted(block.partials, key=lambda partial: partial.span)
@@ -284,7 +288,7 @@ class Schedule:
         self._scan_again(block, error.args[0].span, error)
 
     def _scan_again(self, block: _Block, span: Range, error: LostPartialError) -> None:
-        """In place of the track or the merge that failed."""
+        """Start a track for the rows of a lost checkpoint, in place of the track or merge that needed it."""
         if not block.losses_left:
             raise error
         block.losses_left -= 1
@@ -294,8 +298,8 @@ class Schedule:
         self._add_track(block, None, span)
 
     def _supersede(self, block: _Block, used: list[Partial], made: Partial | None) -> None:
-        """A checkpoint is spent only once the end of its last user is known here. So a task that Dask
-        runs again, because its worker died with the result, still finds its input."""
+        """Mark the checkpoints that `made` replaces as spent, once their last user is known to have ended.
+        So a task that Dask runs again, because its worker died with the result, still finds its input."""
         owner = block.owner
         if made is not None:
             owner.needed[made] += block.rows.rows
@@ -314,7 +318,7 @@ class Schedule:
         return taken
 
     def _removal(self) -> Task | None:
-        """What no scan has taken along is left to workers that have nothing else to do."""
+        """A task that removes the spent checkpoints which no scan has taken along, for an idle worker."""
         if (owner := next(iter(self._untidy), None)) is None:
             return None
         call = bind(remove_partials, owner.search, self._take_spent(owner, _REMOVED_AT_ONCE))

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial as bind
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.shuffle.costs import SIZES
 from tileknn.storage.store.manifest import digest_of
 from tileknn.storage.workspace.checkpoints import Range
-from tileknn.storage.workspace.folder import Folder
+from tileknn.storage.workspace.folder import Folder, has_files
 from tileknn.storage.workspace.spill import Batch, RecordType, Spill, joined, keys_of
 
 
@@ -36,13 +37,13 @@ class Bucket(NamedTuple):
         return self.spill.read(self.pieces, self.number)
 
     def in_order(self) -> Batch:
-        """For keys that are each one record's. A record that came twice counts once."""
+        """The records by ascending key, where each key is one record's. One that came twice counts once."""
         batch, places = joined(list(self.batches()), self.spill.records), np.full(self.keys.rows, -1)
         places[keys_of(batch) - self.keys.start] = np.arange(len(batch))
         return batch.take(places[places >= 0])
 
     def whole(self) -> Batch:
-        """`in_order`, where every key has its record."""
+        """The records by ascending key, where every key must have one."""
         if len(batch := self.in_order()) < self.keys.rows:
             raise lost_records()
         return batch
@@ -63,7 +64,7 @@ class Shuffle:
 
     @staticmethod
     def into(engine: Engine, folder: Folder, records: RecordType, keys: int, bucket_keys: int) -> "Shuffle":
-        """With what an earlier run left in `folder`, as far as that is whole."""
+        """A shuffle in `folder`, which keeps the undamaged pieces that an earlier run left there."""
         buckets = math.ceil(keys / bucket_keys)
         passes = SIZES.passes(buckets)
         fan_out = math.ceil(buckets ** (1 / passes))
@@ -73,19 +74,27 @@ class Shuffle:
         _drop_damaged(engine, inlet)
         return Shuffle(engine, inlet, bucket_keys, fan_out)
 
-    def task(self, name: str, batches: Callable[[], Iterable[Batch]]) -> Callable[[], None]:
-        """One that puts these records in, unless that has been done under this name."""
+    def task(self, name: str, batches: Callable[[], Iterable[Batch]]) -> Callable[[], list[str]]:
+        """A task that puts these records in, unless that has been done, and returns their pieces."""
         return bind(_spill_once, self.inlet, name, batches)
 
-    def buckets(self) -> list[Bucket]:
-        """Once all records are in."""
-        buckets = _slices(self.inlet)
+    def buckets(self, pieces: Iterable[str]) -> list[Bucket]:
+        """The buckets of the records in these pieces. To read one of which a piece has gone is an error."""
+        buckets = _slices(self.inlet, pieces)
         while buckets and buckets[0].spill.stride > self.bucket_keys:
             spills = [self._finer(bucket) for bucket in buckets]
-            tasks = (task for pair in zip(buckets, spills, strict=True) for task in _moves(*pair))
-            self.engine.run(tasks, SIZES.task_bytes)
-            buckets = [bucket for spill in spills for bucket in _slices(spill)]
+            moves = [list(_moves(*pair)) for pair in zip(buckets, spills, strict=True)]
+            moved = iter(list(self.engine.map(chain.from_iterable(moves), SIZES.task_bytes)))
+            buckets = [
+                bucket
+                for spill, own in zip(spills, moves, strict=True)
+                for bucket in _slices(spill, chain.from_iterable(islice(moved, len(own))))
+            ]
         return buckets
+
+    def run(self, tasks: Iterable[Callable[[], list[str]]], task_bytes: int) -> list[Bucket]:
+        """Run tasks that `task` made, and give the buckets of their records."""
+        return self.buckets(chain.from_iterable(self.engine.map(tasks, task_bytes)))
 
     def _finer(self, bucket: Bucket) -> Spill:
         folder, stride = bucket.spill.folder / str(bucket.number), bucket.spill.stride // self.fan_out
@@ -94,21 +103,23 @@ class Shuffle:
         return spill
 
 
-def _slices(spill: Spill) -> list[Bucket]:
-    pieces = spill.pieces()
+def _slices(spill: Spill, pieces: Iterable[str]) -> list[Bucket]:
+    pieces = sorted(pieces)
     return [Bucket(spill, pieces, number) for number in range(spill.slices)]
 
 
-def _moves(bucket: Bucket, finer: Spill) -> Iterator[Callable[[], None]]:
-    """Each takes as many slices as make up a piece."""
+def _moves(bucket: Bucket, finer: Spill) -> Iterator[Callable[[], list[str]]]:
+    """The tasks that cut a bucket finer. Each takes as many slices as make up a piece."""
     for start in range(0, len(bucket.pieces), step := bucket.spill.slices):
         part = bucket._replace(pieces=bucket.pieces[start : start + step])
         yield bind(_spill_once, finer, digest_of(part.pieces), part.batches)
 
 
-def _spill_once(spill: Spill, name: str, batches: Callable[[], Iterable[Batch]]) -> None:
-    if not spill.has(name):
-        spill.write(name, batches())
+def _spill_once(spill: Spill, name: str, batches: Callable[[], Iterable[Batch]]) -> list[str]:
+    pieces: list[str] | None = spill.folder.load_json(f"{name}.done")
+    if pieces is None or not has_files(spill.folder, pieces):
+        spill.folder.save_json(f"{name}.done", pieces := spill.write(name, batches()))
+    return pieces
 
 
 def _drop_damaged(engine: Engine, spill: Spill) -> None:

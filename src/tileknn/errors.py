@@ -32,6 +32,10 @@ class RefusedError(SetupError):
     """A server denies a request. Some do so for any name that is not there."""
 
 
+class OutputExistsError(InputError):
+    """An output is there already, from other inputs or settings, and may not be replaced."""
+
+
 class DamagedChunkError(InputError):
     """A chunk of a store is missing, cut off or altered."""
 

@@ -1,11 +1,11 @@
-"""Checkpoints of unfinished blocks: the top-k of some queries among some training rows."""
+"""Checkpoints of unfinished blocks: what some queries have found among some training rows."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from tileknn.errors import RunError
-from tileknn.storage.rows import Array, ranges
+from tileknn.storage.rows import Array
 from tileknn.storage.workspace.folder import Folder
 
 
@@ -21,7 +21,7 @@ class Range(NamedTuple):
 
 
 class Partial(NamedTuple):
-    """The block and the span of a partial top-k. That is all that a run with another plan must know."""
+    """The block and the span that a checkpoint covers. A run with another plan need know no more."""
 
     block: Range
     span: Range
@@ -36,16 +36,6 @@ class LostPartialError(RunError):
 
     def __str__(self) -> str:
         return f"Checkpoint {self.args[0].name} was damaged and is dropped."
-
-
-def is_whole(folder: Folder, partial: Partial, k: int) -> bool:
-    """One that is damaged is removed."""
-    try:
-        for rows in ranges(*partial.block, max(1, 2**18 // k)):
-            load_partial(folder, partial, Range(*rows), k)
-    except LostPartialError:
-        return False
-    return True
 
 
 def record_bytes(k: int) -> int:
@@ -63,8 +53,8 @@ def listed_partials(folder: Folder) -> list[Partial]:
 
 
 def _check_words(records: Array, first_row: int) -> Array:
-    """Each row has its own check, so that a smaller block can read a slice. The factors are odd, so
-    any flipped bit changes the sum; the row number catches zeroed and shifted data."""
+    """A check for each row, so that a smaller block can read a slice. The factors are odd, so any flipped
+    bit changes the sum; the row number catches zeroed and shifted data."""
     factors = (2 * np.arange(records.shape[1] - 1, dtype=np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15)
     sums: Array = np.einsum("ij,j->i", records[:, :-1], factors)
     return sums + np.arange(first_row + 1, first_row + 1 + len(records), dtype=np.uint64)
@@ -95,5 +85,4 @@ def load_partial(folder: Folder, partial: Partial, block: Range, k: int) -> tupl
                 records[:, k:-2].view(np.int64).copy(),
                 records[:, -2].astype(np.uint8),
             )
-    folder.remove(partial.name)
     raise LostPartialError(partial)

@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Protocol
 
@@ -48,6 +48,7 @@ class Folder(Protocol):
 
     def earlier_store(self) -> Store | None:
         """The store that an earlier run made here, if it is still whole."""
+        return None
 
     def names(self) -> list[str]:
         """The files from which a run can resume."""
@@ -56,27 +57,39 @@ class Folder(Protocol):
         """Leave a file for a later task."""
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
-        """Empty if the file is absent."""
+        """The bytes of a file, or none if it is absent."""
 
     def remove(self, name: str) -> None: ...
 
     def clear(self) -> None: ...
 
     def save_json(self, name: str, value: Any) -> None:
-        """Leave a note for a later run."""
+        """Leave a note, with a checksum, for a later task or run."""
+        self._save(name, json.dumps(value).encode())
 
     def load_json(self, name: str) -> Any:
-        """None if absent or damaged."""
+        """The note of this name, or None if it is absent or damaged."""
+        content = self._load(name)
+        return json.loads(content) if content else None
 
     def save_arrays(self, name: str, arrays: Mapping[str, Any]) -> None:
-        """Leave arrays for a later run."""
+        buffer = io.BytesIO()
+        np.savez(buffer, allow_pickle=False, **arrays)
+        self._save(name, buffer.getbuffer())
 
     def load_arrays(self, name: str) -> dict[str, Array] | None:
-        """None if absent or damaged."""
+        content = self._load(name)
+        return dict(np.load(io.BytesIO(content))) if content else None
+
+    def _save(self, name: str, content: bytes | memoryview) -> None:
+        self.write(name, content, checksum(np.frombuffer(content, np.uint8)))
+
+    def _load(self, name: str) -> bytes:
+        return checked_content(self.read(name))
 
 
 @dataclass(frozen=True)
-class DiskFolder:
+class DiskFolder(Folder):
     """A folder that outlives its run, and that other processes can reach."""
 
     location: Location
@@ -140,28 +153,6 @@ class DiskFolder:
         for name in self.names():
             self.remove(name)
 
-    def save_json(self, name: str, value: Any) -> None:
-        self._save(name, json.dumps(value).encode())
-
-    def load_json(self, name: str) -> Any:
-        content = self._load(name)
-        return json.loads(content) if content else None
-
-    def save_arrays(self, name: str, arrays: Mapping[str, Any]) -> None:
-        buffer = io.BytesIO()
-        np.savez(buffer, allow_pickle=False, **arrays)
-        self._save(name, buffer.getbuffer())
-
-    def load_arrays(self, name: str) -> dict[str, Array] | None:
-        content = self._load(name)
-        return dict(np.load(io.BytesIO(content))) if content else None
-
-    def _save(self, name: str, content: bytes | memoryview) -> None:
-        self.write(name, content, checksum(np.frombuffer(content, np.uint8)))
-
-    def _load(self, name: str) -> bytes:
-        return checked_content(self.read(name))
-
 
 class _OwnRows(MemoryRows):
     """Rows that a `MemoryFolder` made, unlike a caller's array, which may go on changing."""
@@ -182,8 +173,8 @@ class _MemoryAppender:
 
 
 @dataclass(frozen=True)
-class MemoryFolder:
-    """A folder for a job that must not touch the disk. No later run can reach it, so it keeps no notes."""
+class MemoryFolder(Folder):
+    """A folder for a job that must not touch the disk. No later run can reach it."""
 
     in_memory: ClassVar[bool] = True
     _files: dict[str, bytes] = field(default_factory=dict, compare=False, repr=False)
@@ -207,9 +198,6 @@ class MemoryFolder:
             },
         )
 
-    def earlier_store(self) -> None:
-        return None
-
     def names(self) -> list[str]:
         return sorted([*self._files, *self._folders])
 
@@ -227,14 +215,16 @@ class MemoryFolder:
         self._files.clear()
         self._folders.clear()
 
-    def save_json(self, name: str, value: Any) -> None:
-        pass
-
-    def load_json(self, name: str) -> None:
-        return None
-
     def save_arrays(self, name: str, arrays: Mapping[str, Any]) -> None:
-        pass
+        """Leave nothing, since only a later run would read them."""
 
-    def load_arrays(self, name: str) -> None:
-        return None
+
+def has_files(folder: Folder, names: Iterable[str]) -> bool:
+    return all(folder.read(name, 0, 1) for name in names)
+
+
+def saved_arrays(folder: Folder, name: str, make: Callable[[], dict[str, Array]]) -> dict[str, Array]:
+    """The arrays that an earlier run saved under this name. If none did, they are made and saved."""
+    if (arrays := folder.load_arrays(name)) is None:
+        folder.save_arrays(name, arrays := make())
+    return arrays

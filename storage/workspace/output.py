@@ -16,7 +16,14 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, BinaryIO, TypeVar
 
-from tileknn.errors import DamagedChunkError, InputError, RunError, SetupError, is_disk_full
+from tileknn.errors import (
+    DamagedChunkError,
+    InputError,
+    OutputExistsError,
+    RunError,
+    SetupError,
+    is_disk_full,
+)
 from tileknn.storage.location import Location
 from tileknn.storage.store.group import open_store
 from tileknn.storage.store.manifest import Manifest, check_version, digest_of, manifest_from_json
@@ -35,8 +42,8 @@ from tileknn.storage.workspace.parts import (
 
 Written = TypeVar("Written", bound=Manifest)
 
-# What runs leave in a workspace. The last two are release 0.1.0's.
-_LEFTOVER = re.compile(r"[0-9a-f]{32}(-raw)?|intent-[0-9a-f]{32}\..*|page|publishing")
+# What runs leave in a workspace.
+_LEFTOVER = re.compile(r"[0-9a-f]{32}(-raw)?|intent-[0-9a-f]{32}\..*")
 _NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
 
@@ -123,12 +130,12 @@ class Output:
     def is_a(self, kind: str) -> bool:
         return (manifest := self.manifest()) is not None and manifest.kind == kind
 
-    def finished(self, is_this_run: Callable[[Manifest], bool], *, overwrite: bool) -> Manifest | None:
-        """The manifest if this very run is done, None if the output may be written, or an error."""
+    def finished(self, wanted: tuple[str, str] | None, *, overwrite: bool) -> Manifest | None:
+        """The manifest if the output is of the `wanted` kind and run, or None if it may be written."""
         if not self.location.exists():
             return None
         manifest = self.manifest()
-        if manifest is not None and is_this_run(manifest):
+        if manifest is not None and (manifest.kind, manifest.run) == wanted:
             try:
                 if self.is_store:
                     open_store(self.location).verify()
@@ -155,7 +162,7 @@ class Output:
         if manifest is not None and self.is_store:
             self._refuse_additions(manifest)
         if not overwrite:
-            raise InputError(
+            raise OutputExistsError(
                 f"{self.location} exists, and did not come from these inputs and settings. "
                 "Add `--overwrite` to replace it, or choose another output."
             )
@@ -198,7 +205,7 @@ class Output:
 
     def check_replaceable(self, kind: str = "report", *, overwrite: bool) -> None:
         """For a file that can be made again at will: an earlier one of its kind may be replaced."""
-        self.finished(lambda _: False, overwrite=overwrite or self.is_a(kind))
+        self.finished(None, overwrite=overwrite or self.is_a(kind))
 
     @contextmanager
     def claim(self) -> Iterator["Claim"]:

@@ -64,7 +64,7 @@ class RecordType:
         return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(content)])
 
     def batch(self, keys: Array, **columns: Any) -> Batch:
-        """The columns are NumPy's arrays or Arrow's."""
+        """Records with these keys and columns, which are NumPy's arrays or Arrow's."""
         arrays = (
             self.to_arrow(name, one) if isinstance(one, np.ndarray) else one for name, one in columns.items()
         )
@@ -112,16 +112,17 @@ class Spill:
     def pieces(self) -> list[str]:
         return [name for name in self.folder.names() if name.endswith(_SUFFIX)]
 
-    def write(self, name: str, batches: Iterable[Batch]) -> None:
-        with self.writing(name) as add:
+    def write(self, name: str, batches: Iterable[Batch]) -> list[str]:
+        """Leave these records, and return the names of their pieces."""
+        with self.writing(name, pieces := list[str]()) as add:
             for batch in batches:
                 add(batch)
+        return pieces
 
     @contextmanager
-    def writing(self, name: str) -> Iterator[Callable[[Batch], None]]:
-        """Leave one task's records, in as many pieces as they need, and then a note of those."""
-        waiting, pieces = list[Batch](), list[str]()
-        waiting_bytes = records = 0
+    def writing(self, name: str, pieces: list[str]) -> Iterator[Callable[[Batch], None]]:
+        """Take one task's records, in as many pieces as they need. Their names are added to `pieces`."""
+        waiting, waiting_bytes = list[Batch](), 0
 
         def flush() -> None:
             nonlocal waiting_bytes
@@ -130,26 +131,17 @@ class Spill:
                 pieces.append(self._write_piece(name, batch))
 
         def add(batch: Batch) -> None:
-            nonlocal waiting_bytes, records
+            nonlocal waiting_bytes
             if waiting_bytes + batch.nbytes > self.piece_bytes:
                 flush()
             waiting.append(batch)
-            waiting_bytes, records = waiting_bytes + batch.nbytes, records + len(batch)
+            waiting_bytes += batch.nbytes
 
         yield add
         flush()
-        self.folder.save_json(f"{name}.done", [records, pieces])
-
-    def count(self, name: str) -> int | None:
-        """The records that were left under this name, if they are all still there."""
-        records, pieces = self.folder.load_json(f"{name}.done") or (None, ())
-        return records if all(self.folder.read(piece, 0, 1) for piece in pieces) else None
-
-    def has(self, name: str) -> bool:
-        return self.count(name) is not None
 
     def _write_piece(self, name: str, batch: Batch) -> str:
-        """It is named after its content, since two copies of a task may cut their records differently."""
+        """Write a piece, named after its content, since two copies of a task may cut theirs differently."""
         numbers = ((keys_of(batch) - self.keys.start) // self.stride).astype(np.min_scalar_type(self.slices))
         edges = np.append(0, np.bincount(numbers, minlength=self.slices).cumsum()).tolist()
         batch = batch.take(np.argsort(numbers, kind="stable"))

@@ -18,7 +18,7 @@ from tests.end_to_end.store_model import files_under
 from tests.jobs.questions import write_tables
 from tests.jobs.test_sparse import texts
 from tests.oracle import flat, lists
-from tileknn.pipeline.dedup import decide
+from tileknn.pipeline.stages import dedup as decide
 from tileknn.storage.location import Location
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("here")]

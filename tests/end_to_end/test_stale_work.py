@@ -220,14 +220,12 @@ def test_more_kills_of_every_job(name, flag, monkeypatch):
     ],
     ids=["update, then overwrite", "update, then delete", "overwrite, then update"],
 )
-@pytest.mark.xfail(strict=True, reason="The pairs' checkpoints do not say what they were made from.")
 def test_an_update_and_a_whole_search_of_a_radius_do_not_share_their_pairs(flag, sequel, monkeypatch):
     site = Site(JOBS["within"], flag, monkeypatch)
     for fifth in range(1, 5):
         check_sequel(site, site.changes * fifth // 5, sequel)
 
 
-@pytest.mark.xfail(strict=True, reason="A finished output is not compared with its neighbors.")
 def test_a_killed_rescore_leaves_the_files_of_one_model():
     write_blobs("train.csv", 60)
     write_blobs("inbox/monday.csv", 20, seed=1)
@@ -286,9 +284,7 @@ class TestARoleFileThatIsRewritten:
     @pytest.mark.parametrize(
         "file",
         [
-            pytest.param(
-                "rows-groups.npy", marks=pytest.mark.xfail(strict=True, reason="It is not compared.")
-            ),
+            "rows-groups.npy",
             "query-groups.npy",
         ],
     )
@@ -298,7 +294,6 @@ class TestARoleFileThatIsRewritten:
         self.rewrite(file)
         same_or_refused(line, "--update")
 
-    @pytest.mark.xfail(strict=True, reason="Role files are not compared.")
     def test_targets_before_an_update(self):
         """Rows without one are bad, and so no neighbors."""
         cli(f"{(line := 'search rows.zarr --target rows-targets.npy --bad-rows skip')} -o out.zarr")
@@ -307,7 +302,6 @@ class TestARoleFileThatIsRewritten:
 
     @pytest.mark.parametrize("repeats_groups", [True, False])
     @pytest.mark.parametrize("file", ["rows-groups.npy", "query-groups.npy"])
-    @pytest.mark.xfail(strict=True, reason="Role files are not compared.")
     def test_groups_before_a_vote(self, file, repeats_groups):
         groups = "--among same-group --group rows-groups.npy --query-group query-groups.npy"
         cli(f"search rows.npy query.npy {groups} -o near.zarr")
@@ -325,7 +319,6 @@ class TestARoleFileThatIsRewritten:
         same_or_refused(f"predict {options}", "--from near.zarr --overwrite")
 
 
-@pytest.mark.xfail(strict=True, reason="Only the first 1,000 bad rows are compared.")
 def test_a_vote_is_refused_if_only_a_late_bad_row_differs():
     np.save("rows.npy", np.arange(1300.0)[:, None])
     for name, last_gap in (("then", 1200), ("now", 1201)):
@@ -337,7 +330,6 @@ def test_a_vote_is_refused_if_only_a_late_bad_row_differs():
 
 
 @pytest.mark.parametrize("metric", ["hamming", "cosine"])
-@pytest.mark.xfail(strict=True, reason="The statistics are taken under the limits of chebyshev.")
 def test_a_model_takes_the_largest_values_that_its_metric_takes(metric):
     rows = np.random.default_rng(0).integers(1, 4, (40, 4)) * 4e307
     model = tileknn.fit(rows, metric=metric, output="model.zarr")
@@ -345,7 +337,6 @@ def test_a_model_takes_the_largest_values_that_its_metric_takes(metric):
     np.testing.assert_equal((found.distances, found.indices), oracle.nearest(rows, rows[:9], 5, metric))
 
 
-@pytest.mark.xfail(strict=True, reason="They come back.")
 def test_the_zero_rows_that_a_cosine_model_left_out_stay_out_under_another_metric():
     rows = np.random.default_rng(0).random((40, 3)) + 1
     rows[:10] = 0

@@ -16,6 +16,8 @@ from tests.commands import cli, contents, refusal, summary
 from tests.jobs.questions import assert_flat, assert_padded, features, tied, write_tables
 from tileknn.pipeline.cells import forecast
 from tileknn.pipeline.kernels.metric import Metric
+from tileknn.pipeline.query_rows import Consecutive
+from tileknn.pipeline.search.question import Question
 from tileknn.pipeline.view import View
 from tileknn.storage.layout import Layout
 from tileknn.storage.rows import MemoryRows
@@ -102,7 +104,8 @@ def test_cells_are_not_made_where_whole_regions_are_of_one_group():
     dataset = Dataset("points", Layout(2, points.dtype), MemoryRows(points))
     for groups, is_tried in ((np.arange(50_000) // 100, True), ((4 * points[:, 0]).astype(int), False)):
         view = View(dataset, Metric("euclidean"), False, groups=MemoryRows(groups))
-        assert bool(forecast.try_cells(view, None, {"boxes": 48}, 50_000, 5)) == is_tried
+        question = Question(view, Consecutive(0, 50_000), view, 4, among="other_groups", exclude_self=True)
+        assert bool(forecast.try_cells(question, {"boxes": 48}, 50_000)) == is_tried
 
 
 def test_each_row_is_its_own_first_neighbor_even_among_copies():

@@ -12,8 +12,8 @@ from tests.cells import force_cells
 from tests.commands import cli, summary
 from tests.oracle import nearest
 from tileknn.pipeline.cells.forecast import Forecast
-from tileknn.pipeline.cells.route import Router
 from tileknn.pipeline.engine.executor import Threads
+from tileknn.pipeline.planner import Planner
 from tileknn.storage.rows import ranges
 from tileknn.storage.store.chunks import ChunkedRows
 from tileknn.storage.store.model import CELL_PREFIX
@@ -92,7 +92,7 @@ def table(here):
 )
 def test_the_disk_is_as_planned(line, monkeypatch):
     force_cells(monkeypatch.setattr, piece_bytes=2**18, most_slices=64)
-    monkeypatch.setattr("tileknn.pipeline.cells.prospect.FEWEST_MODEL_ROWS", 0)
+    monkeypatch.setattr("tileknn.pipeline.planner.FEWEST_MODEL_ROWS", 0)
     Path("out").mkdir()
     planned, seen, leave = summary(f"{line} -o out/a.zarr --dry-run")["plan"], [], Threads.leave
     monkeypatch.setattr(Threads, "leave", lambda *given: seen.append(folder_bytes("out")) or leave(*given))
@@ -107,7 +107,7 @@ def test_the_disk_is_as_planned(line, monkeypatch):
     "line", ["search rows.parquet --drop kind", "cv rows.parquet --label kind --scale none -k 3"]
 )
 def test_each_id_is_read_for_the_neighbors_once(line, monkeypatch):
-    monkeypatch.setattr("tileknn.storage.store.chunks.chunk_rows_for", lambda *_: 8)
+    monkeypatch.setattr("tileknn.storage.workspace.folder.chunk_rows_for", lambda *_: 8)
     force_cells(monkeypatch.setattr, piece_bytes=2**16, most_slices=64)
     rows_read, read = [], ChunkedRows.read
 
@@ -126,7 +126,6 @@ def test_each_id_is_read_for_the_neighbors_once(line, monkeypatch):
 def test_the_labels_behind_predictions_are_read_once(monkeypatch):
     line = "predict rows.parquet rows.parquet --id name --label kind --weights distance --rows 9:"
     cli(f"{line} -o plain.zarr --neighbors plain.csv")
-    monkeypatch.setattr("tileknn.pipeline.predict.ballots._MOST_NEIGHBORS", 1)
     force_cells(monkeypatch.setattr, piece_bytes=2**16, most_slices=64)
     rows_read, read = [], ChunkedRows.read
 
@@ -147,8 +146,8 @@ def test_the_labels_behind_predictions_are_read_once(monkeypatch):
     ("width", "share", "is_kept"), [(16, 0.2, True), (784, 0.2, False), (784, 0.01, True)]
 )
 def test_a_model_keeps_only_cells_that_beat_a_projection(width, share, is_kept, monkeypatch):
-    monkeypatch.setattr("tileknn.pipeline.cells.prospect.FEWEST_MODEL_ROWS", 0)
-    monkeypatch.setattr("tileknn.pipeline.cells.prospect.cell_counts", lambda *_: {"centers": 8})
-    monkeypatch.setattr(Router, "_trial", lambda *_: [Forecast("centers", 8, share, 10.0)])
+    monkeypatch.setattr("tileknn.pipeline.planner.FEWEST_MODEL_ROWS", 0)
+    monkeypatch.setattr("tileknn.pipeline.planner.cell_counts", lambda *_: {"centers": 8})
+    monkeypatch.setattr(Planner, "_trial", lambda *_: [Forecast("centers", 8, share, 10.0)])
     tileknn.fit(np.random.default_rng(0).random((400, width), np.float32), output="model.zarr")
     assert any(name.startswith(CELL_PREFIX) for name in summary("info model.zarr")["arrays"]) == is_kept

@@ -11,7 +11,8 @@ import tileknn
 from tests.cells import force_cells
 from tests.commands import cli, contents, refusal, summary
 from tests.oracle import nearest
-from tileknn.pipeline.cells import answers, grouping
+from tileknn.pipeline.cells import grouping
+from tileknn.pipeline.search.sink import Sink
 from tileknn.storage.store.chunks import ChunkedRows
 
 
@@ -132,9 +133,9 @@ def test_damaged_checkpoints_are_made_anew_and_whole_ones_are_kept(tables, monke
 
     def interrupted(name):
         with monkeypatch.context() as stopping:
-            stopping.setattr(answers, "write_block", interrupt)
+            stopping.setattr(Sink, "write_block", interrupt)
             cli(f"{job} -o {name}", 130)
-        return [file for file in Path().glob(f".{name}*/**/cells/**/*") if file.is_file()]
+        return [file for file in Path().glob(f".{name}*/**/routes/**/*") if file.is_file()]
 
     files = interrupted("damaged.zarr")
     assert {".piece", ".done", ".0"} <= {file.suffix for file in files}

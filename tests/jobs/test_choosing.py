@@ -16,6 +16,7 @@ from sklearn.preprocessing import StandardScaler
 
 import tileknn
 from tests.commands import blobs, chunks, cli, refusal, summary, write_table
+from tileknn.pipeline.answer import Answering
 from tileknn.pipeline.validate import fold_scores, folds, roc_auc
 from tileknn.pipeline.validate.time_cuts import cut_times, time_keys
 from tileknn.storage.rows import MemoryRows
@@ -228,10 +229,7 @@ def test_the_out_of_fold_errors_have_the_same_bits_in_blocks_of_any_size(monkeyp
     rows[5] = np.nan
 
     def scores(chunks):
-        def plan(capacity, whole, builder, *_):
-            return chunks * builder.chunk_rows(len(rows)), []
-
-        monkeypatch.setattr(fold_scores, "_assembly_plan", plan)
+        monkeypatch.setattr(Answering, "block_rows", property(lambda stage: chunks * stage.sink.chunk_rows))
         return tileknn.cross_validate(rows, target=target, k=3, bad_rows="skip").summary["scores"]
 
     first, *others = map(scores, (1, 3, 7, 16))

@@ -15,8 +15,8 @@ from tests.cells import force_cells
 from tests.commands import cli, contents, refusal, summary
 from tests.jobs.questions import fail_once, features, tied, write_tables
 from tileknn.jobs.report import duplicates
-from tileknn.pipeline.dedup import decide
 from tileknn.pipeline.kernels.finds import Finds
+from tileknn.pipeline.stages import dedup as decide
 
 pytestmark = pytest.mark.usefixtures("here")
 LINE = "dedup train.parquet --id name --features a,b,c --radius 1"
@@ -74,7 +74,7 @@ def test_no_plan_and_no_interruption_changes_a_byte(here, monkeypatch):
     force_cells(monkeypatch.setattr, cells=4, piece_bytes=2**15)
     fail_once(monkeypatch, decide._Leaves, "decide", 7)
     cli(f"{LINE} -o out.zarr", 130)
-    next(here.glob(".out*/*/decided/kept/128/features/c.*")).write_bytes(b"damaged")
+    next(here.glob(".out*/*/dedup-*/kept/128/features/c.*")).write_bytes(b"damaged")
     assert summary(f"{LINE} -o out.zarr")["blocks"]["reused"] >= 5
     assert contents("out.zarr") == contents("whole.zarr")
 

@@ -1,6 +1,7 @@
 """A dry run says what the run then does: its stages, its route and cells, its memory and its disk."""
 
 import os
+import re
 import shutil
 from contextlib import chdir
 from pathlib import Path
@@ -144,8 +145,8 @@ def check_plan(line, routes, *, least_disk_share=0):
     assert least_disk_share * plan["bytes_to_write"] <= disk <= DISK_FACTOR * plan["bytes_to_write"]
     assert ("cells" in plan) == ("cells" in done)
     if "cells" in plan:
-        # Boxes and centers that have yet to be fitted come out near the number that was aimed at.
-        leeway = 1 if routes in (MODEL_CELLS, BUNDLES) else 2
+        # Of rows that have yet to be staged, scaled or dealt into folds, the plan sees only a likeness.
+        leeway = 2 if routes == CELLS and re.search(r"rows\.csv|--scale", line) else 1
         assert 1 / leeway <= done["cells"]["count"] / plan["cells"]["count"] <= leeway
     assert done["stages"] and [stage["name"] for stage in plan["stages"]] == done["stages"]
     assert plan.get("route") == done.get("route")
@@ -159,13 +160,11 @@ def check_plan(line, routes, *, least_disk_share=0):
 
 
 @pytest.mark.parametrize(("line", "routes"), JOBS.items(), indirect=["line"], ids=JOBS)
-@pytest.mark.xfail(strict=True, reason="Plans have no stages yet.")
 def test_the_run_goes_the_planned_way(line, routes):
     check_plan(line, routes, least_disk_share=0.5)
 
 
 @pytest.mark.parametrize(("line", "routes"), JOBS_WITH_CELLS.items(), indirect=["line"], ids=JOBS_WITH_CELLS)
-@pytest.mark.xfail(strict=True, reason="Plans have no stages yet.")
 def test_the_run_goes_the_planned_way_with_cells(line, routes, monkeypatch):
     force_cells(monkeypatch.setattr, piece_bytes=2**18, most_slices=64)
     check_plan(line, routes)
@@ -184,7 +183,6 @@ def test_the_run_goes_the_planned_way_with_cells(line, routes, monkeypatch):
     ],
     ids=["trees", "boxes", "centers", "bundles", "own group"],
 )
-@pytest.mark.xfail(strict=True, reason="Plans have no stages yet.")
 def test_a_large_run_goes_the_planned_way(rows, options, route):
     np.save("rows.npy", values := rows())
     np.save("0.npy", np.random.default_rng(1).integers(0, 2000, len(values)))
@@ -194,7 +192,6 @@ def test_a_large_run_goes_the_planned_way(rows, options, route):
 @pytest.mark.parametrize(
     "line", ["predict rows.csv few.csv --id name --label kind -o out/a.csv"], indirect=True
 )
-@pytest.mark.xfail(strict=True, reason="Plans have no stages yet.")
 def test_the_stages_are_printed_a_line_each(line):
     stages = summary(f"{line} --dry-run")["plan"]["stages"]
     printed = iter(cli(f"{line} --dry-run").stdout.splitlines())

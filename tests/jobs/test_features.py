@@ -18,7 +18,6 @@ from sklearn.preprocessing import MinMaxScaler
 import tileknn
 from tests.commands import cli, refusal, summary, write_table
 from tests.jobs.customers import CATEGORIES, NUMBERS, close, customers, found_by, reference
-from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.prepare import medians
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -227,7 +226,7 @@ def test_rows_without_a_label_are_blamed_for_that(tables):
 def test_a_stopped_job_resumes_to_the_same_bits(tables, monkeypatch):
     options = {"label": "churn", "impute": "median", "output": "out.zarr", "pca": 4}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Engine, "search", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("tileknn.pipeline.stages.nearest.run_searches", Mock(side_effect=KeyboardInterrupt))
         tileknn.predict("train.csv", "new.csv", **options)
     with monkeypatch.context() as patch:
         patch.setattr(medians, "_count", None)  # They must come from the checkpoints.

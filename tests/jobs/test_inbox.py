@@ -289,7 +289,7 @@ def test_warnings_name_their_file_and_scores_by_class_do_not_pile_up(caplog):
     [
         *((f"a.{suffix}", b"") for suffix in ("csv", "parquet", "npy", "fvecs", "h5", "csv.gz", "dat")),
         ("a.csv", b"\xef\xbb\xbf\r\n"),
-        ("a.csv.gz", gzip.compress(b"")),
+        ("a.csv.gz", gzip.compress(b"", mtime=0)),
     ],
 )
 def test_a_file_with_nothing_in_it_is_bad(name, content):

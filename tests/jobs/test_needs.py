@@ -9,7 +9,7 @@ import pytest
 
 import tileknn
 from tests.commands import blobs, chunks, refusal, summary
-from tileknn.jobs.commands.cv import job as validation
+from tileknn.jobs.commands.cv import searches as validation
 from tileknn.pipeline.validate import fold_scores
 
 pytestmark = pytest.mark.usefixtures("here")

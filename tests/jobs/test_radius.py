@@ -17,8 +17,10 @@ from tests import oracle
 from tests.cells import force_cells
 from tests.commands import cli, contents, names, refusal, summary
 from tests.jobs.questions import assert_flat, fail_once, features, tied, write_tables
+from tileknn.pipeline.cells import grouping
 from tileknn.pipeline.engine.executor import Threads
 from tileknn.pipeline.radius import lists, tiles
+from tileknn.pipeline.search.sink import Sink
 from tileknn.pipeline.shuffle import costs
 from tileknn.storage.writers import sizes
 
@@ -141,15 +143,16 @@ def test_the_disk_is_as_planned(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("owner", "step"), [(tiles._Tiles, "scan"), (lists._Sorter, "sort"), (lists, "_write_ids")]
+    ("owner", "step"), [(tiles.RadiusTasks, "scan"), (lists._Sorter, "sort"), (Sink, "write_block")]
 )
 def test_it_resumes_under_another_plan(owner, step, monkeypatch):
     write_tables()
     line = f"search train.parquet {TABLES} --radius 1"
     cli(f"{line} -o whole.zarr")
-    fail_once(monkeypatch, owner, step, 1 if owner is lists else 3)
+    fail_once(monkeypatch, owner, step, 2 if owner is Sink else 3)
     cli(f"{line} -o near.zarr --block-rows 64 --workers 1", 130)
-    assert summary(f"{line} -o near.zarr")["blocks"]["reused"] >= 2
+    blocks = summary(f"{line} -o near.zarr")["blocks"]
+    assert 0 < blocks["reused"] == blocks["total"] - (step == "scan")
     assert contents("near.zarr") == contents("whole.zarr")
 
 
@@ -158,24 +161,25 @@ def test_cells_are_not_made_again_once_the_pairs_are_found(monkeypatch):
     force_cells(monkeypatch.setattr, piece_bytes=2**16)
     fail_once(monkeypatch, lists._Sorter, "sort", 2)
     cli(line := f"search train.parquet {TABLES} --radius 1 -o near.zarr", 130)
-    resumed = summary(line)
-    assert "cells" not in resumed and resumed["blocks"]["reused"] == resumed["blocks"]["total"] > 0
+    monkeypatch.setattr(grouping.RowSource, "read", None)
+    blocks = summary(line)["blocks"]
+    assert blocks["reused"] == blocks["total"] > 0
 
 
 @pytest.mark.parametrize("is_noticed_at_once", [False, True])
 def test_a_lost_piece_loses_no_pair(is_noticed_at_once, here, monkeypatch):
     write_tables()
-    line, write_lists = f"search train.parquet {TABLES} --radius 1 --block-rows 64", lists.write_lists
+    line, sorted_pairs = f"search train.parquet {TABLES} --radius 1 --block-rows 64", lists.sorted_pairs
     cli(f"{line} -o whole.zarr")
 
     def losing(*given, **options):
         next(here.glob(".near*/**/*.piece")).unlink()
         if not is_noticed_at_once:
             raise KeyboardInterrupt
-        return write_lists(*given, **options)
+        return sorted_pairs(*given, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(lists, "write_lists", losing)
+        patch.setattr(lists, "sorted_pairs", losing)
         cli(f"{line} -o near.zarr", 1 if is_noticed_at_once else 130)
     cli(f"{line} -o near.zarr")
     assert contents("near.zarr") == contents("whole.zarr")

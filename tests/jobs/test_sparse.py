@@ -13,7 +13,7 @@ import tileknn
 from tests import oracle
 from tests.commands import chunks, contents, refusal, summary
 from tileknn.errors import InputError
-from tileknn.pipeline.dedup import decide
+from tileknn.pipeline.stages import dedup as decide
 from tileknn.storage import sparse_rows
 from tileknn.storage.sparse_matrix import SparseMatrix
 from tileknn.storage.sparse_rows import SparseRows, pieces_to_hold
@@ -82,7 +82,7 @@ def test_rows_that_are_mostly_full_or_narrow_are_filled():
 def test_transforms_fill_a_slab_at_a_time(options):
     assert_twins(tileknn.search, texts(300, 101), texts(30, 101, 1), k=3, **options)
     (name,) = list(options)[-1:]
-    with pytest.raises(InputError, match=f"--{name.replace('_', '-')} needs the rows .* 16,777,216 features"):
+    with pytest.raises(InputError, match=f"{name}= needs the rows .* 16,777,216 features"):
         tileknn.search(texts(20, 2**24), k=1, **options)
 
 

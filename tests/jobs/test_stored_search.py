@@ -12,7 +12,7 @@ from tests.cells import force_cells
 from tests.commands import cli, contents, refusal, summary
 from tests.jobs.questions import fail_once, features, tied, write_tables
 from tileknn.pipeline.kernels.finds import Finds
-from tileknn.pipeline.search import tasks
+from tileknn.pipeline.search.sink import Sink
 
 pytestmark = pytest.mark.usefixtures("here")
 IMPORT = "--id name --features a,b,c --group g --bad-rows skip -o rows.zarr"
@@ -71,7 +71,7 @@ def test_an_interrupted_update_leaves_the_old_result_and_resumes(monkeypatch):
     cli("search rows.zarr -o near.zarr")
     old = contents("near.zarr")
     cli("import more.parquet --append -o rows.zarr")
-    fail_once(monkeypatch, tasks, "write_block", 3)
+    fail_once(monkeypatch, Sink, "write_block", 3)
     cli("search rows.zarr -o near.zarr --update --block-rows 200 --workers 1", 130)
     assert contents("near.zarr") == old
     cli("search rows.zarr -o near.zarr --update")
@@ -88,7 +88,7 @@ def test_an_update_stops_if_anything_else_has_changed():
     cli("import more.parquet train.parquet " + IMPORT.replace("rows.", "other."))
     for options, words in {
         "rows.zarr query.parquet -k 4 -o near.zarr": "made with -k 5",
-        "rows.zarr most.parquet -o near.zarr": "queries are others",
+        "rows.zarr most.parquet -o near.zarr": "than QUERY's",
         "other.zarr query.parquet -o near.zarr": "more than appends",
         "rows.zarr --scale standard -o scaled.zarr": "fitted scale",
         "rows.zarr -o other.zarr": "it is a dataset",
@@ -165,7 +165,7 @@ def test_a_search_of_anything_else_is_refused():
     for options, words in {
         "query.parquet query.parquet --label y --from near.zarr": "other rows",
         "train.parquet train.parquet --label y --from near.zarr": "other rows",
-        "train.parquet --label y --from near.zarr": "Give that QUERY too",
+        "train.parquet --label y --from near.zarr": "a search without a QUERY",
         "train.parquet query.parquet --label y --from leaky.zarr": "other features",
         "train.parquet query.parquet --label z --from near.zarr": "other training rows",
         "train.parquet query.parquet --label y --from near.zarr -k 6": "only 5 neighbors",
@@ -189,7 +189,7 @@ def test_an_update_tells_two_arrays_of_one_file_apart():
     np.savez("queries.npz", a=rows[:10], b=rows[10:20])
     tileknn.import_data(rows[20:], output="rows.zarr")
     cli("search rows.zarr queries.npz/a -o near.zarr")
-    assert "the queries are others" in refusal("search rows.zarr queries.npz/b -o near.zarr --update")
+    assert "than QUERY's" in refusal("search rows.zarr queries.npz/b -o near.zarr --update")
 
 
 def test_a_vote_refuses_other_groups_than_those_searched_among():
@@ -197,5 +197,5 @@ def test_a_vote_refuses_other_groups_than_those_searched_among():
     np.savez("rows.npz", x=rows[:, None] * [1.0, 2], a=rows % 2, b=rows // 15, y=rows % 3)
     cli("search rows.npz --among same-group --group a -o near.zarr")
     line = "predict rows.npz --from near.zarr --label y -o out.zarr --group"
-    assert "among other groups than those of --group b" in refusal(f"{line} b")
+    assert "among other groups than TRAIN has" in refusal(f"{line} b")
     cli(f"{line} a")

@@ -18,10 +18,11 @@ from tests import oracle
 from tests.commands import blobs
 from tileknn.errors import InputError, RunError
 from tileknn.pipeline.engine import window
+from tileknn.pipeline.engine.capacity import Capacity
 from tileknn.pipeline.engine.engine import Engine, Silent
 from tileknn.pipeline.engine.executor import Threads
 from tileknn.pipeline.search import schedule, tasks
-from tileknn.pipeline.search.plan import Capacity
+from tileknn.pipeline.search.sink import Finished
 from tileknn.storage.workspace.checkpoints import Range
 from tileknn.storage.workspace.folder import DiskFolder
 
@@ -142,8 +143,8 @@ def test_a_search_rescans_what_it_lost_and_never_lists_its_checkpoints(here, no_
 def test_a_finished_block_travels_without_its_zeros():
     counts = np.zeros((3, 200_000), np.int64)
     counts[2, 7] = 1
-    content = pickle.dumps(tasks.Finished(Range(0, 9), {"classes": counts}))
-    block, tally = pickle.loads(content)
+    content = pickle.dumps(Finished(Range(0, 9), {"classes": counts}))
+    block, tally, _ = pickle.loads(content)
     assert len(content) < 500 and block == (0, 9) and np.array_equal(tally["classes"], counts)
 
 

@@ -5,9 +5,12 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tileknn.pipeline.engine.capacity import Capacity, ChosenSizes
 from tileknn.pipeline.engine.tally import tally_from_json, tally_to_json
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.search.plan import Capacity, ChosenSizes, make_plan, result_chunk_rows, work_of
+from tileknn.pipeline.query_rows import Consecutive
+from tileknn.pipeline.search.question import Question
+from tileknn.pipeline.search.sizes import result_chunk_rows, task_sizes, work_of
 from tileknn.pipeline.view import View
 from tileknn.storage.layout import Layout
 from tileknn.storage.store.chunks import ChunkedRows, chunk_rows_for
@@ -22,14 +25,8 @@ def view(rows, width, metric="euclidean"):
 
 
 def work(queries, rows, width, k=10, metric="euclidean"):
-    return work_of(
-        view(queries, width, metric),
-        queries,
-        view(rows, width, metric),
-        k,
-        result_chunk_rows(queries, width, 16 * k),
-        128 * k,
-    )
+    question = Question(view(queries, width, metric), Consecutive(0, queries), view(rows, width, metric), k)
+    return work_of(question, result_chunk_rows(queries, width, 16 * k), 128 * k)
 
 
 sizes = st.integers(0, 9).flatmap(lambda power: st.integers(10**power, 9 * 10**power))
@@ -46,7 +43,7 @@ sizes = st.integers(0, 9).flatmap(lambda power: st.integers(10**power, 9 * 10**p
 )
 def test_a_plan_fits_its_ceiling_in_whole_chunks(queries, rows, width, k, metric, threads, gigabytes):
     one = work(queries, rows, width, k, metric)
-    plan = make_plan(one, Capacity(1, threads, int(gigabytes * 1e9)), ChosenSizes())
+    plan = task_sizes(one, Capacity(1, threads, int(gigabytes * 1e9)), ChosenSizes())
     assert plan.peak_bytes <= gigabytes * 1e9 and 1 <= plan.workers <= threads
     assert plan.block_rows % one.chunk_rows == 0 and plan.blocks * plan.block_rows >= queries
     assert plan.slab_rows >= 1 and plan.span_rows >= 1

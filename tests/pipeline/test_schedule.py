@@ -8,11 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.pipeline.test_plan import view, work
+from tileknn.pipeline.engine.capacity import Capacity, ChosenSizes
 from tileknn.pipeline.query_rows import Consecutive
 from tileknn.pipeline.search.ledger import Ledger
-from tileknn.pipeline.search.plan import Capacity, ChosenSizes, make_plan
+from tileknn.pipeline.search.question import Question
 from tileknn.pipeline.search.schedule import MERGED_AT_ONCE, Schedule
-from tileknn.pipeline.search.tasks import Finished, Scanned, Search
+from tileknn.pipeline.search.sink import Finished
+from tileknn.pipeline.search.sizes import task_sizes
+from tileknn.pipeline.search.tasks import Scanned
+from tileknn.pipeline.search.top_k import NearestTasks
 from tileknn.storage.workspace.checkpoints import LostPartialError, Range
 
 
@@ -26,15 +30,17 @@ class Books:
     def begin(self):
         self.ledger.partials = set(self.stored)
         rows = view(self.ledger.training_rows, 128)
-        search = Search(rows, Consecutive(0, self.ledger.queries), rows, 10, False, None, None, None)
-        self.schedule = Schedule([search], [self.work], [self.ledger], lambda _: None)
+        question = Question(rows, Consecutive(0, self.ledger.queries), rows, 10)
+        self.schedule = Schedule(
+            [NearestTasks(question, None, self.work, None, None, None)], [self.ledger], lambda _: None
+        )
         return self
 
     def plan(self, workers, *sizes, ceiling=10**9):
         capacity = Capacity(workers, 1, ceiling)
-        plan = make_plan(self.work, capacity, ChosenSizes(*sizes))
+        plan = task_sizes(self.work, capacity, ChosenSizes(*sizes))
         self.width = plan.workers
-        return self.schedule.replan([plan], capacity)
+        return self.schedule.resize([plan], capacity)
 
     def top_up(self, running):
         while len(running) < self.width and (task := self.schedule.next_task()) is not None:
@@ -98,7 +104,7 @@ class Books:
 
 @pytest.fixture
 def never_too_short(monkeypatch):
-    monkeypatch.setattr("tileknn.pipeline.search.plan.SHORTEST_SECONDS", 1e-12)
+    monkeypatch.setattr("tileknn.pipeline.search.sizes.SHORTEST_SECONDS", 1e-12)
 
 
 @given(st.integers(1, 400), st.integers(1, 300), st.randoms(use_true_random=True))

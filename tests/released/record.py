@@ -69,9 +69,9 @@ QUESTIONS = [
 # Even a small model keeps cells, whose check words no archive can pack.
 TILEKNN = """
 from tileknn.jobs.cli.app import main
-from tileknn.pipeline.cells import prospect
+from tileknn.pipeline import planner
 
-prospect.FEWEST_MODEL_ROWS = 0
+planner.FEWEST_MODEL_ROWS = 0
 main()
 """
 JOB = 'train = "scaled-model.zarr"\nquery = "inbox/*.csv"\noutput = "scored/{stem}.csv"\n'

@@ -110,26 +110,16 @@ def test_an_append_keeps_whole_chunks_and_is_not_repeated(released):
     assert np.array_equal(arrays("grown.zarr")["features"], np.vstack([before, [[1, 2]]]))
 
 
-def test_a_finished_job_stays_finished(released):
+def test_a_finished_job_stays_finished_or_is_refused_if_it_is_of_format_1(released):
     is_version_1 = summary("info table.zarr")["format_version"] == 1
     for line in released["stored"]:
-        if not line.startswith(("run", "import grown.npy")):
-            # Those that took the label NA from a text file now need to be told that it is a class.
-            reads_na = is_version_1 and ("--label species" in line or "comma.csv" in line)
-            assert summary(line + " --na-is-text" * reads_na)["already_done"], line
-            if reads_na:
-                cli(line, 2)
+        if line.startswith(("run", "import grown.npy")):
+            continue
+        if is_version_1 and "--append" not in line:
+            assert "--overwrite" in cli(line, 2).stderr, line
+        else:
+            assert summary(line)["already_done"], line
     assert summary("run job.toml")["skipped"] == 1
-
-
-@of_version_1
-def test_a_finished_job_is_not_done_if_one_of_its_columns_is_now_left_out(released, monkeypatch):
-    line = next(line for line in released["stored"] if line.startswith("import train.csv")) + " --na-is-text"
-    assert summary(line)["already_done"]
-    first = summary("info table.zarr")["feature_names"][0]
-    monkeypatch.setattr("tileknn.storage.readers.columns.column_kinds.is_named_like_id", first.__eq__)
-    assert "--overwrite" in cli(line, 2).stderr
-    assert summary("search table.zarr -o kept.zarr")["features"]["numbers"][0] == first
 
 
 def test_an_inboxs_outputs_outlast_a_new_model_and_new_gates(released):

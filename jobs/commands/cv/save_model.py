@@ -1,36 +1,58 @@
 """The way into `cv`: cross-validate, and then with `--save-model` fit the best setting."""
 
-from typing import Any
+from typing import Any, cast
 
 from tileknn.errors import InputChangedError
 from tileknn.jobs.commands.cv.grid import settings_to_fit
-from tileknn.jobs.commands.cv.job import ValidationJob
-from tileknn.jobs.commands.fit import FitJob
-from tileknn.jobs.inputs.job import open_job
+from tileknn.jobs.commands.cv.stages import validation_stages
+from tileknn.jobs.commands.fit import fit_stages
+from tileknn.jobs.inputs.job import Job, open_job
 from tileknn.jobs.outputs.files import checked_output
-from tileknn.jobs.outputs.runner import run_job
+from tileknn.jobs.plan.needs import totals
 from tileknn.jobs.result import Result
-from tileknn.jobs.settings.options import Settings
+from tileknn.jobs.runner import run_job
+from tileknn.jobs.settings.options import GRID, Settings
 from tileknn.storage.location import Location
+from tileknn.storage.store.findings import SettingScore
 
 
 def validate_and_keep(settings: Settings, train: Any, *, keep_arrays: bool) -> Result:
-    job = ValidationJob(open_job("cv", settings, train))
-    (source,) = job.inputs
+    job = open_job("cv", settings, train)
+    source = job.train
     taken = source.locations if settings.output is None else [*source.locations, Location.of(settings.output)]
-    model = checked_output(settings.save_model, "fit", taken)
-    if model is None or settings.dry_run:
-        return run_job(job, keep_arrays=keep_arrays)
+    if (model := checked_output(settings.save_model, "fit", taken)) is None:
+        return run_job(job, validation_stages, keep_arrays=keep_arrays)
+    if settings.dry_run:
+        return _plan_both(job, settings, train)
     # Refused now rather than after the search, unless it may be this very run's own model.
     if (earlier := model.manifest()) is None or not source.is_as_recorded(earlier):
-        model.finished(lambda _: False, overwrite=settings.overwrite)
+        model.finished(None, overwrite=settings.overwrite)
     source.remember()
     fingerprint = source.fingerprint
-    result = run_job(job, keep_arrays=keep_arrays)
-    fit = FitJob(open_job("fit", settings_to_fit(settings, result.summary["best"], source.layout), train))
-    if fit.inputs[0].fingerprint != fingerprint:
+    result = run_job(job, validation_stages, keep_arrays=keep_arrays)
+    fit = open_job("fit", settings_to_fit(settings, result.summary["best"], source.layout), train)
+    if fit.train.fingerprint != fingerprint:
         raise InputChangedError(source.source.name)
-    fitted = run_job(fit).summary
-    result.summary["model"] = fitted["output"]
-    result.summary["warnings"] = list(dict.fromkeys(result.summary["warnings"] + fitted["warnings"]))
+    summary, fitted = result.summary, run_job(fit, fit_stages).summary
+    summary["model"], summary["stages"] = (
+        fitted["output"],
+        summary.get("stages", []) + fitted.get("stages", []),
+    )
+    summary["warnings"] = list(dict.fromkeys(summary["warnings"] + fitted["warnings"]))
+    return result
+
+
+def _plan_both(job: Job, given: Settings, train: Any) -> Result:
+    """The plan of the validation, and then that of fitting the grid's last setting, as if it won."""
+    result, last = run_job(job, validation_stages), {name: getattr(job.settings, name)[-1] for name in GRID}
+    fit = open_job("fit", settings_to_fit(given, cast(SettingScore, last), job.train.layout), train)
+    plan, fitting = result.summary["plan"], run_job(fit, fit_stages).summary["plan"]
+    # The validation's working files are gone by then, but not what its last stages wrote.
+    stages = plan["stages"]
+    written = (
+        stages[-1]["disk"] - next(one for one in stages if one["name"] == "validate")["disk"]
+        if given.output
+        else 0
+    )
+    plan |= totals(stages + [one | {"disk": one["disk"] + max(0, written)} for one in fitting["stages"]])
     return result

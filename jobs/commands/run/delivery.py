@@ -2,10 +2,10 @@
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from tileknn.errors import InputError, TileknnError
+from tileknn.errors import InputError, OutputExistsError, TileknnError
 from tileknn.jobs.api import perform_unlogged
 from tileknn.jobs.commands.run.checked import input_stamps, mark_of
 from tileknn.jobs.exit_codes import TRIPPED
@@ -13,7 +13,7 @@ from tileknn.jobs.inputs.job import Job, open_job
 from tileknn.jobs.outputs.files import output_at
 from tileknn.jobs.outputs.gates import judged
 from tileknn.jobs.outputs.hold import Hold
-from tileknn.jobs.outputs.origin import is_same_run, origin_of
+from tileknn.jobs.outputs.origin import job_digest, origin_of
 from tileknn.jobs.settings.job_file import PLACEHOLDER, JobFile
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.summary import Summary
@@ -96,7 +96,10 @@ class Delivery:
 
     def settle(self, *, accept: bool, rescore: bool, shares_output: bool) -> Summary:
         """Bring the file to a whole output, in its usual place or held."""
-        done, held = self._whole_output(self.output), self._whole_output(self._hold.output)
+        done, held = (
+            self._whole_output(self.output, self._beside),
+            self._whole_output(self._hold.output, self._hold.beside),
+        )
         is_accepted = done is not None and done.summary.get("accepted", False)
         if done is not None and held is not None and is_accepted and done.run == held.run:
             held = None  # Its release was cut short.
@@ -120,10 +123,14 @@ class Delivery:
         """Without a drift gate, if that came after the output and it has no drift to judge."""
         return self._settings if "drift" in held.summary else replace(self._settings, max_drift=None)
 
-    def _whole_output(self, output: Output) -> Manifest | None:
+    def _whole_output(self, output: Output, beside: Mapping[str, Output]) -> Manifest | None:
         """The manifest, if the output is unharmed and came from this content, by whichever model."""
         manifest = output.manifest()
         if manifest is None or manifest.kind != self._job.command or not self._is_as_recorded(manifest):
+            return None
+        # A run that was killed between its commits has left the files of two models.
+        side_files = filter(None, (file.manifest() for file in beside.values()))
+        if any(job_digest(one.run) != job_digest(manifest.run) for one in side_files):
             return None
         try:
             if output.is_store:
@@ -163,8 +170,8 @@ class Delivery:
             summary = perform_unlogged(
                 job.command, job.train, self.query, options, hold=self._hold, in_inbox=True
             ).summary
-        except InputError as error:
-            if is_altered and str(error).startswith(f"{output.location} exists"):
+        except OutputExistsError:
+            if is_altered:
                 raise InputError(
                     f"{output.location} is damaged or was edited. Delete it, and the file is scored again."
                 ) from None
@@ -218,7 +225,7 @@ class Delivery:
                 claim.clear()
         missing = {kind: file for kind, file in self._beside.items() if not file.location.exists()}
         if self.output.is_store and "report" in missing:
-            from tileknn.jobs.commands.report import write_report
+            from tileknn.jobs.outputs.report import write_report
 
             with missing.pop("report").claim() as claim:
                 write_report(ResultStore.of(open_store(self.output.location)), claim, None)
@@ -231,7 +238,7 @@ class Delivery:
             job = self._opened_job()
         except TileknnError:
             return
-        if is_same_run(job, origin_of(job, self.output), self.output, done):
+        if origin_of(job, self.output).run == done.run:
             paths = dict.fromkeys(self._paths) | {kind: self._paths[kind] for kind in kinds}
             perform_unlogged(
                 self._job.command, self._job.train, self.query, self._job.options | paths, in_inbox=True

@@ -1,27 +1,28 @@
-"""Decides the rows in their order. A row meets only kept rows, so copies cost time and disk in proportion.
+"""The stage that keeps each row unless an earlier kept row is within a radius.
 
+A row meets only kept rows, so copies cost time and disk in proportion.
 The rows are cut into leaves, each of which one task decides in memory. Before that, it must have met all that
 earlier leaves have kept. So after leaf n - 1, the next s leaves search what the last s have kept, where s is
 the largest power of two in n. Those are ordinary searches, and nearly all of the work is in the largest.
-A leaf of sparse rows that is too full for memory is decided in parts, one after another.
+A leaf of sparse rows that is too full for memory is decided in slices, one after another.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial as bind
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tileknn.pipeline.cells.route import Question, Router
-from tileknn.pipeline.engine.engine import Engine, Observer, Silent
+from tileknn.pipeline.engine.engine import Engine, Silent
 from tileknn.pipeline.engine.tally import Tally
-from tileknn.pipeline.predict.result_rows import make_arrays, neighbor_columns, with_gaps
+from tileknn.pipeline.planner import Planner
 from tileknn.pipeline.query_rows import Consecutive
-from tileknn.pipeline.search.plan import Work, work_of
-from tileknn.pipeline.search.tasks import Neighbors, Rule, Search
+from tileknn.pipeline.search.question import Neighbors, Question
+from tileknn.pipeline.search.sink import Sink, make_arrays, neighbor_columns, plain_lists
+from tileknn.pipeline.search.sizes import Work, work_of
+from tileknn.pipeline.stages.nearest import Placed, find_nearest
 from tileknn.pipeline.view import View
 from tileknn.storage.layout import Layout
 from tileknn.storage.rows import (
@@ -61,7 +62,7 @@ _CHUNKS_A_LEAF, _NEAREST_ROW_BYTES = 16, 128
 
 
 class Kept(NamedTuple):
-    """The rows that a leaf, or a part of one, has kept, as they are searched, and their numbers."""
+    """The rows that a leaf, or a slice of one, has kept, as they are searched, and their numbers."""
 
     rows: FeatureRows
     numbers: Rows
@@ -72,33 +73,30 @@ class Kept(NamedTuple):
 
 
 def leaf_rows(view: View) -> int:
-    """It depends on the shapes alone, so that any run can take up another's leaves."""
-    pair_seconds = work_of(view, 1, view, 1, 1, 0).costs.pair_seconds
+    """The rows of a leaf. They depend on the shapes alone, so that any run can take up another's leaves."""
+    pair_seconds = work_of(Question(view, Consecutive(0, 1), view, 1), 1, 0).costs.pair_seconds
     fits = min(_LEAF_BYTES // view.searched_row_bytes, int((_LEAF_SECONDS / pair_seconds) ** 0.5))
     return power_of_two_below(min(fits, _MOST_LEAF_ROWS))
 
 
 def dedup_work(view: View) -> Work:
-    """Roughly, as one search. Its smallest task is a leaf."""
+    """The work of all leaves and searches, roughly, as one search. Its smallest task is a leaf."""
     rows = len(view.dataset)
-    work = work_of(view, rows, view, 1, max(1, min(rows, leaf_rows(view))), _NEAREST_ROW_BYTES)
+    question = Question(view, Consecutive(0, rows), view, 1)
+    work = work_of(question, max(1, min(rows, leaf_rows(view))), _NEAREST_ROW_BYTES)
     return replace(work, query_bytes=work.query_bytes + work.training_bytes // 2)
 
 
-@dataclass(frozen=True)
-class _NearestKept:
-    """The sink of a search among kept rows. It gives them their own numbers again."""
+def kept_sink(view: View, numbers: Rows) -> Sink:
+    """The sink of a search among the kept rows that have these numbers."""
+    chunk_rows = math.ceil(leaf_rows(view) / _CHUNKS_A_LEAF)
+    return Sink(neighbor_columns(1), chunk_rows, _NEAREST_ROW_BYTES, bind(_nearest_kept, numbers), ["id"])
 
-    numbers: Rows
-    arrays: Mapping[str, WritableRows]
-    chunk_rows: int
-    row_bytes: int = _NEAREST_ROW_BYTES
 
-    def consume(self, found: Neighbors) -> tuple[dict[str, Array], Tally]:
-        usable, looked_up = found.status == 0, found.looked_up.get("id")
-        numbers = take(self.numbers, found.indices.clip(min=0)) if looked_up is None else looked_up
-        indices = with_gaps(np.where(found.indices < 0, -1, numbers), usable, -1)
-        return {"indices": indices, "distances": with_gaps(found.distances, usable, np.nan)}, {}
+def _nearest_kept(numbers: Rows, found: Neighbors) -> tuple[dict[str, Array], Tally]:
+    """The neighbors of a search among kept rows, under their own numbers again."""
+    own = found.looked_up["id"] if found.looked_up else take(numbers, found.indices.clip(min=0))
+    return plain_lists(found._replace(indices=np.where(found.indices < 0, -1, own)))
 
 
 @dataclass(frozen=True)
@@ -107,9 +105,7 @@ class _Leaves:
 
     view: View
     radius: float
-    decided: Mapping[
-        str, WritableRows
-    ]  # Each row's nearest earlier kept row, their distance, and its status.
+    decided: Mapping[str, WritableRows]  # Each row's nearest earlier kept row, its distance and status.
     folder: Folder
 
     def _array(self, first_row: int, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> WritableRows:
@@ -144,19 +140,19 @@ class _Leaves:
         return Kept(SparseRows(starts, columns, values, view.width, int(lengths.max(initial=0))), numbers)
 
     def earlier(self, leaf: Range) -> list[Kept] | None:
-        """If an earlier run has decided it."""
+        """What the leaf has kept, if an earlier run has decided it."""
         if not are_written(self.decided.values(), *leaf):
             return None
         is_kept = (self.decided["indices"].read(*leaf)[:, 0] < 0) & (self.decided["status"].read(*leaf) == 0)
-        parts = self.view.parts(np.arange(*leaf))
-        found = [self._kept_earlier(leaf.start + part.start, int(is_kept[part].sum())) for part in parts]
+        slices = self.view.slices(np.arange(*leaf))
+        found = [self._kept_earlier(leaf.start + some.start, int(is_kept[some].sum())) for some in slices]
         kept = [one for one in found if one is not None]
-        return kept if len(kept) == len(parts) else None
+        return kept if len(kept) == len(slices) else None
 
     def decide(
         self, leaf: Range, searches: Sequence[tuple[int, Mapping[str, Rows]]]
     ) -> tuple[list[Kept], set[str]]:
-        """Given the first query and the result of each search that it was part of, in their order."""
+        """Decide a leaf, given the first query and the result of each search that it was in."""
         from tileknn.pipeline.kernels.topk import TopK
 
         rows, nearest = np.arange(*leaf), TopK.empty(leaf.rows, 1, self.radius)
@@ -170,16 +166,16 @@ class _Leaves:
                 indices[is_nearer],
             )
         kept, paths, status = list[Kept](), set[str](), np.empty(leaf.rows, np.uint8)
-        for part in self.view.parts(rows):
-            status[part], own_paths = self._decide_part(rows[part], nearest.part(part), kept)
+        for some in self.view.slices(rows):
+            status[some], own_paths = self._decide_slice(rows[some], nearest.part(some), kept)
             paths |= own_paths
         nearest.distances[nearest.indices < 0] = np.nan
         for name, values in (nearest._asdict() | {"status": status}).items():
             self.decided[name].write(leaf.start, values)
         return kept, paths
 
-    def _decide_part(self, rows: Array, nearest: "TopK", kept: list[Kept]) -> tuple[Array, set[str]]:
-        """Updates `nearest` and what the leaf has `kept`. Returns the status codes and the paths."""
+    def _decide_slice(self, rows: Array, nearest: "TopK", kept: list[Kept]) -> tuple[Array, set[str]]:
+        """Decide some rows into `nearest` and `kept`, and return their status codes and the paths taken."""
         from tileknn.pipeline.kernels.thinning import meet, thin
 
         slab = self.view.gather(rows, power_of_two_below(2**22 // self.view.row_bytes))
@@ -196,76 +192,76 @@ class _Leaves:
         return slab.status, paths
 
 
-def decide(router: Router, view: View, radius: float, folder: Folder) -> Mapping[str, Rows]:
-    """Each row's `status`, and as rows × 1 the `indices` and `distances` of its nearest earlier kept row."""
-    engine, rows, step = router.engine, len(view.dataset), leaf_rows(view)
+def decide(
+    engine: Engine, view: View, radius: float, folder: Folder, *, tries_cells: bool
+) -> Mapping[str, Rows]:
+    """Each row's `status`, and as rows × 1 the `indices` and `distances` of its nearest earlier kept row.
+
+    Only the run shows how many rows are kept. So where cells suit the rows, each search is planned by itself.
+    """
+    rows, step, observer = len(view.dataset), leaf_rows(view), engine.observer
     columns = neighbor_columns(1) | {"status": ((), np.dtype(np.uint8))}
     common = _Leaves(
         view, radius, make_arrays(folder, columns, rows, max(1, min(rows, step))), folder / "kept"
     )
-    leaves, work = [Range(*leaf) for leaf in ranges(0, rows, step)], dedup_work(view)
+    leaves, task_bytes = [Range(*leaf) for leaf in ranges(0, rows, step)], dedup_work(view).least_task_bytes
     earlier: list[list[Kept] | None] = [None] * len(leaves)
     if common.folder.names():
-        earlier = list(
-            engine.map((bind(_Leaves.earlier, common, leaf) for leaf in leaves), work.least_task_bytes)
-        )
+        earlier = list(engine.map((bind(_Leaves.earlier, common, leaf) for leaf in leaves), task_bytes))
     kept, searched, working = list[list[Kept]](), dict[int, Mapping[str, Rows] | None](), folder / "searches"
-    engine.observer.begin("deduplicating", rows)
-    with _quiet(engine) as observer:
-        for number, (leaf, done) in enumerate(zip(leaves, earlier, strict=True)):
-            engine.tasks, engine.reused = engine.tasks + 1, engine.reused + (done is not None)
-            if done is None:
-                for start in _searches_of(number):
-                    if start not in searched:
-                        size = start & -start
-                        asking = Consecutive(start * step, min((start + size) * step, rows))
-                        among = [part for parts in kept[start - size : start] for part in parts]
-                        searched[start] = _search(router, common, asking, among, working / str(start))
-                found = [(start * step, own) for start in _searches_of(number) if (own := searched[start])]
-                ((done, paths),) = engine.map(
-                    [bind(_Leaves.decide, common, leaf, found)], work.least_task_bytes
-                )
-                engine.kernels |= paths
-            kept.append(done)
-            for start in searched.keys() - _searches_of(number + 1):
-                del searched[start]
-                working.remove(str(start))
-            observer.advance(leaf.rows)
+    observer.begin("deduplicating", rows)
+    engine = replace(engine, observer=Silent())  # Its many searches are no news.
+    for number, (leaf, done) in enumerate(zip(leaves, earlier, strict=True)):
+        engine.counts.tasks += 1
+        engine.counts.reused += done is not None
+        if done is None:
+            for start in _searches_of(number):
+                if start not in searched:
+                    size = start & -start
+                    asking = Consecutive(start * step, min((start + size) * step, rows))
+                    among = [one for own in kept[start - size : start] for one in own]
+                    searched[start] = _search(
+                        engine, common, asking, among, working / str(start), tries_cells
+                    )
+            found = [(start * step, own) for start in _searches_of(number) if (own := searched[start])]
+            ((done, paths),) = engine.map([bind(_Leaves.decide, common, leaf, found)], task_bytes)
+            engine.counts.kernels |= paths
+        kept.append(done)
+        for start in searched.keys() - _searches_of(number + 1):
+            del searched[start]
+            working.remove(str(start))
+        observer.advance(leaf.rows)
     return common.decided
 
 
+def decided_neighbors(decided: Mapping[str, Rows], block: Range) -> Neighbors:
+    """A block's decisions as neighbors: the kept row that each duplicates, or an empty list."""
+    status = decided["status"].read(*block)
+    distances, indices = (decided[name].read(*block)[status == 0] for name in ("distances", "indices"))
+    return Neighbors(np.arange(*block), status, distances, indices)
+
+
 def _searches_of(leaf: int) -> list[int]:
-    """The first leaf of each search that this one is part of, ascending."""
+    """The first leaf of each search that this one is in, ascending."""
     return [leaf >> bit << bit for bit in reversed(range(leaf.bit_length())) if leaf >> bit & 1]
 
 
 def _search(
-    router: Router, common: _Leaves, asking: Consecutive, kept: Sequence[Kept], folder: Folder
+    engine: Engine,
+    common: _Leaves,
+    asking: Consecutive,
+    kept: Sequence[Kept],
+    folder: Folder,
+    tries_cells: bool,
 ) -> Mapping[str, Rows] | None:
-    """None if there is no row to find."""
-    if not (parts := [one for one in kept if one.rows.shape[0]]):
+    """The nearest of these kept rows within the radius of each asking row, or None if none were kept."""
+    if not (kept := [one for one in kept if one.rows.shape[0]]):
         return None
-    view, rows = common.view, stacked_features([one.rows for one in parts])
-    numbers = Stacked([one.numbers for one in parts])
+    view, rows = common.view, stacked_features([one.rows for one in kept])
+    numbers = Stacked([one.numbers for one in kept])
     dataset = Dataset(view.dataset.name, Layout(view.width, view.dtype), rows, {"id": numbers})
-    chunk_rows = math.ceil(leaf_rows(view) / _CHUNKS_A_LEAF)
-    sink = _NearestKept(
-        numbers, make_arrays(folder, neighbor_columns(1), len(asking), chunk_rows), chunk_rows
-    )
-    training, folders = (
-        View(dataset, view.metric, skip_bad_rows=False, sparse=view.sparse),
-        (folder / "partials", folder / "receipts"),
-    )
-    search = Search(view, asking, training, 1, False, sink, *folders, rule=Rule(common.radius))
-    router.search([Question(search, folder / "cells", ["id"])])
-    return sink.arrays
-
-
-@contextmanager
-def _quiet(engine: Engine) -> Iterator[Observer]:
-    """Its own observer, while its many searches tell nobody."""
-    observer, engine.observer = engine.observer, Silent()
-    try:
-        yield observer
-    finally:
-        engine.observer = observer
+    training = View(dataset, view.metric, skip_bad_rows=False, sparse=view.sparse)
+    question = Question(view, asking, training, 1, common.radius)
+    planner = Planner(engine.capacity(), engine, folder.in_memory, folder)
+    search = planner.plan(question, kept_sink(view, numbers), lambda: question if tries_cells else None)
+    return find_nearest(engine, [Placed(search, folder, folder)])[0].arrays

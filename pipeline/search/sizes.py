@@ -1,22 +1,17 @@
-"""Size the tasks from the shapes, the memory ceiling and the workers. Pure: it reads nothing."""
+"""The sizes of a search's tasks follow from its shapes, the memory ceiling and the workers."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from tileknn.errors import SetupError
+from tileknn.pipeline.engine.capacity import Capacity, ChosenSizes
 from tileknn.pipeline.kernels.costs import Costs, costs, sparse_costs
-from tileknn.pipeline.view import View
+from tileknn.pipeline.search.question import Question
 from tileknn.storage.rows import power_of_two_below
 from tileknn.storage.sparse_rows import feature_row_bytes, nonzeros_of
 from tileknn.storage.store.chunks import CHUNK_BYTES, TEXT, chunk_rows_for
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.workspace.checkpoints import record_bytes
 
-# The interpreter with every library loaded and the kernels compiled.
-BASELINE_BYTES = 340 * 10**6
-# The allocator does not give every freed page back at once.
-_SLACK = 1.2
 _CLASS_BYTES = 500
 _TASK_SECONDS = 3.0
 # On a large cluster tasks last longer, so that they take no more than this share of the scheduler's time.
@@ -31,60 +26,8 @@ _LONG_SCAN = 100
 
 
 @dataclass(frozen=True)
-class Capacity:
-    """What there is to run on."""
-
-    processes: int
-    threads: int  # In each process.
-    ceiling: int  # Of each process.
-    elastic: bool = True  # Whether we may leave threads idle to save memory.
-    setting: str = "`--memory {}`"  # What sets the ceiling,
-    usable_share: float = 1.0  # and how much of that may be used.
-    least_bytes: int = 0  # What the job's other steps need.
-    held_bytes: int = 0  # What the job holds beside its tasks.
-    dispatch_seconds: float = 0.0  # What a task costs a scheduler, which takes them one at a time.
-
-    @property
-    def spare_bytes(self) -> int:
-        return int((self.ceiling * self.usable_share - BASELINE_BYTES) / _SLACK)
-
-    def share(self, least_task_bytes: int) -> tuple[int, int]:
-        """How many tasks run at once, and the bytes that each may use."""
-        spare = self.spare_bytes - self.held_bytes
-        threads = min(self.threads, max(1, spare // least_task_bytes)) if self.elastic else self.threads
-        if self.spare_bytes < (needed := max(self.held_bytes + threads * least_task_bytes, self.least_bytes)):
-            raise SetupError(
-                f"A memory ceiling of {self.ceiling / 1e6:.0f}MB is too small for this job. "
-                f"The least that works is {self.setting_for(needed)}."
-            )
-        return self.processes * threads, spare // threads
-
-    def has_room(self, task_bytes: int) -> bool:
-        try:
-            self.share(task_bytes)
-        except SetupError:
-            return False
-        return True
-
-    def useful_tasks(self, seconds: float) -> float:
-        """With more tasks than this, so much work would mostly wait for the scheduler."""
-        return 2 * math.sqrt(seconds / self.dispatch_seconds) if self.dispatch_seconds else math.inf
-
-    def setting_for(self, spare_bytes: int) -> str:
-        least = (BASELINE_BYTES + _SLACK * (spare_bytes + 1)) / self.usable_share
-        return self.setting.format(f"{math.ceil(least / 1e6)}MB")
-
-    def narrowed(self, least_task_bytes: int) -> "Capacity":
-        return replace(self, threads=self.share(least_task_bytes)[0] // self.processes)
-
-    def peak_bytes(self, workers: int, task_bytes: int) -> int:
-        tasks_bytes = math.ceil(workers / self.processes) * task_bytes
-        return int(BASELINE_BYTES + _SLACK * (self.held_bytes + tasks_bytes))
-
-
-@dataclass(frozen=True)
 class Work:
-    """A search, in numbers."""
+    """The rows of a search, and the memory and the time that each of them takes."""
 
     queries: int
     training_rows: int
@@ -119,7 +62,7 @@ class Work:
 
 
 def column_bytes(*datasets: Dataset) -> int:
-    """What a task needs for all but the features."""
+    """The bytes that a task needs for labels, ids and all else but the features."""
     # Labels, ids, statuses and fold numbers are read a chunk at a time.
     longest_text = max(dataset.longest_text for dataset in datasets)
     chunks = 2 * CHUNK_BYTES + 3 * chunk_rows_for((), TEXT) * longest_text
@@ -128,9 +71,9 @@ def column_bytes(*datasets: Dataset) -> int:
     return chunks + classes * (_CLASS_BYTES + 2 * longest_text)
 
 
-def work_of(
-    queries: View, count: int, training: View, k: int, chunk_rows: int, result_row_bytes: int
-) -> Work:
+def work_of(question: Question, chunk_rows: int, result_row_bytes: int) -> Work:
+    """The work of letting every query meet every training row."""
+    queries, training, k = question.queries, question.training, question.list_length
     features = training.dataset.features
     if training.sparse:
         asked = nonzeros_of(queries.dataset.features)
@@ -141,7 +84,7 @@ def work_of(
     checkpoint_bytes = 3 * record_bytes(k)  # As read, as arrays, as written.
     scanning = gathered + kernel.query_row_bytes
     return Work(
-        queries=count,
+        queries=len(question),
         training_rows=max(1, len(training.dataset)),
         chunk_rows=chunk_rows,
         training_chunk_rows=features.chunk_rows,
@@ -151,27 +94,22 @@ def work_of(
         + max(training.fixed_bytes, queries.fixed_bytes)
         + column_bytes(queries.dataset, training.dataset),
         stored_row_bytes=feature_row_bytes(features),
-        checkpoint_row_bytes=record_bytes(k),
+        checkpoint_row_bytes=0 if question.k is None else record_bytes(k),
         costs=kernel,
     )
 
 
 def result_chunk_rows(queries: int, width: int, result_row_bytes: int) -> int:
-    """Depends on the shapes alone, so that every plan writes the same files. One chunk of queries
-    must fit a small ceiling, and a small result needs several chunks to share among workers."""
+    """The rows in a chunk of a result. They depend on the shapes alone, so every plan writes the same files.
+
+    One chunk of queries must fit a small ceiling, and a small result needs several to share among workers.
+    """
     fits = power_of_two_below(min(2**14, 2**23 // (4 * width + result_row_bytes)))
     return max(1, min(fits, queries, max(64, math.ceil(queries / 16))))
 
 
-class ChosenSizes(NamedTuple):
-    """The sizes that the user chose."""
-
-    block_rows: int | None = None
-    span_rows: int | None = None
-
-
 @dataclass(frozen=True)
-class Plan:
+class TaskSizes:
     """The sizes of a search's tasks, and how many run at once."""
 
     workers: int
@@ -183,8 +121,8 @@ class Plan:
     tasks: int  # Block × span scans.
 
 
-def make_plan(work: Work, capacity: Capacity, chosen: ChosenSizes, searches: int = 1) -> Plan:
-    """`searches` of this size run side by side."""
+def task_sizes(work: Work, capacity: Capacity, chosen: ChosenSizes, searches: int = 1) -> TaskSizes:
+    """Size the tasks of a search, of which `searches` alike run side by side."""
     workers, task_bytes = capacity.share(work.least_task_bytes)
     seconds = searches * work.seconds(work.queries, work.training_rows)
     workers = math.ceil(min(workers, seconds / SHORTEST_SECONDS, capacity.useful_tasks(seconds)))
@@ -198,7 +136,7 @@ def make_plan(work: Work, capacity: Capacity, chosen: ChosenSizes, searches: int
     blocks = math.ceil(work.queries / block_rows)
     spans = max(math.ceil(work.training_rows / span_rows), math.ceil(workers / max(1, searches * blocks)))
     peak_bytes = capacity.peak_bytes(workers, work.task_bytes(block_rows, slab_rows))
-    return Plan(max(1, workers), block_rows, span_rows, slab_rows, peak_bytes, blocks, blocks * spans)
+    return TaskSizes(max(1, workers), block_rows, span_rows, slab_rows, peak_bytes, blocks, blocks * spans)
 
 
 def _slab_rows(work: Work, spare_bytes: int) -> int:

@@ -1,0 +1,161 @@
+"""A job may build on a stored search only if its own search would read the same: `--update`, and `--from`.
+
+A result records what its search read: the options in `settings`, and digests of the rows in `searched`.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tileknn.errors import InputError
+from tileknn.jobs.inputs.input import Input
+from tileknn.jobs.inputs.job import Job
+from tileknn.jobs.inputs.training_options import training_set
+from tileknn.jobs.outputs.files import output_at
+from tileknn.jobs.settings.options import MODEL, options_of, spelled
+from tileknn.marks import as_typed
+from tileknn.pipeline.engine.engine import Engine
+from tileknn.pipeline.prepare.groups import groups_digest
+from tileknn.pipeline.prepare.training_set import Prepared
+from tileknn.pipeline.query_rows import rows_digest
+from tileknn.pipeline.search.question import Question
+from tileknn.storage.rows import Rows, SomeColumns
+from tileknn.storage.store.group import ResultStore, Store, open_store
+from tileknn.storage.store.lists import first_of_each
+from tileknn.storage.store.manifest import digest_of
+
+# Beside the options for neighbors, these decide what a search finds.
+_ALSO_DECIDING = ("impute", "rows")
+_BAD_ROWS = "bad rows"
+# What it means if something other than an option differs.
+_DIFFERENCES = {
+    "inputs": "one of the two is a search without a QUERY",
+    "train": "it is a search of other rows or other features than TRAIN's, among which the label may be",
+    "query": "it is a search for other rows or other features than QUERY's",
+    "query content": "it is a search for another QUERY",
+    "train groups": "it was searched among other groups than TRAIN has now",
+    "query groups": "it was searched for other groups than QUERY has now",
+    _BAD_ROWS: "it has left out other training rows than are bad now, such as those without a label",
+    "left_out_by": "it has rows that the model leaves out",
+    "drift": "`--max-drift` differs",
+}
+
+
+def search_to_build_on(job: Job) -> ResultStore | None:
+    """The stored search of `--from` or `--update`, checked as far as that takes no pass over rows."""
+    if (earlier := job.stored_search) is not None:
+        settings, most = job.settings.identity("predict"), earlier.settings["k"]
+        deciding = (
+            name for name, one in options_of("search").items() if one.group == MODEL or name in _ALSO_DECIDING
+        )
+        options = {name: settings[name] for name in deciding if name != "k" and name in settings}
+        _require_same(job, earlier, options | {"inputs": len(job.inputs)} | _features(job.inputs))
+        if settings["k"] > most:
+            raise InputError(f"{earlier.location} has only {most} neighbors. Use `-k {most}` or less.")
+        return earlier
+    if not job.settings.update or (place := output_at(str(job.settings.output), "search")).manifest() is None:
+        return None
+    if (store := open_store(place.location)).kind != "search":
+        _refuse(job, store, f"it is a {store.kind}")
+    then, train = (earlier := ResultStore.of(store)).manifest, job.train
+    if not then.searched:
+        _refuse(job, store, "it does not record which version of the training rows it searched")
+    queries = {} if job.query is None else _features([job.query]) | {"query content": job.query.fingerprint}
+    _require_same(job, earlier, job.identity() | {"inputs": len(job.inputs)} | queries)
+    if train.store is None:
+        _refuse(job, store, f"{train.source.name} is no dataset that has grown by import `--append`")
+    if not train.store.manifest.holds_rows_of(then.training_version):
+        _refuse(job, store, f"{train.source.name} has changed by more than appends, or by over 100 of them")
+    training = training_set(job, train.sketch())
+    if training.steps or training.is_encoded:
+        _refuse(
+            job,
+            store,
+            "new rows change the fitted scale, components, medians or categories, and so all distances",
+        )
+    return earlier
+
+
+def searched_digests(
+    job: Job, engine: Engine, prepared: Prepared, question: Question, earlier: Store | None
+) -> dict[str, str]:
+    """The digests of the rows that the search reads. Those that an `earlier` search read must be the same."""
+    now = _roles(engine, prepared, question, len(question.training.dataset))
+    if earlier is not None:
+        stored = ResultStore.of(earlier)
+        rows = stored.manifest.training_rows
+        same_rows = (
+            now if rows == len(question.training.dataset) else _roles(engine, prepared, question, rows)
+        )
+        _require_same(job, stored, _recorded_roles(job, stored, same_rows))
+    return _features(job.inputs) | now
+
+
+def _features(inputs: Sequence[Input]) -> dict[str, str]:
+    return {one.part: one.features_digest() for one in inputs}
+
+
+def _roles(engine: Engine, prepared: Prepared, question: Question, training_rows: int) -> dict[str, str]:
+    """The digests of what else decides who is a neighbor, among the first training rows."""
+    digests = {_BAD_ROWS: prepared.bad_rows_digest(training_rows)}
+    if question.training.groups is not None:
+        digests["train groups"] = groups_digest(engine, question.training.groups, training_rows)
+    if (groups := question.queries.groups) is not None and question.queries is not question.training:
+        digests["query groups"] = groups_digest(engine, groups, groups.shape[0])
+    return {name: f"{digest:016x}" for name, digest in digests.items()}
+
+
+def _recorded_roles(job: Job, earlier: ResultStore, digests: Mapping[str, str]) -> dict[str, str]:
+    """The digests that must be compared. A result that has none of its groups needs none, if they were a
+    column of the rows that it has identified."""
+    unrecorded = set()
+    for one, option in zip(job.inputs, ("group", "query_group"), strict=False):
+        is_column = one.paths is not None and not any(one.listing.role_parts.get("group") or ())
+        if is_column and job.identity()[option] == earlier.settings.get(option):
+            unrecorded |= {f"{one.part} groups"} - earlier.manifest.searched.keys()
+    return {name: digest for name, digest in digests.items() if name not in unrecorded}
+
+
+def _require_same(job: Job, earlier: ResultStore, reads: Mapping[str, Any]) -> None:
+    """Refuse to build on a search that read anything else than these."""
+    then, skipped = earlier.manifest, earlier.manifest.summary.get("skipped_training_rows")
+    recorded = {
+        _BAD_ROWS: f"{rows_digest(np.array(skipped['rows'] if skipped else [])):016x}",
+        **then.settings,
+        **then.searched,
+        "inputs": len(then.inputs),
+        "query content": then.inputs["query"].fingerprint if "query" in then.inputs else None,
+    }
+    for name, value in reads.items():
+        if digest_of(recorded.get(name)) != digest_of(value):
+            _refuse(job, earlier, _DIFFERENCES.get(name) or _made_with(name, recorded.get(name)))
+
+
+def _made_with(name: str, value: Any) -> str:
+    if value is None or value is False:
+        return f"it was made without `{spelled(name)}`"
+    if value is True or isinstance(value, list):
+        return f"it was made with {'' if value is True else 'other '}`{spelled(name)}`"
+    return f"it was made with `{spelled(name)} {as_typed(value)}`"
+
+
+def _refuse(job: Job, earlier: Store, reason: str) -> NoReturn:
+    if job.settings.update:
+        raise InputError(
+            f"Cannot update {earlier.location}: {reason}. To search anew, use `--overwrite` instead."
+        )
+    raise InputError(
+        f"Cannot vote with {earlier.location}: {reason}. Give the inputs and options of that search, or "
+        "predict without `--from`."
+    )
+
+
+def nearest_of(search: ResultStore, k: int) -> tuple[Rows, Rows]:
+    """The indices and the distances of each query's k nearest, without itself."""
+    first = int(search.settings.get("include_self", False))
+    arrays = first_of_each(search, first + k).arrays
+    indices, distances = (
+        SomeColumns(arrays[name], range(first, first + k)) for name in ("indices", "distances")
+    )
+    return indices, distances

@@ -1,0 +1,110 @@
+"""What a command plans its stages with: the shapes of its inputs, the planner, and rows to sample."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tileknn.errors import InputError
+from tileknn.jobs.inputs.input import Input
+from tileknn.jobs.inputs.job import Job
+from tileknn.pipeline.cells.forecast import SAMPLE_VALUES
+from tileknn.pipeline.engine.engine import Engine, Silent
+from tileknn.pipeline.engine.executor import Threads
+from tileknn.pipeline.planner import Planner, Sampler
+from tileknn.pipeline.query_rows import Consecutive, scramble
+from tileknn.pipeline.search.question import Question
+from tileknn.storage.readers.source import Source
+from tileknn.storage.rows import Array, MemoryRows
+from tileknn.storage.sparse_matrix import no_rows, stack
+from tileknn.storage.sparse_rows import held_in_memory
+from tileknn.storage.store.dataset import Dataset
+from tileknn.storage.store.group import Store
+
+if TYPE_CHECKING:  # It loads Numba, which an import has no use for.
+    from tileknn.pipeline.prepare.training_set import TrainingSet
+
+_SAMPLED_ROWS = 2**14
+
+
+@dataclass(frozen=True)
+class Planning:
+    """A job before its stages run. It is planned before its inputs are staged, and again once they are."""
+
+    job: Job
+    planner: Planner
+    staged: Mapping[str, Dataset] = field(default_factory=dict)
+    earlier: Store | None = None  # What the job builds on: a dataset to append to, or a stored search.
+    _samples: dict[str, Dataset] = field(default_factory=dict)
+
+    def sketch(self, source: Input) -> Dataset:
+        """The input's shapes, without its rows. Before it is staged, some may be estimates."""
+        return self.staged[source.part].sketch() if self.staged else source.sketch()
+
+    def knows_rows(self, source: Input) -> bool:
+        return bool(self.staged) or source.source.rows is not None
+
+    def sampler(self, training: "TrainingSet", question: Question) -> Sampler:
+        """What gives the planner a question like this one about rows that it can read. Before a run has
+        staged its inputs there are none, and its plan serves only to refuse what cannot work."""
+
+        @cache
+        def sample() -> Question | None:
+            if not self.staged and not self.job.settings.dry_run:
+                return None
+            with suppress(InputError):  # The run itself reports what is wrong with the rows.
+                return self._of_readable_rows(training, question)
+            return None
+
+        return sample
+
+    def _of_readable_rows(self, training: "TrainingSet", question: Question) -> Question | None:
+        rows, asked = (self._readable(one) for one in (self.job.train, self.job.inputs[-1]))
+        if not len(rows) or not len(asked):
+            return None
+        alone = Engine(Threads(replace(self.planner.capacity, processes=1, threads=1)), Silent())
+        views = [
+            replace(view, groups=view.dataset.columns.get("group") if question.among else None)
+            for view in training.roughly_prepared(alone, rows, asked)
+        ]
+        is_whole = len(asked) == len(question.queries.dataset) and question.training.mask is None
+        return replace(
+            question,
+            training=views[0],
+            queries=views[-1],
+            query_rows=question.query_rows if is_whole else Consecutive(0, len(asked)),
+            exclude_self=self.job.query is None,
+        )
+
+    def _readable(self, source: Input) -> Dataset:
+        """The input's rows if they can be read at any place, and otherwise a sample from one pass."""
+        if self.staged or source.stored:
+            return self.staged[source.part] if source.stored is None or self.staged else source.stored.dataset
+        if source.source.in_place is not None and self.job.settings.among is None:
+            return Dataset(source.source.name, source.layout, source.source.in_place)
+        if source.part not in self._samples:
+            self._samples[source.part] = _sample(source.source)
+        return self._samples[source.part]
+
+
+def _sample(source: Source) -> Dataset:
+    """Each usable row by the same chance, so that even sorted rows have their share of near pairs."""
+    layout, start, groups = source.layout, 0, list[Array]()
+    size = min(_SAMPLED_ROWS, SAMPLE_VALUES // max(1, layout.row_nonzeros or layout.width))
+    chance, features = (
+        size / max(1, source.estimate_rows()),
+        [no_rows(layout.width, layout.dtype, sparse=layout.is_sparse)],
+    )
+    for batch in source.batches(with_features=True):
+        assert batch.features is not None
+        is_drawn = scramble(start + np.arange(batch.rows), 0) / 2.0**64 < chance
+        is_drawn[[bad.position for bad in batch.bad_rows]] = False
+        features.append(batch.features[is_drawn])
+        if "group" in batch.columns:
+            groups.append(batch.columns["group"][is_drawn].astype(str))
+        start += batch.rows
+    columns = {"group": MemoryRows(np.concatenate(groups))} if groups else {}
+    return Dataset(source.name, layout, held_in_memory(stack(features)), columns)

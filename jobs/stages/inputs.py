@@ -1,0 +1,77 @@
+"""The stages that bring a job's inputs into a form that tasks can search."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from tileknn.jobs.inputs.input import Input
+from tileknn.jobs.inputs.job import Job
+from tileknn.jobs.plan.disk_use import staged_bytes
+from tileknn.jobs.plan.stage import Needs, Run, Stage
+from tileknn.pipeline.prepare.groups import group_numbers
+from tileknn.pipeline.prepare.reduce import pass_tasks
+from tileknn.pipeline.prepare.steps import PrincipalComponents
+from tileknn.pipeline.prepare.training_set import TrainingSet
+from tileknn.storage.workspace.folder import Folder
+
+T = TypeVar("T")
+_PCA_ADVICE = (
+    "`--pca` needs memory for each pair of features. Leave it out, or reduce the rows first, such as with "
+    "scikit-learn's TruncatedSVD."
+)
+
+
+def read_stages(job: Job) -> list[Stage[Any]]:
+    """Stage each input, unless it can be read in place, and number the groups that `--among` goes by."""
+    stages: list[Stage[Any]] = [_read_stage(job, one) for one in job.inputs]
+    if job.settings.among is not None:
+        disk = partial(Needs, lasting_disk=8 * sum(one.source.estimate_rows() for one in job.inputs))
+        stages.append(
+            Stage("number groups", "Give each group a number", _number_groups, disk, is_staging=True)
+        )
+    return stages
+
+
+def _read_stage(job: Job, source: Input) -> Stage[None]:
+    def read(run: Run, folder: Folder) -> None:
+        has_output = run.claims.output is not None
+        run.datasets[source.part] = source.dataset(run.engine, folder, has_output=has_output)
+
+    def needs() -> Needs:
+        copied = source.sketch().feature_bytes * (source.source.in_place is None)
+        return Needs(source.task_count, staged_bytes(job.settings, source), source.checkpoint_bytes(), copied)
+
+    name = source.source.name
+    does = f"Copy {name} into chunks" if source.source.in_place is None else f"Read {name} where it is"
+    return Stage(f"read {source.part}", does, read, needs, is_staging=True)
+
+
+def _number_groups(run: Run, folder: Folder) -> None:
+    grouped = {name: one for name, one in run.datasets.items() if "group" in one.columns}
+    numbers = group_numbers(run.engine, list(grouped.values()), folder)
+    for (name, dataset), own in zip(grouped.items(), numbers, strict=True):
+        run.datasets[name] = replace(dataset, columns={**dataset.columns, "group": own})
+
+
+def prepare_stage(
+    training: TrainingSet, run: Callable[[Run, Folder], T], folds: Sequence[TrainingSet] = ()
+) -> Stage[T]:
+    """The stage that checks the training rows and fits what needs them. `folds` are fitted later, alike."""
+    fitted = ["medians"] * training.imputes + ["categories"] * bool(training.dataset.layout.categories)
+    fitted += [step.fits for step in training.steps]
+    does = "Check the training rows"
+    if training.model is not None:
+        does = "Load the model"
+    elif fitted:
+        does += f", and fit their {', '.join(fitted)}"
+    sets = [training, *folds]
+    has_pca = any(isinstance(step, PrincipalComponents) for one in sets for step in one.steps)
+    return Stage(
+        "prepare",
+        does,
+        run,
+        lambda: Needs(pass_tasks(training.raw), training.checkpoint_bytes),
+        task_bytes=max(1, *(one.task_bytes for one in sets)),
+        memory_advice=_PCA_ADVICE * has_pca,
+    )

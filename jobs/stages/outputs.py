@@ -1,0 +1,228 @@
+"""The last stages of every job: make its store, judge it, write the side files, and commit."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial as bind
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tileknn.jobs.inputs.input import Input
+from tileknn.jobs.inputs.job import Job
+from tileknn.jobs.outputs.claims import Claims
+from tileknn.jobs.outputs.files import export_store
+from tileknn.jobs.outputs.gates import judged
+from tileknn.jobs.outputs.side_files import write_job_report, write_neighbors
+from tileknn.jobs.plan.disk_use import (
+    PlannedResult,
+    commit_bytes,
+    existing_bytes,
+    expected_classes,
+    stored_bytes,
+)
+from tileknn.jobs.plan.planning import Planning
+from tileknn.jobs.plan.stage import Needs, Run, Stage
+from tileknn.jobs.settings.parsers import names_parts
+from tileknn.pipeline.answer import Answering, answered_neighbors
+from tileknn.pipeline.search.question import Question
+from tileknn.storage.layout import kept_roles
+from tileknn.storage.location import Location
+from tileknn.storage.location.retries import redact
+from tileknn.storage.rows import MemoryRows, Rows
+from tileknn.storage.store.dataset import Dataset
+from tileknn.storage.store.findings import Findings
+from tileknn.storage.store.group import ResultStore, Store
+from tileknn.storage.store.manifest import ExportManifest, KeptColumn, ResultManifest
+from tileknn.storage.wording import quoted
+from tileknn.storage.workspace.folder import DiskFolder, Folder
+from tileknn.storage.writers.sizes import file_bytes, writer_bytes
+
+if TYPE_CHECKING:  # It loads Numba, which an import has no use for.
+    from tileknn.pipeline.predict.result_rows import ResultBuilder
+
+# A summary is held as objects, as JSON on its way to the manifest and to stdout, and as read back.
+_SUMMARY_COPIES = 7
+
+
+class Judged(NamedTuple):
+    """A finished store, its findings as the gates have judged them, and where it goes."""
+
+    store: Store
+    found: Findings
+    claims: Claims
+
+
+def expected(result: PlannedResult, planning: Planning) -> PlannedResult:
+    """The result with as many classes as the first rows promise. That guess only sizes the disk."""
+    return result._replace(classes=expected_classes(planning.job.train))
+
+
+def summarize_stage(
+    planning: Planning, make_store: Callable[[Run, Folder], Store], result: PlannedResult | None = None
+) -> Stage[Judged]:
+    """The stage that gives the arrays their manifest, and lets the gates judge what it says."""
+    job = planning.job
+
+    def summarize(run: Run, folder: Folder) -> Judged:
+        store = make_store(run, folder)
+        # The answer is of one version. But a file that changed since may have been still on its way.
+        for one in job.inputs if run.claims.output is not None else ():
+            one.snapshot.confirm(just_read=False)
+        found = judged(job.command, store.manifest.summary, job.settings)
+        if "gates" in found and store.location is not None:
+            store = DiskFolder(store.location).make_store(
+                replace(store.manifest, summary=found), store.arrays
+            )
+        store = replace(store, manifest=replace(store.manifest, summary=found)) if "gates" in found else store
+        return Judged(store, found, run.claims.decided(trips="gates" in found))
+
+    task_bytes = 1 if result is None else max(1, _SUMMARY_COPIES * result.summary_bytes)
+    return Stage(
+        "summarize", "Sum up the findings, and judge them by any gates", summarize, task_bytes=task_bytes
+    )
+
+
+def output_stages(
+    planning: Planning,
+    summarized: Stage[Judged],
+    result: PlannedResult | Callable[[], int],
+    neighbors: Stage[list[str]] | None = None,
+) -> list[Stage[Any]]:
+    """`summarized` and the stages after it. For a dataset or a model, `result` gives its bytes."""
+    settings, stages = planning.job.settings, list[Stage[Any]]([summarized])
+
+    def report(run: Run, _: Folder) -> None:
+        store, found, claims = run[summarized]
+        write_job_report(planning.job, store, found, claims.beside["report"], run.datasets)
+
+    if settings.report is not None:
+        stages.append(Stage("report", f"Write {redact(settings.report)}", report))
+    stages += [neighbors] if neighbors else []
+    return stages if settings.output is None else [*stages, _commit_stage(planning, summarized, result)]
+
+
+def _commit_stage(
+    planning: Planning, summarized: Stage[Judged], result: PlannedResult | Callable[[], int]
+) -> Stage[ExportManifest | None]:
+    settings = planning.job.settings
+    path, is_parts = str(settings.output), names_parts(settings.output)
+
+    def commit(run: Run, folder: Folder) -> ExportManifest | None:
+        (store, _, claims), table = run[summarized], None
+        assert claims.output is not None and store.location is not None
+        if claims.output.output.is_store:
+            commit = claims.output.commit
+            (commit.extend_with if settings.append else commit.replace_with)(store.location)
+        else:
+            table = export_store(
+                ResultStore.of(store), claims.output, run.origin.run, settings, run.engine, folder
+            )
+        return table
+
+    def needs() -> Needs:
+        if not isinstance(result, PlannedResult):
+            return Needs(passing_disk=commit_bytes(path, result(), replaces=not settings.append))
+        sized = expected(result, planning)
+        table = file_bytes(_suffix(path), sized.table)
+        if is_parts and not Location.of(path).is_local:
+            table *= 2  # An object store cannot link the parts into their place.
+        table += sized.summary_bytes if table else 0  # It is stored beside a table too.
+        tasks = max(1, -(-sized.table.rows // sized.table.part_rows)) if is_parts else 1
+        return Needs(tasks, table, commit_bytes(path, sized.stored_bytes))
+
+    writer = 0
+    if isinstance(result, PlannedResult):
+        writer = writer_bytes(_suffix(path), result.table.one_part() if is_parts else result.table)
+    return Stage("commit", f"Write {redact(path)}, whole or not at all", commit, needs, writer_bytes=writer)
+
+
+def neighbors_stage(
+    planning: Planning,
+    question: Question,
+    result: PlannedResult,
+    summarized: Stage[Judged],
+    prepared: Callable[[Run], tuple[Question, "ResultBuilder"]],
+) -> Stage[list[str]]:
+    """The stage that writes the table of `--neighbors`. Its outcome is its warnings."""
+    settings, count = planning.job.settings, len(question)
+    path, planned = str(settings.neighbors), Answering(question, result.builder.votes_sink(count))
+
+    def write(run: Run, folder: Folder) -> list[str]:
+        (store, _, claims), (question, builder) = run[summarized], prepared(run)
+        found = bind(answered_neighbors, question, store.arrays["indices"], store.arrays["distances"])
+        votes = Answering(question, builder.votes_sink(count)).run(run.engine, found, folder, folder)
+        arrays = {name: store.arrays[name] for name in replace(builder, predictor=None).columns()}
+        table = ResultStore(
+            replace(ResultStore.of(store).manifest, kind="search", kept=()), arrays | dict(votes.arrays)
+        )
+        warnings = write_neighbors(table, claims.beside["neighbors"], settings)
+        run.engine.clear(folder)
+        return warnings
+
+    def needs() -> Needs:
+        table = file_bytes(_suffix(path), expected(result, planning).neighbors) + existing_bytes(path)
+        votes = stored_bytes(
+            planned.sink.columns, count, planned.sink.chunk_rows, result.builder.longest_text
+        )
+        return Needs(len(planned.blocks), table, votes + planned.disk_bytes(planning.planner.capacity))
+
+    does, writer = (
+        f"Weigh each neighbor's vote, and write {redact(path)}",
+        writer_bytes(_suffix(path), result.neighbors),
+    )
+    return Stage("neighbors", does, write, needs, task_bytes=planned.least_task_bytes, writer_bytes=writer)
+
+
+def _suffix(path: str) -> str:
+    return os.path.splitext(Location.of(path).name)[1].lower()
+
+
+def store_result(
+    job: Job,
+    run: Run,
+    writer: Stage[Any],
+    builder: "ResultBuilder",
+    arrays: Mapping[str, Rows],
+    summary: Findings,
+    **more: Any,
+) -> Store:
+    """Make a store of the arrays that the stage `writer` has written, with `more` in its manifest."""
+    training, predictor, first_row = builder.training, builder.predictor, job.settings.rows[0]
+    if predictor is not None and predictor.outcomes.classes is not None:
+        arrays = {**arrays, "classes": MemoryRows(predictor.outcomes.classes)}
+    kept, copies = _kept_columns(job.inputs[-1], builder.queries, first_row, summary)
+    manifest = ResultManifest(
+        **vars(run.origin),
+        kind=job.command,
+        summary=summary,
+        first_row=first_row,
+        training_rows=len(training),
+        chunks=-(-summary["rows"] // builder.chunk_rows(summary["rows"])),
+        class_names=training.layout.class_names,
+        image_shape=training.layout.image_shape,
+        longest_text=builder.longest_text,
+        kept=kept,
+        **more,
+    )
+    return (run.folders[writer.name] / "result").make_store(manifest, {**arrays, **copies})
+
+
+def _kept_columns(
+    source: Input, staged: Dataset, first_row: int, summary: Findings
+) -> tuple[tuple[KeptColumn, ...], dict[str, Rows]]:
+    if not source.request.keep:
+        return (), {}
+    from tileknn.storage.writers.kept import kept_arrays  # Only now is Arrow needed.
+
+    layout, columns = source.layout, {}
+    for role, reference in kept_roles(source.request.keep).items():
+        # A role that comes from a file has no name of its own.
+        name = reference.rpartition("/")[2] if layout.roles[role] == role else layout.roles[role]
+        columns[role] = name, staged.columns[role], layout.kept_types.get(role)
+    kept, arrays = kept_arrays(columns, first_row, summary["rows"])
+    summary["warnings"] += [
+        f"The kept column {quoted(name)} is called {quoted(column['name'])} in the output, where that name "
+        "is taken."
+        for (name, _, _), column in zip(columns.values(), kept, strict=True)
+        if name != column["name"]
+    ]
+    return kept, arrays

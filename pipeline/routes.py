@@ -1,0 +1,246 @@
+"""The routes that a search can take, and the one model of what each costs in time, memory and disk.
+
+The times are rough nanoseconds of one core. They depend on no CPU, and never change an answer.
+"""
+
+import functools
+import math
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from tileknn.pipeline.answer import Answering
+from tileknn.pipeline.cells.forecast import Forecast
+from tileknn.pipeline.engine.capacity import Capacity, ChosenSizes
+from tileknn.pipeline.kernels.cells import LEAST_PAIRS, PAIRS_A_QUERY
+from tileknn.pipeline.kernels.costs import (
+    LEAST_PAIR_PLACES,
+    PAIR_PLACES_A_QUERY,
+    PROJECTED_WIDTHS,
+    costs,
+    filter_bound,
+    fits_projection,
+    tree_nanoseconds,
+)
+from tileknn.pipeline.search.question import Question
+from tileknn.pipeline.search.sink import Sink
+from tileknn.pipeline.search.sizes import Work, task_sizes, work_of
+from tileknn.pipeline.shuffle.costs import (
+    PAIR_BYTES,
+    SIZES,
+    direct_nanoseconds,
+    grouped_row_bytes,
+    grouping_bytes,
+    joining_bytes,
+)
+from tileknn.pipeline.view import View
+
+EVERY_ROW_ROUTE, TREES, OWN_GROUP = "every row", "trees", "own group"
+CELLS, MODEL_CELLS, BUNDLES = "cells", "model cells", "bundles"
+# Fewer queries are searched in their own order, since they make few blocks anyway.
+MOST_UNGROUPED_QUERIES = 2**15
+_GROUPED_CHUNK_ROWS = 2**10
+_SETUP_NANOSECONDS = 2e8
+_LARGEST_BLOCK, _SMALLEST_BLOCK, _BLOCK_SECONDS = 2**17, 2**12, 1.0
+_TREE_SLAB_ROWS, _TREE_ROW_NANOSECONDS = 2**20, 60
+_FILTERED_GROUP = 200  # A filter's start costs each query about as much as so many true distances.
+_HELD_PAIR_BYTES = 3 * PAIR_BYTES  # As collected, as handed on, and as narrowed or mirrored.
+_FEWEST_MIRRORED_BLOCKS = 4
+
+
+class Route(NamedTuple):
+    """How a search gets to its neighbors. Every route gives the same ones."""
+
+    name: str = EVERY_ROW_ROUTE
+    forecast: Forecast | None = None  # What a sample has shown of the rows, on any other route.
+
+    @property
+    def has_cells(self) -> bool:
+        return self.name in (CELLS, MODEL_CELLS, BUNDLES)
+
+
+@dataclass(frozen=True)
+class Search:
+    """A question, what becomes of its answers, and its route. Its views may be sketches."""
+
+    question: Question
+    sink: Sink
+    route: Route = field(default_factory=Route)
+
+    @property
+    def groups_queries(self) -> bool:
+        """Whether the queries are searched in the order of their cells, and put back in theirs afterwards."""
+        return self.route.has_cells and len(self.question) > MOST_UNGROUPED_QUERIES
+
+    @property
+    def mirrors(self) -> bool:
+        """Whether each pair within a radius is found from one side only, and counts for both."""
+        question = self.question
+        is_plain = self.route.name in (EVERY_ROW_ROUTE, TREES)
+        return question.k is None and question.exclude_self and question.is_self_search and is_plain
+
+    @functools.cached_property
+    def _plain_work(self) -> Work:
+        """The work of meeting every row, in the blocks that this route has."""
+        if self.groups_queries:
+            return work_of(self.question, _GROUPED_CHUNK_ROWS, 64 * self.question.list_length)
+        return work_of(self.question, self.sink.chunk_rows, self.sink.row_bytes)
+
+    @functools.cached_property
+    def work(self) -> Work:
+        work, (name, forecast) = self._plain_work, self.route
+        if forecast is not None:
+            sized = {TREES: _tree_work, OWN_GROUP: _own_group_work, BUNDLES: _own_group_work}
+            work = sized.get(name, _cell_work)(self, work, forecast)
+        if self.question.k is not None:
+            return work
+        # A block meets itself whole, so mirroring saves little with few blocks.
+        most = max(_SMALLEST_BLOCK, -(-work.queries // _FEWEST_MIRRORED_BLOCKS)) if self.mirrors else math.inf
+        return replace(
+            work,
+            query_bytes=work.query_bytes + PAIR_PLACES_A_QUERY * _HELD_PAIR_BYTES,
+            fixed_bytes=work.fixed_bytes + LEAST_PAIR_PLACES * _HELD_PAIR_BYTES + 3 * SIZES.piece_bytes,
+            costs=replace(work.costs, block_rows=int(min(work.costs.block_rows, most))),
+        )
+
+    @property
+    def least_task_bytes(self) -> int:
+        """The memory that its hungriest task needs at least."""
+        question, needs = self.question, [self.work.least_task_bytes]
+        if self.route.name in (CELLS, BUNDLES):
+            needs.append(grouping_bytes(question.training))
+        if self.groups_queries:
+            needs += [grouping_bytes(question.queries), Answering(question, self.sink).least_task_bytes]
+            needs.append(joining_bytes(question.training.dataset, self.sink.roles))
+        return max(needs)
+
+    def cell_bytes(self, capacity: Capacity) -> int:
+        """The most that its cells take on disk at once, with the answers on their way back."""
+        question, count = self.question, len(self.question)
+        groups_rows = self.route.name in (CELLS, BUNDLES)
+        rows = groups_rows * len(question.training.dataset) * grouped_row_bytes(question.training)
+        if not self.groups_queries:
+            return rows + SIZES.disk_bytes(rows)
+        queries = 0 if question.is_self_search else count * grouped_row_bytes(question.queries)
+        answers = SIZES.disk_bytes(count * (8 + 16 * question.list_length)) * (question.k is not None)
+        answers += Answering(question, self.sink).disk_bytes(capacity)
+        return rows + max(SIZES.disk_bytes(rows), queries + max(SIZES.disk_bytes(queries), answers))
+
+    def nanoseconds(self, capacity: Capacity) -> float:
+        """The time of the whole search."""
+        question, count, (name, forecast) = self.question, len(self.question), self.route
+        training, k, rows = question.training, question.list_length, len(question.training.dataset)
+        if forecast is None or name == TREES:
+            each = 1e9 * projected_seconds(self._plain_work.costs.pair_seconds, training, k) * rows
+            if forecast is not None:
+                each = min(each, math.ceil(rows / _TREE_SLAB_ROWS) * _tree_query(forecast, training, k))
+            return count * each + self._reading(self._plain_work, capacity)
+        if name == OWN_GROUP:
+            return count * _own_group_query(self, forecast) + self._reading(self.work, capacity)
+        if name == BUNDLES:
+            return count * _own_group_query(self, forecast) + self._grouping(0)
+        finding = 2 * forecast.cells * center_nanoseconds(training.width) * (forecast.kind == "centers")
+        return count * cell_query_nanoseconds(forecast, training, k) + self._grouping(finding)
+
+    def _reading(self, work: Work, capacity: Capacity) -> float:
+        """The time in which each block reads every row, and looks up its own neighbors."""
+        training, blocks = self.question.training, task_sizes(work, capacity, ChosenSizes()).blocks
+        columns = (training.dataset.columns[role] for role in self.sink.roles)
+        neighbors = work.queries * self.question.list_length
+        looking_up = sum(direct_nanoseconds(column, blocks, neighbors) for column in columns)
+        return looking_up + blocks * len(training.dataset) * (
+            50 + 0.3 * (training.width + work.stored_row_bytes)
+        )
+
+    def _grouping(self, finding: float) -> float:
+        """The time of grouping the rows and putting the answers back, given that of finding a cell."""
+        question = self.question
+        each = 100 + 3 * grouped_row_bytes(question.training) + finding
+        back = each * (not question.is_self_search) + question.list_length * (30 + 50 * len(self.sink.roles))
+        grouped_queries = self.groups_queries * len(question)
+        return _SETUP_NANOSECONDS + len(question.training.dataset) * each + grouped_queries * back
+
+
+def center_nanoseconds(width: int) -> float:
+    """The time of comparing one row with one cell's center."""
+    return 0.5 + 0.04 * width
+
+
+def cell_query_nanoseconds(forecast: Forecast, training: View, k: int) -> float:
+    """The time of one query's search in boxes or around centers."""
+    rows, width = len(training.dataset), training.width
+    if forecast.for_trees:
+        return 1.5 * _tree_query(forecast, training, k)
+    pair = 1e9 * costs(max(width, 16), training.dtype, training.dtype, training.metric, k).pair_seconds
+    finding = 2 * forecast.cells * center_nanoseconds(width) if forecast.kind == "centers" else 100 * width
+    return finding + 300 * k + forecast.share * (1.3 * rows * pair + forecast.cells * (100 + 10 * k))
+
+
+def projected_seconds(pair_seconds: float, view: View, k: int) -> float:
+    """A pair's seconds in a scan of all rows. Wide rows that fall into cells are correlated, so that scan
+    gets a projection. The scan of a cell is too short to fit one."""
+    bound = filter_bound(view.width, view.metric)
+    if bound is None or not fits_projection(view.width, bound):
+        return pair_seconds
+    return min(pair_seconds, costs(PROJECTED_WIDTHS[-1], view.dtype, view.dtype, view.metric, k).pair_seconds)
+
+
+def _tree_query(forecast: Forecast, training: View, k: int) -> float:
+    return tree_nanoseconds(forecast.dimension, training.width, training.metric, k)
+
+
+def _own_group_query(search: Search, forecast: Forecast) -> float:
+    """The time of one query's search in its group. If that is scattered over the slabs, it is met in bits
+    too small for a filter."""
+    work = search._plain_work
+    met, plain = forecast.share * work.training_rows, 2 + 0.1 * forecast.dimension
+    bit = met if search.route.has_cells else min(met, forecast.share * work.costs.slab_rows)
+    return 500 + met * min(plain, 1e9 * work.costs.pair_seconds + plain * _FILTERED_GROUP / max(bit, 1))
+
+
+def _skipping(work: Work, query_nanoseconds: float) -> Work:
+    """The same work where a query takes that long, since it skips most rows."""
+    seconds = 1e-9 * query_nanoseconds
+    return replace(
+        work,
+        costs=replace(work.costs, pair_seconds=seconds / work.training_rows, split_training=False),
+        skipping_block_rows=min(max(int(_BLOCK_SECONDS / seconds), _SMALLEST_BLOCK), _LARGEST_BLOCK),
+    )
+
+
+def _cell_work(search: Search, work: Work, forecast: Forecast) -> Work:
+    training, k, cells = search.question.training, search.question.list_length, forecast.cells
+    read_share = min(1, forecast.share * (1 if search.groups_queries else work.queries))
+    bounds_bytes = (
+        8 * cells * (cells + training.width if forecast.kind == "centers" else 4 * training.width + 10)
+    )
+    return replace(
+        _skipping(work, cell_query_nanoseconds(forecast, training, k)),
+        query_bytes=work.query_bytes + 24 * training.width + 32 * (k + PAIRS_A_QUERY) + 64,
+        training_bytes=work.training_bytes + 96,
+        fixed_bytes=work.fixed_bytes + 32 * LEAST_PAIRS + 4 * bounds_bytes,
+        stored_row_bytes=math.ceil(read_share * grouped_row_bytes(training)),
+    )
+
+
+def _tree_work(search: Search, work: Work, forecast: Forecast) -> Work:
+    """The work on rows that suit a tree. Each block builds its own, so blocks and slabs are large."""
+    query = _tree_query(forecast, search.question.training, search.question.list_length)
+    is_long = work.training_rows * _TREE_ROW_NANOSECONDS > work.queries * query
+    sizes = {"block_rows": _TREE_SLAB_ROWS // 2, "slab_rows": _TREE_SLAB_ROWS}
+    pair_seconds = min(work.costs.pair_seconds, 1e-9 * query / min(work.training_rows, _TREE_SLAB_ROWS))
+    return replace(
+        work, costs=replace(work.costs, **sizes, pair_seconds=pair_seconds, split_training=is_long)
+    )
+
+
+def _own_group_work(search: Search, work: Work, forecast: Forecast) -> Work:
+    """The work of a search within groups. Unless the rows are in bundles, each block reads them all."""
+    read_share = (forecast.share + 1 / forecast.cells) * (1 if search.groups_queries else work.queries)
+    return replace(
+        _skipping(work, _own_group_query(search, forecast)),
+        query_bytes=work.query_bytes + work.stored_row_bytes + 64,
+        training_bytes=work.training_bytes + 2 * work.stored_row_bytes + 64,
+        stored_row_bytes=math.ceil(
+            work.stored_row_bytes * (min(1, read_share) if search.route.has_cells else 1)
+        ),
+    )

@@ -1,0 +1,75 @@
+"""What comes first on a route with cells: the rows are grouped, and the question is put in terms of them."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from tileknn.pipeline.cells.same_group import Bundles, SameGroup
+from tileknn.pipeline.engine.engine import Engine
+from tileknn.pipeline.query_rows import Consecutive
+from tileknn.pipeline.routes import BUNDLES, MODEL_CELLS, OWN_GROUP, Route, Search
+from tileknn.pipeline.sampling import RowSource
+from tileknn.pipeline.search.tasks import EveryRow, Scanner
+from tileknn.storage.store.manifest import digest_of
+from tileknn.storage.workspace.folder import Folder
+
+if TYPE_CHECKING:  # Jobs without cells are spared these modules' imports.
+    from tileknn.pipeline.cells.grouped_rows import GroupedRows
+
+
+class Grouping(NamedTuple):
+    """A search as its tasks see it, once its rows are in their cells."""
+
+    search: Search
+    scanner: Scanner
+    engine: Engine  # With room set aside for cells that are held in memory.
+    queries: "GroupedRows | None" = None  # If they are searched in the order of their cells.
+
+
+def route_folder(search: Search, folder: Folder) -> Folder:
+    """The folder for all that depends on the route, such as checkpoints in the cells' order."""
+    return folder / "routes" / digest_of([search.route, search.groups_queries])[:8]
+
+
+def group_rows(engine: Engine, search: Search, folder: Folder) -> Grouping:
+    """Make the cells of the search's route in `folder`, if it has any and enough rows are usable."""
+    question, (name, forecast) = search.question, search.route
+    plain = Grouping(search, EveryRow(), engine)
+    if forecast is not None and forecast.kind == "bundles":
+        plain = Grouping(
+            replace(search, route=Route(OWN_GROUP, forecast)), SameGroup(Bundles(forecast.cells)), engine
+        )
+    if forecast is None or not search.route.has_cells:
+        return plain
+    from tileknn.pipeline.cells.grouping import group
+    from tileknn.pipeline.cells.scanner import CellScanner
+
+    view, size = question.training, search.cell_bytes(engine.capacity())
+    engine, own = engine.holding(size * folder.in_memory), folder / "training"
+    scanner: CellScanner | SameGroup | None
+    if name == MODEL_CELLS:
+        scanner = CellScanner.of_model(question.model_cells, view.dataset.name)
+    elif name == BUNDLES:
+        rows, starts, _ = group(engine, RowSource(view), Bundles(forecast.cells), own, own)
+        scanner = SameGroup(Bundles(forecast.cells), rows, starts)
+    else:
+        scanner = CellScanner.grouped_anew(engine, view, forecast, own, own)
+    # With too few rows, a search without cells has the message.
+    if scanner is None or (queries := scanner.grouped) is None or len(queries) < question.list_length:
+        return plain if name == BUNDLES else plain._replace(search=replace(search, route=Route()))
+    engine.counts.cells = max(engine.counts.cells, scanner.partition.count)
+    engine.counts.cell_bytes = max(engine.counts.cell_bytes, size)
+    in_cells = replace(question, training=queries.view(view.metric))
+    if not search.groups_queries:
+        return Grouping(replace(search, question=in_cells), scanner, engine)
+    if not question.is_self_search:
+        source, own = RowSource(question.queries, question.query_rows), folder / "queries"
+        queries = group(engine, source, scanner.partition, own, own).rows
+    # A query's own row is left among its neighbors, since it goes by another number here.
+    in_cells = replace(
+        in_cells,
+        queries=queries.view(view.metric),
+        query_rows=Consecutive(0, len(queries)),
+        k=question.k and question.list_length,
+        exclude_self=False,
+    )
+    return Grouping(replace(search, question=in_cells), scanner, engine, queries)

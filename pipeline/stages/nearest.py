@@ -1,0 +1,143 @@
+"""The stage that finds each query's k nearest rows, on the search's route, and writes its answers."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial as bind
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from tileknn.pipeline.answer import Answering
+from tileknn.pipeline.engine.engine import Engine
+from tileknn.pipeline.routes import Search
+from tileknn.pipeline.search.ledger import Ledger
+from tileknn.pipeline.search.question import Neighbors, Question
+from tileknn.pipeline.search.run import run_searches, seed_search
+from tileknn.pipeline.search.sink import Answered, Finished, Receipts, neighbor_columns
+from tileknn.pipeline.search.sizes import task_sizes
+from tileknn.pipeline.search.top_k import NearestTasks, without_self
+from tileknn.pipeline.stages.cells import Grouping, group_rows, route_folder
+from tileknn.storage.rows import Rows
+from tileknn.storage.workspace.checkpoints import Range
+from tileknn.storage.workspace.folder import Folder
+
+if TYPE_CHECKING:  # Jobs without cells are spared these modules' imports.
+    from tileknn.pipeline.cells.grouped_rows import GroupedRows
+    from tileknn.pipeline.shuffle.buckets import Bucket
+    from tileknn.storage.workspace.spill import Spill
+
+
+class Placed(NamedTuple):
+    """A search, with the folders for its work and for its arrays."""
+
+    search: Search
+    folder: Folder
+    target: Folder
+
+
+class EarlierLists(NamedTuple):
+    """What an earlier search found, before rows were appended. An update starts from it."""
+
+    arrays: Mapping[str, Rows]  # The indices and the distances of the first queries, and any offsets.
+    queries: int
+    training_rows: int
+
+
+def find_nearest(engine: Engine, searches: Sequence[Placed], title: str = "searching") -> list[Answered]:
+    """Run the searches: those without cells side by side, and then the others in turn, so that few copies of
+    the rows are made at once."""
+    plain = [
+        _tasks(group_rows(engine, one.search, one.folder), one)
+        for one in searches
+        if not one.search.route.has_cells
+    ]
+    done = zip(plain, run_searches(engine, plain, title) if plain else (), strict=True)
+    answers = (Answered(tasks.receipts.arrays, ledger.tally) for tasks, ledger in done)
+    return [
+        _in_cells(engine, one, title) if one.search.route.has_cells else next(answers) for one in searches
+    ]
+
+
+def update_nearest(engine: Engine, placed: Placed, earlier: EarlierLists) -> Answered:
+    """Run a search without cells, in which the earlier queries meet only the new rows."""
+    tasks = _tasks(group_rows(engine, placed.search, placed.folder), placed)
+    seed = bind(NearestTasks.seed, tasks, earlier.arrays["indices"], earlier.arrays["distances"])
+    seed_search(engine, tasks, seed, earlier.queries, earlier.training_rows)
+    return Answered(tasks.receipts.arrays, run_searches(engine, [tasks], "searching")[0].tally)
+
+
+def _tasks(grouping: Grouping, placed: Placed, partials: Folder | None = None) -> NearestTasks:
+    """The tasks that write each block's answers as they end its last scan."""
+    search, sink = grouping.search, placed.search.sink
+    receipts = sink.receipts(placed.folder, len(search.question), placed.target)
+    partials = partials or placed.folder / "partials"
+    return NearestTasks(search.question, grouping.scanner, search.work, partials, receipts, sink.write_block)
+
+
+def _in_cells(engine: Engine, placed: Placed, title: str) -> Answered:
+    search, question, folder = (
+        placed.search,
+        placed.search.question,
+        route_folder(placed.search, placed.folder),
+    )
+    receipts = search.sink.receipts(placed.folder, len(question), placed.target)
+    ledger = Ledger.read(engine, receipts, len(question), search.work.least_task_bytes)
+    if ledger.done == [(0, len(question))]:  # The cells are gone by now, and are not made again.
+        tasks = task_sizes(search.work, engine.capacity(), engine.chosen).tasks
+        engine.counts.tasks, engine.counts.reused = engine.counts.tasks + tasks, engine.counts.reused + tasks
+        answered = Answered(receipts.arrays, ledger.tally)
+    elif (grouping := group_rows(engine, search, folder)).queries is None:
+        (ledger,) = run_searches(grouping.engine, [_tasks(grouping, placed, folder / "partials")], title)
+        answered = Answered(receipts.arrays, ledger.tally)
+    else:
+        answering = Answering(question, search.sink)
+        buckets = _search_in_cell_order(grouping, answering, folder, title)
+        found = bind(_back_in_order, question, buckets, answering.block_rows)
+        answered = answering.run(grouping.engine, found, placed.folder, placed.target)
+    engine.clear(placed.folder / "routes")
+    return answered
+
+
+def _search_in_cell_order(
+    grouping: Grouping, answering: Answering, folder: Folder, title: str
+) -> list["Bucket"]:
+    """Spill each query's neighbors under its own position, and gather them for the answer stage's blocks."""
+    from tileknn.pipeline.shuffle.buckets import Shuffle
+    from tileknn.storage.workspace.spill import RecordType
+
+    search, scanner, engine, queries = grouping
+    assert queries is not None
+    records, count = RecordType(neighbor_columns(search.question.list_length)), len(answering.question)
+    answers = Shuffle.into(engine, folder / "answers", records, count, answering.block_rows)
+    receipts, spill = Receipts(answers.inlet.folder), bind(_spill, answers.inlet, queries)
+    tasks = NearestTasks(search.question, scanner, search.work, folder / "partials", receipts, spill)
+    return answers.buckets(run_searches(engine, [tasks], title)[0].pieces)
+
+
+def _spill(
+    spill: "Spill", queries: "GroupedRows", receipts: Receipts, block: Range, found: Neighbors
+) -> Finished:
+    batch = spill.records.batch(queries.numbers(*block), indices=found.indices, distances=found.distances)
+    step = max(1, spill.piece_bytes * block.rows // batch.nbytes)
+    pieces = spill.write(
+        f"{block.start}-{block.stop}", (batch.slice(at, step) for at in range(0, block.rows, step))
+    )
+    return receipts.finish(Finished(block, {}, pieces))
+
+
+def _back_in_order(
+    question: Question, buckets: Sequence["Bucket"], block_rows: int, block: Range
+) -> Neighbors:
+    from tileknn.pipeline.shuffle.buckets import lost_records
+    from tileknn.storage.workspace.spill import keys_of
+
+    bucket, rows = buckets[block.start // block_rows], question.query_rows.rows(block)
+    batch, status, is_bad = bucket.in_order(), np.zeros(block.rows, np.uint8), np.ones(block.rows, bool)
+    is_bad[keys_of(batch) - block.start] = False
+    # Bad rows were in no cell, so they are read again for what is wrong with them.
+    status[is_bad] = question.queries.statuses(rows[is_bad])
+    if not status[is_bad].all():
+        raise lost_records()
+    distances, indices = (bucket.spill.records.column(batch, name) for name in ("distances", "indices"))
+    if question.exclude_self:
+        distances, indices = without_self(distances, indices, rows[~is_bad])
+    return Neighbors(rows, status, distances, indices)
