@@ -14,7 +14,6 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-import tileknn
 from tileknn.errors import InputError, TileknnError
 from tileknn.jobs.cluster import slurm
 from tileknn.jobs.exit_codes import Terminated, exit_code, failure
@@ -22,6 +21,7 @@ from tileknn.jobs.settings.options import OPTIONS, OUTPUT, options_of, spelled
 from tileknn.jobs.settings.spelling import on_command_line, respelled
 from tileknn.jobs.summary import Info, JobName, Summary
 from tileknn.jobs.text import printable
+from tileknn.version import __version__
 
 app = typer.Typer(
     help="Exact k-nearest-neighbor search, classification and regression on data larger than RAM.",
@@ -260,7 +260,7 @@ def _info(
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"tileknn {tileknn.__version__}")
+        print(f"tileknn {__version__}")
         raise typer.Exit
 
 

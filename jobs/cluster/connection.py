@@ -22,7 +22,6 @@ import dask.config
 from dask.task_spec import Task
 from distributed import Client, Future, KilledWorker, LocalCluster, SchedulerPlugin, Security
 
-import tileknn
 from tileknn.errors import RunError, SetupError, TileknnError
 from tileknn.jobs.cluster.shared_state import Packed, SharedState
 from tileknn.jobs.cluster.worker import PERMIT_SECONDS, WorkerCheck, run_task, version
@@ -33,6 +32,7 @@ from tileknn.pipeline.engine.capacity import Capacity
 from tileknn.pipeline.engine.executor import Attempt
 from tileknn.storage.location import redact
 from tileknn.storage.workspace.folder import DiskFolder
+from tileknn.version import __version__
 
 if TYPE_CHECKING:
     from tileknn.jobs.inputs.input import Input
@@ -239,7 +239,7 @@ class Cluster:
         elif isinstance(value, ImportError) and "tileknn" in str(value):
             attempt.error = SetupError(
                 f"Worker {attempt.worker} cannot import tileknn, or has another version. Install version "
-                f"{tileknn.__version__} there."
+                f"{__version__} there."
             )
         else:
             attempt.error = value

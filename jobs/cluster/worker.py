@@ -16,13 +16,14 @@ import cloudpickle
 import xxhash
 from distributed import Worker, get_worker
 
-import tileknn
+from tileknn import jobs, pipeline, storage
 from tileknn.errors import InputChangedError, RunError, SetupError, TileknnError
 from tileknn.jobs.cluster.shared_state import unpack
 from tileknn.pipeline.engine.blas_threads import serial_blas
 from tileknn.storage.location import Location
 from tileknn.storage.location.fence import fenced_by
 from tileknn.storage.sparse_rows import FeatureRows
+from tileknn.version import __version__
 
 # A task may begin a write for this long after it has asked the scheduler whether it is still wanted.
 PERMIT_SECONDS = 0.25
@@ -32,7 +33,7 @@ _ANSWER_SECONDS = 120
 @functools.cache
 def _source_digest() -> str:
     digest = xxhash.xxh3_64()
-    for package in (tileknn.jobs, tileknn.pipeline, tileknn.storage):
+    for package in (jobs, pipeline, storage):
         for file in sorted(Path(package.__path__[0]).rglob("*.py")):
             digest.update(file.read_bytes())
     return digest.hexdigest()[:8]
@@ -40,7 +41,7 @@ def _source_digest() -> str:
 
 def version() -> str:
     """The version number, with a digest of the source, since two checkouts may share a number."""
-    return f"{tileknn.__version__} (source {_source_digest()})"
+    return f"{__version__} (source {_source_digest()})"
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from tileknn import __version__
 from tileknn.errors import InputChangedError, InputError
 from tileknn.jobs.inputs.ingest import Ingest
 from tileknn.jobs.result import Result
@@ -34,6 +33,7 @@ from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import PinnedRows, Store, open_store
 from tileknn.storage.store.manifest import InputRecord, Manifest, Origin, digest_of
 from tileknn.storage.workspace.folder import DiskFolder, Folder, MemoryFolder
+from tileknn.version import __version__
 
 EVERY_ROW = (0, None)
 _SECTIONS = "sections"  # The folder for the checkpoints of the tasks that stage an input.

@@ -9,7 +9,6 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from tileknn import __version__
 from tileknn.jobs.report import classes, duplicates, grid, overview, plots, wording
 from tileknn.jobs.report.examples import NEIGHBORS_SHOWN, examples, outcome_role
 from tileknn.jobs.report.sample import NamedArrays, select_rows
@@ -20,6 +19,7 @@ from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import ResultStore
 from tileknn.storage.store.lists import first_of_each
 from tileknn.storage.wording import counted
+from tileknn.version import __version__
 
 
 def render_page(result: ResultStore, datasets: Mapping[str, Dataset]) -> str:

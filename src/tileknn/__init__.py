@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tileknn.errors import InputError, OutputLockedError, RunError, TileknnError
+from tileknn.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from tileknn.jobs.api import cross_validate, dedup, fit, import_data, predict, search
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     )
     from tileknn.jobs.result import Result
 
-__version__ = "0.2.0"
 __all__ = [
     "InputError",
     "KNeighborsClassifier",

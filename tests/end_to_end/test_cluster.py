@@ -91,7 +91,8 @@ def test_memory_comes_from_the_workers_limits(job, address, elsewhere):
 
 
 def test_a_worker_with_another_version(job, address, elsewhere):
-    with worker(address, elsewhere, "--preload", "import tileknn; tileknn.__version__ = '0.0.1'"):
+    older = "import tileknn.version; tileknn.version.__version__ = '0.0.1'"
+    with worker(address, elsewhere, "--preload", older):
         assert "runs tileknn version 0.0.1" in refusal(f"{job.plain} --cluster {address}")
 
 
