@@ -3,12 +3,10 @@
 import graphlib
 
 import grimp
-import pytest
 
 
-@pytest.mark.parametrize("package", ["tileknn.storage"])
-def test_no_import_circles(package):
+def test_no_import_circles():
     graph = grimp.build_graph("tileknn", cache_dir=None)  # Unlike the contracts, with imports for types.
-    imports = {one: graph.find_modules_directly_imported_by(one) for one in graph.find_descendants(package)}
-    assert len(imports) > 20
+    imports = {one: graph.find_modules_directly_imported_by(one) for one in graph.modules}
+    assert len(imports) > 200
     graphlib.TopologicalSorter(imports).prepare()  # Its error names the circle.

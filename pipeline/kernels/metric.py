@@ -12,8 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from tileknn.pipeline.kernels.distance import Formula
-    from tileknn.pipeline.kernels.sparse.overlaps import Overlap
+    from tileknn.pipeline.kernels.formula import Formula
 
 _LARGEST = sys.float_info.max
 EARTH_KILOMETRES = 6371.0088  # Its mean radius.
@@ -59,6 +58,19 @@ class CountBound(NamedTuple):
 
     packed: bool  # The kernels' rows hold eight features to a byte.
     of_union: bool = False  # A share of the features that are set in either row, and not of all.
+
+
+class Overlap(NamedTuple):
+    """The terms of a metric's bound for sparse rows, which `sparse.overlaps` proves. Kernels call them."""
+
+    own: Callable[[float], float]  # The term of a value against 0.
+    shared: Callable[[float, float, float], float]  # Of two values and the slack.
+    # Of a total, own(a) + own(b) and the width. It never falls as the total grows.
+    distance: Callable[[float, float, int], float]
+    # Of a limit, the query's own and the width: a larger total is beyond the limit.
+    ceiling: Callable[[float, float, int], float]
+    underflow: float = 0.0  # What it may take from a total.
+    counts: bool = False  # The terms are counts, so that this gives the true distance.
 
 
 class FormulaCost(NamedTuple):
@@ -115,7 +127,7 @@ class MetricDefinition:
     # Claims that a feature which is 0 in both rows changes no sum, so that rows can stay sparse. If the
     # formula also needs the number of features, `overlap` must count.
     skips_zeros: bool = False
-    overlap: Callable[["Metric"], "Overlap"] | None = None  # The bound for an inverted index.
+    overlap: Callable[["Metric"], Overlap] | None = None  # The bound for an inverted index.
     cost: Callable[[float], FormulaCost] = lambda p: FormulaCost()
 
     @property
@@ -138,7 +150,7 @@ def _formula(name: str) -> Callable[[float], "Formula"]:
     return _lazy("distance", name)
 
 
-def _overlap(name: str) -> Callable[["Metric"], "Overlap"]:
+def _overlap(name: str) -> Callable[["Metric"], Overlap]:
     return _lazy("sparse.overlaps", name)
 
 

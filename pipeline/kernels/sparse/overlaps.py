@@ -20,27 +20,13 @@ within n u of the sum of their magnitudes. So each product is raised by the slac
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 from tileknn.pipeline.kernels.codegen.compiler import inlined
 from tileknn.pipeline.kernels.distance import formula_of
-from tileknn.pipeline.kernels.metric import Metric
+from tileknn.pipeline.kernels.metric import Metric, Overlap
 from tileknn.pipeline.kernels.rows import SMALLEST_SAFE
 
 _MARGIN = 1 + 2.0**-30
-
-
-class Overlap(NamedTuple):
-    """The terms of one metric's bound. The functions are for use in kernels."""
-
-    own: Callable[[float], float]  # The term of a value against 0.
-    shared: Callable[[float, float, float], float]  # Of two values and the slack.
-    # Of a total, own(a) + own(b) and the width. It never falls as the total grows.
-    distance: Callable[[float, float, int], float]
-    # Of a limit, the query's own and the width: a larger total is beyond the limit.
-    ceiling: Callable[[float, float, int], float]
-    underflow: float = 0.0  # What it may take from a total.
-    counts: bool = False  # The terms are counts, so that this gives the true distance.
 
 
 @functools.cache
