@@ -65,13 +65,13 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
     memory: str | int | None = None
     cluster: str | None = None
 
-    def _options(self, n_neighbors: int | None = None) -> dict[str, Any]:
+    def _options(self) -> dict[str, Any]:
         extra = dict(self.metric_params or {})
         p = extra.pop("p", self.p)
         if extra:
             raise InputError(f"metric_params takes only p, not {', '.join(extra)}.")
         return {
-            "k": self.n_neighbors if n_neighbors is None else n_neighbors,
+            "k": self.n_neighbors,
             "metric": self.metric,
             "p": p if self.metric == "minkowski" else None,
             "workers": self.n_jobs if self.n_jobs and self.n_jobs > 0 else None,
@@ -88,11 +88,8 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
             self.n_samples_fit_ = self._training.shape[0]
             return
         # Its values are checked as they are read.
-        self._training, self.n_samples_fit_, self.n_features_in_ = (
-            X,
-            source.estimate_rows(),
-            source.layout.width,
-        )
+        self.n_samples_fit_, self.n_features_in_ = source.estimate_rows(), source.layout.width
+        self._training = X
         self.__dict__.pop("feature_names_in_", None)
 
     def _search(self, X: Any, options: dict[str, Any]) -> Result:
@@ -122,7 +119,7 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
             raise InputError(
                 f"n_neighbors is {k}, but the training set has only n_samples = {self.n_samples_fit_}."
             )
-        found = self._search(X, self._options(n_neighbors))
+        found = self._search(X, self._options() | {"k": k})
         return (found.distances, found.indices) if return_distance else found.indices
 
     def kneighbors_graph(

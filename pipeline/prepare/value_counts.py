@@ -7,6 +7,7 @@ import numpy as np
 
 from tileknn.pipeline.encoding import Category
 from tileknn.pipeline.engine.engine import Engine
+from tileknn.pipeline.engine.tally import add_tallies
 from tileknn.pipeline.prepare.reduce import Sums, reduce_rows
 from tileknn.pipeline.view import Slab, View
 from tileknn.storage.rows import Array
@@ -27,7 +28,7 @@ def count_values(
     size = sum(len(category.codes) + 1 for category in categories)
     measure = bind(_measure, categories)
     sums = reduce_rows(
-        engine, view, measure, _combine, sums_bytes=8 * size, checkpoints=checkpoints, name=name, rows=rows
+        engine, view, measure, add_tallies, sums_bytes=8 * size, checkpoints=checkpoints, name=name, rows=rows
     )
     return by_category(sums.get("counts", np.zeros(size, np.int64)), categories)
 
@@ -43,7 +44,7 @@ def count_gaps(
     """For each of these columns: the usable rows in which it is missing."""
     measure, size = bind(_measure_gaps, columns), len(columns)
     sums = reduce_rows(
-        engine, view, measure, _combine, sums_bytes=8 * size, checkpoints=checkpoints, name=name, rows=rows
+        engine, view, measure, add_tallies, sums_bytes=8 * size, checkpoints=checkpoints, name=name, rows=rows
     )
     return sums.get("counts", np.zeros(size, np.int64))
 
@@ -61,7 +62,3 @@ def _measure(categories: Sequence[Category], slab: Slab) -> Sums:
 
 def _measure_gaps(columns: Array, slab: Slab) -> Sums:
     return {"counts": np.isnan(slab.array).sum(axis=0)[columns]}
-
-
-def _combine(first: Sums, second: Sums) -> Sums:
-    return {"counts": first["counts"] + second["counts"]}
