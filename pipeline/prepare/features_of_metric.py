@@ -15,7 +15,7 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
 def check_features(metric: Metric, layout: Layout, name: str, *, imputes: bool) -> None:
-    """Refuses those that it cannot measure."""
+    """Refuse features that the metric cannot measure."""
     if metric.form == PACKED_BITS:
         _check_bytes(layout, name, imputes)
     if metric.definition.pole is not None:
@@ -62,7 +62,7 @@ def _no_median(option: str, reason: str) -> InputError:
 
 
 def coordinates_hint(metrics: list[Metric], layout: Layout) -> list[str]:
-    """A warning, if places are searched as if they lay in a plane."""
+    """Warn if latitudes and longitudes are searched as if they lay in a plane."""
     if any(metric.definition.pole for metric in metrics) or (named := _coordinates(layout)) is None:
         return []
     are_all = named == (0, 1) and layout.width == 2
@@ -75,12 +75,12 @@ def coordinates_hint(metrics: list[Metric], layout: Layout) -> list[str]:
 
 
 def may_be_packed(metric: Metric, layout: Layout) -> bool:
-    """Whether the metric takes bytes one by one here, where it could take their bits."""
+    """Whether the features are bytes that the metric could also take as packed bits."""
     return PACKED_BITS in metric.definition.forms and layout.dtype == np.uint8
 
 
 def packing_hint(metric: Metric, highest: float) -> list[str]:
-    """A warning, if such bytes use their highest bit, which flags and small codes do not."""
+    """Warn that bytes may be packed bits if they use their highest bit, as flags and small codes do not."""
     if highest < 128:
         return []
     return [
@@ -90,7 +90,7 @@ def packing_hint(metric: Metric, highest: float) -> list[str]:
 
 
 def _coordinates(layout: Layout) -> tuple[int, int] | None:
-    """The first features that are named like a latitude and like a longitude."""
+    """Find the first features that are named like a latitude and like a longitude."""
     found: dict[bool, int] = {}
     for at, name in enumerate(layout.feature_names or ()):
         words = set(map(str.lower, _WORD.findall(name)))

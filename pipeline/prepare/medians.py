@@ -33,12 +33,12 @@ def medians_bytes(view: View) -> int:
 
 
 def stored_medians_bytes(view: View) -> int:
-    """About what the checkpoints take: later passes have fewer columns left."""
+    """Estimate the disk space of the checkpoints. Later passes have fewer columns left."""
     return 3 * _sums_bytes(view.width)
 
 
 def medians(engine: Engine, view: View, columns: Array, checkpoints: Folder, name: str) -> Array:
-    """Of these columns' values in the usable rows, leaving out NaN. NaN for a column that has no others."""
+    """Find these columns' medians over the usable rows, ignoring NaN. A column of only NaN gets NaN."""
     # One search for the lower and one for the upper of the two middle values.
     searched, bins = np.repeat(columns, 2), _bins(len(columns))
     low, high = np.zeros(len(searched), np.uint64), np.full(len(searched), _LAST_KEY)

@@ -22,7 +22,7 @@ _MOST_SWEEPS = 60
 
 
 def principal_axes(centered: View, count: int, engine: Engine, checkpoints: Folder, name: str) -> Array:
-    """Columns × `count`, by falling variance. Rows must be of about unit size, to be squared safely."""
+    """Find the `count` axes of most variance, as columns. Rows must be near unit size, to square safely."""
 
     def scatter_of(view: View, part: str) -> Array:
         size = 8 * view.width**2
@@ -38,7 +38,7 @@ def principal_axes(centered: View, count: int, engine: Engine, checkpoints: Fold
         # what is left. Along the axes found so far, they cancel before they are squared.
         transform = centered.transform
         assert transform is not None
-        # Kept, so that a run that resumes on another machine goes on summing along the same axes.
+        # Stored, so that a run that resumes on another machine goes on summing along the same axes.
         if (stored := checkpoints.load_arrays(f"{name}-first")) is None:
             checkpoints.save_arrays(f"{name}-first", stored := {"axes": axes})
         basis = np.zeros((len(transform.kept), centered.width))

@@ -22,7 +22,7 @@ def count_values(
     name: str,
     rows: tuple[int, int] | None = None,
 ) -> list[Array]:
-    """For each category: the usable rows with each of its codes, and last those with any other."""
+    """Count, for each category, the usable rows with each of its codes, and last those with any other."""
     if not categories:
         return []
     size = sum(len(category.codes) + 1 for category in categories)
@@ -41,7 +41,7 @@ def count_gaps(
     name: str,
     rows: tuple[int, int] | None = None,
 ) -> Array:
-    """For each of these columns: the usable rows in which it is missing."""
+    """Count, for each of these columns, the usable rows in which it is missing."""
     measure, size = bind(_measure_gaps, columns), len(columns)
     sums = reduce_rows(
         engine, view, measure, add_tallies, sums_bytes=8 * size, checkpoints=checkpoints, name=name, rows=rows
@@ -50,7 +50,7 @@ def count_gaps(
 
 
 def by_category(counts: Array, categories: Sequence[Category]) -> list[Array]:
-    """Counts that were joined end to end, apart again."""
+    """Split counts that were joined end to end into an array for each category."""
     return np.split(counts, np.cumsum([len(category.codes) + 1 for category in categories])[:-1])
 
 

@@ -91,8 +91,8 @@ class Folds:
         return counts
 
     def count_classes(self, fold: int, outcomes: Outcomes, folder: Folder) -> Rows:
-        """A row for each class among the rows that the fold does not train on: its rank and its count.
-        Folds × classes could be too many to hold, so they are kept in `folder`."""
+        """Count the classes of the rows that the fold does not train on, as rows of rank and count.
+        Folds × classes could be too many to hold, so they are stored in `folder`."""
         counts = self._classes(replace(self.training(fold), inside=True), outcomes)
         ranks = np.flatnonzero(counts)
         stored = folder.array(f"fold-{fold}-classes", (len(ranks), 2), counts.dtype, len(ranks))
@@ -100,7 +100,7 @@ class Folds:
         return stored
 
     def baseline(self, fold: int, outcomes: Outcomes) -> Array:
-        """The fold's tally, if each of its rows gets its training rows' commonest class or mean."""
+        """Tally the fold's scores when every answer is its training rows' commonest class or mean."""
         answer = constant_answer(outcomes, self._chunks(self.training(fold)))
         mask = self.validation(fold).mask
         if outcomes.classes is not None:
@@ -130,7 +130,7 @@ class _Dealer:
 
 
 def _chosen_before(places: Array, share: Fraction) -> Array:
-    """Choosing `share` of a line at even steps, how many are chosen ahead of each place."""
+    """Count the rows that are chosen ahead of each place, if `share` of them are chosen at even steps."""
     return np.asarray((places * share.numerator + share.denominator // 2) // share.denominator)
 
 
@@ -139,7 +139,7 @@ def _is_chosen(places: Array, share: Fraction) -> Array:
 
 
 def assign_folds(view: View, outcomes: Outcomes, whole: Profile, scheme: FoldScheme, folder: Folder) -> Folds:
-    """`whole` is the profile of `view`."""
+    """Give each usable row of `view` a fold, and store the numbers in `folder`. `whole` is its profile."""
     dataset, rows = view.dataset, len(view.dataset)
     counts = whole.class_counts if outcomes.classes is not None else np.array([whole.rows])
     sampled = Fraction(min(scheme.sample or whole.rows, whole.rows), whole.rows)
@@ -194,7 +194,7 @@ def _by_class(class_counts: Array, scheme: FoldScheme) -> _Split:
 
 
 def _by_time(members: _Members, dataset: Dataset, scheme: FoldScheme, folder: Folder) -> _Split:
-    """The folds are equally long, as far as equal times allow, and the earliest rows take the remainder."""
+    """Split by time into folds as equal in length as ties allow. The earliest rows take the remainder."""
     times, appender = dataset.columns["time"], folder.appender("times", (), np.dtype(np.uint64))
     for _, _, rows, _ in members():
         appender.add(time_keys(take(times, rows)))
@@ -209,7 +209,7 @@ def _by_time(members: _Members, dataset: Dataset, scheme: FoldScheme, folder: Fo
 
 
 def _by_group(members: _Members, dataset: Dataset, scheme: FoldScheme) -> tuple[FoldScheme, _Split]:
-    """Also the scheme, with a fold for each group if one is to be left out at a time."""
+    """Split so that no group straddles folds. For `--folds loo`, the returned scheme has a fold a group."""
     groups, one_each = dataset.columns["group"], scheme.folds is None and scheme.holdout is None
     few, most = np.empty(0, np.uint64), MAX_GROUPS_LEFT_OUT if one_each else 2 * len(scheme.shares)
     for _, _, rows, _ in members():
@@ -235,7 +235,7 @@ def _by_group(members: _Members, dataset: Dataset, scheme: FoldScheme) -> tuple[
 
 
 def _share_out_groups(members: _Members, bundles_of: Callable[[Array], Array], scheme: FoldScheme) -> Array:
-    """Largest group first, each goes to the fold that most lacks the class of its first row."""
+    """Give each bundle of groups, the largest first, the fold that most lacks the class of its first row."""
     sizes, class_of = np.zeros(_BUNDLES, np.int64), np.zeros(_BUNDLES, np.int64)
     for _, _, rows, ranks in members():
         bundles, first, counts = np.unique(bundles_of(rows), return_index=True, return_counts=True)

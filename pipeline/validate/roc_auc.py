@@ -21,13 +21,13 @@ _BATCH_ROW_BYTES, _NEIGHBOR_BYTES, _CLASS_BYTES = 80, 192, 96
 
 
 def area_bytes(rows: int, chunk_rows: int, k: int, classes: int, parts: int) -> int:
-    """What `VoteShares.areas` needs for a fold of that many rows."""
+    """The memory that `VoteShares.areas` needs for a fold of that many rows."""
     batch = min(rows, max(_BATCH_ROWS, chunk_rows)) * _BATCH_ROW_BYTES
     return batch + min(rows, chunk_rows) * k * _NEIGHBOR_BYTES + classes * parts * _CLASS_BYTES
 
 
 def first_of_class(ranks: Array) -> Array:
-    """Which neighbors are the nearest of their class. That holds for every smaller k too."""
+    """Mark each neighbor that is the nearest of its class. The marks hold for every smaller k too."""
     order = np.argsort(ranks, axis=1, kind="stable")
     is_first = np.empty(ranks.shape, bool)
     np.put_along_axis(is_first, order, np.diff(np.take_along_axis(ranks, order, 1), prepend=-1) != 0, 1)
@@ -51,8 +51,8 @@ class VoteShares:
     classes: int
 
     def areas(self, parts: int) -> list[float]:
-        """For the whole fold if `parts` is 1, or else for each part. With two classes it is the second's
-        area, and with more the mean over those that occur. NaN where the rows are all of one class."""
+        """Compute the area under the ROC curve of the whole fold if `parts` is 1, or else of each part.
+        With two classes it is the second's, and with more the mean over those that occur. With one, NaN."""
         curves, step = parts * self.classes, self.arrays["part"].chunk_rows
         positives, doubled_wins = np.zeros(curves, np.int64), np.zeros(curves, np.int64)
         above_zero, listed = np.zeros(curves, np.int64), np.zeros(curves, np.int64)

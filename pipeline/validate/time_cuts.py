@@ -11,7 +11,7 @@ _SIGN = np.uint64(2**63)
 
 
 def time_keys(times: Array) -> Array:
-    """Unsigned integers in the order of the times, and equal where they are."""
+    """Turn times into unsigned integers that sort and tie as the times do."""
     if times.dtype.kind == "i":
         return times.view(np.uint64) ^ _SIGN
     bits = (times + 0.0).view(np.uint64)  # The sum makes 0 of -0.
@@ -19,8 +19,8 @@ def time_keys(times: Array) -> Array:
 
 
 def cut_times(keys: Rows, places: Sequence[int]) -> Array | None:
-    """The first key of each fold: the one at its place in sorted order. Where equal keys would leave a fold
-    or the rows before them all empty, the cuts move to the keys nearby. None if too few keys differ."""
+    """Find each fold's first key, at its place in sorted order, or None if too few keys differ. Where equal
+    keys would leave a fold or the rows before them all empty, the cuts move to the keys nearby."""
     first, *cuts, last = _at_places(keys, [0, *places, keys.shape[0] - 1]).tolist()
     previous = first
     for fold, cut in enumerate(cuts):
@@ -40,7 +40,7 @@ def _between(keys: Rows, low: int, high: int) -> Iterator[Array]:
 
 
 def _at_places(keys: Rows, places: Sequence[int]) -> Array:
-    """The keys at these places of the sorted order. Each pass settles one more byte of them."""
+    """Find the keys at these places of the sorted order. Each pass settles one more byte of them."""
     found, left = np.zeros(len(places), np.uint64), np.array(places)
     for shift in range(56, -8, -8):
         prefixes, owner = np.unique(found, return_inverse=True)

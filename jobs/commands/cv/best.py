@@ -24,7 +24,7 @@ class FoldScore(NamedTuple):
 
 
 def score_fold(parts: Array, scoring: str, metric: str) -> FoldScore:
-    """`parts` holds the fold's tallies, in one or several parts."""
+    """Score a fold from `parts`, which holds its tallies in one or several parts."""
     score = class_scores if scoring in CLASS_SCORES else target_scores
     if not parts.any():
         raise InputError(f"A fold has no usable row under `--metric {metric}`. Use fewer `--folds`.")
@@ -71,7 +71,7 @@ def choose(results: list[SettingScore], scoring: str) -> Findings:
 
 
 def score_baseline(folds: Folds, outcomes: Outcomes, scoring: str) -> Findings:
-    """Its mean over the folds, as a setting has one, and its scores on all their rows together."""
+    """Score the constant baseline: its mean over the folds, and its scores on all their rows together."""
     score, scores, total = target_scores if outcomes.classes is None else class_scores, [], None
     for fold in range(folds.scheme.validated):
         tally = folds.baseline(fold, outcomes)

@@ -1,4 +1,4 @@
-"""Which files of an inbox were found done, so that later nights need not read them or their outputs.
+"""Which files of an inbox were found done, so that later runs need not read them or their outputs.
 
 A mark is a digest of the stamps of an input and of all that was written for it. On a disk those include the
 inode and the change time, which no write escapes. Marks only save time: without them the files are read.
@@ -14,7 +14,8 @@ from tileknn.storage.store.manifest import digest_of
 
 
 def input_stamps(locations: Iterable[Location]) -> str | None:
-    """None if a change could leave them the same: without an ETag, or within one tick of a disk's clock."""
+    """Digest the files' stamps. None if a change could leave them the same: without an ETag, or within one
+    tick of a disk's clock."""
     now, listed = time.time(), _listed(locations)
     for entry in (entry for entries in listed.values() for entry in entries):
         tick = 0.02 if entry.changed_ns % 10**9 else 2.0
@@ -24,7 +25,7 @@ def input_stamps(locations: Iterable[Location]) -> str | None:
 
 
 def mark_of(inputs: str | None, outputs: Iterable[Location]) -> str | None:
-    """`inputs` are from `input_stamps`."""
+    """Digest `inputs`, from `input_stamps`, with the outputs' stamps. None if any stamp is lacking."""
     if inputs is None:
         return None
     listed = _listed(outputs)
@@ -45,7 +46,7 @@ class CheckedFiles:
     """The marks of a job, in a file of one a line."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._earlier, self._tonight = path, set[str](), set[str]()
+        self._path, self._earlier, self._present = path, set[str](), set[str]()
         with suppress(OSError, ValueError):
             self._earlier = set(path.read_text("ascii").split())
 
@@ -54,11 +55,11 @@ class CheckedFiles:
 
     def add(self, mark: str | None) -> None:
         if mark is not None:
-            self._tonight.add(mark)
+            self._present.add(mark)
 
     def save(self, *, saw_all: bool) -> None:
-        """After a run that `saw_all` files, the marks that it did not meet are forgotten."""
-        marks = self._tonight if saw_all else self._tonight | self._earlier
+        """Write the marks. After a run that `saw_all` files, those that it did not meet are forgotten."""
+        marks = self._present if saw_all else self._present | self._earlier
         if marks != self._earlier:
             with suppress(OSError):
                 self._path.parent.mkdir(parents=True, exist_ok=True)
