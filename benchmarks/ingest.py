@@ -76,7 +76,7 @@ def resumed(output: Path, tasks: int, *line: object) -> str:
         return "starts again"
     with subprocess.Popen([sys.executable, "-m", "tileknn", *map(str, line), "--quiet"]) as running:
         workspace = output.with_name(f".{output.name}.tileknn")
-        while running.poll() is None and len(list(workspace.glob("*/*/*.done"))) < tasks // 2:
+        while running.poll() is None and len(list(workspace.glob("*/*/sections/*.done"))) < tasks // 2:
             time.sleep(0.01)
         running.kill()
     return f"{timed(output, *line).seconds:.1f} s"

@@ -74,13 +74,8 @@ def run_job(
 
 class _Runner:
     def __init__(self, job: Job, stages: Stages, stack: ExitStack, hold: Hold | None) -> None:
-        self._job, self._settings, self._stages, self._stack, self._hold = (
-            job,
-            job.settings,
-            stages,
-            stack,
-            hold,
-        )
+        self._job, self._settings = job, job.settings
+        self._stages, self._stack, self._hold = stages, stack, hold
         self._started, self._claim = time.perf_counter(), cast(Claim | None, None)
         self._output, self._beside = places_of(job)
         self._in_memory = (

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from tileknn.errors import InputError
@@ -37,8 +37,10 @@ def export(path: str, options: Mapping[str, Any]) -> Summary:
     with explaining_os_errors(), output.claim() as claim:
         manifest = done = output.finished((store.kind, run), overwrite=settings.overwrite)
         if manifest is None:
-            folder = claim.begin(run)
-            with _engine(settings, folder, quiet=settings.quiet or not output.is_parts) as engine:
+            with (
+                nullcontext(claim.begin(run)) if output.is_parts else claim.temporary() as folder,
+                _engine(settings, folder, quiet=settings.quiet or not output.is_parts) as engine,
+            ):
                 manifest = export_store(store, claim, run, settings, engine, folder)
         claim.clear()
     summary = Summary(

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tileknn.jobs.inputs.input import Input
 from tileknn.jobs.settings.options import Settings
-from tileknn.pipeline.predict.result_rows import ResultBuilder
 from tileknn.pipeline.search.sink import ArrayTypes
 from tileknn.storage.layout import is_kept
 from tileknn.storage.limits import MAX_CLASSES

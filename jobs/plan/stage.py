@@ -52,9 +52,7 @@ class Stage(Generic[T]):
     writer_bytes: int = 0  # What this process needs to write a table.
     memory_advice: str = ""  # For the refusal of a ceiling, if this stage needs the most.
     route: str | None = None  # If it searches.
-    is_staging: bool = (
-        False  # Whether it shows the true shapes of the inputs, with which the rest is planned.
-    )
+    is_staging: bool = False  # Whether it shows the inputs' true shapes, with which the rest is planned.
 
 
 @dataclass

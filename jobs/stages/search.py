@@ -62,9 +62,7 @@ def search_stage(
         if job.settings.radius is None
         else within.lists_sink(question, builder.chunk_rows(count))
     )
-    if (
-        job.settings.update and planning.earlier is not None
-    ):  # Grouping all rows would cost more than it does.
+    if planning.earlier is not None:  # Grouping all rows would cost more than an update does.
         search = planning.planner.without_cells(question, sink)
     else:
         search = planning.planner.plan(question, sink, sample)
@@ -106,6 +104,10 @@ def _within_stage(
 
     def find(run: Run, folder: Folder) -> Answered:
         _, question, builder, *_ = run[ready]
+        view = question.training
+        if _may_be_absurd(question) and (view.transform or view.encoding):
+            # The plan's estimate came from steps that were fitted to a sample, which may lack an outlier.
+            estimate_pairs(run.engine, question).check(len(question), len(view.dataset), question.radius)
         sink = within.lists_sink(question, builder.chunk_rows(len(question)))
         placed = Placed(Search(question, sink, search.route), folder, folder / "result")
         return within.find_within(
@@ -173,11 +175,16 @@ def _of_each(planning: Planning, search: Search) -> str:
     return f"of each of {len(question):,} queries among {among}"
 
 
+def _may_be_absurd(question: Question) -> bool:
+    count, rows = len(question), len(question.training.dataset)
+    return question.k is None and count * rows > most_pairs(count, rows)
+
+
 def _expected_pairs(planning: Planning, question: Question, sample: Sampler) -> int:
     """The pairs within the radius, from a sample. A run takes one only where they could be absurdly many."""
     count, rows = len(question), len(question.training.dataset)
-    may_be_absurd = question.k is None and count * rows > most_pairs(count, rows)
-    if not count or not (may_be_absurd or planning.job.settings.dry_run) or (sampled := sample()) is None:
+    is_wanted = _may_be_absurd(question) or planning.job.settings.dry_run
+    if not count or not is_wanted or (sampled := sample()) is None:
         return 0
     if not planning.planner.capacity.has_room(grouping_bytes(question.training)):
         return 0  # The ceiling is refused anyway.

@@ -78,9 +78,13 @@ class RadiusTasks(SearchTasks[list[str]]):
 
     def load(self, partial: Partial, block: Range) -> list[str]:
         pieces: list[str] | None = self.partials.load_json(partial.name)
-        if pieces is None or not has_files(self.spill.folder, pieces):
+        if pieces is None:
             raise LostPartialError(partial)
         return pieces
+
+    def check(self, partial: Partial) -> None:
+        if not has_files(self.spill.folder, self.load(partial, partial.block)):
+            raise LostPartialError(partial)
 
     def finish(self, block: Range, found: list[str]) -> Finished:
         return self.receipts.finish(Finished(block, {}, found))

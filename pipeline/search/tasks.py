@@ -11,7 +11,7 @@ from tileknn.pipeline.search.question import Question
 from tileknn.pipeline.search.sink import Finished, Receipts
 from tileknn.pipeline.search.sizes import Work
 from tileknn.pipeline.view import View
-from tileknn.storage.rows import Array, ranges
+from tileknn.storage.rows import Array
 from tileknn.storage.workspace.checkpoints import LostPartialError, Partial, Range
 from tileknn.storage.workspace.folder import Folder
 
@@ -90,6 +90,10 @@ class SearchTasks(ABC, Generic[Found]):
         """What the checkpoint has of a block that it covers. Raises `LostPartialError` if it is damaged."""
 
     @abstractmethod
+    def check(self, partial: Partial) -> None:
+        """Raise `LostPartialError` unless all of a checkpoint, and all that it names, is undamaged."""
+
+    @abstractmethod
     def finish(self, block: Range, found: Found) -> Finished:
         """Write out a block that has met every training row, and leave its receipt."""
 
@@ -129,10 +133,8 @@ def remove_partials(search: SearchTasks[Found], spent: Sequence[Partial]) -> Non
 
 
 def is_intact(search: SearchTasks[Found], partial: Partial) -> bool:
-    """Whether all of a checkpoint passes its checks."""
     try:
-        for rows in ranges(*partial.block, max(1, 2**18 // search.question.list_length)):
-            search.load(partial, Range(*rows))
+        search.check(partial)
     except LostPartialError:
         return False
     return True

@@ -9,7 +9,7 @@ import numpy as np
 from tileknn.pipeline.search.question import Neighbors, too_few_rows
 from tileknn.pipeline.search.sink import Finished, Receipts
 from tileknn.pipeline.search.tasks import Scanned, SearchTasks
-from tileknn.storage.rows import Array, Rows
+from tileknn.storage.rows import Array, Rows, ranges
 from tileknn.storage.workspace.checkpoints import Partial, Range, load_partial, save_partial
 
 if TYPE_CHECKING:  # It loads Numba.
@@ -65,6 +65,10 @@ class NearestTasks(SearchTasks[_Nearest]):
 
         distances, indices, status = load_partial(self.partials, partial, block, self.question.list_length)
         return _Nearest(TopK(distances, indices), status)
+
+    def check(self, partial: Partial) -> None:
+        for rows in ranges(*partial.block, max(1, 2**18 // self.question.list_length)):
+            self.load(partial, Range(*rows))
 
     def finish(self, block: Range, found: _Nearest) -> Finished:
         ((distances, indices), status), question = found, self.question

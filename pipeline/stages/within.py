@@ -108,7 +108,11 @@ def _find_pairs(
     )
     if earlier is not None:
         seed_search(engine, tasks, tasks.seed, earlier.queries, earlier.training_rows)
-    return pairs.buckets(run_searches(engine, [tasks], "searching")[0].pieces)
+    (ledger,) = run_searches(engine, [tasks], "searching")
+    if folder.in_memory:  # The sorting has planned to use the cells' memory.
+        folder.remove("training")
+        folder.remove("queries")
+    return pairs.buckets(ledger.pieces)
 
 
 def _by_pair(question: Question, builder: ResultBuilder, pairs: int) -> list[Answering]:

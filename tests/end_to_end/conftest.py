@@ -43,7 +43,7 @@ def job(inputs, here):
 
 def _found(here, folder, suffix):
     try:
-        return sorted(here.glob(f".out.*.tileknn/*/{folder}/*{suffix}"))
+        return sorted(here.glob(f".out.*.tileknn/*/*/{folder}/*{suffix}"))
     except FileNotFoundError:  # Removed while being listed.
         return []
 

@@ -67,7 +67,7 @@ def test_damaged_checkpoints_and_chunks_are_made_again(job):
         job.line,
         lambda: job.receipts() and any(not file.name.startswith(("0-", "128-")) for file in job.partials()),
     )
-    victims = [*job.partials(), *Path().glob(".out*/*/result/indices/c.0.0"), *job.receipts()[1:]]
+    victims = [*job.partials(), *Path().glob(".out*/*/*/result/indices/c.0.0"), *job.receipts()[1:]]
     for number, file in enumerate(victims):
         stored = file.read_bytes()
         file.write_bytes([stored[:-1] + bytes([stored[-1] ^ 1]), b"", bytes(len(stored))][number % 3])
@@ -132,14 +132,14 @@ def test_a_full_disk_fails_cleanly_and_resumes(job):
 
 def test_an_interrupted_import_is_no_dataset(here):
     np.lib.format.open_memmap("rows.npy", "w+", np.uint8, (400_000, 1000)).flush()
-    interrupt("import rows.npy -o out.zarr", lambda: list(here.glob(".out*/*/result/features/c.*")))
+    interrupt("import rows.npy -o out.zarr", lambda: list(here.glob(".out*/*/*/source/features/c.*")))
     assert "does not exist" in refusal("search out.zarr -o near.zarr")
     assert summary("import rows.npy -o out.zarr")["rows"] == 400_000 and names() == ["out.zarr", "rows.npy"]
 
 
 def test_cross_validation_resumes(job):
     line = "cv train.zarr --sample 3000 -k 1,3 --scale standard"
-    interrupt(f"{line} -o out.zarr --span-rows 100", lambda: list(Path().glob(".out*/*/*/receipts/*.done")))
+    interrupt(f"{line} -o out.zarr --span-rows 100", lambda: list(Path().glob(".out*/*/*/*/receipts/*.done")))
     resumed, fresh = summary(f"{line} -o out.zarr"), summary(f"{line} -o fresh.zarr")
     assert resumed["blocks"]["reused"] and resumed["results"] == fresh["results"]
     assert contents("out.zarr") == contents("fresh.zarr")

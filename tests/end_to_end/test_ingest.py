@@ -104,7 +104,7 @@ def test_a_kill_loses_no_finished_task_and_shows_no_half_output(kind, job, step,
         receipts = [name for name in left if name.endswith(".done") and "seam" not in name]
         again = summary(line)
         assert saved(place) == undisturbed, at
-        if job in ("import", "append") and is_old and any("result/features/c" in name for name in left):
+        if job in ("import", "append") and is_old and any("source/features/c" in name for name in left):
             assert again["blocks"]["reused"] == len(receipts), at
 
 
@@ -113,7 +113,7 @@ def test_an_export_that_is_killed_keeps_its_parts(small):
     line = f"{EXPORT.format('.')} --workers 1"
     for at in range(100):
         assert Child(lambda: cli(line), at).code == KILLED
-        if receipts := list(Path().glob(".a.parquet.tileknn/*/parts/*.done")):
+        if receipts := list(Path().glob(".a.parquet.tileknn/*/*.done")):
             break
     (first,) = [receipt.parent / json.loads(receipt.read_bytes()[:-4])[0] for receipt in receipts]
     os.link(first, "first")
@@ -257,7 +257,7 @@ def test_a_large_import_outlives_a_worker_and_its_client(here, tmp_path_factory)
     planned = summary(f"{line} --dry-run")["plan"]
 
     def receipts():
-        return len(list(here.glob(".out.zarr.tileknn/*/source-sections/*.done")))
+        return len(list(here.glob(".out.zarr.tileknn/*/*/sections/*.done")))
 
     with scheduler(elsewhere) as address, start(f"{line} --cluster {address}") as running:
         with worker(address, elsewhere):

@@ -23,7 +23,8 @@ def test_from_s3_to_s3_through_a_kill_on_a_cluster(job, server, prefix):
         cli(f"import {name}.zarr -o {prefix}/{name}.zarr")
     line = f"predict {prefix}/train.zarr {prefix}/query.zarr -o {prefix}/out.zarr"
     with start(f"{line} --block-rows 64 --span-rows 5000") as killed:
-        wait_for(lambda: killed.poll() is not None or server.glob(f"{prefix}/.out.zarr.tileknn/*/receipts/*"))
+        receipts = f"{prefix}/.out.zarr.tileknn/*/*/receipts/*"
+        wait_for(lambda: killed.poll() is not None or server.glob(receipts))
         killed.kill()
     assert not server.exists(f"{prefix}/out.zarr")
     out, errors = process(f"{line} --cluster local --json")

@@ -158,7 +158,7 @@ def test_a_rewrite_that_puts_the_times_back_is_a_change(name, size):
         assert is_answer(search(name, output="out.zarr", overwrite=True), rows)
 
 
-def test_what_release_0_1_0_made_of_large_inputs_is_still_done():
+def test_a_large_file_that_release_0_1_0_appended_is_not_appended_again():
     """It knew them by their times, which no archive of its stores could keep."""
     archive = subprocess.run(
         ["git", "archive", "410a9ea"], cwd=Path(__file__).parents[2], capture_output=True
@@ -172,12 +172,12 @@ def test_what_release_0_1_0_made_of_large_inputs_is_still_done():
     shutil.copy("a.npy", "c.npy")
     np.load("c.npy", "r+")[20_000] = 1
     shutil.copystat("b.npy", "c.npy")
-    lines = ["import a.npy -o one.zarr", "import b.npy --append -o two.zarr"]
+    append = "import b.npy --append -o two.zarr"
     np.save("few.npy", np.ones((2, 1000), np.uint8))
-    for line in ["import few.npy -o two.zarr", *lines]:
+    for line in ["import few.npy -o two.zarr", append]:
         process(line, env=os.environ | {"PYTHONPATH": "release/src"})
     assert zarr.open_group("two.zarr", mode="r").attrs["tileknn"]["format_version"] == 1
-    assert all(summary(line)["already_done"] for line in lines)
+    assert summary(append)["already_done"]
     assert summary("import c.npy --append -o two.zarr")["rows"] == 2 + 2 * 34_000
 
 
@@ -210,7 +210,7 @@ def test_a_job_goes_on_through_an_append_and_stops_at_an_overwrite(kind, output,
         assert is_answer(search(url, output=output), ROWS.astype(np.float32))
     other = np.vstack([OTHER, QUERIES])
     with meanwhile(lambda: ours(url, other, overwrite=True), PinnedRows), pytest.raises(InputChangedError):
-        search(url, output=output, overwrite=True)
+        search(url, output=output, overwrite=output is not None)
 
 
 def test_an_append_that_makes_the_dataset_sparse_stops_the_job():

@@ -31,6 +31,10 @@ from tileknn.storage.location import Location, redact, retries, web
 SERVERS = ["ranges tags pages", "ranges short denies signed", "closes", "chunked", "ranges gzip tags"]
 
 
+def may_lack_chunks(name):
+    return (".zarr" in name or ".h5" in name) and not name.startswith("ours")
+
+
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
     monkeypatch.setattr(retries, "_FIRST_WAIT_SECONDS", 0)
@@ -65,7 +69,9 @@ def test_passing_faults_are_retried_wherever_they_strike(site, name):
     with serving(site, "ranges denies") as server:
         faults = defaultdict(lambda: itertools.cycle([503, 503, None, "reset", 429, "cut", None]))
         server.fault = lambda file, _: next(faults[file])
-        assert_is_rows(f"{server.url}/{name}", missing_chunks="fill")
+        assert_is_rows(
+            f"{server.url}/{name}", **({"missing_chunks": "fill"} if may_lack_chunks(name) else {})
+        )
 
 
 @pytest.mark.parametrize(
@@ -87,7 +93,8 @@ def test_a_lasting_fault_names_its_cause_and_is_never_absence(site, fault, code,
     with serving(site) as server:
         server.fault = strikes
         for name in [*FILES[:4], "a.npz/x", "a.h5/in/x", "v3.zarr", "sharded.zarr", "ours.zarr"]:
-            assert cause in summary(f"info {server.url}/{name} --verify --missing-chunks fill", code)["error"]
+            fill = "--missing-chunks fill" * may_lack_chunks(name)
+            assert cause in summary(f"info {server.url}/{name} --verify {fill}", code)["error"]
 
 
 @pytest.mark.parametrize("name", ["a.csv", "v2.zarr", "a.h5/in/x"])

@@ -276,14 +276,14 @@ def interrupt():
 
 
 @pytest.mark.parametrize(
-    "pattern", ["*-sections/*.edge", "*-sections/*.columns", "*-sections/*.done", "result/features/c.*"]
+    "pattern", ["sections/*.edge", "sections/*.columns", "sections/*.done", "source/features/c.*"]
 )
 def test_damaged_checkpoints_are_made_again(here, pattern):
     source, options = one_parquet()
     imported(source, "one.zarr", None, **options)
     with after_some_tasks(interrupt, 6), pytest.raises(KeyboardInterrupt):
         imported(source, "out.zarr", 1500, workers=1, **options)
-    damaged = min(here.glob(f".out.zarr.tileknn/*/{pattern}"), key=lambda file: file.stat().st_mtime_ns)
+    damaged = min(here.glob(f".out.zarr.tileknn/*/*/{pattern}"), key=lambda file: file.stat().st_mtime_ns)
     damaged.write_bytes(bytes(damaged.stat().st_size))
     assert imported(source, "out.zarr", 1500, workers=2, **options)["blocks"]["reused"] == 5
     assert contents("out.zarr") == contents("one.zarr")

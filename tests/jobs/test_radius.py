@@ -133,6 +133,13 @@ def test_an_absurd_radius_is_refused_from_a_sample_with_one_that_works():
     assert "below 0" in refusal("search rows.npy -o other.zarr --radius -1")
 
 
+def test_a_radius_that_only_an_outlier_makes_absurd_is_refused():
+    rows = np.random.default_rng(0).random((200_000, 2))
+    rows[[7, 150_001]] = [[1e6, 0], [0, 1e6]]
+    np.save("rows.npy", rows)
+    assert "would give about" in refusal("search rows.npy -o near.zarr --scale minmax --radius 0.001")
+
+
 def test_the_disk_is_as_planned(monkeypatch):
     np.save("rows.npy", np.sort(np.random.default_rng(0).random((20_000, 1)), axis=0))
     line, seen, leave = "search rows.npy --radius 0.001 -o near.zarr", [], Threads.leave

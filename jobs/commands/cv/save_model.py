@@ -45,14 +45,12 @@ def validate_and_keep(settings: Settings, train: Any, *, keep_arrays: bool) -> R
 def _plan_both(job: Job, given: Settings, train: Any) -> Result:
     """The plan of the validation, and then that of fitting the grid's last setting, as if it won."""
     result, last = run_job(job, validation_stages), {name: getattr(job.settings, name)[-1] for name in GRID}
+    if "k" not in given.given:  # The default grid shrinks to fit the rows.
+        last["k"] = min(last["k"], max(1, result.summary["rows"] // 2))
     fit = open_job("fit", settings_to_fit(given, cast(SettingScore, last), job.train.layout), train)
     plan, fitting = result.summary["plan"], run_job(fit, fit_stages).summary["plan"]
-    # The validation's working files are gone by then, but not what its last stages wrote.
-    stages = plan["stages"]
-    written = (
-        stages[-1]["disk"] - next(one for one in stages if one["name"] == "validate")["disk"]
-        if given.output
-        else 0
-    )
-    plan |= totals(stages + [one | {"disk": one["disk"] + max(0, written)} for one in fitting["stages"]])
+    # The validation's staged rows are gone by then, but not its output.
+    disk = {stage["name"]: stage["disk"] for stage in plan["stages"]}
+    written = disk["commit"] - disk["prepare"] if given.output else 0
+    plan |= totals(plan["stages"] + [one | {"disk": one["disk"] + written} for one in fitting["stages"]])
     return result

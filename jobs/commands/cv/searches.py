@@ -69,12 +69,8 @@ class GridPlan:
     """The plan of all searches. The folds of one space are alike, so they take one route."""
 
     def __init__(self, planning: Planning, dataset: Dataset) -> None:
-        self._planning, self._settings, self._scheme = (
-            planning,
-            planning.job.settings,
-            scheme_of(planning.job),
-        )
-        settings, scheme = self._settings, self._scheme
+        settings, scheme = planning.job.settings, scheme_of(planning.job)
+        self._planning, self._settings, self._scheme = planning, settings, scheme
         mask = Mask(MemoryRows(np.empty(0)), 0, inside=False)  # It only has to be there, to be counted.
         spaces = list(product(settings.metric, settings.scale))
         self.trainings = {space: self._training(dataset, space, mask) for space in spaces}
@@ -85,12 +81,16 @@ class GridPlan:
         grid = self._grid(
             self._scorer, voting_of(settings, settings.weights[0], self._scorer.outcomes, None), settings.k
         )
+        _, held_bytes = self._rounds(self._scorer, scheme.validated)
+        planner = replace(
+            planning.planner, capacity=replace(planning.planner.capacity, held_bytes=held_bytes)
+        )
         self._searches, self._samplers = dict[Space, Search](), dict[Space, Sampler]()
         for space, training in self.trainings.items():
             question = self._question(view := training.sketch, Consecutive(0, rows), settings.k[-1])
             sample = self._samplers[space] = planning.sampler(training, question)
             sink = grid.sink(rows, view.stored_row_values)
-            self._searches[space] = planning.planner.plan(question, sink, sample, "-".join(space))
+            self._searches[space] = planner.plan(question, sink, sample, "-".join(space))
 
     def _training(self, dataset: Dataset, space: Space, mask: Mask) -> TrainingSet:
         """A fold's training set. Its classes are counted when the folds are dealt, and k is checked then."""
@@ -112,7 +112,7 @@ class GridPlan:
         """How many searches run side by side, and the bytes that the job holds beside their tasks."""
         settings, trainings = self._settings, list(self.trainings.values())
         points, searches = len(settings.k) * len(settings.weights), len(trainings) * folds
-        views = [search.question.training for search in self._searches.values()]
+        views = [training.sketch for training in trainings]
         transform = max(sum(one.nbytes for one in (view.transform, view.encoding) if one) for view in views)
         each = transform + 8 * views[0].dataset.class_count + points * scorer.parts * _TALLY_BYTES
         side_by_side = min(searches, max(1, _ROUND_BYTES // each))
@@ -156,9 +156,8 @@ class GridPlan:
         """Search in rounds, of which only scores are remembered, so that more folds take no more memory."""
         settings, outcomes, count = self._settings, prepared.training.outcomes, folds.scheme.validated
         assert settings.scoring is not None and outcomes is not None
-        scorer = FoldScorer.of(
-            outcomes, settings.scoring, count
-        )  # Only now are all groups to leave out known.
+        # Only now are all groups to leave out known.
+        scorer = FoldScorer.of(outcomes, settings.scoring, count)
         side_by_side, held_bytes = self._rounds(scorer, count)
         engine, rounds = engine.holding(held_bytes), math.ceil(count * len(self._searches) / side_by_side)
         waiting = self._fold_searches(engine, folder, prepared.training.dataset, scorer, folds, ks)
