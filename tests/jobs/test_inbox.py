@@ -223,6 +223,42 @@ def test_a_held_output_and_its_report(suffix):
     assert run(3, "--rescore") == (1, 0, 0, 1) and run(3) == (0, 0, 0, 1)
 
 
+@pytest.mark.parametrize(("key", "side"), [("neighbors", "why/a.csv"), ("report", "why/a.html")])
+def test_an_outdated_side_file_counts_as_missing_unless_a_kill_left_it(key, side):
+    with_side = {key: side.replace("/a.", "/{stem}.")}
+    deliver("a.csv")
+    write_job(**with_side)
+    run()
+    retrain(1)
+    write_job()
+    run(0, "--rescore")
+    write_job(**with_side)
+    retrain(3)
+    delivered, outdated = contents("scored"), Path(side).read_bytes()
+    assert run() == (0, 1, 0, 0) and contents("scored") == delivered and Path(side).read_bytes() == outdated
+
+    shutil.copytree(".", killed := Path.cwd().with_name(f"{Path.cwd().name}-killed"))
+    (killed / "scored/.a.csv.tileknn").mkdir()
+    assert summary(f"run {killed}/job.toml")["done"] == 1
+    assert model_of(killed / side) == model_of(killed / "scored/a.csv") != model_of("scored/a.csv")
+
+    retrain(1)  # The model that made the output can make its side file.
+    Path(".job.toml.checked").unlink(missing_ok=True)
+    assert run() == (0, 1, 0, 0) and contents("scored") == delivered
+    assert model_of(side) == model_of("scored/a.csv")
+
+
+def test_an_outdated_side_file_is_not_released():
+    deliver("a.csv", cents=True)
+    write_job(neighbors="why/{stem}.csv")
+    run(3)
+    retrain(1)
+    write_job()
+    run(3, "--rescore")
+    write_job(neighbors="why/{stem}.csv")
+    assert run(0, "--accept a.csv") == (1, 0, 0, 0) and shown() == ["a.csv"] and shown("why") == []
+
+
 def test_finished_files_are_not_read_yet_damage_shows(monkeypatch):
     write_job("scored/{stem}.zarr")
     deliver("a.csv")

@@ -56,6 +56,15 @@ def _held_templates(templates: dict[str, str]) -> dict[str, str]:
     return held
 
 
+def _outdated(beside: Mapping[str, Output], output: Manifest) -> list[str]:
+    """The kinds of those side files that another job wrote than the one that made this output."""
+    return [
+        kind
+        for kind, file in beside.items()
+        if (side := file.manifest()) and side.kind == kind and job_digest(side.run) != job_digest(output.run)
+    ]
+
+
 class Delivery:
     """A file of an inbox, with the places of its output and of the files beside that."""
 
@@ -128,9 +137,8 @@ class Delivery:
         manifest = output.manifest()
         if manifest is None or manifest.kind != self._job.command or not self._is_as_recorded(manifest):
             return None
-        # A run that was killed between its commits has left the files of two models.
-        side_files = filter(None, (file.manifest() for file in beside.values()))
-        if any(job_digest(one.run) != job_digest(manifest.run) for one in side_files):
+        # A run that was killed between its commits has left the files of two models, and its workspace.
+        if _outdated(beside, manifest) and self.output.workspace.exists():
             return None
         try:
             if output.is_store:
@@ -210,12 +218,14 @@ class Delivery:
             self.output.check_replaceable(held.kind, overwrite=overwrite)
             for kind, file in self._beside.items():
                 file.check_replaceable(kind, overwrite=overwrite)
+            for kind in _outdated(self._hold.beside, held):
+                self._hold.beside[kind].location.remove()
             self._hold.release(held, claim, self._beside)
         return summary
 
     def _tidy(self, done: Manifest, *, may_clear_hold: bool) -> None:
         """Beside a whole output: clear what is held of other content or was left by a kill, and make a
-        report or a file of neighbors that is missing."""
+        report or a file of neighbors that is missing or outdated."""
         is_stale = may_clear_hold and self._hold.is_used()
         if is_stale or done.unsettled or self.output.workspace.exists():
             seen = self._hold.output.manifest()
@@ -224,6 +234,7 @@ class Delivery:
                     self._hold.clear()
                 claim.clear()
         missing = {kind: file for kind, file in self._beside.items() if not file.location.exists()}
+        missing |= {kind: self._beside[kind] for kind in _outdated(self._beside, done)}
         if self.output.is_store and "report" in missing:
             from tileknn.jobs.outputs.report import write_report
 
@@ -240,6 +251,5 @@ class Delivery:
             return
         if origin_of(job, self.output).run == done.run:
             paths = dict.fromkeys(self._paths) | {kind: self._paths[kind] for kind in kinds}
-            perform_unlogged(
-                self._job.command, self._job.train, self.query, self._job.options | paths, in_inbox=True
-            )
+            options = self._job.options | paths | {"overwrite": True}
+            perform_unlogged(self._job.command, self._job.train, self.query, options, in_inbox=True)
