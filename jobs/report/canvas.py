@@ -4,24 +4,20 @@ No plot holds a user's text. Labels and legends are HTML, where the browser find
 and nothing is read as a formula.
 """
 
-from __future__ import annotations
-
 import base64
 import io
-import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from markupsafe import Markup
+from matplotlib import style
+from matplotlib.figure import Figure
+from matplotlib.image import imsave
 
 from tileknn.storage.rows import Array
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 INK, MUTED, GRAY = "#1c2430", "#5b6675", "#b9c0ca"
 BLUE, ORANGE = "#2f6db5", "#e0762b"
@@ -64,28 +60,11 @@ _STYLE: dict[str, Any] = {
 _STYLE_LOCK = threading.Lock()  # Matplotlib's settings belong to the whole process.
 
 
-@cache
-def _import_quietly() -> None:
-    """Imports Matplotlib without the long warning that it gives where there is no writable home."""
-    logger = logging.getLogger("matplotlib")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        import matplotlib.figure
-        import matplotlib.style  # noqa: F401
-    finally:
-        logger.setLevel(level)
-
-
 @contextmanager
 def drawing(width: float, height: float) -> Iterator[Figure]:
     """Gives a figure of this many inches, to be drawn and saved within the block."""
-    with _STYLE_LOCK:
-        _import_quietly()
-        from matplotlib import figure, style
-
-        with style.context(_STYLE, after_reset=True):
-            yield figure.Figure((width, height), layout="constrained")
+    with _STYLE_LOCK, style.context(_STYLE, after_reset=True):
+        yield Figure((width, height), layout="constrained")
 
 
 def plottable(values: Array) -> Array:
@@ -103,9 +82,6 @@ def svg_address(figure: Figure) -> str:
 
 def png_address(pixels: Array) -> str:
     """The `data:` address of a PNG file of these height × width × 3 bytes."""
-    _import_quietly()
-    from matplotlib.image import imsave
-
     stream = io.BytesIO()
     imsave(stream, pixels, format="png", origin="upper", metadata={"Software": None})  # type: ignore[dict-item]
     return _address("png", stream.getvalue())

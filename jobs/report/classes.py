@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,16 +22,6 @@ _CLASSES_COUNTED = 1024
 PerClass = Mapping[str, ClassScores]
 
 
-@dataclass(frozen=True)
-class Confusion:
-    """As much of a confusion matrix as a page can show."""
-
-    labels: list[str]
-    counts: list[list[int]]  # True × predicted. With only some classes, a last column holds the others.
-    pairs: list[tuple[str, str, int]]  # The most frequent mistakes: true, predicted, rows.
-    classes_counted: int
-
-
 def listed_classes(per_class: PerClass) -> list[str]:
     """The classes that the page lists: all, or of many those with the lowest F1, the largest first."""
     if len(per_class) <= CLASSES_SHOWN:
@@ -41,7 +30,9 @@ def listed_classes(per_class: PerClass) -> list[str]:
     return ranked[:_LISTED_OF_MANY]
 
 
-def confusion(result: ResultStore) -> Confusion:
+def confusion(result: ResultStore) -> dict[str, Any]:
+    """As much of a confusion matrix as a page can show, and the `pairs` of the most frequent mistakes.
+    The `counts` are true × predicted. With only some classes, a last column holds the others."""
     scores = result.manifest.summary["scores"]
     per_class = scores["per_class"]
     if "confusion" in scores:
@@ -52,17 +43,18 @@ def confusion(result: ResultStore) -> Confusion:
     mistakes = counts.copy()
     np.fill_diagonal(mistakes, 0)
     order = np.argsort(-mistakes, axis=None, kind="stable")[: _MATRIX_CLASSES_OF_MANY**2]
-    pairs = [divmod(int(cell), len(labels)) for cell in order if mistakes.flat[cell]]
+    pairs = [divmod(int(place), len(labels)) for place in order if mistakes.flat[place]]
     listed = len(listed_classes(per_class))  # The two tables stand side by side.
     named = [(labels[true], labels[taken], int(counts[true, taken])) for true, taken in pairs[:listed]]
+    whole = {"labels": labels, "counts": counts.tolist(), "pairs": named, "classes_counted": len(labels)}
     if len(per_class) <= CLASSES_SHOWN:
-        return Confusion(labels, counts.tolist(), named, len(labels))
+        return whole
     # In the order of the pairs, so that classes which are taken for each other stand side by side.
     shown = list(dict.fromkeys(rank for pair in pairs for rank in pair))[:_MATRIX_CLASSES_OF_MANY]
     rows = [counts[rank, shown].tolist() for rank in shown]
     for rank, row in zip(shown, rows, strict=True):
         row.append(per_class[labels[rank]]["support"] - sum(row))
-    return Confusion([labels[rank] for rank in shown], rows, named, len(labels))
+    return whole | {"labels": [labels[rank] for rank in shown], "counts": rows}
 
 
 def _most_mistaken(per_class: PerClass) -> list[str]:
@@ -72,8 +64,8 @@ def _most_mistaken(per_class: PerClass) -> list[str]:
         predicted = right / one["precision"] if right else 0  # A precision of 0 does not tell.
         return float(one["support"] - right + max(0, predicted - right))
 
-    kept = set(sorted(per_class, key=mistakes, reverse=True)[:_CLASSES_COUNTED])
-    return [label for label in per_class if label in kept]
+    worst = set(sorted(per_class, key=mistakes, reverse=True)[:_CLASSES_COUNTED])
+    return [label for label in per_class if label in worst]
 
 
 def _count_pairs(result: ResultStore, labels: list[str]) -> Array:

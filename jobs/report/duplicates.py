@@ -7,10 +7,8 @@ import numpy as np
 
 from tileknn.jobs.report import plots
 from tileknn.jobs.report.examples import row_names
-from tileknn.jobs.report.overview import Headline
 from tileknn.jobs.report.pictures import pixel_columns, thumbnails
 from tileknn.jobs.report.reading import fetch
-from tileknn.jobs.report.wording import percent
 from tileknn.storage.rows import Array, Rows, ranges, take
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import ResultStore
@@ -32,20 +30,10 @@ class Group:
 
 
 def panels(result: ResultStore, data: Dataset | None) -> dict[str, Any]:
-    rows, dropped = result.manifest.summary["rows"], result.manifest.summary["duplicates"]
-    groups, nearest = _largest_groups(result, data), result.whole("typical_distance")
-    headlines = [
-        Headline("Duplicates", f"{dropped:,}", f"{percent(dropped / rows)} of the rows"),
-        Headline("Kept", f"{rows - dropped:,}", f"of {rows:,} rows"),
-    ]
-    if groups:
-        headlines.append(
-            Headline("Largest group", f"{groups[0].size + 1:,}", "rows, with the one that is kept")
-        )
+    nearest = result.whole("typical_distance")
     apart, radius = nearest[nearest > 0], result.settings["radius"]
     return {
-        "headlines": headlines,
-        "groups": groups,
+        "groups": _largest_groups(result, data),
         "sampled": len(nearest),
         "copies": 1 - len(apart) / max(1, len(nearest)),
         "distances": plots.nearest_plot(apart, radius) if len(apart) else None,

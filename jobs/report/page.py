@@ -3,18 +3,23 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import PurePosixPath
 from typing import Any
+from urllib.parse import urlsplit
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from tileknn.jobs.report import classes, duplicates, grid, overview, plots, wording
+from tileknn.jobs.report import classes, duplicates, plots, wording
 from tileknn.jobs.report.examples import NEIGHBORS_SHOWN, examples, outcome_role
 from tileknn.jobs.report.sample import NamedArrays, select_rows
 from tileknn.jobs.report.scatter import scatter
+from tileknn.jobs.settings.options import MODEL, OPTIONS, VALIDATION
 from tileknn.jobs.settings.spelling import on_command_line, respelled
+from tileknn.pipeline.kernels.metric import METRICS
 from tileknn.pipeline.predict.drift import NOTABLE_SHIFT
+from tileknn.pipeline.predict.scores import LOWER_IS_BETTER
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import ResultStore
 from tileknn.storage.store.lists import first_of_each
@@ -34,7 +39,7 @@ def render_page(result: ResultStore, datasets: Mapping[str, Dataset]) -> str:
     by_class = "classes" in result.arrays
     panels: dict[str, Any] = {}
     if result.kind == "cv":
-        panels["grid"] = {"plot": grid.grid_plot(summary), "ranked": grid.ranked(summary)}
+        panels["grid"] = plots.grid_plot(summary)
     if found.searched:
         panels |= _class_panels(result, found.sample) if by_class else _number_panels(found.sample)
         typical = manifest.typical_distances
@@ -45,7 +50,6 @@ def render_page(result: ResultStore, datasets: Mapping[str, Dataset]) -> str:
     return _render(
         result,
         "page.html",
-        headlines=overview.headlines(result, found),
         k=result.arrays["distances"].shape[1],
         width=None if train is None else train.layout.width,
         by_class=outcome_role(result, train) == "label",
@@ -62,9 +66,9 @@ def _render(result: ResultStore, template: str, **own: Any) -> str:
         kind=result.kind,
         manifest=manifest,
         summary=manifest.summary,
-        title=overview.title(result),
-        inputs=overview.input_names(result),
-        settings=overview.listed_settings(result) | overview.listed_features(result),
+        title=_title(result),
+        inputs=_input_names(result),
+        settings=_listed_settings(result) | _listed_features(result),
         **own,
     )
 
@@ -90,6 +94,57 @@ def _number_panels(sample: NamedArrays) -> dict[str, Any]:
     return {"predictions": plots.prediction_plot(predictions[answered])} if answered.any() else {}
 
 
+def _title(result: ResultStore) -> str:
+    if result.kind == "predict":
+        return "Classification" if "classes" in result.arrays else "Regression"
+    return {"cv": "Cross-validation", "dedup": "Duplicates"}.get(result.kind, "Neighbor search")
+
+
+def _input_names(result: ResultStore) -> dict[str, str]:
+    """The inputs' file names. A page gets sent on, so folders, hosts and signed parameters are left out."""
+    names = {}
+    for part, described in result.manifest.inputs.items():
+        if paths := described.paths:
+            first = urlsplit(paths[0]).path if "://" in paths[0] else paths[0]
+            more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
+            names[part] = PurePosixPath(first).name + more
+    return names
+
+
+def _listed_settings(result: ResultStore) -> dict[str, str]:
+    """The settings that shaped the answer, without those that had no part in it."""
+    settings = result.manifest.settings
+    idle = {
+        "p": not any(
+            metric.takes_p and name in np.ravel(settings["metric"]) for name, metric in METRICS.items()
+        ),
+        "temperature": "softmax" not in settings.get("weights", ()),
+        "ties": "classes" not in result.arrays,
+        "class_weight": "classes" not in result.arrays,
+        "folds": settings.get("holdout") is not None,
+        "proba": True,
+        "include_self": not settings.get("include_self"),
+        "packed_bits": not settings.get("packed_bits"),
+    }
+    return {
+        name.replace("_", "-"): ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+        for name, value in settings.items()
+        if name in OPTIONS and OPTIONS[name].group in (MODEL, VALIDATION)
+        if value is not None and not idle.get(name)
+    }
+
+
+def _listed_features(result: ResultStore) -> dict[str, str]:
+    """Says which columns were categories or left out, and how gaps were filled."""
+    if not isinstance(features := result.manifest.summary.get("features"), dict):
+        return {}
+    listed = {"categories": ", ".join(features["categories"])}
+    listed["left out"] = ", ".join(f"{name} ({reason})" for name, reason in features["left_out"].items())
+    if (impute := result.manifest.settings["impute"]) != "none":
+        listed["impute"] = impute
+    return {name: value for name, value in listed.items() if value}
+
+
 def _environment(class_names: Sequence[str] | None) -> Environment:
     environment = Environment(
         loader=PackageLoader("tileknn.jobs.report", "."),
@@ -105,13 +160,17 @@ def _environment(class_names: Sequence[str] | None) -> Environment:
         "legible": wording.legible,
         "number": wording.number,
         "percent": wording.percent,
+        "quantile": np.quantile,
+        "scaling": wording.scaling,
         "score": wording.score,
-        "spread": grid.spread,
+        "spread": wording.spread,
     }
     environment.globals |= {
         "CLASSES_SHOWN": classes.CLASSES_SHOWN,
+        "LOWER_IS_BETTER": LOWER_IS_BETTER,
         "NOTABLE_SHIFT": NOTABLE_SHIFT,
         "SCORE_NAMES": wording.SCORE_NAMES,
+        "SCORE_NOTES": wording.SCORE_NOTES,
         "VERSION": __version__,
     }
     return environment

@@ -1,5 +1,6 @@
 """Rows that are images, as small PNG files."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,20 +19,15 @@ def pixel_columns(image_shape: Sequence[int] | None) -> Array | None:
         shape.append(1)
     if len(shape) != 3:
         return None
-    if shape[2] in (1, *_COLOR_CHANNELS):
-        height, width, channels = shape
-        strides = width * channels, channels, 1
-    elif shape[0] in _COLOR_CHANNELS:
-        channels, height, width = shape
-        strides = width, 1, height * width
-    else:
-        return None
-    shrink = max(1, max(height, width) / _LONGEST_SIDE)
-    rows, columns = (
-        np.linspace(0, side - 1, max(1, round(side / shrink))).round() for side in (height, width)
-    )
-    axes = np.ix_(rows.astype(np.int64), columns.astype(np.int64), np.arange(min(channels, 3)))
-    return np.asarray(sum(axis * stride for axis, stride in zip(axes, strides, strict=True)))
+    columns = np.arange(math.prod(shape)).reshape(shape)
+    if shape[2] not in (1, *_COLOR_CHANNELS):
+        if shape[0] not in _COLOR_CHANNELS:
+            return None
+        columns = np.moveaxis(columns, 0, 2)
+    sides = columns.shape[:2]
+    shrink = max(1, max(sides) / _LONGEST_SIDE)
+    down, across = (np.linspace(0, side - 1, max(1, round(side / shrink))).round() for side in sides)
+    return np.asarray(columns[down.astype(int)][:, across.astype(int), :3])
 
 
 def thumbnails(pixels: Array) -> list[str]:

@@ -1,22 +1,32 @@
-"""Histograms, and a regression's predictions against the truth. Each returns its picture's address."""
+"""Histograms, predictions against the truth, and scores against k. Each returns its picture's address."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 
-from tileknn.jobs.report.canvas import BLUE, GRAY, INK, MUTED, ORANGE, drawing, plottable, svg_address
+from tileknn.jobs.report.canvas import (
+    BLUE,
+    GRAY,
+    INK,
+    MUTED,
+    ORANGE,
+    PALETTE,
+    drawing,
+    plottable,
+    svg_address,
+)
 from tileknn.jobs.report.sample import NamedArrays
+from tileknn.jobs.report.wording import SCORE_NAMES, SHARE_SCORES, scaling, spread
 from tileknn.storage.rows import Array
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from tileknn.storage.store.findings import Findings, SettingScore
 
 _HALF, _WHOLE = (4.9, 2.9), (10.4, 2.9)  # Inches, for half the page's width and for all of it.
 _POINTS = 3000
 _TAIL = 0.002
+_TICKS_ACROSS_PAGE = 30
 
 
 def distance_plot(sample: NamedArrays, typical: Sequence[float] | None, *, wide: bool) -> str:
@@ -40,12 +50,8 @@ def nearest_plot(distances: Array, radius: float) -> str:
     logs, limit = np.log10(plottable(distances)), [np.log10(radius)] if radius else []
     with drawing(*_WHOLE) as figure:
         axes = figure.subplots()
-        _histogram(
-            axes,
-            logs,
-            _edges(logs, [logs.min(), *limit]),
-            "Distance to the nearest other row, without exact copies",
-        )
+        edges = _edges(logs, [logs.min(), *limit])
+        _histogram(axes, logs, edges, "Distance to the nearest other row, without exact copies")
         axes.xaxis.set_major_formatter(lambda power, _: f"{10.0 ** min(power, 300):.2g}")
         for power in limit:
             axes.axvline(power, color=MUTED, linestyle=":", label="The radius")
@@ -82,7 +88,7 @@ def prediction_plot(predictions: Array) -> str:
 def regression_plot(truth: Array, predictions: Array) -> str:
     truth, predictions = plottable(truth), plottable(predictions)
     with drawing(_WHOLE[0], 4.2) as figure:
-        against, spread = figure.subplots(1, 2)
+        against, beside = figure.subplots(1, 2)
         true, predicted = truth[:_POINTS], predictions[:_POINTS]
         ends = min(true.min(), predicted.min()), max(true.max(), predicted.max())
         against.plot(ends, ends, color=MUTED, linewidth=1, linestyle="--")
@@ -91,9 +97,57 @@ def regression_plot(truth: Array, predictions: Array) -> str:
         against.set(xlabel="True", ylabel="Predicted")
         against.grid(axis="x")
         errors = predictions - truth
-        _histogram(spread, errors, _edges(errors, (0,)), "Predicted − true")
-        spread.axvline(0, color=MUTED, linewidth=1, linestyle="--")
+        _histogram(beside, errors, _edges(errors, (0,)), "Predicted − true")
+        beside.axvline(0, color=MUTED, linewidth=1, linestyle="--")
         return svg_address(figure)
+
+
+def grid_plot(summary: Findings) -> str:
+    """Plots score against k, with a panel for each metric and scaling and a line for each weighting."""
+    panels: dict[tuple[str, str], dict[str, list[SettingScore]]] = {}
+    for setting in summary["results"]:
+        lines = panels.setdefault((setting["metric"], setting["scale"]), {})
+        lines.setdefault(setting["weights"], []).append(setting)
+    across = 2 if len(panels) == 4 else min(len(panels), 3)
+    down, best = math.ceil(len(panels) / across), summary["best"]
+    with drawing(10.4, 1.1 + 2.5 * down) as figure:
+        places = list(figure.subplots(down, across, sharey=True, squeeze=False).flat)
+        for axes, ((metric, scale), lines) in zip(places, panels.items(), strict=False):
+            _draw_lines(axes, lines, _TICKS_ACROSS_PAGE // across)
+            axes.set_title(f"{metric}, {scaling(scale)}")
+            if (metric, scale) == (best["metric"], best["scale"]):
+                ring: dict[str, Any] = {"markersize": 13, "fillstyle": "none", "markeredgewidth": 1.6}
+                axes.plot(best["k"], best["mean"], "o", color=INK, label=f"best: k = {best['k']}", **ring)
+                entries = axes.get_legend_handles_labels()
+        for axes in places[len(panels) :]:
+            axes.remove()
+        for axes in places[::across]:
+            axes.set_ylabel(SCORE_NAMES[summary["scoring"]])
+        if summary["scoring"] in SHARE_SCORES:
+            places[0].yaxis.set_major_formatter(lambda share, _: f"{100 * share:.5g}%")
+            low, high = places[0].get_ylim()
+            places[0].set_ylim(low, min(high, 1 + (high - low) / 20))
+        figure.legend(*entries, loc="outside upper right", ncols=4)
+        return svg_address(figure)
+
+
+def _draw_lines(axes: Axes, lines: Mapping[str, Sequence[SettingScore]], most_ticks: int) -> None:
+    # Weightings often score the same, and then a dashed line lets the one beneath show.
+    for (weights, settings), color, dashes in zip(lines.items(), PALETTE, ("-", "--", ":"), strict=False):
+        ks, means = np.array([one["k"] for one in settings]), np.array([one["mean"] for one in settings])
+        spreads = np.array(list(map(spread, settings)))
+        axes.plot(ks, means, f"o{dashes}", color=color, markersize=3.5, label=f"{weights} weights")
+        if len(ks) > 1:
+            axes.fill_between(ks, means - spreads, means + spreads, color=color, alpha=0.13, linewidth=0)
+        else:
+            axes.errorbar(ks, means, spreads, color=color, capsize=4)
+    axes.set(xscale="log", xlabel="k")
+    axes.minorticks_off()
+    ticks, gap = [ks[0]], (ks[-1] / ks[0]) ** (1 / (1.4 * most_ticks))
+    for k in ks[1:]:
+        if k >= gap * ticks[-1]:
+            ticks.append(k)
+    axes.set_xticks(ticks, list(map(str, ticks)))
 
 
 def _edges(values: Array, also: Sequence[float] = ()) -> Array:

@@ -1,7 +1,6 @@
 """One pass over a result, which picks a sample of its rows and the few that deserve a closer look."""
 
 from dataclasses import dataclass
-from enum import Enum
 
 import numpy as np
 
@@ -9,21 +8,13 @@ from tileknn.jobs.report.reading import pieces
 from tileknn.pipeline.predict.result_rows import mean_distance
 from tileknn.pipeline.query_rows import scramble
 from tileknn.storage.rows import Array
+from tileknn.storage.store.findings import Scores
 from tileknn.storage.store.group import ResultStore
 
 SAMPLE_ROWS = 100_000
 _NOTABLE_ROWS = 6
 
 NamedArrays = dict[str, Array]
-
-
-class Notable(Enum):
-    """Which rows deserve a closer look."""
-
-    MISTAKES = "The most confident mistakes"
-    ERRORS = "The largest errors"
-    DOUBTS = "The least confident predictions"
-    OUTLIERS = "The rows farthest from their neighbors"
 
 
 @dataclass(frozen=True)
@@ -34,7 +25,7 @@ class Selected:
     # Up to SAMPLE_ROWS of them, shuffled: position, distance (the mean), and whichever of confidence,
     # correct, and a regression's prediction and truth the result has.
     sample: NamedArrays
-    notable: Notable
+    notable: str  # Which rows deserve a closer look: mistakes, doubts, errors or outliers.
     notable_positions: Array  # The most notable first.
 
 
@@ -66,7 +57,7 @@ class _Shortlist:
 
 def select_rows(result: ResultStore) -> Selected:
     numbers = ("confidence", "correct") if "classes" in result.arrays else ("prediction", "truth")
-    notable, searched = _what_is_notable(result), 0
+    notable, searched = "", 0
     sample, shortlist = _Shortlist(SAMPLE_ROWS), _Shortlist(_NOTABLE_ROWS)
     for piece in pieces(result, ("distances", *numbers)):
         piece["distance"] = mean_distance(piece.pop("distances"))
@@ -74,27 +65,19 @@ def select_rows(result: ResultStore) -> Selected:
         searched += int(has_neighbors.sum())
         # A hash of the position draws the same sample however the result is chunked.
         sample.offer(piece | {"key": scramble(piece["position"], 0)}, has_neighbors)
-        key, tie = _ranking(notable, piece)
+        notable, key, tie = _ranking(result.manifest.summary.get("scores"), piece)
         shortlist.offer({"position": piece["position"], "key": key, "tie": tie}, ~np.isnan(key))
     return Selected(searched, sample.best(), notable, shortlist.best()["position"])
 
 
-def _what_is_notable(result: ResultStore) -> Notable:
-    scores = result.manifest.summary.get("scores")
-    if "classes" in result.arrays:
-        return Notable.MISTAKES if scores and scores["correct"] < scores["rows"] else Notable.DOUBTS
-    return Notable.ERRORS if scores else Notable.OUTLIERS
-
-
-def _ranking(notable: Notable, piece: NamedArrays) -> tuple[Array, Array]:
-    """Each row's sort key, lowest for the most notable and NaN if it does not qualify, and a tie-breaker."""
+def _ranking(scores: Scores | None, piece: NamedArrays) -> tuple[str, Array, Array]:
+    """Which rows are notable, each row's sort key, and a tie-breaker. The key is lowest for the most notable
+    row, and NaN for one that does not qualify."""
     distance = piece["distance"]
-    match notable:
-        case Notable.MISTAKES:
-            return np.where(piece["correct"] == 0, -piece["confidence"], np.nan), distance
-        case Notable.ERRORS:
-            return -np.abs(piece["prediction"] - piece["truth"]), distance
-        case Notable.DOUBTS:
-            return piece["confidence"], -distance
-        case Notable.OUTLIERS:
-            return -distance, distance
+    if "confidence" in piece:
+        if scores and scores["correct"] < scores["rows"]:
+            return "mistakes", np.where(piece["correct"] == 0, -piece["confidence"], np.nan), distance
+        return "doubts", piece["confidence"], -distance
+    if scores:
+        return "errors", -np.abs(piece["prediction"] - piece["truth"]), distance
+    return "outliers", -distance, distance

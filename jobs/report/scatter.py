@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tileknn.jobs.report.canvas import GRAY, INK, PALETTE, drawing, plottable, svg_address
-from tileknn.jobs.report.examples import known_outcomes, outcome_role, stored_truth
+from tileknn.jobs.report.examples import known_outcomes, outcome_role, stored_truth, where_known
 from tileknn.jobs.report.reading import fetch, telling_columns
 from tileknn.jobs.report.sample import NamedArrays
 from tileknn.pipeline.kernels.metric import METRICS
@@ -26,20 +25,8 @@ _LEAST_CHUNKS = 16
 _MOST_RINGS = 100  # More would hide the colors.
 
 
-@dataclass(frozen=True)
-class Scatter:
-    """The plot, and what its caption and legend say."""
-
-    address: str
-    points: int
-    colored_by: str | None
-    legend: dict[Any, str]  # Each label's color.
-    has_gray: bool
-    has_rings: bool
-    columns: int  # How many the projection saw.
-
-
-def scatter(result: ResultStore, query: Dataset, sample: NamedArrays) -> Scatter:
+def scatter(result: ResultStore, query: Dataset, sample: NamedArrays) -> dict[str, Any]:
+    """The plot's address, and what its caption and legend say."""
     first_row, width = result.manifest.first_row, query.layout.width
     chosen = _affordable(query.features, first_row + sample["position"])
     positions = sample["position"][chosen]
@@ -50,8 +37,8 @@ def scatter(result: ResultStore, query: Dataset, sample: NamedArrays) -> Scatter
     width = numbers.shape[1] + flags.shape[1]
     settings = {**result.manifest.settings, **result.manifest.summary.get("best", {})}
     points, axis_names = _flattened(numbers, flags, positions, settings)
-    colored_by, outcomes = _outcomes(result, query, positions)
     by_class = outcome_role(result, query) == "label"
+    colored_by, outcomes = _outcomes(result, query, positions)
     wrong = sample["correct"][chosen] == 0 if "correct" in sample else np.zeros(len(chosen), bool)
     has_rings = bool(0 < wrong.sum() <= _MOST_RINGS)
     known = np.array([outcome is not None for outcome in outcomes])
@@ -66,9 +53,8 @@ def scatter(result: ResultStore, query: Dataset, sample: NamedArrays) -> Scatter
         if by_class:
             axes.scatter(*points[colored].T, color=[colors[label] for label in shown], alpha=0.85, **dots)
         elif shown:
-            marks = axes.scatter(
-                points[colored, 0], points[colored, 1], c=plottable(np.array(shown)), cmap="viridis", **dots
-            )
+            x, y = points[colored].T
+            marks = axes.scatter(x, y, c=plottable(np.array(shown)), cmap="viridis", **dots)
             figure.colorbar(marks, aspect=35, pad=0.015).outline.set_visible(False)
         if has_rings:
             rings: dict[str, Any] = dots | {"s": 3 * dots["s"], "linewidths": 0.7}
@@ -79,11 +65,15 @@ def scatter(result: ResultStore, query: Dataset, sample: NamedArrays) -> Scatter
             axes.set_yticks([])
         elif width > 2:
             axes.set(xticks=[], yticks=[])  # A component has no unit that a reader could use.
-        address = svg_address(figure)
-    has_gray = bool(shown) and not colored.all()
-    return Scatter(
-        address, len(points), colored_by if shown else None, colors, has_gray, has_rings, len(columns)
-    )
+        return {
+            "address": svg_address(figure),
+            "points": len(points),
+            "columns": len(columns),  # How many the projection saw.
+            "colored_by": colored_by if shown else None,
+            "legend": colors,
+            "has_gray": bool(shown) and not colored.all(),
+            "has_rings": has_rings,
+        }
 
 
 def _affordable(features: FeatureRows, rows: Array) -> Array:
@@ -101,11 +91,8 @@ def _outcomes(result: ResultStore, query: Dataset, positions: Array) -> tuple[st
     noun = "class" if "classes" in result.arrays else "value"
     if "scores" in result.manifest.summary:
         return f"true {noun}", stored_truth(result, positions)
-    predictions, statuses = (
-        take(result.arrays[name], positions).tolist() for name in ("prediction", "status")
-    )
-    answers = zip(predictions, statuses, strict=True)
-    return f"predicted {noun}", [prediction if status == OK else None for prediction, status in answers]
+    answered = take(result.arrays["status"], positions) == OK
+    return f"predicted {noun}", where_known(take(result.arrays["prediction"], positions), answered)
 
 
 def _class_colors(labels: list[Any]) -> dict[Any, str]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tileknn.jobs.text import printable
+from tileknn.storage.store.findings import SettingScore
 from tileknn.storage.store.labels import label_text
 
 SCORE_NAMES = {
@@ -15,6 +16,13 @@ SCORE_NAMES = {
     "rmse": "RMSE",
     "mae": "MAE",
     "r2": "R²",
+}
+SCORE_NOTES = {
+    "balanced_accuracy": "every class counts the same",
+    "macro_f1": "precision and recall together",
+    "rmse": "root mean squared error",
+    "mae": "mean absolute error",
+    "r2": "variance explained",
 }
 SHARE_SCORES = ("accuracy", "balanced_accuracy")
 
@@ -54,11 +62,14 @@ def percent(share: float, decimals: int = 1) -> str:
 def score(value: float, scoring: str) -> str:
     if scoring in SHARE_SCORES:
         return percent(value, 2)
-    return (
-        f"{value:.4f}".replace("-", "−")
-        if scoring in ("macro_f1", "roc_auc", "r2") and value > -10
-        else number(value)
-    )
+    if scoring in ("macro_f1", "roc_auc", "r2") and value > -10:
+        return f"{value:.4f}".replace("-", "−")
+    return number(value)
+
+
+def spread(setting: SettingScore) -> float:
+    """A score's standard deviation over the folds, or its standard error if there is one fold."""
+    return setting["std"] if len(setting["folds"]) > 1 else setting["standard_error"]
 
 
 def scaling(scale: str) -> str:
