@@ -13,7 +13,7 @@ from typing import Any, TypeVar, Unpack
 
 from tileknn.jobs.cluster.resources import naming_the_ceiling
 from tileknn.jobs.exit_codes import log_warnings
-from tileknn.jobs.inputs.job import Job, open_job
+from tileknn.jobs.inputs.job import open_job
 from tileknn.jobs.outputs.hold import Hold
 from tileknn.jobs.result import Result
 from tileknn.jobs.runner import run_job
@@ -113,56 +113,45 @@ def fit(train: Any, **options: Unpack[FitKeywords]) -> Result:
 def _call(command: JobName, train: Any, query: Any, options: Mapping[str, Any]) -> Result:
     """Run a job for a caller in Python, whose messages name keywords."""
     with spelling(in_python):
-        result = perform(command, train, query, options)
+        result = perform(command, train, query, options, returns_arrays=True)
+        log_warnings(result.summary)
     result.summary = respelled(result.summary, in_python)
     return result
 
 
 def perform(
-    command: JobName, train: Any, query: Any, options: Mapping[str, Any], *, keep_arrays: bool = True
-) -> Result:
-    """Run a job and log its warnings. Without `keep_arrays`, a job with no output gives only its summary."""
-    result = perform_unlogged(command, train, query, options, keep_arrays=keep_arrays)
-    log_warnings(result.summary)
-    return result
-
-
-def perform_unlogged(
     command: JobName,
     train: Any,
     query: Any,
     options: Mapping[str, Any],
-    *,
-    keep_arrays: bool = False,
     hold: Hold | None = None,
-    **caller: Any,
+    **more: Any,
 ) -> Result:
-    """For a caller that tells the warnings itself. With a `hold`, the job is one file of an inbox, whose
-    earlier output it is there to replace. `caller` has fields of `Settings` that are no options."""
-    settings = replace(Settings.parse(command, options), returns_arrays=keep_arrays, **caller)
+    """Parse a command's options and run its job, importing no other command. Warnings are not logged.
+
+    `hold` is where the output of an inbox's file goes if a gate trips. `more` sets the fields of `Settings`
+    that are no options, such as `returns_arrays`.
+    """
+    settings = replace(Settings.parse(command, options), **more)
     with naming_the_ceiling(settings):
         if command == "cv":
             from tileknn.jobs.commands.cv.save_model import validate_and_keep
 
-            return validate_and_keep(settings, train, keep_arrays=keep_arrays)
+            return validate_and_keep(settings, train)
         if command == "import":
             from tileknn.jobs.commands.import_data import import_rows
 
-            return import_rows(settings, train, keep_arrays=keep_arrays)
-        return _run(open_job(command, settings, train, query), keep_arrays=keep_arrays, hold=hold)
+            return import_rows(settings, train)
+        job = open_job(command, settings, train, query)
+        if command == "fit":
+            from tileknn.jobs.commands.fit import fit_stages
 
+            return run_job(job, fit_stages)
+        if command == "dedup":
+            from tileknn.jobs.commands.dedup import dedup_stages
 
-def _run(job: Job, *, keep_arrays: bool, hold: Hold | None) -> Result:
-    """Run `fit`, `dedup`, `search` or `predict`. Only the command in hand is imported."""
-    if job.command == "fit":
-        from tileknn.jobs.commands.fit import fit_stages
+            return run_job(job, dedup_stages)
+        from tileknn.jobs.commands.query import query_stages
+        from tileknn.jobs.outputs.stored_search import search_to_build_on
 
-        return run_job(job, fit_stages, keep_arrays=keep_arrays)
-    if job.command == "dedup":
-        from tileknn.jobs.commands.dedup import dedup_stages
-
-        return run_job(job, dedup_stages, keep_arrays=keep_arrays)
-    from tileknn.jobs.commands.query import query_stages
-    from tileknn.jobs.outputs.stored_search import search_to_build_on
-
-    return run_job(job, query_stages, search_to_build_on, keep_arrays=keep_arrays, hold=hold)
+        return run_job(job, query_stages, search_to_build_on, hold=hold)

@@ -26,7 +26,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
 from tileknn.errors import InputError
-from tileknn.jobs.api import perform_unlogged
+from tileknn.jobs.api import perform
 from tileknn.jobs.inputs.input import Input, is_lazy
 from tileknn.jobs.inputs.rules import Usage, check_resolved
 from tileknn.jobs.result import Result
@@ -95,8 +95,8 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
     def _search(self, X: Any, options: dict[str, Any]) -> Result:
         query = X if X is None or _is_source(X) else validate_data(self, X, reset=False, accept_sparse="csr")
         with _as_parameters(options):
-            return perform_unlogged(
-                "search", self._training, query, options, keep_arrays=True, every_column=True, radians=True
+            return perform(
+                "search", self._training, query, options, returns_arrays=True, every_column=True, radians=True
             )
 
     def __sklearn_tags__(self) -> Any:

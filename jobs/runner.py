@@ -51,13 +51,11 @@ def run_job(
     stages: Stages,
     earlier: Callable[[Job], Store | None] = lambda job: None,
     *,
-    keep_arrays: bool = True,
     hold: Hold | None = None,
 ) -> Result:
     """Take a job from its plan to its summary.
 
     `earlier` gives what the job builds on, and is asked once the output is claimed.
-    `keep_arrays`: without an output, hand the arrays back in memory.
     `hold`: for one file of an inbox, where the output goes if a gate trips.
     """
     with explaining_os_errors(), ExitStack() as stack:
@@ -67,9 +65,7 @@ def run_job(
         # What cannot work is refused before anything is read, started or written.
         planned = None if job.settings.is_remote else runner.plan()
         claims = runner.claim()
-        return runner.already_done(claims) or runner.compute(
-            planned or runner.plan(), claims, earlier(job), keep_arrays
-        )
+        return runner.already_done(claims) or runner.compute(planned or runner.plan(), claims, earlier(job))
 
 
 class _Runner:
@@ -188,9 +184,7 @@ class _Runner:
             write_job_report(job, store, found, claims.beside["report"], None)
         return result_of_store(summary, store)
 
-    def compute(
-        self, planned: list[Stage[Any]], claims: Claims, earlier: Store | None, keep_arrays: bool
-    ) -> Result:
+    def compute(self, planned: list[Stage[Any]], claims: Claims, earlier: Store | None) -> Result:
         """Run the stages that stage the inputs, plan the rest with their true shapes, and run those."""
         _ = self._cluster
         folder = self._stack.enter_context(
@@ -208,7 +202,8 @@ class _Runner:
             summary["route"] = route
         summary = self._summary(summary, run.engine.counts)
         if places.output is None or claims.output is None:
-            arrays = {name: MemoryRows(store.whole(name)) for name in store.arrays if keep_arrays}
+            names = store.arrays if self._settings.returns_arrays else ()
+            arrays = {name: MemoryRows(store.whole(name)) for name in names}
             return result_of_store(summary, Store(store.manifest, arrays))
         places.output.clear()
         claims.output.clear()

@@ -16,7 +16,7 @@ from typer.core import TyperCommand
 
 from tileknn.errors import InputError, TileknnError
 from tileknn.jobs.cluster import slurm
-from tileknn.jobs.exit_codes import Terminated, exit_code, failure
+from tileknn.jobs.exit_codes import Terminated, exit_code, failure, log_warnings
 from tileknn.jobs.settings.options import OPTIONS, OUTPUT, options_of, spelled
 from tileknn.jobs.settings.spelling import on_command_line, respelled
 from tileknn.jobs.summary import Info, JobName, Summary
@@ -151,7 +151,8 @@ def _perform(name: JobName, train: Any, query: str | None, options: dict[str, An
         raise InputError(f"{name} needs somewhere to write: add `-o OUT`.")
     from tileknn.jobs.api import perform
 
-    return perform(name, train, query, options, keep_arrays=False).summary
+    log_warnings(summary := perform(name, train, query, options).summary)
+    return summary
 
 
 @command("demo")

@@ -6,6 +6,7 @@ from pathlib import Path
 from sklearn.datasets import load_digits
 
 from tileknn.jobs.api import perform
+from tileknn.jobs.exit_codes import log_warnings
 from tileknn.jobs.summary import Summary
 
 _TRAINING_ROWS = 1200
@@ -26,4 +27,5 @@ def demo(folder: str) -> Summary:
     for rows, dataset in ((slice(_TRAINING_ROWS), train), (slice(_TRAINING_ROWS, None), query)):
         perform("import", images[rows], None, {"label": labels[rows], "output": dataset})
     options = {"k": 3, "output": output, "report": report, "quiet": False}
-    return perform("predict", train, query, options, keep_arrays=False).summary
+    log_warnings(summary := perform("predict", train, query, options).summary)
+    return summary

@@ -48,7 +48,7 @@ _BYTES_AN_ID = 256  # As a Python object in a list and a set.
 _VERSIONS_REMEMBERED = 100  # A job that reads a dataset goes on through this many appends.
 
 
-def import_rows(settings: Settings, sources: Any, *, keep_arrays: bool) -> Result:
+def import_rows(settings: Settings, sources: Any) -> Result:
     """Import all of the sources, or append those of their files that are new to the dataset."""
     check_given(Usage("import", settings))
     request = training_request(settings, stream_memory(settings))
@@ -56,7 +56,7 @@ def import_rows(settings: Settings, sources: Any, *, keep_arrays: bool) -> Resul
         request = replace(request, kinds=request.kinds and replace(request.kinds, keeps_spare=True))
         job = Job("import", settings, Input(sources, request, "source"))
         check_resolved(Usage("import", settings, inputs=job.inputs))
-        return run_job(job, bind(_import_stages, request, None), keep_arrays=keep_arrays)
+        return run_job(job, bind(_import_stages, request, None))
     started, earlier = time.perf_counter(), _dataset_to_extend(settings.output)
     request = _request_to_extend(earlier, settings, request)
     with explaining_os_errors():
@@ -70,7 +70,7 @@ def import_rows(settings: Settings, sources: Any, *, keep_arrays: bool) -> Resul
         if len(intake.new) < len(files):
             source = Input([path for file in intake.new for path in file.paths], request, "source")
     job = Job("import", settings, source, appends_to=earlier)
-    return run_job(job, bind(_import_stages, request, intake), _reopened, keep_arrays=keep_arrays)
+    return run_job(job, bind(_import_stages, request, intake), _reopened)
 
 
 def _import_stages(request: Request, intake: Intake | None, planning: Planning) -> list[Stage[Any]]:

@@ -288,7 +288,7 @@ def run(command, job, client):
         if command == "info":
             return info(job["train"], options, verify=True)
         query = job.get("query", job["train"]) if command in ("search", "predict") else None
-        return perform(command, job["train"], query, options, keep_arrays=False).summary
+        return perform(command, job["train"], query, options).summary
     except TileknnError as error:
         return failure(error)
 

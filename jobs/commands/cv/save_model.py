@@ -16,12 +16,12 @@ from tileknn.storage.location import Location
 from tileknn.storage.store.findings import SettingScore
 
 
-def validate_and_keep(settings: Settings, train: Any, *, keep_arrays: bool) -> Result:
+def validate_and_keep(settings: Settings, train: Any) -> Result:
     job = open_job("cv", settings, train)
     source = job.train
     taken = source.locations if settings.output is None else [*source.locations, Location.of(settings.output)]
     if (model := checked_output(settings.save_model, "fit", taken)) is None:
-        return run_job(job, validation_stages, keep_arrays=keep_arrays)
+        return run_job(job, validation_stages)
     if settings.dry_run:
         return _plan_both(job, settings, train)
     # Refused now rather than after the search, unless it may be this very run's own model.
@@ -29,7 +29,7 @@ def validate_and_keep(settings: Settings, train: Any, *, keep_arrays: bool) -> R
         model.finished(None, overwrite=settings.overwrite)
     source.remember()
     fingerprint = source.fingerprint
-    result = run_job(job, validation_stages, keep_arrays=keep_arrays)
+    result = run_job(job, validation_stages)
     fit = open_job("fit", settings_to_fit(settings, result.summary["best"], source.layout), train)
     if fit.train.fingerprint != fingerprint:
         raise InputChangedError(source.source.name)

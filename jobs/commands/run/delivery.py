@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from tileknn.errors import InputError, OutputExistsError, TileknnError
-from tileknn.jobs.api import perform_unlogged
+from tileknn.jobs.api import perform
 from tileknn.jobs.commands.run.checked import input_stamps, mark_of
 from tileknn.jobs.exit_codes import TRIPPED
 from tileknn.jobs.inputs.job import Job, open_job
@@ -175,7 +175,7 @@ class Delivery:
         is_altered = not output.is_store and output.record.exists() and output.manifest() is None
         try:
             options = job.options | self._paths
-            summary = perform_unlogged(
+            summary = perform(
                 job.command, job.train, self.query, options, hold=self._hold, in_inbox=True
             ).summary
         except OutputExistsError:
@@ -252,4 +252,4 @@ class Delivery:
         if origin_of(job, self.output).run == done.run:
             paths = dict.fromkeys(self._paths) | {kind: self._paths[kind] for kind in kinds}
             options = self._job.options | paths | {"overwrite": True}
-            perform_unlogged(self._job.command, self._job.train, self.query, options, in_inbox=True)
+            perform(self._job.command, self._job.train, self.query, options, in_inbox=True)

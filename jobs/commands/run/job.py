@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tileknn.errors import InputError, TileknnError
-from tileknn.jobs.api import perform_unlogged
+from tileknn.jobs.api import perform
 from tileknn.jobs.cluster import machine
 from tileknn.jobs.commands.run.inbox import run_inbox
 from tileknn.jobs.exit_codes import TRIPPED, exit_code, failure, log_warnings
@@ -79,7 +79,7 @@ def _loggable(value: Any) -> Any:
 
 def _run_whole(job: JobFile) -> Summary:
     summary = Summary(input=redact(str(job.query or job.train)))
-    summary |= perform_unlogged(job.command, job.train, job.query, job.options).summary
+    summary |= perform(job.command, job.train, job.query, job.options).summary
     if summary.get("already_done") and not job.options.get("append"):  # An earlier run told the rest.
         summary["warnings"] = summary.get("gates", [])
     log_warnings(summary)
