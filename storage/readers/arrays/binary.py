@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import IO, Any, cast
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.raw_array import RawArray, describe_shape
@@ -22,14 +23,7 @@ _READ_BYTES = 2**20
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
 
-def read_exactly(stream: IO[bytes], count: int, name: str) -> bytes:
-    content = stream.read(count)
-    if len(content) < count:
-        raise damaged(name, "it ends early")
-    return content
-
-
-def read_array(stream: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> Array:
+def read_array(stream: IO[bytes], shape: tuple[int, ...] | int, dtype: DTypeLike, name: str) -> Array:
     values = np.empty(shape, dtype)
     _fill(stream, values, name)
     return values

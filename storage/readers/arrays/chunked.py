@@ -55,9 +55,6 @@ class ChunkedArray(RawArray):
             for start, stop in self.chunk_ranges(0, most_rows):
                 yield read((slice(start, stop), *whole_rows))
 
-    def transposed(self, order: tuple[int, ...]) -> RawArray:
-        return _Transposed(self, order)
-
     def _through_file(self, read: BoxReader, start: int, stop: int, step: int) -> Iterator[Array]:
         """Read a chunk row too large for memory: decode each chunk into a file, and gather rows there."""
         axes = ([slice(*side) for side in self.chunk_ranges(axis)] for axis in range(1, len(self.shape)))
@@ -75,7 +72,9 @@ class ChunkedArray(RawArray):
                 yield batch
 
 
-class _Transposed(ChunkedArray):
+class Transposed(ChunkedArray):
+    """A chunked array with its axes in another order."""
+
     def __init__(self, array: ChunkedArray, order: tuple[int, ...]) -> None:
         self._array, self._order = array, order
         self.name, self.dtype = array.name, array.dtype

@@ -1,4 +1,4 @@
-"""What stored numbers mean under the CF conventions, which netCDF and xarray follow."""
+"""What stored numbers mean: as bfloat16, or under the CF conventions, which netCDF and xarray follow."""
 
 import re
 from collections.abc import Mapping
@@ -23,6 +23,17 @@ _TIME_UNITS = re.compile(
 )
 _UNIX_EPOCH, _GREGORIAN_START = datetime(1970, 1, 1, tzinfo=UTC), datetime(1582, 10, 15, tzinfo=UTC)
 _NO_TIME = np.iinfo(np.int64).min
+
+
+def from_bfloat16(bits: RawArray) -> RawArray:
+    """Read as float32 an array that holds the bits of bfloat16, which NumPy has no type for."""
+    return DerivedArray(bits.name, bits.shape, np.dtype(np.float32), [bits], _widened)
+
+
+def _widened(start: int, bits: Array) -> Array:
+    wide = (bits if bits.dtype.kind == "u" else bits.view(np.uint16)).astype(np.uint32)
+    wide <<= 16  # A bfloat16 is the upper half of a float32, so this is exact.
+    return wide.view(np.float32)
 
 
 def unpacked(array: RawArray, attributes: Mapping[str, Any]) -> RawArray:

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from tileknn.errors import InputError
 from tileknn.storage.layout import Layout
 from tileknn.storage.limits import MAX_FEATURES
 from tileknn.storage.readers.arrays.axes import CELLS_BY_GENES, axis_order, column_names, coordinate_names
+from tileknn.storage.readers.arrays.chunked import ChunkedArray, Transposed
 from tileknn.storage.readers.arrays.conventions import CF_ATTRIBUTES, as_times, counts_time, unpacked
 from tileknn.storage.readers.arrays.raw_array import Container, DerivedArray, RawArray
 from tileknn.storage.readers.arrays.sparse_array import COMPRESSED_ARRAYS, CompressedArray
@@ -139,12 +140,17 @@ class Hierarchy(Container):
 
         order = axis_order(dimensions, like, names_along)
         if list(order) != sorted(order):
-            array = unpacked(entry.open().transposed(order), entry.attributes)
+            array = unpacked(self.transposed(path, entry.open(), order), entry.attributes)
         array.dimensions = tuple(dimensions[axis] for axis in order)
         if array.width <= MAX_FEATURES:
             names = list(map(names_along, order[1:]))
             array.column_names = column_names(array.dimensions[1:], array.shape[1:], names)
         return array
+
+    def transposed(self, path: str, stored: RawArray, order: tuple[int, ...]) -> RawArray:
+        """The array `stored`, which is the one at `path`, with its axes in this order."""
+        assert isinstance(stored, ChunkedArray)
+        return Transposed(stored, order)
 
     def _var_index(self, path: str) -> RawArray | None:
         """The array of anndata's `var_names`, if `path` is its `X` or a layer."""
@@ -162,6 +168,12 @@ class Hierarchy(Container):
         if entry is None or entry.shape is None or counts_time(entry.attributes):
             return None
         return self.array(beside)
+
+
+def names_below(path: str, paths: Iterable[str]) -> list[str]:
+    """The names directly in the group at `path`, given the paths of all that a hierarchy holds."""
+    prefix = f"{path}/".lstrip("/")
+    return sorted({one.removeprefix(prefix).partition("/")[0] for one in paths if one.startswith(prefix)})
 
 
 def _categorical(name: str, codes: RawArray, categories: RawArray) -> RawArray:

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -62,10 +62,6 @@ class RawArray(ABC):
 
     def between(self, start: int, stop: int) -> "RawArray":
         """A copy that pickles, whose batches hold only these rows. Only an array with `cuts` is asked."""
-        raise NotImplementedError
-
-    def transposed(self, order: tuple[int, ...]) -> "RawArray":
-        """This array with its axes in another order. Only the formats that name their axes are asked."""
         raise NotImplementedError
 
     def place(self, row: int) -> str:
@@ -176,6 +172,13 @@ class DerivedArray(RawArray):
         for cursor in cursors:
             cursor.finish()
 
+    def cuts(self, rows: int) -> list[int]:
+        return self.stored[0].cuts(rows) if len(self.stored) == 1 else []
+
+    def between(self, start: int, stop: int) -> RawArray:
+        stored = [array.between(start, stop) for array in self.stored]
+        return replace(self, shape=(stop - start, *self.shape[1:]), stored=stored)
+
 
 class TooLittleMemoryError(InputError):
     """An array cannot be read within the memory. `least` and `allowed` are values of `Request.memory`."""
@@ -183,7 +186,7 @@ class TooLittleMemoryError(InputError):
     def __init__(self, name: str, least: int, allowed: int) -> None:
         super().__init__(
             f"{name} is stored in chunks or rows too large for the memory ceiling: reading it takes at least "
-            f"{describe_bytes(least)}, and `--memory` leaves {describe_bytes(allowed)} for reading. Raise "
+            f"{_describe_bytes(least)}, and `--memory` leaves {_describe_bytes(allowed)} for reading. Raise "
             "`--memory`, or save the array in smaller chunks."
         )
         self.name, self.least, self.allowed = name, least, allowed
@@ -198,9 +201,18 @@ def check_memory(array: RawArray, memory: int, besides: int) -> None:
         raise TooLittleMemoryError(array.name, array.least_memory + besides, memory)
 
 
+def check_room(subject: str, needed: int, memory: int, remedy: str) -> None:
+    """Refuse what a library reads only whole, if that takes more than the memory."""
+    if needed > memory:
+        raise InputError(
+            f"{subject} can only be read whole, which takes at least {_describe_bytes(needed)}, and "
+            f"`--memory` leaves {_describe_bytes(memory)} for reading. Raise `--memory`, or {remedy}."
+        )
+
+
 def describe_shape(shape: tuple[int, ...]) -> str:
     return " × ".join(f"{length:,}" for length in shape) or "one value"
 
 
-def describe_bytes(count: int) -> str:
+def _describe_bytes(count: int) -> str:
     return f"{math.ceil(count / 10**6):,} MB" if count >= 10**6 else f"{count:,} bytes"

@@ -4,7 +4,7 @@ import tempfile
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 
@@ -20,13 +20,7 @@ _LEAST_ENTRIES, _MOST_ENTRIES = 2**12, BATCH_BYTES // 16
 _MOST_ROWS = 2**18
 _MARKS_A_RUN = 2**10
 
-
-class Entries(NamedTuple):
-    """Some values of a sparse matrix, with the row and the column of each."""
-
-    rows: Array
-    columns: Array
-    values: Array
+Entries = tuple[Array, Array, Array]  # The rows, the columns and the values of some of a matrix's nonzeros.
 
 
 class SparseArray(RawArray):
@@ -70,16 +64,16 @@ class SparseArray(RawArray):
         if len(places) and not 0 <= places.min() <= places.max() < self.shape[axis]:
             raise malformed(self.name, f"it has values outside its {('rows', 'columns')[axis]}")
 
-    def _sorted_by_row(self, parts: Iterator[Entries], memory: int) -> Iterator[SparseMatrix]:
+    def _sorted_by_row(self, unsorted: Iterator[Entries], memory: int) -> Iterator[SparseMatrix]:
         """Make rows of entries in any order, by sorting runs of them into a file and merging those."""
         entry = np.dtype([("row", np.int64), ("column", np.int32), ("value", self.dtype)])
         most = self._batch_entries(memory)
         with tempfile.TemporaryFile() as file:
             runs = _Runs(file, entry, max(1, most // _MARKS_A_RUN))
-            for part in parts:
-                self._check_within(part.rows, 0)
-                self._check_within(part.columns, 1)
-                runs.add(np.rec.fromarrays(list(part), dtype=entry))
+            for rows, columns, values in unsorted:
+                self._check_within(rows, 0)
+                self._check_within(columns, 1)
+                runs.add(np.rec.fromarrays([rows, columns, values], dtype=entry))
             for start, stop in pairwise(runs.cuts(self.shape[0], most // 2)):
                 entries = runs.between(start, stop, lambda count: self._check_room(count, memory))
                 for first, last in ranges(start, stop, min(most, _MOST_ROWS)):
@@ -178,7 +172,7 @@ class CompressedArray(SparseArray):
         for starts in self._starts(memory):
             for first, last in ranges(int(starts[0]), int(starts[-1]), self._batch_entries(memory)):
                 columns = np.repeat(before + np.arange(len(starts) - 1), np.diff(starts.clip(first, last)))
-                yield Entries(rows.take(last - first), columns, values.take(last - first))
+                yield rows.take(last - first), columns, values.take(last - first)
             before += len(starts) - 1
         values.finish()
         rows.finish()
@@ -198,6 +192,6 @@ class CoordinateArray(SparseArray):
     def _entries(self, memory: int) -> Iterator[Entries]:
         values, rows, columns = cursors = [self._cursor(array, memory) for array in self.stored]
         for first, last in ranges(0, self.nonzeros, self._batch_entries(memory)):
-            yield Entries(*(cursor.take(last - first) for cursor in (rows, columns, values)))
+            yield rows.take(last - first), columns.take(last - first), values.take(last - first)
         for cursor in cursors:
             cursor.finish()

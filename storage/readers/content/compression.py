@@ -12,7 +12,7 @@ from typing import IO
 
 import filetype
 
-from tileknn.errors import InputError
+from tileknn.errors import InputError, TileknnError
 from tileknn.storage.location import Location
 
 if sys.version_info >= (3, 14):
@@ -22,7 +22,7 @@ else:
 
 # From the name that `filetype` gives each kind to fsspec's.
 _METHODS = {"gz": "gzip", "bz2": "bz2", "xz": "xz", "zst": "zstd", "lz4": "lz4", "zip": "zip"}
-_DAMAGE = (EOFError, OSError, RuntimeError, zlib.error, lzma.LZMAError, ZstdError, zipfile.BadZipFile)
+DAMAGE = (EOFError, OSError, RuntimeError, zlib.error, lzma.LZMAError, ZstdError, zipfile.BadZipFile)
 _BZIP2 = re.compile(rb"BZh[1-9](1A|\x17r)")  # `filetype` looks only at the letters, as which text may start.
 _NOT_DATA = re.compile(r"/$|^__MACOSX/|\.DS_Store$")
 
@@ -73,17 +73,19 @@ def _only_member(file: IO[bytes], name: str) -> str:
 
 
 @contextmanager
-def naming_damage(name: str) -> Iterator[None]:
-    """Raise what a decompressor says of its input as the error of a damaged file."""
+def naming_damage(name: str, errors: tuple[type[Exception], ...] = DAMAGE, kind: str = "") -> Iterator[None]:
+    """Raise what a decompressor, or the parser of this `kind` of file, says of its input as our own error."""
     try:
         yield
-    except _DAMAGE as error:
-        if is_passing(error):
+    except errors as error:
+        # Arrow's kind of MemoryError does not pass: it comes of a length in a damaged file.
+        if isinstance(error, TileknnError) or type(error) is MemoryError or _is_passing(error):
             raise
-        raise damaged(name, str(error) or "it ends early") from None
+        cause = str(error).strip() or "it ends early"
+        raise damaged(name, f"it is no {kind} that can be read ({cause})" if kind else cause) from None
 
 
-def is_passing(error: Exception) -> bool:
+def _is_passing(error: Exception) -> bool:
     """Whether the disk or the network failed, and not the file. Parsers raise OSError too, but without a
     number, or with the one for a seek to where a damaged file points."""
     number = getattr(error, "errno", None)

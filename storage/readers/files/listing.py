@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from numbers import Integral
 from typing import Any
 
@@ -30,10 +31,10 @@ class Listing:
         parts, roles = _parts(given), {}
         for role, value in request.roles.items():
             # An optional role is a name handed on from the training set, whose files hold no query's truth.
-            if not is_name(value) or not (is_table(parts[0]) or role in request.optional):
-                roles[role] = (
-                    role_parts(value) if isinstance(value, _PATH) else [] if is_name(value) else [value]
-                )
+            if not is_name(value):
+                roles[role] = role_parts(value) if isinstance(value, _PATH) else [value]
+            elif not (is_table(parts[0]) or role in request.optional):
+                roles[role] = role_parts(value)
         return Listing(parts, roles)
 
     def all_parts(self) -> list[Any]:
@@ -42,20 +43,14 @@ class Listing:
 
     def locations(self) -> list[Location]:
         """Every file or store that is read. What is in memory is left out."""
-        every = (
-            location
-            for part in self.all_parts()
-            for location in ([part.location] if isinstance(part, Store) else self.files_of(part))
+        each = (
+            [part.location] if isinstance(part, Store) else self.files_of(part) for part in self.all_parts()
         )
-        return list(dict.fromkeys(filter(None, every)))
+        return list(dict.fromkeys(filter(None, chain.from_iterable(each))))
 
     def files(self) -> dict[Location, bool]:
         """The files and others' Zarr stores that are read, and whether each is a folder."""
-        return {
-            location: is_folder
-            for part in self.all_parts()
-            for location, is_folder in self.files_of(part).items()
-        }
+        return dict(file for part in self.all_parts() for file in self.files_of(part).items())
 
     def inner_paths(self) -> list[str]:
         """The path to the array that is meant within each part, in order."""
@@ -72,9 +67,9 @@ class Listing:
     @staticmethod
     def files_of(part: Any) -> dict[Location, bool]:
         if is_zarr(part):
-            from tileknn.storage.readers.formats.zarr import location_of
+            from tileknn.storage.readers.formats.zarr_array import location_of
 
-            location = location_of(part)
+            location = location_of(part.store, part.path)
             if location is not None and location.is_local:
                 return {one.location: True for one in expand(location)}
             return {location: True} if location else {}

@@ -188,11 +188,9 @@ def _parts_without_a_file(location: Location) -> list[FilePart]:
             return [FilePart(part.location, ZARR, f"{part.inner}/{inner}".lstrip("/"))]
         if ancestor.is_visible():
             found = None if ancestor.is_folder() else file_format(ancestor)
-            return (
-                [FilePart(ancestor, found, inner)]
-                if found and (found.holds_arrays or found == WORKBOOK)
-                else []
-            )
+            if found and (found.holds_arrays or found == WORKBOOK):
+                return [FilePart(ancestor, found, inner)]
+            break
     return []
 
 
@@ -284,18 +282,10 @@ def _walk(folder: Location, *, nested: bool) -> Iterator[tuple[FilePart, bool]]:
 def is_glob(location: Location) -> bool:
     """Whether it has a wildcard that is not simply part of an existing name."""
     # As printed, a URL has no query string, whose question mark is no wildcard.
-    if not glob.has_magic(str(location)) or _is_there(location):
+    if not glob.has_magic(str(location)) or location.is_visible() or _is_zarr(location):
         return False
-    return _is_pattern(location) or is_glob(location.parent)
-
-
-def _is_pattern(location: Location) -> bool:
-    """Whether its last name has a wildcard. The brackets of an IPv6 host are none."""
-    return glob.has_magic(location.name) and location.parent.is_local == location.is_local
-
-
-def _is_there(location: Location) -> bool:
-    return location.is_visible() or _is_zarr(location)
+    is_host = location.parent.is_local != location.is_local  # The brackets of an IPv6 host are no wildcard.
+    return (glob.has_magic(location.name) and not is_host) or is_glob(location.parent)
 
 
 def _matches(pattern: Location) -> list[Location]:

@@ -53,11 +53,13 @@ CIFAR = InputFormat(
     b"\x80[\x02-\x05]",
 )
 _FILE_FORMATS = (
-    InputFormat(".npy", "npy.open_npy", r"\.npy(\.gz)?", b"\x93NUMPY"),
-    InputFormat(".npz", "npz.NpzArchive", r"\.npz", rb"PK\x03\x04.{26}[^\x00]*\.npy"),
-    InputFormat("IDX", "idx.open_idx", r"[-.]idx\d*(-\w+)?(\.gz)?", b"\0\0[\x08\x09\x0b-\x0e][\x01-\x08]"),
+    InputFormat(".npy", "numpy_files.open_npy", r"\.npy(\.gz)?", b"\x93NUMPY"),
+    InputFormat(".npz", "numpy_files.NpzArchive", r"\.npz", rb"PK\x03\x04.{26}[^\x00]*\.npy"),
+    InputFormat(
+        "IDX", "benchmarks.open_idx", r"[-.]idx\d*(-\w+)?(\.gz)?", b"\0\0[\x08\x09\x0b-\x0e][\x01-\x08]"
+    ),
     HDF5,
-    InputFormat("vector", "vectors.open_vectors", r"\.([fib]vecs|(f|u8|i8)bin)"),
+    InputFormat("vector", "benchmarks.open_vectors", r"\.([fib]vecs|(f|u8|i8)bin)"),
     InputFormat("safetensors", "safetensors.SafetensorsFile", r"\.safetensors", rb'.{4}\x00{4}\{"'),
     PARQUET,
     ARROW,

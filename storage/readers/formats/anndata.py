@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tileknn.storage.readers.arrays.chunked import BoxReader, ChunkedArray
-from tileknn.storage.readers.arrays.hierarchy import ArrayOrGroup, Hierarchy
+from tileknn.storage.readers.arrays.hierarchy import ArrayOrGroup, Hierarchy, names_below
 from tileknn.storage.readers.arrays.raw_array import RawArray
 from tileknn.storage.readers.arrays.sparse_array import COMPRESSED_ARRAYS, CompressedArray
 from tileknn.storage.readers.formats.array_objects import from_array_object
@@ -32,18 +32,13 @@ class AnnotatedData(Hierarchy):
         super().__init__(name)
 
     def look_up(self, path: str) -> ArrayOrGroup | None:
-        if path in self._getters:
-            values = self._getters[path]()
-            return (
-                None if values is None else ArrayOrGroup({}, values.shape, partial(self._open, path, values))
-            )
+        if path in self._getters and (values := self._getters[path]()) is not None:
+            return ArrayOrGroup({}, values.shape, partial(self._open, path, values))
         attributes = {"_index": "_index"} if path else {"encoding-type": "anndata"}
         return ArrayOrGroup(attributes) if self.children(path) else None
 
     def children(self, path: str) -> list[str]:
-        prefix = f"{path}/".lstrip("/")
-        below = (key.removeprefix(prefix) for key in self._getters if key.startswith(prefix))
-        return sorted({key.partition("/")[0] for key in below})
+        return names_below(path, self._getters)
 
     def _open(self, path: str, values: Any) -> RawArray:
         name = f"{self.name}/{path}"

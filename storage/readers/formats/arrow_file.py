@@ -3,7 +3,6 @@
 Arrow reads a record batch only whole, and tells its rows only then.
 """
 
-import io
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import IO, Any
@@ -12,9 +11,9 @@ import pyarrow as pa
 
 from tileknn.errors import InputError
 from tileknn.storage.location import Location
-from tileknn.storage.readers.arrays.raw_array import describe_bytes
-from tileknn.storage.readers.content.compression import is_passing
-from tileknn.storage.readers.formats.arrow_stream import BatchSource, plain_column
+from tileknn.storage.readers.arrays.raw_array import check_room
+from tileknn.storage.readers.content.compression import naming_damage
+from tileknn.storage.readers.formats.arrow_stream import ARROW_DAMAGE, BatchSource, plain_column
 from tileknn.storage.readers.source import STREAM_BYTES, Request, Section
 
 # One as stored and unpacked; the one before, of which our batch may be a view; what the allocator keeps.
@@ -22,26 +21,19 @@ _BATCHES_HELD = 6
 _COUNTED_BYTES = 2**22  # So much is read for the sake of an exact number of rows.
 
 
-class _Reads(io.RawIOBase):
+class _Reads:
     """A file that refuses a read too large for the memory, and notes whether one met its end."""
 
-    def __init__(self, file: IO[bytes], owner: "ArrowFile") -> None:
-        self._file, self._owner, self.met_end = file, owner, False
+    closed = met_end = False
 
-    def readable(self) -> bool:
-        return True
+    def __init__(self, file: IO[bytes], owner: "ArrowFile") -> None:
+        self._file, self._owner, self.seek, self.tell = file, owner, file.seek, file.tell
 
     def read(self, size: int = -1) -> bytes:
         size = min(size, self._owner.size - self._file.tell())  # A damaged file may ask for any number.
         self._owner.check_memory(size)
         self.met_end = size <= 0
         return self._file.read(max(0, size))
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return self._file.seek(offset, whence)
-
-    def tell(self) -> int:
-        return self._file.tell()
 
 
 class ArrowFile:
@@ -55,44 +47,34 @@ class ArrowFile:
             self.batch_count: int | None = getattr(reader, "num_record_batches", None)
 
     def check_memory(self, batch_bytes: int) -> None:
-        if _BATCHES_HELD * batch_bytes > self._memory:
-            raise InputError(
-                f"{self.location} has a record batch that takes at least "
-                f"{describe_bytes(_BATCHES_HELD * batch_bytes)} to read, and `--memory` leaves "
-                f"{describe_bytes(self._memory)} for reading. Raise `--memory`, or write smaller batches, as "
-                "with `pyarrow.feather.write_feather(table, path, chunksize=1000)`."
-            )
+        remedy = "write smaller batches, as with `pyarrow.feather.write_feather(table, path, chunksize=1000)`"
+        check_room(f"A record batch of {self.location}", _BATCHES_HELD * batch_bytes, self._memory, remedy)
 
     @contextmanager
     def _open(self, fields: list[int] | None) -> Iterator[tuple[Any, _Reads]]:
-        with self.location.open() as file:
-            is_file = file.read(6) == b"ARROW1"
+        with self.location.open() as file, naming_damage(str(self.location), ARROW_DAMAGE, "Arrow file"):
+            opener = pa.ipc.open_file if file.read(6) == b"ARROW1" else pa.ipc.open_stream
             file.seek(0)
             reads = _Reads(file, self)
             options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
-            try:
-                opener = pa.ipc.open_file if is_file else pa.ipc.open_stream
-                yield opener(pa.PythonFile(reads, "r"), options=options), reads
-            except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-                if is_passing(error):
-                    raise
-                raise InputError(
-                    f"{self.location} is not Arrow, or is cut off or damaged ({error}). Get it again."
-                ) from None
+            yield opener(pa.PythonFile(reads, "r"), options=options), reads
 
     def read(self, fields: Sequence[int]) -> Iterator[list[pa.Array]]:
         stored = sorted(set(fields))
         places = {at: place for place, at in enumerate(stored)}
         with self._open(stored) as (reader, reads):
-            for batch in (
-                reader if self.batch_count is None else map(reader.get_batch, range(self.batch_count))
-            ):
+            batches = reader if self.batch_count is None else map(reader.get_batch, range(self.batch_count))
+            for batch in batches:
                 batch.validate(full=True)  # Arrow takes a file's word for its offsets.
                 self.check_memory(batch.get_total_buffer_size())
                 self.position = reads.tell()
                 yield [plain_column(batch.column(places[at])) for at in fields]
-            if self.batch_count is None and reads.met_end:
-                raise _unended(self.location)
+            if self.batch_count is None and reads.met_end:  # Arrow omits the mark only when it is stopped.
+                raise InputError(
+                    f"{self.location} lacks the mark that ends an Arrow stream, so it is cut off or still "
+                    "being written. Get it again. If it is whole, save it with "
+                    "`pyarrow.feather.write_feather(pyarrow.ipc.open_stream(path).read_all(), new_path)`."
+                )
 
     def count_from_headers(self) -> int | None:
         if self.batch_count is None or not self.location.is_local:
@@ -101,15 +83,6 @@ class ArrowFile:
 
         with self._open(None), pa.OSFile(self.location.url) as file:
             return int(IpcFileFormat().make_fragment(file).count_rows())
-
-
-def _unended(location: Location) -> InputError:
-    """The error for a stream without its end mark. Arrow leaves one so only when it is stopped."""
-    return InputError(
-        f"{location} lacks the mark that ends an Arrow stream, so it is cut off or still being written. "
-        "Get it again. If it is whole, save it with "
-        "`pyarrow.feather.write_feather(pyarrow.ipc.open_stream(path).read_all(), new_path)`."
-    )
 
 
 class ArrowSource(BatchSource):

@@ -21,6 +21,7 @@ from tileknn.storage.readers.source import Batch, Request, Source
 from tileknn.storage.readers.tables.arrow_table import TypedTable, index_last
 from tileknn.storage.readers.tables.arrow_values import is_string
 
+ARROW_DAMAGE = (pa.ArrowException, OSError, UnicodeDecodeError)  # How Arrow meets a damaged file.
 _PIECE_BYTES = 2**21
 # By the id of each stream that is still alive, for when it is given again and has run dry.
 _COPIES: dict[int, "ArrowFrame"] = {}
@@ -71,15 +72,12 @@ def arrow_frame(given: Any) -> ArrowFrame:
         return earlier
     if earlier is not None and not frame.rows:
         return earlier
-    if frame.on_disk and _may_run_dry(given):
+    may_run_dry = hasattr(given, "__arrow_c_stream__") and not is_instance(given, "polars", "LazyFrame")
+    if frame.on_disk and may_run_dry:
         with suppress(TypeError):  # Not every object can be watched for its end.
             weakref.finalize(given, _COPIES.pop, id(given), None)
             _COPIES[id(given)] = frame
     return frame
-
-
-def _may_run_dry(given: Any) -> bool:
-    return hasattr(given, "__arrow_c_stream__") and not is_instance(given, "polars", "LazyFrame")
 
 
 def _tables(given: Any) -> Iterator[pa.Table]:

@@ -11,7 +11,7 @@ import numpy as np
 from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.binary import BinaryArray
-from tileknn.storage.readers.arrays.raw_array import Container, DerivedArray, RawArray, describe_bytes
+from tileknn.storage.readers.arrays.raw_array import Container, DerivedArray, RawArray, check_room
 from tileknn.storage.readers.content.compression import damaged
 from tileknn.storage.readers.formats.in_memory import MemoryArray
 from tileknn.storage.readers.source import Request
@@ -98,12 +98,7 @@ def _check_labels(labels: Array, name: str, start: int) -> None:
 
 def _open_pickled(location: Location, request: Request) -> Container:
     images = _PickledImages(location)
-    if images.least_memory > request.memory:
-        raise InputError(
-            f"{location} is a pickle, which can only be read whole: that takes "
-            f"{describe_bytes(images.least_memory)}, and `--memory` leaves {describe_bytes(request.memory)} "
-            "for reading. Raise `--memory`, or use CIFAR-10's binary version."
-        )
+    check_room(f"The pickle {location}", images.least_memory, request.memory, "use CIFAR-10's binary version")
     labels = _read_batch(location)[1]
     images.shape = (len(labels), *_IMAGE_SHAPE)
     return _CifarBatch(location, images, MemoryArray(f"{location}/labels", labels))

@@ -48,9 +48,6 @@ class DaskArray(ChunkedArray):
         narrowed._first_row, narrowed._is_persisted = start, self._is_persisted
         return narrowed
 
-    def transposed(self, order: tuple[int, ...]) -> RawArray:
-        return DaskArray(self.name, self._array.transpose(order))
-
     def chunk_ranges(self, axis: int, most: int = 1) -> Iterator[tuple[int, int]]:
         start = stop = 0
         for size in self._array.chunks[axis]:

@@ -127,9 +127,8 @@ class Hdf5File(Hierarchy):
             attributes = {key: _plain(item.attrs[key]) for key in ATTRIBUTES if key in item.attrs}
             if isinstance(item, h5py.Group):
                 return ArrayOrGroup(attributes)
-            if item.shape is None:  # HDF5's "empty" dataset, which is no array.
-                return None
-            if str(_plain(item.attrs.get("NAME"))).startswith(_BARE_DIMENSION):
+            # HDF5's "empty" dataset has no shape, and is no array.
+            if item.shape is None or str(_plain(item.attrs.get("NAME"))).startswith(_BARE_DIMENSION):
                 return None
             if "_FillValue" not in attributes and (mark := _default_fill(item)) is not None:
                 attributes["_FillValue"] = mark

@@ -1,4 +1,4 @@
-"""What Python callers pass: NumPy arrays, lists and pandas series."""
+"""What Python callers pass: NumPy arrays, SciPy matrices, lists and pandas series."""
 
 import sys
 from collections.abc import Iterator
@@ -9,8 +9,11 @@ import numpy as np
 
 from tileknn.errors import InputError
 from tileknn.storage.readers.arrays.raw_array import RawArray
+from tileknn.storage.readers.arrays.sparse_array import CompressedArray, not_a_matrix
 from tileknn.storage.readers.bad_rows import check_exact
 from tileknn.storage.rows import Array, MemoryRows, Rows, ranges
+from tileknn.storage.sparse_matrix import COLUMN, START, SparseMatrix
+from tileknn.storage.sparse_rows import SparseRows
 
 
 class MemoryArray(RawArray):
@@ -24,10 +27,6 @@ class MemoryArray(RawArray):
     def batches(self, memory: int) -> Iterator[Array]:
         return (self._values[start:stop] for start, stop in ranges(0, self.shape[0], self.batch_rows(memory)))
 
-    def transposed(self, order: tuple[int, ...]) -> RawArray:
-        values = self._values.transpose(order)
-        return MemoryArray(self.name, np.asarray(values), np.ma.getmaskarray(values) if self.masked else None)
-
     def in_place(self, memory: int) -> Rows | None:
         if self.masked:
             return None
@@ -37,6 +36,34 @@ class MemoryArray(RawArray):
             return None
         check_exact(rows, self.name, 0)
         return MemoryRows(rows)
+
+
+class ScipyMatrix(CompressedArray):
+    """A SciPy matrix of any format. It is never written to, and all but CSR are copied."""
+
+    def __init__(self, name: str, given: Any) -> None:
+        if given.ndim != 2:
+            raise not_a_matrix(name, given.ndim)
+        rows = given.tocsr()
+        # SciPy lets its arrays have spare room at their ends.
+        self._arrays = rows.data[: rows.nnz], rows.indices[: rows.nnz], rows.indptr
+        data, indices, indptr = (MemoryArray(name, array) for array in self._arrays)
+        super().__init__(name, rows.shape, data, indices, indptr, by_column=False)
+
+    def in_place(self, memory: int) -> SparseRows | None:
+        """The matrix's own arrays, if its rows are in order and hold no zeros or repeats."""
+        (values, columns, starts), seen = self._arrays, 0
+        for batch in self.sparse_batches(memory):
+            if not np.array_equal(batch.columns, columns[seen : seen + len(batch.columns)]):
+                return None
+            seen += len(batch.columns)
+        if seen < self.nonzeros:
+            return None
+        rows = SparseMatrix(
+            starts.astype(START, copy=False), columns.astype(COLUMN, copy=False), values, self.width
+        )
+        check_exact(rows, self.name, 0)
+        return SparseRows.of(rows)
 
 
 def is_instance(value: object, module: str, *classes: str) -> bool:

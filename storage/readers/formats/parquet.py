@@ -12,10 +12,11 @@ from itertools import accumulate, islice, pairwise, starmap
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.prefetch import map_ahead
-from tileknn.storage.readers.content.compression import is_passing
+from tileknn.storage.readers.arrays.raw_array import check_room
+from tileknn.storage.readers.content.compression import damaged, naming_damage
+from tileknn.storage.readers.formats.arrow_stream import ARROW_DAMAGE
 from tileknn.storage.readers.source import Batch, Request, Section, Source, section_row_bytes, section_rows
 from tileknn.storage.readers.tables.arrow_table import TypedTable, index_last
 from tileknn.storage.readers.tables.arrow_values import is_string, plain_type
@@ -34,20 +35,12 @@ _LEVEL_BYTES = 4  # Each value in a list is decoded with two levels that give it
 def open_file(location: Location) -> Iterator[pq.ParquetFile]:
     """Open the file to be read page by page. Damage that a read meets is raised as an InputError."""
     # Arrow's own files are read without the interpreter's lock.
-    with pa.OSFile(location.url) if location.is_local else location.open() as stream:
-        try:
-            # Without these options Arrow holds a whole row group, however large.
-            yield pq.ParquetFile(
-                stream, pre_buffer=False, buffer_size=_BUFFER_BYTES, page_checksum_verification=True
-            )
-        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-            if is_passing(error):
-                raise
-            raise _damaged(location, str(error).strip()) from None
-
-
-def _damaged(location: Location, cause: str) -> InputError:
-    return InputError(f"{location} is not Parquet, or is cut off or damaged ({cause}). Get it again.")
+    stream = pa.OSFile(location.url) if location.is_local else location.open()
+    with stream, naming_damage(str(location), ARROW_DAMAGE, "Parquet file"):
+        # Without these options Arrow holds a whole row group, however large.
+        yield pq.ParquetFile(
+            stream, pre_buffer=False, buffer_size=_BUFFER_BYTES, page_checksum_verification=True
+        )
 
 
 class ParquetSource(Source):
@@ -146,14 +139,14 @@ class ParquetSource(Source):
                 read += batch.rows
                 yield batch
         if read != self.rows:
-            raise _damaged(self.location, f"it claims {self.rows:,} rows and holds {read:,}")
+            raise damaged(self.name, f"it claims {self.rows:,} rows and holds {read:,}")
 
     def _numbered(self, file: pq.ParquetFile) -> Iterator[tuple[list[pa.Array], int]]:
         first_row = self._first_row
         for group in self._groups:
             for arrays in self._read_group(file, group):
                 if len({len(array) for array in arrays}) > 1:
-                    raise _damaged(self.location, "its columns differ in length")
+                    raise damaged(self.name, "its columns differ in length")
                 if len(arrays[0]):
                     yield arrays, first_row
                 first_row += len(arrays[0])
@@ -228,11 +221,8 @@ class ParquetSource(Source):
         while self.request.serial and len(set(figures)) == len(figures) < _MEASUREMENTS:
             figures.append(allocated())
         held = max(figures, key=lambda figure: (figures.count(figure), figure))
-        if held > self.request.memory:
-            raise InputError(
-                f"{self.name}: column {self.table.columns.title(at)} is stored in pages that take "
-                f"{held // 2**20:,} MiB to read. Raise `--memory`, or write the file with smaller row groups."
-            )
+        page = f"{self.name}: a page of column {self.table.columns.title(at)}"
+        check_room(page, held, self.request.memory, "write the file with smaller row groups")
         return max(held, 0) + _PAGE_BYTES
 
     def _spill(

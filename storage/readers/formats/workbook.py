@@ -15,11 +15,11 @@ from typing import IO, Any
 import openpyxl
 from openpyxl.cell.read_only import ReadOnlyCell
 
-from tileknn.errors import InputError, TileknnError
+from tileknn.errors import InputError
 from tileknn.storage.location import Location
-from tileknn.storage.readers.arrays.raw_array import describe_bytes
+from tileknn.storage.readers.arrays.raw_array import check_room
 from tileknn.storage.readers.columns.source_columns import name_key
-from tileknn.storage.readers.content.compression import damaged, is_passing
+from tileknn.storage.readers.content.compression import naming_damage
 from tileknn.storage.readers.formats.csv.reader import delimited_table
 from tileknn.storage.readers.source import Request, Source
 from tileknn.storage.readers.tables.text_file import PIECE_BYTES, TextFile
@@ -81,19 +81,14 @@ class SheetText(TextFile):
                 raise InputError(
                     f"{location} has a password, or Excel's old format. Save it as a plain .xlsx."
                 )
-            try:
-                with zipfile.ZipFile(file) as archive:
-                    content = [(one.filename, one.CRC, one.file_size) for one in archive.infolist()]
-                    key = (*content, path, self.notation.decimal)
-                    sheet = (
-                        _CACHED.pop(key)
-                        if key in _CACHED
-                        else self._write(file, archive, path, request.memory)
-                    )
-            except Exception as error:  # openpyxl passes on whatever its parsers raise.
-                if isinstance(error, TileknnError | MemoryError) or is_passing(error):
-                    raise
-                raise damaged(str(location), f"it is no .xlsx workbook ({error})") from None
+            # openpyxl passes on whatever its parsers raise.
+            with (
+                naming_damage(str(location), (Exception,), ".xlsx workbook"),
+                zipfile.ZipFile(file) as archive,
+            ):
+                content = [(one.filename, one.CRC, one.file_size) for one in archive.infolist()]
+                key = (*content, path, self.notation.decimal)
+                sheet = _CACHED.pop(key, None) or self._write(file, archive, path, request.memory)
             self._sheet = _CACHED[key] = sheet
             if len(_CACHED) > _MOST_CACHED:
                 del _CACHED[next(iter(_CACHED))]
@@ -129,11 +124,7 @@ class SheetText(TextFile):
             return _WrittenSheet(sheet.title, rest, rows())
 
     def _check_memory(self, needed: int, memory: int) -> None:
-        if needed > memory:
-            raise InputError(
-                f"{self.location} takes over {describe_bytes(needed)} to read, which is more than `--memory` "
-                "leaves for that. Raise `--memory`, or save the sheet as CSV."
-            )
+        check_room(str(self.location), needed, memory, "save the sheet as CSV")
 
     def _choose(self, book: Any, path: str) -> tuple[Any, str]:
         name, _, rest = path.partition("/")

@@ -37,5 +37,8 @@ class XarrayVariables(Hierarchy):
             return None
         return from_python(list(map(str, values)), dimension)  # Stacked axes hold tuples.
 
+    def transposed(self, path: str, stored: RawArray, order: tuple[int, ...]) -> RawArray:
+        return from_array_object(self._variables[path].data.transpose(order), stored.name)
+
     def _open(self, path: str) -> RawArray:
         return from_array_object(self._variables[path].data, f"{self.name}/{path}".rstrip("/"))

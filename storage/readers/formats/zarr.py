@@ -10,24 +10,18 @@ from typing import Any
 
 from tileknn.errors import InputError, RefusedError, TileknnError
 from tileknn.storage.location import Location
-from tileknn.storage.readers.arrays.hierarchy import ArrayOrGroup, Hierarchy
+from tileknn.storage.readers.arrays.hierarchy import ArrayOrGroup, Hierarchy, names_below
 from tileknn.storage.readers.arrays.raw_array import Container
-from tileknn.storage.readers.formats.zarr_array import NOT_THERE, StoreKey, ZarrArray, root_location
+from tileknn.storage.readers.formats.zarr_array import NOT_THERE, StoreKey, ZarrArray, location_of
 from tileknn.storage.readers.source import Request
 
 
 def from_zarr_object(given: Any, request: Request) -> tuple[Container, str]:
     """The store of a `zarr.Array` or `zarr.Group`, and the path to it there."""
-    root = root_location(given.store)
+    root = location_of(given.store)
     if root is not None and root.is_local:
         return ZarrHierarchy(root, request), given.path
     return ZarrHierarchy(StoreKey(given.store, str(root or "the Zarr store")), request), given.path
-
-
-def location_of(given: Any) -> Location | None:
-    """Where a `zarr.Array` or `zarr.Group` is stored, unless that is in memory or the like."""
-    root = root_location(given.store)
-    return root / given.path if root and given.path else root
 
 
 class ZarrHierarchy(Hierarchy):
@@ -94,11 +88,7 @@ class ZarrHierarchy(Hierarchy):
                 f"The server does not list the arrays in {self.name}, or the one named is not there. Name "
                 f"one that is, as in {self.name}/NAME, or consolidate the store's metadata."
             )
-        prefix = f"{path}/".lstrip("/")
-        below = (
-            key.removeprefix(prefix) for key in consolidated.get("metadata", ()) if key.startswith(prefix)
-        )
-        return sorted({key.partition("/")[0] for key in below})
+        return names_below(path, consolidated.get("metadata", ()))
 
 
 def _read_json(file: Location | StoreKey) -> dict[str, Any] | None:

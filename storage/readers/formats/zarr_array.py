@@ -51,19 +51,20 @@ _OPENING = threading.Lock()  # Warning filters are shared by all threads.
 _FETCHING = ThreadPoolExecutor(2 * _MOST_CHUNKS_AT_ONCE, "tileknn-zarr")
 
 
-def root_location(store: Store) -> Location | None:
-    """Where a store is, if a path or a URL with options can say it."""
+def location_of(store: Store, key: str = "") -> Location | None:
+    """Where a store, or a key in it, is, if a path or a URL with options can say it."""
+    root = None
     if isinstance(store, LocalStore):
-        return Location.of(store.root)
-    if isinstance(store, FsspecStore):
+        root = Location.of(store.root)
+    elif isinstance(store, FsspecStore):
         filesystem = getattr(store.fs, "sync_fs", store.fs)
         options = {
             name: value for name, value in filesystem.storage_options.items() if name != "asynchronous"
         }
         is_chained = not options.keys().isdisjoint(("fo", "fs", "target_protocol"))
         if not (filesystem.storage_args or is_chained):
-            return replace(Location.of(filesystem.unstrip_protocol(store.path)), options=options)
-    return None
+            root = replace(Location.of(filesystem.unstrip_protocol(store.path)), options=options)
+    return root / key if root and key else root
 
 
 @dataclass(frozen=True)
@@ -83,11 +84,6 @@ class StoreKey:
     @property
     def is_local(self) -> bool:
         return "://" not in self.title
-
-    @property
-    def location(self) -> Location | None:
-        root = root_location(self.store)
-        return root / self.key if root and self.key else root
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
         wanted = None if stop is None else RangeByteRequest(start, stop)
@@ -166,6 +162,7 @@ class ZarrArray(ChunkedArray):
             ) from None
         self.dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
         self.ends_in_blosc = not self._sharding and codecs[-1].endswith("blosc")
+        self.file_shape = self._shards or self.chunks
         self._step = self._largest_step()
         # Each codec makes a copy, and a decompressor's growing buffer one more.
         self.overhead = min(len(codecs) + 1, 4) * math.prod(self._step) * self.item_bytes + _CODEC_BYTES
@@ -229,22 +226,16 @@ class ZarrArray(ChunkedArray):
                     self._decode(chunk_box, target[_relative(chunk_box, box)])
             if isinstance(error, InputError):
                 raise
-            raise _damaged(self._file_of(box), f"cannot be decoded ({error})") from None
+            raise _damaged(self.file_of(box), f"cannot be decoded ({error})") from None
 
-    def files(self, box: Box) -> Iterator[Location]:
-        """The files that hold this box, where the store has a location."""
-        files = map(self._file_of, _split(box, self._shards or self.chunks))
-        return filter(None, (file.location if isinstance(file, StoreKey) else file for file in files))
-
-    def _file_of(self, box: Box) -> Location | StoreKey:
-        sizes = self._shards or self.chunks
-        position = tuple(side.start // size for side, size in zip(box, sizes, strict=True))
+    def file_of(self, box: Box) -> Location | StoreKey:
+        position = tuple(side.start // size for side, size in zip(box, self.file_shape, strict=True))
         return self.folder / str(self._open().metadata.encode_chunk_key(position))
 
     def _check_shard(self, box: Box) -> None:
         """Look up this box's chunks in their shard's index. No store can see a hole there, since Zarr
         fills it without asking, and the answer would be silently wrong."""
-        shard, counts = self._file_of(box), np.floor_divide(self._shards, self.chunks)
+        shard, counts = self.file_of(box), np.floor_divide(self._shards, self.chunks)
         try:
             size = shard.size()
         except NOT_THERE:
@@ -298,7 +289,10 @@ class _ZarrRows:
         return rows
 
     def files(self, start: int, stop: int) -> Iterator[Location]:
-        return self.array.files(self._box(start, stop))
+        """The files that hold these rows, where the store has a location."""
+        files = map(self.array.file_of, _split(self._box(start, stop), self.array.file_shape))
+        located = (location_of(one.store, one.key) if isinstance(one, StoreKey) else one for one in files)
+        return filter(None, located)
 
     def _box(self, start: int, stop: int) -> Box:
         return (slice(start, stop), *(slice(0, length) for length in self.array.shape[1:]))
