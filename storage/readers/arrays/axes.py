@@ -1,4 +1,4 @@
-"""The names along an array's axes: their order beside the training rows', and the columns that they name."""
+"""Named axes: putting them in the training array's order, and naming columns by their coordinates."""
 
 import itertools
 import re
@@ -88,4 +88,4 @@ def column_names(
         for dimension, length, along in zip(dimensions, shape, names, strict=True)
     )
     # Sorted, so that a value has one name whatever the order of the axes.
-    return [" ".join(sorted(cell)) for cell in itertools.product(*axes)]
+    return [" ".join(sorted(place)) for place in itertools.product(*axes)]

@@ -19,7 +19,7 @@ from tileknn.storage.readers.arrays.raw_array import Container, DerivedArray, Ra
 from tileknn.storage.readers.arrays.sparse_array import COMPRESSED_ARRAYS, CompressedArray
 from tileknn.storage.rows import Array
 
-# Those that change what the values mean.
+# The attributes that change what the values mean.
 ATTRIBUTES: tuple[str, ...] = (
     "encoding-type",
     "shape",
@@ -110,7 +110,7 @@ class Hierarchy(Container):
                 return _categorical(name, entry.open(), self.named(earlier))
             return unpacked(entry.open(), entry.attributes)
         if entry.encoding in _SPARSE:
-            data, indices, indptr = (self.named(f"{path}/{part}") for part in COMPRESSED_ARRAYS)
+            data, indices, indptr = (self.named(f"{path}/{one}") for one in COMPRESSED_ARRAYS)
             by_column = entry.encoding == "csc_matrix"
             return CompressedArray(name, entry.sparse_shape, data, indices, indptr, by_column=by_column)
         if entry.encoding == "categorical":

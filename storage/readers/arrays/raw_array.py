@@ -57,7 +57,7 @@ class RawArray(ABC):
         return None
 
     def cuts(self, rows: int) -> list[int]:
-        """The rows at which reading can begin, about `rows` apart, from 0 on. Empty if it only can at 0."""
+        """The rows at which reading can begin, about `rows` apart. Empty if it can begin only at row 0."""
         return []
 
     def between(self, start: int, stop: int) -> "RawArray":

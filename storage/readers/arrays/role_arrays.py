@@ -51,7 +51,7 @@ def _as_text(values: Array, missing: Array, name: str) -> Array:
 
 
 def memory_for(columns: Mapping[str, RawArray], memory: int) -> int:
-    """The part of a reader's memory that these columns get."""
+    """The share of a reader's memory that these columns get."""
     total = 0
     for array in columns.values():
         check_memory(array, memory, total + memory // 8)

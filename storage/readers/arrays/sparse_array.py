@@ -47,7 +47,7 @@ class SparseArray(RawArray):
 
     def batches(self, memory: int) -> Iterator[Array]:
         for batch in self.sparse_batches(memory):
-            yield from (dense(batch[slice(*part)]) for part in ranges(0, len(batch), self.batch_rows(memory)))
+            yield from (dense(batch[slice(*cut)]) for cut in ranges(0, len(batch), self.batch_rows(memory)))
 
     def _batch_entries(self, memory: int) -> int:
         return min(_LEAST_ENTRIES + max(0, memory - self.least_memory) // (2 * _ENTRY_BYTES), _MOST_ENTRIES)
@@ -91,7 +91,7 @@ def malformed(name: str, fault: str) -> InputError:
 
 
 class _Runs:
-    """Entries in a file, in runs that are each sorted by row. Of each, a mark notes every so many rows."""
+    """Entries in a file, in runs that are each sorted by row. A run's marks are every `step`-th row."""
 
     def __init__(self, file: IO[bytes], entry: np.dtype[Any], step: int) -> None:
         self._file, self._entry, self._step = file, entry, step
@@ -110,15 +110,15 @@ class _Runs:
 
     def between(self, start: int, stop: int, check_count: Callable[[int], None]) -> Array:
         """The entries of these rows, by row and then in the order in which they came."""
-        parts, count = [np.empty(0, self._entry)], 0
+        found, count = [np.empty(0, self._entry)], 0
         for (offset, end), marks in zip(pairwise(self._starts), self._marks, strict=True):
             low, high = marks.searchsorted((start, stop)).tolist()
             first, last = offset + max(0, low - 1) * self._step, min(offset + high * self._step, end)
             self._file.seek(first * self._entry.itemsize)
             entries = read_array(self._file, (last - first,), self._entry, "a temporary file")
-            parts.append(entries[slice(*entries["row"].searchsorted((start, stop)))].copy())
-            check_count(count := count + len(parts[-1]))
-        return _by_row(np.concatenate(parts))
+            found.append(entries[slice(*entries["row"].searchsorted((start, stop)))].copy())
+            check_count(count := count + len(found[-1]))
+        return _by_row(np.concatenate(found))
 
 
 def _by_row(entries: Array) -> Array:

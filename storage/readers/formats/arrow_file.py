@@ -18,7 +18,7 @@ from tileknn.storage.readers.source import STREAM_BYTES, Request, Section
 
 # One as stored and unpacked; the one before, of which our batch may be a view; what the allocator keeps.
 _BATCHES_HELD = 6
-_COUNTED_BYTES = 2**22  # So much is read for the sake of an exact number of rows.
+_COUNTED_BYTES = 2**22  # A file up to this size is read through, to count its rows.
 
 
 class _Reads:

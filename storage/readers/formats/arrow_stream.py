@@ -16,7 +16,7 @@ import pyarrow as pa
 from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.axes import counting
-from tileknn.storage.readers.formats.in_memory import is_instance, is_lazy_frame
+from tileknn.storage.readers.formats.in_memory import is_instance
 from tileknn.storage.readers.source import Batch, Request, Source
 from tileknn.storage.readers.tables.arrow_table import TypedTable, index_last
 from tileknn.storage.readers.tables.arrow_values import is_string
@@ -65,7 +65,7 @@ class ArrowFrame:
 def arrow_frame(given: Any) -> ArrowFrame:
     earlier = _COPIES.get(id(given))
     try:
-        frame = ArrowFrame(_tables(given), on_disk=is_lazy_frame(given))
+        frame = ArrowFrame(_tables(given), on_disk=not _is_in_memory(given))
     except (pa.ArrowException, ValueError, TypeError) as error:
         if earlier is None:
             raise InputError(f"The data frame cannot be read ({error}). Save it as Parquet.") from None
@@ -78,6 +78,10 @@ def arrow_frame(given: Any) -> ArrowFrame:
             weakref.finalize(given, _COPIES.pop, id(given), None)
             _COPIES[id(given)] = frame
     return frame
+
+
+def _is_in_memory(given: Any) -> bool:
+    return isinstance(given, pa.Table | pa.RecordBatch) or is_instance(given, "polars", "DataFrame")
 
 
 def _tables(given: Any) -> Iterator[pa.Table]:
@@ -93,12 +97,12 @@ def _tables(given: Any) -> Iterator[pa.Table]:
         yield from _tables(given.scanner(batch_readahead=1, fragment_readahead=1))
     elif is_instance(given, "pyarrow.dataset", "Scanner"):
         yield from _tables(given.to_reader())
-    elif is_lazy_frame(given):
+    elif _is_in_memory(given):
+        yield pa.table(given)
+    else:
         reader = pa.RecordBatchReader.from_stream(given)
         yield reader.schema.empty_table()
         yield from (pa.Table.from_batches([batch]) for batch in reader)
-    else:
-        yield pa.table(given)
 
 
 def _plain_table(table: pa.Table) -> pa.Table:

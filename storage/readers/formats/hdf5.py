@@ -23,7 +23,7 @@ _LIBRARY_BYTES = 2**20  # Buffers for conversion, and the index of the chunks.
 _MOST_CHUNKS_A_READ = 256  # HDF5 keeps several kilobytes for each chunk that a read touches.
 _BYTES_A_CHUNK = 2**13
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"  # It marks a dataset without values.
-# Bytes have one too, but by convention it is a value like any other.
+# netCDF's default fill values. Bytes have one too, but by convention it is a value like any other.
 _NETCDF_FILLS: dict[str, float] = {"i2": 1 - 2**15, "u2": 2**16 - 1, "i4": 1 - 2**31, "u4": 2**32 - 1}
 _NETCDF_FILLS |= {"i8": 2 - 2**63, "u8": 2**64 - 2, "f4": 15.0 * 2**119, "f8": 15.0 * 2**119}
 

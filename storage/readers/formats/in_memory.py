@@ -84,14 +84,6 @@ def is_frame(value: object) -> bool:
     )
 
 
-def is_lazy_frame(value: object) -> bool:
-    """Whether it is a table of another library than pandas, whose rows may not be in memory."""
-    is_held = is_instance(value, "pyarrow", "Table", "RecordBatch") or is_instance(
-        value, "polars", "DataFrame"
-    )
-    return is_frame(value) and not is_held
-
-
 def from_python(given: Any, name: str) -> MemoryArray:
     """Wrap anything that NumPy can convert to an array, with no value changed on the way."""
     missing = np.ma.getmaskarray(given) if is_instance(given, "numpy.ma", "MaskedArray") else None

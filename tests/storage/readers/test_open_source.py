@@ -148,7 +148,7 @@ def test_parts_of_different_types_are_promoted_without_loss(tmp_path):
 def test_parts_that_do_not_belong_together_are_refused(tmp_path):
     np.savez(tmp_path / "1.npz", x=X, y=np.arange(6))
     np.savez(tmp_path / "2.npz", x=X, y=list("abcdef"))
-    assert "--label is int64 in" in refusal(tmp_path, roles={"label": "y"})
+    assert "`--label` is int64 in" in refusal(tmp_path, roles={"label": "y"})
     np.savez(tmp_path / "2.npz", x=X)
     assert "2.npz/x does not" in refusal_on_opening(tmp_path, roles={"label": "y"}, optional={"label"})
     np.savez(tmp_path / "2.npz", x=counting(6, 3))

@@ -107,7 +107,7 @@ def test_formulas_and_a_wrong_stated_size():
 def test_what_cannot_be_read_is_named():
     assert "is empty" in refusal(saved())
     content = Path(saved(data=[[str(row), row] for row in range(500)])).read_bytes()
-    assert "Raise --memory" in refusal("a.xlsx", memory=2**15)
+    assert "Raise `--memory`" in refusal("a.xlsx", memory=2**15)
     for changed, cause in {
         content[:-50]: "cut off",
         b"a,b\n1,2\n": "no .xlsx",
