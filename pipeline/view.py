@@ -294,7 +294,7 @@ class View:
         """The slab without the rows that the metric cannot take. `largest` bounds its absolute values."""
         if metric.form == PACKED_BITS and slab.values.itemsize > 1:
             self._require_bytes(slab)
-        if not largest <= (limit := metric.largest_magnitude(max(1, self.width))):
+        if not largest <= (limit := metric.definition.largest_magnitude(max(1, self.width))):
             self._refuse_overflow(slab, limit)
         if metric.definition.refuses_zero_rows and (zero := _zero_rows(slab.values)).any():
             slab = self._set_aside(slab, zero, ZERO_VECTOR)

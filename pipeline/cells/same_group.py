@@ -37,19 +37,14 @@ class SameGroup:
     starts: Array | None = None  # Each bundle's first row, and the number of rows.
 
     def scan(self, training: View, finds: "Finds", groups: Array | None, span: Range, slab_rows: int) -> None:
-        from tileknn.pipeline.kernels.cells.own_group import OwnGroupScan
+        from tileknn.pipeline.kernels.cells.visits import in_batches, visit_own_groups
 
         assert groups is not None
-        scan = OwnGroupScan(finds, groups)
-        for rows in self._read(training, groups, span, slab_rows):
-            assert rows.groups is not None
-            scan.add(rows.values, rows.numbers, rows.groups)
-
-    def _read(self, training: View, groups: Array, span: Range, slab_rows: int) -> Iterator[NumberedRows]:
-        from tileknn.pipeline.kernels.cells.visits import in_batches
-
+        slabs: Iterator[NumberedRows]
         if self.grouped is None or self.starts is None:
-            slabs = training.slabs(*span, slab_rows)
-            return (NumberedRows(one.values, one.usable_rows, training.groups_of(one)) for one in slabs)
-        runs = self.starts[np.unique(self.partition.homes(groups))[:, None] + np.arange(2)]
-        return self.grouped.read(in_batches(runs.clip(*span), slab_rows))
+            stored = training.slabs(*span, slab_rows)
+            slabs = (NumberedRows(one.values, one.usable_rows, training.groups_of(one)) for one in stored)
+        else:
+            runs = self.starts[np.unique(self.partition.homes(groups))[:, None] + np.arange(2)]
+            slabs = self.grouped.read(in_batches(runs.clip(*span), slab_rows))
+        visit_own_groups(finds, groups, slabs)

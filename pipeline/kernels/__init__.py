@@ -2,7 +2,7 @@
 
     scan            the way in: one block of queries against slabs of training rows
     metric          the table of metrics, and the fast paths that each allows
-    distance        the one true distance of each metric; `formula` names its parts
+    distance        the one true distance of each metric, as a formula
     sphere          the unit vectors and the arcs of haversine
     topk            finished neighbors and their merging
     collector       takes the rows that a scan finds: `running_topk` the k nearest, `running_pairs` all near

@@ -3,14 +3,13 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.codegen import bit_sums, sums
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined
-from tileknn.pipeline.kernels.formula import Formula
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.rows import LARGEST_SAFE, RESCUE, SMALLEST_SAFE, KernelRows, kernel_rows
 
@@ -20,6 +19,23 @@ _divided_whole_powers = sums.summation(sums.whole_powers, divided=True)
 _divided_fractional_powers = sums.summation(sums.fractional_powers, divided=True)
 _of_products = functools.partial(sums.summation, pairing=sums.times)
 _mean = functools.partial(sums.summation, mean=True)
+
+
+class Formula(NamedTuple):
+    """How a distance is computed: `terms` of the differences, combined into a total, and a step to `finish`.
+
+    A total above `ceiling(limit, p)` would finish as a distance above the limit.
+    """
+
+    terms: sums.Terms
+    finish: Callable[..., float]
+    ceiling: Callable[[float, float], float]
+    combine: Callable[..., Any] = sums.plus
+    unit: bool = False  # Set by `formula_of`, from the metric's record.
+    summation: Callable[..., Any] = sums.summation
+
+    def totals(self, side: int) -> Any:
+        return self.summation(self.terms, self.combine, side=side, unit=self.unit)
 
 
 @inlined
@@ -108,38 +124,14 @@ def _power_ceiling(limit: float, p: float) -> float:
     return power if power < LARGEST_SAFE / 2 else math.inf
 
 
-def euclidean(p: float) -> Formula:
-    return Formula(sums.squares, _square_root, _square_ceiling)
-
-
-def cosine(p: float) -> Formula:
-    return Formula(sums.squares, _half, _double_ceiling)
-
-
-def manhattan(p: float) -> Formula:
-    return Formula(sums.magnitudes, _as_it_is, _same_ceiling)
-
-
-def chebyshev(p: float) -> Formula:
-    return Formula(sums.magnitudes, _as_it_is, _same_ceiling, sums.larger)
-
-
-def negated_product(p: float) -> Formula:
-    return Formula(sums.negatives, _as_it_is, _same_ceiling, summation=_of_products)
-
-
-def hamming(p: float) -> Formula:
-    return Formula(sums.nonzeros, _as_it_is, _same_ceiling, summation=_mean)
-
-
-def hamming_of_bits(p: float) -> Formula:
-    return Formula(bit_sums.share_of_all, _as_it_is, _same_ceiling, summation=bit_sums.bit_summation)
-
-
-def jaccard_of_bits(p: float) -> Formula:
-    return Formula(bit_sums.share_of_union, _as_it_is, _same_ceiling, summation=bit_sums.bit_summation)
-
-
+EUCLIDEAN = Formula(sums.squares, _square_root, _square_ceiling)
+COSINE = Formula(sums.squares, _half, _double_ceiling)
+MANHATTAN = Formula(sums.magnitudes, _as_it_is, _same_ceiling)
+CHEBYSHEV = Formula(sums.magnitudes, _as_it_is, _same_ceiling, sums.larger)
+NEGATED_PRODUCT = Formula(sums.negatives, _as_it_is, _same_ceiling, summation=_of_products)
+HAMMING = Formula(sums.nonzeros, _as_it_is, _same_ceiling, summation=_mean)
+HAMMING_OF_BITS = Formula(bit_sums.share_of_all, _as_it_is, _same_ceiling, summation=bit_sums.bit_summation)
+JACCARD_OF_BITS = Formula(bit_sums.share_of_union, _as_it_is, _same_ceiling, summation=bit_sums.bit_summation)
 _WHOLE = Formula(sums.whole_powers, _rescued_root(_whole_root, _divided_whole_powers), _power_ceiling)
 _FRACTIONAL = Formula(
     sums.fractional_powers, _rescued_root(_fractional_root, _divided_fractional_powers), _power_ceiling
@@ -152,7 +144,7 @@ def minkowski(p: float) -> Formula:
 
 def minkowski_bound(p: float) -> Formula:
     """The formula by which trees prune. High powers soon overflow a ceiling, and are near chebyshev."""
-    return minkowski(p) if p <= 16 else chebyshev(p)
+    return minkowski(p) if p <= 16 else CHEBYSHEV
 
 
 @functools.cache

@@ -93,7 +93,7 @@ class NearestFinds(Finds):
 
     @contextmanager
     def collecting(self, asking: Asking) -> Iterator[tuple[Collector, Filler]]:
-        seed = self._top.part(asking)
+        seed = self._top.take(asking)
         best = RunningTopK.start(len(seed.indices), self.k, seed, self.tagger.tags.of(asking))
         yield best, lambda count, search: search(0, count)
         self._top.distances[asking], self._top.indices[asking] = best.result()

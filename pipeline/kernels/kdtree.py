@@ -26,8 +26,7 @@ from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.codegen.scalars import bit_count, lowest_bit, prefetch
 from tileknn.pipeline.kernels.codegen.sums import LANES
 from tileknn.pipeline.kernels.collector import Collector, admit, is_own
-from tileknn.pipeline.kernels.distance import formula_of, pruning_formula
-from tileknn.pipeline.kernels.formula import Formula
+from tileknn.pipeline.kernels.distance import Formula, formula_of, pruning_formula
 from tileknn.pipeline.kernels.kdtree_build import (
     CHILDREN,
     DEEPEST,
@@ -71,7 +70,7 @@ class KDTreeSearch:
             # In the order of a tree, one query finds in cache what the one before it read.
             own = _are_the_same(self._queries.values, train.values)
             self._order = (
-                tree.order if own else partition(self._queries, frozen(np.arange(count)), unit, count).order
+                tree.order if own else partition(self._queries, frozen(np.arange(count)), unit, count)[0]
             )
         self._search(self._order, train, tree, best, np.inf)
         return True

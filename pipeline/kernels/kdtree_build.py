@@ -25,18 +25,11 @@ _SAMPLE_ROWS, _OUT_OF_ORDER = 16, 3
 _TWIG_ROWS = 9 * ROW_LANES
 
 
-class Nesting(NamedTuple):
-    """The positions of rows in the order of the leaves, and the range of them that each node holds."""
+class KDTree(NamedTuple):
+    """A slab's rows in the order of the leaves, and the range of them and the box that each node has."""
 
     order: Positions
     nodes: NDArray[np.int64]  # The first is the root, which is never a leaf.
-
-
-class KDTree(NamedTuple):
-    """A slab's nesting, with its rows in the order of the leaves and the box of each node."""
-
-    order: Positions
-    nodes: NDArray[np.int64]
     numbers: NDArray[np.int64]  # In the order of the leaves, as are the scales.
     scales: Floats
     leaves: NDArray[Any]  # A block of rows for each leaf, from its start × features.
@@ -45,15 +38,15 @@ class KDTree(NamedTuple):
 
 def partition(
     rows: KernelRows, numbers: NDArray[np.int64], unit: bool, most_copies: int, tag_mask: int = 0
-) -> Nesting:
-    """Sort rows into nested nodes. Where identical rows fill a leaf, it holds only those that can be among
-    the first `most_copies` that a query may meet."""
+) -> tuple[Positions, NDArray[np.int64]]:
+    """Sort rows into a tree's `order` and `nodes`. Where identical rows fill a leaf, it holds only those that
+    can be among the first `most_copies` that a query may meet."""
     count, features = rows.values.shape
     order = np.arange(count, dtype=np.uint64)
     nodes = np.empty((count // _ROWS_PER_NODE + 2, 5), np.int64)
     spare = np.empty_like(order), np.empty((2, features)), np.empty(_SAMPLE_ROWS)
     used = _partitioner(unit)(rows, numbers, order, nodes, most_copies, tag_mask, *spare)
-    return Nesting(order, nodes[:used])
+    return order, nodes[:used]
 
 
 def build_tree(

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from tileknn.pipeline.kernels.formula import Formula
+    from tileknn.pipeline.kernels.distance import Formula
 
 _LARGEST = sys.float_info.max
 EARTH_KILOMETRES = 6371.0088  # Its mean radius.
@@ -58,19 +58,6 @@ class CountBound(NamedTuple):
 
     packed: bool  # The kernels' rows hold eight features to a byte.
     of_union: bool = False  # A share of the features that are set in either row, and not of all.
-
-
-class Overlap(NamedTuple):
-    """The terms of a metric's bound for sparse rows, which `sparse.overlaps` proves. Kernels call them."""
-
-    own: Callable[[float], float]  # The term of a value against 0.
-    shared: Callable[[float, float, float], float]  # Of two values and the slack.
-    # Of a total, own(a) + own(b) and the width. It never falls as the total grows.
-    distance: Callable[[float, float, int], float]
-    # Of a limit, the query's own and the width: a larger total is beyond the limit.
-    ceiling: Callable[[float, float, int], float]
-    underflow: float = 0.0  # What it may take from a total.
-    counts: bool = False  # The terms are counts, so that this gives the true distance.
 
 
 class FormulaCost(NamedTuple):
@@ -127,7 +114,7 @@ class MetricDefinition:
     # Claims that a feature which is 0 in both rows changes no sum, so that rows can stay sparse. If the
     # formula also needs the number of features, `overlap` must count.
     skips_zeros: bool = False
-    overlap: Callable[["Metric"], Overlap] | None = None  # The bound for an inverted index.
+    overlap: str | None = None  # The bound for an inverted index, by its name in `sparse.overlaps.OVERLAPS`.
     cost: Callable[[float], FormulaCost] = lambda p: FormulaCost()
 
     @property
@@ -141,17 +128,18 @@ class MetricDefinition:
         return self.refuses_zero_rows or self.pole is not None
 
 
+def _load(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(f"tileknn.pipeline.kernels.{module}"), name)
+
+
 def _lazy(module: str, name: str) -> Callable[[Any], Any]:
     """Stands in for a function of a module that imports Numba, and loads it when first called."""
-    return lambda given: getattr(importlib.import_module(f"tileknn.pipeline.kernels.{module}"), name)(given)
+    return lambda given: _load(module, name)(given)
 
 
-def _formula(name: str) -> Callable[[float], "Formula"]:
-    return _lazy("distance", name)
-
-
-def _overlap(name: str) -> Callable[["Metric"], Overlap]:
-    return _lazy("sparse.overlaps", name)
+def _formula(name: str, module: str = "distance") -> Callable[[float], "Formula"]:
+    """The same for a formula that does not depend on p."""
+    return lambda p: _load(module, name)
 
 
 def _largest_for_sums(features: int) -> float:
@@ -176,7 +164,7 @@ def _bound_of(norm: Norm) -> FilterBound:
 
 def _on_sphere(formula: str, radius: float, vectors: str, pole: float) -> MetricDefinition:
     return MetricDefinition(
-        _lazy("sphere", formula),
+        _formula(formula, "sphere"),
         lambda features: _LARGEST,
         conversion=Conversion(_lazy("sphere", vectors), "float64", lambda features: 3, 8),
         pole=pole,
@@ -204,27 +192,27 @@ _TO_BITS = Conversion(_lazy("rows", "nonzero_bits"), "uint8", lambda features: -
 
 METRICS: dict[str, MetricDefinition] = {
     "euclidean": MetricDefinition(
-        _formula("euclidean"),
+        _formula("EUCLIDEAN"),
         _largest_for_squares,
         aliases=("l2",),
         byte_offsets=_UINT8_AND_INT8,
         kdtree=True,
         filter_bound=_bound_of(L2),
         skips_zeros=True,
-        overlap=_overlap("euclidean"),
+        overlap="euclidean",
     ),
     "manhattan": MetricDefinition(
-        _formula("manhattan"),
+        _formula("MANHATTAN"),
         _largest_for_sums,
         aliases=("l1", "cityblock"),
         byte_offsets=_UINT8_AND_INT8,
         kdtree=True,
         filter_bound=_bound_of(L1),
         skips_zeros=True,
-        overlap=_overlap("manhattan"),
+        overlap="manhattan",
     ),
     "chebyshev": MetricDefinition(
-        _formula("chebyshev"),
+        _formula("CHEBYSHEV"),
         _largest_for_sums,
         byte_offsets=_UINT8_AND_INT8,
         kdtree=True,
@@ -232,7 +220,7 @@ METRICS: dict[str, MetricDefinition] = {
         skips_zeros=True,
     ),
     "cosine": MetricDefinition(
-        _formula("cosine"),
+        _formula("COSINE"),
         lambda features: _LARGEST,
         unit_rows=True,
         byte_offsets=(0,),
@@ -246,47 +234,47 @@ METRICS: dict[str, MetricDefinition] = {
             drops_copies=True,
         ),
         skips_zeros=True,
-        overlap=_overlap("cosine"),
+        overlap="cosine",
     ),
     "minkowski": MetricDefinition(
-        _formula("minkowski"),
+        _lazy("distance", "minkowski"),
         _largest_for_sums,
         takes_p=True,
         special_cases={1: "manhattan", 2: "euclidean", math.inf: "chebyshev"},
         kdtree=True,
-        kdtree_bound=_formula("minkowski_bound"),
+        kdtree_bound=_lazy("distance", "minkowski_bound"),
         skips_zeros=True,
         cost=lambda p: FormulaCost(4, 12, 0.15, 8) if p.is_integer() else FormulaCost(4, 200, 1.5, 8),
     ),
     "ip": MetricDefinition(
-        _formula("negated_product"),
+        _formula("NEGATED_PRODUCT"),
         _largest_for_squares,
         signed=True,
         negated_product=True,
         skips_zeros=True,
-        overlap=_overlap("negated_product"),
+        overlap="negated_product",
     ),
     "hamming": MetricDefinition(
-        _formula("hamming"),
+        _formula("HAMMING"),
         lambda features: _LARGEST,
-        forms={PACKED_BITS: _of_bits("hamming_of_bits", _AS_BYTES, of_union=False)},
+        forms={PACKED_BITS: _of_bits("HAMMING_OF_BITS", _AS_BYTES, of_union=False)},
         untransformed="values",
         compares_values=True,
         byte_offsets=_UINT8_AND_INT8,
         count_bound=CountBound(packed=False),
         skips_zeros=True,
-        overlap=_overlap("hamming"),
+        overlap="hamming",
     ),
     "jaccard": replace(
-        _of_bits("jaccard_of_bits", _TO_BITS, of_union=True),
-        forms={PACKED_BITS: _of_bits("jaccard_of_bits", _AS_BYTES, of_union=True)},
+        _of_bits("JACCARD_OF_BITS", _TO_BITS, of_union=True),
+        forms={PACKED_BITS: _of_bits("JACCARD_OF_BITS", _AS_BYTES, of_union=True)},
         skips_zeros=True,
-        overlap=_overlap("jaccard"),
+        overlap="jaccard",
     ),
     "haversine": replace(
-        _on_sphere("kilometres", EARTH_KILOMETRES, "vectors_of_degrees", 90),
+        _on_sphere("IN_KILOMETRES", EARTH_KILOMETRES, "vectors_of_degrees", 90),
         # In float32, a right angle is rounded up.
-        forms={RADIANS: _on_sphere("radians", 1, "vectors_of_radians", math.pi / 2 * (1 + 2.0**-24))},
+        forms={RADIANS: _on_sphere("IN_RADIANS", 1, "vectors_of_radians", math.pi / 2 * (1 + 2.0**-24))},
     ),
 }
 
@@ -324,6 +312,3 @@ class Metric:
     def exact_on_bytes(self) -> bool:
         bound = self.definition.filter_bound
         return bound is not None and bound.exact_on_bytes
-
-    def largest_magnitude(self, features: int) -> float:
-        return self.definition.largest_magnitude(features)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.codegen import sums
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined
-from tileknn.pipeline.kernels.formula import Formula
+from tileknn.pipeline.kernels.distance import Formula
 from tileknn.pipeline.kernels.metric import EARTH_KILOMETRES
 from tileknn.pipeline.kernels.rows import SMALLEST_SAFE, Floats, KernelRows, contiguous
 
@@ -101,12 +101,4 @@ def _on_sphere(radius: float) -> Formula:
     return Formula(sums.squares, finish, ceiling)
 
 
-_IN_KILOMETRES, _IN_RADIANS = _on_sphere(EARTH_KILOMETRES), _on_sphere(1.0)
-
-
-def kilometres(p: float) -> Formula:
-    return _IN_KILOMETRES
-
-
-def radians(p: float) -> Formula:
-    return _IN_RADIANS
+IN_KILOMETRES, IN_RADIANS = _on_sphere(EARTH_KILOMETRES), _on_sphere(1.0)

@@ -38,8 +38,8 @@ def thin(rows: "Matrix", numbers: Integers, metric: Metric, nearest: TopK) -> se
         _one_by_one(distance)(points, numbers, float(metric.p), nearest, kept)
         return set()
     first, second = slice(len(rows) // 2), slice(len(rows) // 2, None)
-    paths = thin(rows[first], numbers[first], metric, nearest.part(first))
-    later = nearest.part(second)
+    paths = thin(rows[first], numbers[first], metric, nearest.take(first))
+    later = nearest.take(second)
     if len(kept := np.flatnonzero(nearest.indices[first, 0] < 0)):
         slabs = [(rows.take(kept, axis=0), numbers[kept])]
         paths |= meet(rows[second], int(numbers[second][0]), metric, later, slabs, len(kept))

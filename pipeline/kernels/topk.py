@@ -19,7 +19,7 @@ class TopK(NamedTuple):
     distances: NDArray[np.float64]
     indices: NDArray[np.int64]
 
-    def part(self, which: NDArray[np.int64] | slice) -> "TopK":
+    def take(self, which: NDArray[np.int64] | slice) -> "TopK":
         """The top k of some of the queries. With a slice, it shares their arrays."""
         if isinstance(which, slice):
             return TopK(self.distances[which], self.indices[which])

@@ -38,7 +38,7 @@ class NearestTasks(SearchTasks[_Nearest]):
         top = TopK.empty(block.rows, question.list_length, question.radius) if so_far is None else so_far.top
         rows, status, scanned = question.query_rows.rows(block), np.empty(block.rows, np.uint8), Scanned()
         for some in view.slices(rows):
-            queries, own = view.gather(rows[some], slab_rows), top.part(some)
+            queries, own = view.gather(rows[some], slab_rows), top.take(some)
             status[some] = queries.status
             if not len(queries.values):
                 continue

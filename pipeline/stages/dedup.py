@@ -167,7 +167,7 @@ class _Leaves:
             )
         kept, paths, status = list[Kept](), set[str](), np.empty(leaf.rows, np.uint8)
         for some in self.view.slices(rows):
-            status[some], own_paths = self._decide_slice(rows[some], nearest.part(some), kept)
+            status[some], own_paths = self._decide_slice(rows[some], nearest.take(some), kept)
             paths |= own_paths
         nearest.distances[nearest.indices < 0] = np.nan
         for name, values in (nearest._asdict() | {"status": status}).items():
@@ -179,7 +179,7 @@ class _Leaves:
         from tileknn.pipeline.kernels.thinning import meet, thin
 
         slab = self.view.gather(rows, power_of_two_below(2**22 // self.view.row_bytes))
-        own = nearest.part(usable := np.flatnonzero(slab.status == 0))
+        own = nearest.take(usable := np.flatnonzero(slab.status == 0))
         metric, earlier = self.view.metric, [one for one in kept if one.numbers.shape[0]]
         paths = set[str]()
         if earlier and len(usable):

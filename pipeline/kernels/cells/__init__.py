@@ -4,8 +4,7 @@ partition   what every way of cutting space into cells offers
 boxes       cuts along single features, for rows of few dimensions and any norm
 centers     cells around centers, for clustered rows under euclidean and cosine
 cell_scan   one block of queries against only the cells that it cannot rule out
-visits      searches runs of rows, each for its own few or many queries
-own_group   one block of queries, each against only the rows of its own group
+visits      searches runs of rows, each for its own few or many queries, such as those of its group
 checks      a check word for each row, so that any run of rows can be read alone
 """
 

@@ -12,9 +12,8 @@ from tileknn.pipeline.kernels import timing
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.collector import Collector, offer
 from tileknn.pipeline.kernels.costs import LEAST_PAIR_PLACES, merge_nanoseconds, working_dtype
-from tileknn.pipeline.kernels.distance import formula_of
+from tileknn.pipeline.kernels.distance import Formula, formula_of
 from tileknn.pipeline.kernels.finds import Finds
-from tileknn.pipeline.kernels.formula import Formula
 from tileknn.pipeline.kernels.plain import PLAIN
 from tileknn.pipeline.kernels.rows import Integers, KernelRows, contiguous
 from tileknn.pipeline.kernels.scan import SEEDED_SETUP_NANOSECONDS
@@ -96,6 +95,21 @@ def visit_together(
     """Search all these runs for all these queries, so that one tree can serve many runs."""
     for rows, numbers in read(in_batches(runs, slab_rows)):
         finds.scan(asking, [(rows, numbers)], len(rows), seen_rows)
+
+
+def visit_own_groups(
+    finds: Finds, query_groups: Integers, slabs: Iterable[tuple["Matrix", Integers, Any]]
+) -> None:
+    """Let each query meet only the rows of its own group. A slab has rows, their numbers and their groups."""
+    asked, counts = np.unique(query_groups, return_counts=True)
+    queries, asking = np.argsort(query_groups, kind="stable"), end_to_end(counts)
+    for rows, numbers, groups in slabs:
+        order = np.argsort(groups, kind="stable")
+        ascending = groups[order]
+        runs = np.column_stack([ascending.searchsorted(asked), ascending.searchsorted(asked, "right")])
+        sizes, wanted = _lengths(runs), order[spelled_out(runs)]
+        visits = Visits(end_to_end(sizes[sizes > 0]), asking[sizes > 0], queries)
+        visit(finds, visits, rows.take(wanted, axis=0), numbers[wanted], 0)
 
 
 def visit(finds: Finds, visits: Visits, rows: "Matrix", numbers: Integers, seen_rows: int) -> None:

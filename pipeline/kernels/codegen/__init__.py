@@ -1,6 +1,6 @@
 """Code generation: writes the kernels' vector code as LLVM IR, and has Numba compile it.
 
-compiler   the decorators that make a function a kernel
+compiler   the decorators that make a function a kernel, or an operation that kernels call
 cache      keeps the machine code on disk
 sums       the true distance's one order of summation; `byte_sums` gives the same bits for bytes
 bit_sums   the true distances of rows of packed bits

@@ -4,8 +4,8 @@ from typing import Any
 
 from numba.core import cgutils
 
-from tileknn.pipeline.kernels.codegen.simd import FLOAT64, INT64, Builder, Value, apply, load, unpack
-from tileknn.pipeline.kernels.codegen.sums import Terms, totals_intrinsic
+from tileknn.pipeline.kernels.codegen.simd import FLOAT64, INT64, Builder, Value, apply, load
+from tileknn.pipeline.kernels.codegen.sums import Terms, totals_operation
 
 
 def share_of_all(builder: Builder, counts: list[Value], p: Value) -> list[Value]:
@@ -20,13 +20,14 @@ def share_of_union(builder: Builder, counts: list[Value], p: Value) -> list[Valu
 
 
 def bit_summation(share: Terms, combine: Any, *, side: int, unit: bool) -> Any:
-    """An intrinsic with the arguments and the result of a `sums.summation`.
+    """An operation with the arguments and the result of a `sums.summation`.
 
     `share` gives a pair's total from three counts: the bits that differ, those set in either row, and all.
     """
 
-    def generate(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
-        a, _, i, b, _, j, p, _ = unpack(context, builder, signature, values)
+    @totals_operation(side)
+    def counted(builder: Builder, *arguments: Any) -> list[Value]:
+        a, _, i, b, _, j, p, _ = arguments
         a_rows, b_rows = (
             [array.row(row) for row in array.run(first, side)] for array, first in ((a, i), (b, j))
         )
@@ -52,6 +53,6 @@ def bit_summation(share: Terms, combine: Any, *, side: int, unit: bool) -> Any:
         for totals in counts:
             found = [*map(builder.load, totals), every_bit]
             shares += share(builder, [builder.sitofp(each, FLOAT64) for each in found], p)
-        return context.make_tuple(builder, signature.return_type, shares)
+        return shares
 
-    return totals_intrinsic(f"bits_{share.__name__}_{side}", side, generate)
+    return counted

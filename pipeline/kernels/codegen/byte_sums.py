@@ -7,10 +7,10 @@ import functools
 from typing import Any
 
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.types import int32, int64
 
+from tileknn.pipeline.kernels.codegen.compiler import ARRAY, operation
 from tileknn.pipeline.kernels.codegen.cpus import CpuKind, byte_gaps, largest_gaps
 from tileknn.pipeline.kernels.codegen.simd import (
     FLOAT64,
@@ -18,6 +18,7 @@ from tileknn.pipeline.kernels.codegen.simd import (
     INT16,
     INT32,
     INT64,
+    ArrayArgument,
     Builder,
     Value,
     apply,
@@ -27,39 +28,34 @@ from tileknn.pipeline.kernels.codegen.simd import (
     load,
     recast,
     shaped,
-    unpack,
 )
-from tileknn.pipeline.kernels.codegen.sums import totals_intrinsic
+from tileknn.pipeline.kernels.codegen.sums import totals_operation
 from tileknn.pipeline.kernels.metric import L1, L2, L_INFINITY, Norm
 
 # A row must fill the widest vector, and a 32-bit lane must hold a quarter of the squares.
 BYTE_SUM_FEATURES = range(64, 2**17 + 1)
 
 
-def byte_summation(norm: Norm, cpu: CpuKind) -> Any:
-    """An intrinsic with the arguments and the result of a 1 × 1 `sums.summation`."""
-    size = cpu.vector_bytes
-
-    def squares(builder: Builder, totals: list[Value], a: Value, b: Value) -> list[Value]:
-        """Add the squared differences. Even and odd bytes have a total each, so that neither waits."""
-        gaps = recast(builder, byte_gaps(builder, a, b), INT16)
-        halves = builder.and_(gaps, constant(gaps, 0xFF)), builder.lshr(gaps, constant(gaps, 8))
-        words = [builder.bitcast(half, a.type) for half in halves]
-        return [
-            cpu.short_products(builder, total, word, word) for total, word in zip(totals, words, strict=True)
-        ]
-
-    def step(builder: Builder, totals: list[Value], a: Value, b: Value) -> list[Value]:
-        if norm == L2:
-            return squares(builder, totals, a, b)
+def _step(builder: Builder, norm: Norm, cpu: CpuKind, totals: list[Value], a: Value, b: Value) -> list[Value]:
+    """Add what two vectors of bytes contribute to the totals."""
+    if norm != L2:
         single = cpu.differences.step if norm == L1 else largest_gaps
         return [single(builder, totals[0], a, b)]
+    # The squares of even and odd bytes have a total each, so that neither waits.
+    gaps = recast(builder, byte_gaps(builder, a, b), INT16)
+    halves = builder.and_(gaps, constant(gaps, 0xFF)), builder.lshr(gaps, constant(gaps, 8))
+    words = [builder.bitcast(half, a.type) for half in halves]
+    return [cpu.short_products(builder, total, word, word) for total, word in zip(totals, words, strict=True)]
 
-    word_bytes = cpu.differences.word_bytes if norm == L1 else 4
-    vector = ir.VectorType(ir.IntType(8 * word_bytes), size // word_bytes)
 
-    def generate(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
-        a, _, i, b, _, j, _, _ = unpack(context, builder, signature, values)
+def byte_summation(norm: Norm, cpu: CpuKind) -> Any:
+    """An operation with the arguments and the result of a 1 × 1 `sums.summation`."""
+
+    @totals_operation(1)
+    def summed(builder: Builder, *arguments: Any) -> list[Value]:
+        a, _, i, b, _, j, _, _ = arguments
+        size, word_bytes = cpu.vector_bytes, cpu.differences.word_bytes if norm == L1 else 4
+        vector = ir.VectorType(ir.IntType(8 * word_bytes), size // word_bytes)
         rows, last = (a.row(i), b.row(j)), builder.sub(a.shape[1], INT64(size))
 
         # The last vector overlaps the one before it, so the bytes that both hold are cleared in it.
@@ -68,11 +64,13 @@ def byte_summation(norm: Norm, cpu: CpuKind) -> Any:
         )
         fresh = builder.icmp_unsigned(">=", shared.type(list(range(size))), shared)
         ends = [builder.select(fresh, load(builder, row, last, size), shared.type(None)) for row in rows]
-        firsts = step(builder, [vector(None)] * 2, *(builder.bitcast(end, vector) for end in ends))
+        firsts = _step(
+            builder, norm, cpu, [vector(None)] * 2, *(builder.bitcast(end, vector) for end in ends)
+        )
         running = [cgutils.alloca_once_value(builder, first) for first in firsts]
         with cgutils.for_range_slice(builder, INT64(0), last, INT64(size)) as (feature, _):
             codes = [builder.bitcast(load(builder, row, feature, size), vector) for row in rows]
-            updated = step(builder, [builder.load(each) for each in running], *codes)
+            updated = _step(builder, norm, cpu, [builder.load(each) for each in running], *codes)
             for each, value in zip(running, updated, strict=True):
                 builder.store(value, each)
 
@@ -83,20 +81,20 @@ def byte_summation(norm: Norm, cpu: CpuKind) -> Any:
         else:
             lanes = builder.zext(lanes, shaped(lanes, INT64)) if vector.element == INT32 else lanes
             total = halve(builder, lanes, lambda _, x, y: builder.add(x, y))
-        return context.make_tuple(builder, signature.return_type, [builder.sitofp(total, FLOAT64)])
+        return [builder.sitofp(total, FLOAT64)]
 
-    return totals_intrinsic(f"bytes L{norm.order} {cpu.name}", 1, generate)
+    return summed
 
 
 def code_products(cpu: CpuKind) -> Any:
-    """An intrinsic `(queries, i, train, j)`: the inner product of two rows of a tile's codes, modulo 2^32.
+    """An operation `(queries, i, train, j)`: the inner product of two rows of a tile's codes, modulo 2^32.
 
     The rows are words that fill whole vectors.
     """
     lanes = cpu.vector_bytes // 4
 
-    def generate(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
-        queries, i, train, j = unpack(context, builder, signature, values)
+    @operation(int32, ARRAY, int64, ARRAY, int64)
+    def products(builder: Builder, queries: ArrayArgument, i: Value, train: ArrayArgument, j: Value) -> Value:
         rows = train.row(j), queries.row(i)
         total = cgutils.alloca_once_value(builder, ir.VectorType(INT32, lanes)(None))
         with cgutils.for_range_slice(builder, INT64(0), train.shape[1], INT64(lanes)) as (word, _):
@@ -104,8 +102,4 @@ def code_products(cpu: CpuKind) -> Any:
             builder.store(cpu.products.step(builder, builder.load(total), *codes), total)
         return halve(builder, builder.load(total), lambda _, x, y: builder.add(x, y))
 
-    def products(_: Any, queries: Any, i: Any, train: Any, j: Any) -> Any:
-        return types.int32(queries, types.int64, train, types.int64), generate
-
-    products.__qualname__ = f"code products {cpu.name}"
-    return intrinsic(products)
+    return products

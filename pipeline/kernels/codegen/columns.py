@@ -9,14 +9,15 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.types import Tuple, float64, int64, void
 
+from tileknn.pipeline.kernels.codegen.compiler import ARRAY, operation
 from tileknn.pipeline.kernels.codegen.simd import (
     FLOAT64,
     INT32,
     INT64,
+    ArrayArgument,
     Builder,
     Value,
     apply,
@@ -27,7 +28,6 @@ from tileknn.pipeline.kernels.codegen.simd import (
     load,
     shaped,
     store,
-    unpack,
 )
 from tileknn.pipeline.kernels.codegen.sums import LANES, Terms, larger, smaller, widen
 
@@ -61,14 +61,15 @@ def _at_most(builder: Builder, totals: Value, ceiling: Value) -> Value:
 
 
 def row_totals(terms: Terms, combine: Combine, unit: bool) -> Any:
-    """An intrinsic `(point, blocks, at, n, scales, row, p, ceiling, out)` for `ROW_LANES` rows of a block.
+    """An operation `(point, blocks, at, n, scales, row, p, ceiling, out)` for `ROW_LANES` rows of a block.
 
     Their first feature starts at `blocks[at]` and their scales at `scales[row]`. It writes their totals to
     `out`, and gives a mask of those that are at most the ceiling.
     """
 
-    def generate(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
-        point, blocks, at, count, scales, row, p, ceiling, out = unpack(context, builder, signature, values)
+    @operation(int64, ARRAY, ARRAY, int64, int64, ARRAY, int64, float64, float64, ARRAY)
+    def rows_within(builder: Builder, *arguments: Any) -> Value:
+        point, blocks, at, count, scales, row, p, ceiling, out = arguments
 
         def rows(value: Value, feature: Value, first: int) -> Value:
             column = builder.add(builder.add(at, INT64(first)), builder.mul(feature, count))
@@ -81,25 +82,19 @@ def row_totals(terms: Terms, combine: Combine, unit: bool) -> Any:
         store(builder, totals, out.data, INT64(0))
         return _at_most(builder, totals, ceiling)
 
-    def mask(
-        _: Any, point: Any, blocks: Any, at: Any, n: Any, scales: Any, row: Any, p: Any, top: Any, out: Any
-    ) -> Any:
-        whole, real = types.int64, types.float64
-        return whole(point, blocks, whole, whole, scales, whole, real, real, out), generate
-
-    mask.__name__ = mask.__qualname__ = f"rows_{terms.__name__}_{combine.__name__}_{unit}"
-    return intrinsic(mask)
+    return rows_within
 
 
 def box_keys(terms: Terms, combine: Combine) -> Any:
-    """An intrinsic `(point, blocks, at, n, p, keys, level)` that fills `keys[level]` for a block of boxes.
+    """An operation `(point, blocks, at, n, p, keys, level)` that fills `keys[level]` for a block of boxes.
 
     A key is the bits of the total to a box's nearest point, with the box's lane in place of the lowest.
     So keys sort as the totals do, and a key without its lane is at most the total. Spare lanes get -1.
     """
 
-    def generate(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
-        point, blocks, at, count, p, keys, level = unpack(context, builder, signature, values)
+    @operation(void, ARRAY, ARRAY, int64, int64, float64, ARRAY, int64)
+    def fill_keys(builder: Builder, *arguments: Any) -> None:
+        point, blocks, at, count, p, keys, level = arguments
 
         def nearest(value: Value, feature: Value, first: int) -> Value:
             column = builder.add(
@@ -114,68 +109,42 @@ def box_keys(terms: Terms, combine: Combine) -> Any:
         marked = builder.or_(builder.and_(bits, constant(bits, -BOX_LANES)), lanes)
         used = builder.icmp_signed("<", lanes, broadcast(builder, count, BOX_LANES))
         store(builder, builder.select(used, marked, constant(bits, -1)), keys.row(level), INT64(0))
-        return context.get_dummy_value()
 
-    def fill(_: Any, point: Any, blocks: Any, at: Any, n: Any, p: Any, keys: Any, level: Any) -> Any:
-        return types.void(point, blocks, types.int64, types.int64, types.float64, keys, types.int64), generate
-
-    fill.__name__ = fill.__qualname__ = f"boxes_{terms.__name__}_{combine.__name__}"
-    return intrinsic(fill)
+    return fill_keys
 
 
-def _take_nearest(_: Any, keys: Any, level: Any) -> Any:
+@operation(Tuple([float64, int64]), ARRAY, int64)
+def take_nearest(builder: Builder, keys: ArrayArgument, level: Value) -> list[Value]:
     """Remove the least key of `keys[level]`. Gives its total and its lane, or NaN if none is left."""
-
-    def generate(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
-        keys, level = unpack(context, builder, signature, values)
-        left = load(builder, keys.row(level), INT64(0), BOX_LANES)
-        least = halve(builder, left, lambda _, a, b: apply(builder, "umin", a, b))
-        taken = builder.icmp_signed("==", left, broadcast(builder, least, BOX_LANES))
-        store(builder, builder.select(taken, constant(left, -1), left), keys.row(level), INT64(0))
-        total = builder.bitcast(builder.and_(least, INT64(-BOX_LANES)), FLOAT64)
-        lane = builder.and_(least, INT64(BOX_LANES - 1))
-        return context.make_tuple(builder, signature.return_type, [total, lane])
-
-    return types.Tuple([types.float64, types.int64])(keys, types.int64), generate
+    left = load(builder, keys.row(level), INT64(0), BOX_LANES)
+    least = halve(builder, left, lambda _, a, b: apply(builder, "umin", a, b))
+    taken = builder.icmp_signed("==", left, broadcast(builder, least, BOX_LANES))
+    store(builder, builder.select(taken, constant(left, -1), left), keys.row(level), INT64(0))
+    total = builder.bitcast(builder.and_(least, INT64(-BOX_LANES)), FLOAT64)
+    lane = builder.and_(least, INT64(BOX_LANES - 1))
+    return [total, lane]
 
 
-def _within(_: Any, totals: Any, ceiling: Any) -> Any:
+@operation(int64, ARRAY, float64)
+def within(builder: Builder, totals: ArrayArgument, ceiling: Value) -> Value:
     """A mask of those of a leaf's totals that are at most the ceiling."""
-
-    def generate(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
-        totals, ceiling = unpack(context, builder, signature, values)
-        return _at_most(builder, load(builder, totals.data, INT64(0), ROW_LANES), ceiling)
-
-    return types.int64(totals, types.float64), generate
+    return _at_most(builder, load(builder, totals.data, INT64(0), ROW_LANES), ceiling)
 
 
-def _smallest(_: Any, totals: Any, mask: Any, count: Any) -> Any:
+@operation(int64, ARRAY, int64, int64)
+def smallest(builder: Builder, totals: ArrayArgument, mask: Value, count: Value) -> Value:
     """The bits of `mask` for its `count` smallest totals, and for any that tie in their leading 32 bits."""
-
-    def generate(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
-        totals, mask, count = unpack(context, builder, signature, values)
-        bits = builder.bitcast(
-            load(builder, totals.data, INT64(0), ROW_LANES), ir.VectorType(INT64, ROW_LANES)
-        )
-        leading = builder.trunc(builder.lshr(bits, constant(bits, 32)), shaped(bits, INT32))
-        flags = ir.VectorType(ir.IntType(1), ROW_LANES)
-        keys = builder.select(builder.bitcast(mask, flags), leading, constant(leading, 2**31 - 1))
-        stored = cgutils.alloca_once_value(builder, keys)
-        ranks = cgutils.alloca_once_value(builder, keys.type(None))
-        with cgutils.for_range(
-            builder, builder.sub(INT64(64), builder.ctlz(mask, cgutils.false_bit))
-        ) as loop:
-            other = load(builder, builder.bitcast(stored, INT32.as_pointer()), loop.index)
-            after = builder.icmp_signed(">", keys, broadcast(builder, other, ROW_LANES))
-            builder.store(builder.add(builder.load(ranks), builder.zext(after, keys.type)), ranks)
-        first = builder.icmp_signed(
-            "<", builder.load(ranks), broadcast(builder, builder.trunc(count, INT32), ROW_LANES)
-        )
-        return builder.and_(mask, builder.bitcast(first, INT64))
-
-    return types.int64(totals, types.int64, types.int64), generate
-
-
-take_nearest = intrinsic(_take_nearest)
-within = intrinsic(_within)
-smallest = intrinsic(_smallest)
+    bits = builder.bitcast(load(builder, totals.data, INT64(0), ROW_LANES), ir.VectorType(INT64, ROW_LANES))
+    leading = builder.trunc(builder.lshr(bits, constant(bits, 32)), shaped(bits, INT32))
+    flags = ir.VectorType(ir.IntType(1), ROW_LANES)
+    keys = builder.select(builder.bitcast(mask, flags), leading, constant(leading, 2**31 - 1))
+    stored = cgutils.alloca_once_value(builder, keys)
+    ranks = cgutils.alloca_once_value(builder, keys.type(None))
+    with cgutils.for_range(builder, builder.sub(INT64(64), builder.ctlz(mask, cgutils.false_bit))) as loop:
+        other = load(builder, builder.bitcast(stored, INT32.as_pointer()), loop.index)
+        after = builder.icmp_signed(">", keys, broadcast(builder, other, ROW_LANES))
+        builder.store(builder.add(builder.load(ranks), builder.zext(after, keys.type)), ranks)
+    first = builder.icmp_signed(
+        "<", builder.load(ranks), broadcast(builder, builder.trunc(count, INT32), ROW_LANES)
+    )
+    return builder.and_(mask, builder.bitcast(first, INT64))

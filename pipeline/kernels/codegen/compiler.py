@@ -1,13 +1,18 @@
 """The decorators that have Numba compile a function on first use."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.extending import overload
+from numba.extending import intrinsic, overload
+
+from tileknn.pipeline.kernels.codegen.simd import ArrayArgument, Builder, Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+ARRAY = object()  # The type of an `operation`'s parameter that takes any C-contiguous array.
 
 
 def kernel(function: Function) -> Function:
@@ -40,6 +45,38 @@ def by_type(helpers: Mapping[type, Callable[..., Any]]) -> Callable[[Function], 
         options = {"_nrt": False, "error_model": "numpy", "forceinline": True}
         overload(name, jit_options=options, strict=False)(lambda first, *_: helpers[first.instance_class])
         return name
+
+    return declare
+
+
+def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Let kernels call a function that emits LLVM IR. Its result and its parameters have these Numba types.
+
+    The function is given the builder and then the arguments, with each `ARRAY` as an `ArrayArgument`. It
+    returns a value, a list of values for a tuple, or nothing.
+    """
+
+    def declare(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
+            arguments = (
+                ArrayArgument(context, builder, kind, value) if wanted is ARRAY else value
+                for wanted, kind, value in zip(parameters, signature.args, values, strict=True)
+            )
+            if isinstance(emitted := emit(builder, *arguments), list):
+                return context.make_tuple(builder, result, emitted)
+            return context.get_dummy_value() if emitted is None else emitted
+
+        def typed(_: Any, *given: Any) -> Any:
+            pairs = zip(parameters, given, strict=True)
+            return result(*(kind if wanted is ARRAY else wanted for wanted, kind in pairs)), generate
+
+        # Numba would make one tuple of `*given`, and then not cast each argument to its type.
+        named = [
+            inspect.Parameter(f"_{n}", inspect.Parameter.POSITIONAL_ONLY) for n in range(1 + len(parameters))
+        ]
+        typed.__signature__ = inspect.Signature(named)  # type: ignore[attr-defined]
+        typed.__name__ = typed.__qualname__ = _named_after_closure(emit).__qualname__
+        return intrinsic(typed)
 
     return declare
 

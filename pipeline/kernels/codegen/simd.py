@@ -18,17 +18,15 @@ def call(builder: Builder, name: str, result: Any, *arguments: Value) -> Value:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
-def type_suffix(kind: Any) -> str:
-    """How LLVM spells a type in the name of an overloaded intrinsic."""
-    if isinstance(kind, ir.VectorType):
-        return f"v{kind.count}{kind.element.intrinsic_name}"
-    return str(kind.intrinsic_name)
-
-
 def apply(builder: Builder, name: str, *arguments: Value) -> Value:
     """Call an LLVM intrinsic whose result has the type of its arguments."""
     kind = arguments[0].type
-    return call(builder, f"llvm.{name}.{type_suffix(kind)}", kind, *arguments)
+    suffix = (
+        f"v{kind.count}{kind.element.intrinsic_name}"
+        if isinstance(kind, ir.VectorType)
+        else kind.intrinsic_name
+    )
+    return call(builder, f"llvm.{name}.{suffix}", kind, *arguments)
 
 
 def constant(like: Value, number: float) -> Value:
@@ -89,7 +87,7 @@ def halve(builder: Builder, vector: Value, combine: Callable[[Builder, Value, Va
 
 
 class ArrayArgument:
-    """A C-contiguous array argument of an intrinsic."""
+    """A C-contiguous array argument of an operation."""
 
     def __init__(self, context: Any, builder: Builder, kind: Any, value: Value) -> None:
         fields = context.make_array(kind)(context, builder, value)
@@ -107,11 +105,3 @@ class ArrayArgument:
         """The indices of `count` rows from the first on. The last row stands in for any beyond it."""
         builder, last = self._builder, self._builder.sub(self.shape[0], INT64(1))
         return [first, *(apply(builder, "smin", builder.add(first, INT64(n)), last) for n in range(1, count))]
-
-
-def unpack(context: Any, builder: Builder, signature: Any, values: Sequence[Value]) -> list[Any]:
-    """An intrinsic's arguments, with each array as an `ArrayArgument`."""
-    return [
-        ArrayArgument(context, builder, kind, value) if hasattr(kind, "ndim") else value
-        for kind, value in zip(signature.args, values, strict=True)
-    ]

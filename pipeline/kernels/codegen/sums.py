@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.types import UniTuple, float64, int64
 
+from tileknn.pipeline.kernels.codegen.compiler import ARRAY, operation
 from tileknn.pipeline.kernels.codegen.simd import (
     FLOAT64,
     INT64,
@@ -27,7 +27,6 @@ from tileknn.pipeline.kernels.codegen.simd import (
     load,
     pick,
     shaped,
-    unpack,
 )
 
 LANES = 8
@@ -122,8 +121,7 @@ def _log2(builder: Builder, x: Value) -> Value:
 
 def _exp2(builder: Builder, x: Value) -> Value:
     """Compute 2^x by a series. It gives 0 below 2^-1022.5 and infinity above 2^1023.5."""
-    x = larger(builder, x, constant(x, -1023.0))
-    x = builder.select(builder.fcmp_ordered("<", x, constant(x, 1024.0)), x, constant(x, 1024.0))
+    x = smaller(builder, larger(builder, x, constant(x, -1023.0)), constant(x, 1024.0))
     # Adding this rounds to a whole number and leaves the biased exponent in the lowest bits.
     shifter = constant(x, 2.0**52 + 1023)
     shifted = builder.fadd(x, shifter)
@@ -167,7 +165,7 @@ def summation(
     pairing: Pairing = minus,
     mean: bool = False,
 ) -> Any:
-    """An intrinsic `(a, a_scales, i, b, b_scales, j, p, divisor)` that gives side × side totals.
+    """An operation `(a, a_scales, i, b, b_scales, j, p, divisor)` that gives side × side totals.
 
     They are those of rows i, i + 1, ... of `a` with rows j, j + 1, ... of `b`; the last row stands in for
     any beyond it. With `unit`, each row is first multiplied by its scale. With `divided`, each difference
@@ -175,8 +173,9 @@ def summation(
     With `mean`, each total is divided by the number of features.
     """
 
-    def generate(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
-        a, a_scales, i, b, b_scales, j, p, divisor = unpack(context, builder, signature, values)
+    @totals_operation(side)
+    def summed(builder: Builder, *arguments: Any) -> list[Value]:
+        a, a_scales, i, b, b_scales, j, p, divisor = arguments
 
         def sources(array: Any, scales: Any, first: Value) -> list[tuple[Value, Value]]:
             rows = array.run(first, side)
@@ -212,22 +211,13 @@ def summation(
         found = [builder.load(total) for total in totals]
         if mean:
             found = [builder.fdiv(total, builder.sitofp(features, FLOAT64)) for total in found]
-        return context.make_tuple(builder, signature.return_type, found)
+        return found
 
-    steps = "_".join(step.__name__ for step in (pairing, terms, combine))
-    return totals_intrinsic(f"{steps}_{side}_{unit}_{divided}_{mean}", side, generate)
+    return summed
 
 
-def totals_intrinsic(name: str, side: int, generate: Any) -> Any:
-    """The intrinsic of a summation whose code `generate` emits."""
-
-    def totals(
-        _: Any, a: Any, a_scales: Any, i: Any, b: Any, b_scales: Any, j: Any, p: Any, divisor: Any
-    ) -> Any:
-        result = types.UniTuple(types.float64, side * side)
-        return result(
-            a, a_scales, types.int64, b, b_scales, types.int64, types.float64, types.float64
-        ), generate
-
-    totals.__name__ = totals.__qualname__ = name
-    return intrinsic(totals)
+def totals_operation(side: int) -> Callable[[Callable[..., list[Value]]], Any]:
+    """The decorator of an operation that has the arguments and the result of a `summation`."""
+    return operation(
+        UniTuple(float64, side * side), ARRAY, ARRAY, int64, ARRAY, ARRAY, int64, float64, float64
+    )

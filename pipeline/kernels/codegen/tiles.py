@@ -11,10 +11,10 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.types import UniTuple, int64
 
+from tileknn.pipeline.kernels.codegen.compiler import ARRAY, operation
 from tileknn.pipeline.kernels.codegen.cpus import CpuKind, Step, largest_gaps, unequal_bytes
 from tileknn.pipeline.kernels.codegen.simd import (
     FLOAT32,
@@ -30,7 +30,6 @@ from tileknn.pipeline.kernels.codegen.simd import (
     load,
     recast,
     shaped,
-    unpack,
 )
 from tileknn.pipeline.kernels.costs import CHECKS
 
@@ -254,31 +253,13 @@ def _in_runs(
     return sums
 
 
-def tile_intrinsic(tile: Tile) -> Any:
-    """An intrinsic `(query words, query terms, query, panels, row terms, panel, check)` for the masks."""
+def tile_operation(tile: Tile) -> Any:
+    """An operation `(query words, query terms, query, panels, row terms, panel, check)` for the masks."""
 
-    def generate(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
-        queries, query_terms, query, panels, row_terms, panel, check = unpack(
-            context, builder, signature, values
-        )
+    @operation(UniTuple(int64, tile.height), ARRAY, ARRAY, int64, ARRAY, ARRAY, int64, int64)
+    def masks(builder: Builder, *arguments: Any) -> list[Value]:
+        queries, query_terms, query, panels, row_terms, panel, check = arguments
         pointers = queries.row(query), query_terms.row(query), panels.row(panel), row_terms.row(panel)
-        masks = emit_tile(builder, tile, *pointers, queries.shape[1], check)
-        return context.make_tuple(builder, signature.return_type, masks)
+        return emit_tile(builder, tile, *pointers, queries.shape[1], check)
 
-    def masks(
-        _: Any,
-        queries: Any,
-        query_terms: Any,
-        query: Any,
-        panels: Any,
-        row_terms: Any,
-        panel: Any,
-        check: Any,
-    ) -> Any:
-        result = types.UniTuple(types.int64, tile.height)
-        return result(
-            queries, query_terms, types.int64, panels, row_terms, types.int64, types.int64
-        ), generate
-
-    masks.__qualname__ = tile.name
-    return intrinsic(masks)
+    return masks

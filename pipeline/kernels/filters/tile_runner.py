@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
-from tileknn.pipeline.kernels.codegen.tiles import QUERY_TERMS, ROW_TERMS, Tile, tile_intrinsic
+from tileknn.pipeline.kernels.codegen.tiles import QUERY_TERMS, ROW_TERMS, Tile, tile_operation
 from tileknn.pipeline.kernels.filters.refine import Survivors
 from tileknn.pipeline.kernels.scratch import Scratch
 
@@ -117,7 +117,7 @@ def _interleaver(width: int) -> Callable[[NDArray[Any], NDArray[Any]], None]:
 
 @functools.cache
 def _tile_loop(tile: Tile) -> Callable[..., tuple[int, int]]:
-    masks_of, height, width = tile_intrinsic(tile), tile.height, tile.width
+    masks_of, height, width = tile_operation(tile), tile.height, tile.width
     checks, is_checked = tile.checks, tile.checks > 1
 
     @bare_kernel

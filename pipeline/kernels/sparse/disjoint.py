@@ -58,18 +58,13 @@ def _add_between(panel: Panel, lane: int, low: int, high: int) -> None:
             sums[row] += -np.inf if column == high else term
 
 
-class PanelKernels(NamedTuple):
+@functools.cache
+def panel_kernels(own_term: Callable[[float], float]) -> tuple[Callable[..., None], Callable[..., None]]:
     """The two functions by which kernels load a panel and add up its totals with a query."""
 
-    load: Callable[[Panel, SparseKernelRows, Integers], None]  # Given the positions of the rows.
-    # Leaves them in the lane `TOTALS`, with -inf for a pair that shares a column or is too long.
-    add_up: Callable[[Panel, SparseKernelRows, int], None]
-
-
-@functools.cache
-def panel_kernels(own_term: Callable[[float], float]) -> PanelKernels:
     @shared
     def load(panel: Panel, train: SparseKernelRows, rows: Integers) -> None:
+        """Lay out the rows at these positions."""
         panel.depths[:] = 0
         for place in range(len(rows)):
             panel.places[:] = 0
@@ -95,6 +90,7 @@ def panel_kernels(own_term: Callable[[float], float]) -> PanelKernels:
 
     @shared
     def add_up(panel: Panel, queries: SparseKernelRows, query: int) -> None:
+        """Leave the totals in the lane `TOTALS`: -inf for a pair that shares a column or is too long."""
         at, stop, width, sums = queries.starts[query], queries.starts[query + 1], queries.width, panel.sums
         if stop - at > _LONGEST_QUERY:
             sums[TOTALS, :] = -np.inf
@@ -115,4 +111,4 @@ def panel_kernels(own_term: Callable[[float], float]) -> PanelKernels:
             take_turn(panel, TOTALS, queries.columns[last], queries.values[last])
         _add_between(panel, TOTALS, panel.places[TOTALS], width)
 
-    return PanelKernels(load, add_up)
+    return load, add_up

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined
 from tileknn.pipeline.kernels.codegen.sums import LANES
 from tileknn.pipeline.kernels.distance import formula_of, pair_distance
-from tileknn.pipeline.kernels.metric import Metric, Overlap
+from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.rows import Floats, KernelRows, kernel_rows, rescue_factors
-from tileknn.pipeline.kernels.sparse.overlaps import overlap_of
+from tileknn.pipeline.kernels.sparse.overlaps import Overlap, overlap_of
 from tileknn.pipeline.kernels.sparse.splice import LOPSIDED, LaidRow, Row, splice
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined, shared
 from tileknn.pipeline.kernels.codegen.scalars import lowest_bit
 from tileknn.pipeline.kernels.collector import Collector, is_own, is_within, offer
-from tileknn.pipeline.kernels.metric import Metric, Overlap
+from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.rows import Floats, Integers
 from tileknn.pipeline.kernels.scratch import aligned
 from tileknn.pipeline.kernels.sparse.disjoint import PANEL_ROWS, TOTALS, Panel, panel_kernels
@@ -27,7 +27,7 @@ from tileknn.pipeline.kernels.sparse.distance import (
     pair_overlap,
     sparse_distance,
 )
-from tileknn.pipeline.kernels.sparse.overlaps import slack
+from tileknn.pipeline.kernels.sparse.overlaps import Overlap, slack
 
 INVERTED_INDEX = "inverted index"
 _COLUMN, _FIRST, _STOP = range(3)

@@ -17,30 +17,41 @@ An inner product has no own terms. Its products round as the true distance's do,
 within n u of the sum of their magnitudes. So each product is raised by the slack, of its own magnitude.
 """
 
-import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from tileknn.pipeline.kernels.codegen.compiler import inlined
-from tileknn.pipeline.kernels.distance import formula_of
-from tileknn.pipeline.kernels.metric import Metric, Overlap
+from tileknn.pipeline.kernels.distance import COSINE, EUCLIDEAN, MANHATTAN, NEGATED_PRODUCT, Formula
+from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.rows import SMALLEST_SAFE
 
 _MARGIN = 1 + 2.0**-30
 
 
-@functools.cache
+class Overlap(NamedTuple):
+    """The terms of a metric's bound for sparse rows. Kernels call them."""
+
+    own: Callable[[float], float]  # The term of a value against 0.
+    shared: Callable[[float, float, float], float]  # Of two values and the slack.
+    # Of a total, own(a) + own(b) and the width. It never falls as the total grows.
+    distance: Callable[[float, float, int], float]
+    # Of a limit, the query's own and the width: a larger total is beyond the limit.
+    ceiling: Callable[[float, float, int], float]
+    underflow: float = 0.0  # What it may take from a total.
+    counts: bool = False  # The terms are counts, so that this gives the true distance.
+
+
 def overlap_of(metric: Metric) -> Overlap | None:
-    claim = metric.definition.overlap
-    return None if claim is None else claim(metric)
+    return None if metric.definition.overlap is None else OVERLAPS[metric.definition.overlap]
 
 
 def slack(nonzeros: int) -> float:
     return (nonzeros + 8) * 2.0**-50
 
 
-def _formula_ceiling(metric: Metric) -> Callable[[float, float, int], float]:
-    ceiling = formula_of(metric).ceiling
+def _ceiling_of(formula: Formula) -> Callable[[float, float, int], float]:
+    ceiling = formula.ceiling
 
     @inlined
     def of_formula(limit: float, own: float, width: int) -> float:
@@ -69,14 +80,6 @@ def _half(total: float, both: float, width: int) -> float:
     return min(0.5 * total, 2.0)
 
 
-def euclidean(metric: Metric) -> Overlap:
-    return Overlap(_square, _twice_the_product, _root, _formula_ceiling(metric), SMALLEST_SAFE)
-
-
-def cosine(metric: Metric) -> Overlap:
-    return euclidean(metric)._replace(distance=_half)
-
-
 @inlined
 def _magnitude(value: float) -> float:
     return abs(value)
@@ -93,10 +96,6 @@ def _total(total: float, both: float, width: int) -> float:
     return total
 
 
-def manhattan(metric: Metric) -> Overlap:
-    return Overlap(_magnitude, _twice_the_smaller, _total, _formula_ceiling(metric))
-
-
 @inlined
 def _zero(value: float) -> float:
     return 0.0
@@ -105,10 +104,6 @@ def _zero(value: float) -> float:
 @inlined
 def _raised_product(a: float, b: float, slack: float) -> float:
     return a * b + slack * abs(a * b)
-
-
-def negated_product(metric: Metric) -> Overlap:
-    return Overlap(_zero, _raised_product, _total, _formula_ceiling(metric))
 
 
 @inlined
@@ -131,10 +126,6 @@ def _ceiling_of_all(limit: float, own: float, width: int) -> float:
     return limit * width * _MARGIN
 
 
-def hamming(metric: Metric) -> Overlap:
-    return Overlap(_one, _two_if_equal, _share_of_all, _ceiling_of_all, counts=True)
-
-
 @inlined
 def _two(a: float, b: float, slack: float) -> float:
     return 2.0
@@ -152,5 +143,11 @@ def _ceiling_of_union(limit: float, own: float, width: int) -> float:
     return own * share / (1 - share) * _MARGIN if share < 1 else math.inf
 
 
-def jaccard(metric: Metric) -> Overlap:
-    return Overlap(_one, _two, _share_of_union, _ceiling_of_union, counts=True)
+OVERLAPS = {
+    "euclidean": Overlap(_square, _twice_the_product, _root, _ceiling_of(EUCLIDEAN), SMALLEST_SAFE),
+    "cosine": Overlap(_square, _twice_the_product, _half, _ceiling_of(COSINE), SMALLEST_SAFE),
+    "manhattan": Overlap(_magnitude, _twice_the_smaller, _total, _ceiling_of(MANHATTAN)),
+    "negated_product": Overlap(_zero, _raised_product, _total, _ceiling_of(NEGATED_PRODUCT)),
+    "hamming": Overlap(_one, _two_if_equal, _share_of_all, _ceiling_of_all, counts=True),
+    "jaccard": Overlap(_one, _two, _share_of_union, _ceiling_of_union, counts=True),
+}

@@ -68,7 +68,7 @@ def exact_distance(a, b, metric):
 @pytest.mark.parametrize("metric", EVERY_METRIC + FRACTIONAL, ids=by_name)
 @pytest.mark.parametrize("magnitude", [1e-320, 1e-200, 1e-136, 1e-3, 1.0, 1e3, 1e100, "largest"])
 def test_distances_are_right_at_any_magnitude(metric, magnitude):
-    magnitude = metric.largest_magnitude(19) if magnitude == "largest" else magnitude
+    magnitude = metric.definition.largest_magnitude(19) if magnitude == "largest" else magnitude
     rows = np.random.default_rng(0).uniform(-1, 1, (5, 19))
     rows[0], rows[1] = 1, -1
     rows *= magnitude

@@ -16,7 +16,7 @@ from tileknn.pipeline.kernels.metric import METRICS, Metric, MetricDefinition
 
 # The squared distance of unit vectors. A norm's bound would drop its neighbors, and an offset move them.
 TOY = MetricDefinition(
-    lambda p: distance.manhattan(p)._replace(terms=sums.squares), lambda features: 1e100, unit_rows=True
+    lambda p: distance.MANHATTAN._replace(terms=sums.squares), lambda features: 1e100, unit_rows=True
 )
 ROWS, QUERIES = 20_000, 300
 POPULATIONS = {
