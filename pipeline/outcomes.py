@@ -1,6 +1,6 @@
 """What rows are known to be: their class or their target. Classes are ranked by their sorted labels."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +44,14 @@ class Outcomes:
         """The rows' class ranks (-1 for none) or targets (NaN). `looked_up` may have their stored values."""
         values = looked_up[self.role] if looked_up and self.role in looked_up else take(self.stored, rows)
         return values if self.class_of_code is None else self.class_of_code[values]
+
+    def class_counts(self, chunks: Iterable[Array]) -> Array:
+        """How many of these rows each class has."""
+        assert self.classes is not None
+        counts = np.zeros(len(self.classes), np.int64)
+        for rows in chunks:
+            np.add.at(counts, self.at(rows), 1)
+        return counts
 
     def labels(self, values: Array) -> Array:
         """The labels that ranks stand for; targets as they are."""

@@ -1,6 +1,5 @@
 """The usable rows of a view a stretch at a time, and a sample that is spread over all of them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial as bind
 from typing import NamedTuple
@@ -31,15 +30,6 @@ class NumberedRows(NamedTuple):
         """The rows as an array, where they are not sparse."""
         assert isinstance(self.values, np.ndarray)
         return self.values
-
-    @staticmethod
-    def joined(parts: Sequence["NumberedRows"]) -> "NumberedRows":
-        values, numbers, groups = zip(*parts, strict=True)
-        return NumberedRows(
-            stack(values),
-            np.concatenate(numbers),
-            None if groups[0] is None else np.concatenate(groups),
-        )
 
 
 @dataclass(frozen=True)
@@ -75,10 +65,14 @@ class RowSource:
         wanted, stretches, parts = spread_sample(len(self), size), self.stretches(), []
         engine.observer.begin("sampling", len(self))
         tasks = (bind(self.read, one, wanted[slice(*np.searchsorted(wanted, one))]) for one in stretches)
-        for stretch, part in zip(stretches, engine.map(tasks, sampling_bytes(self.view)), strict=True):
+        task_bytes = SIZES.piece_bytes + self.view.fixed_bytes + 2**23
+        for stretch, part in zip(stretches, engine.map(tasks, task_bytes), strict=True):
             parts.append(part)
             engine.observer.advance(stretch.rows)
-        return NumberedRows.joined(parts)
+        values, numbers, groups = zip(*parts, strict=True)
+        return NumberedRows(
+            stack(values), np.concatenate(numbers), None if groups[0] is None else np.concatenate(groups)
+        )
 
 
 def rows_at(view: View, positions: Array) -> View:
@@ -98,8 +92,3 @@ def rows_at(view: View, positions: Array) -> View:
     few = replace(dataset, features=held_in_memory(rows), columns=status)
     groups = view.groups and MemoryRows(take(view.groups, positions))
     return replace(view, dataset=few, mask=None, skip_bad_rows=True, groups=groups)
-
-
-def sampling_bytes(view: View) -> int:
-    """The memory of a task that takes a sample."""
-    return SIZES.piece_bytes + view.fixed_bytes + 2**23

@@ -1,7 +1,7 @@
 """Statistics of columns, which can be taken from some rows at a time and joined."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -78,11 +78,8 @@ class Statistics:
 
     @staticmethod
     def _of_sparse(rows: SparseMatrix) -> "Statistics":
-        columns, values, count = (
-            rows.columns,
-            rows.values.astype(np.float64).clip(-_LARGEST, _LARGEST),
-            len(rows),
-        )
+        columns, count = rows.columns, len(rows)
+        values = rows.values.astype(np.float64).clip(-_LARGEST, _LARGEST)
         zeros = count - np.bincount(columns, minlength=rows.width)
         low, high = np.where(zeros, 0, np.inf), np.where(zeros, 0, -np.inf)
         np.minimum.at(low, columns, values)
@@ -116,12 +113,8 @@ class Statistics:
             np.array(rows), mean, spread, np.minimum(self.low, other.low), np.maximum(self.high, other.high)
         )
 
-    @staticmethod
-    def within(sums: Mapping[str, Array]) -> "Statistics":
-        return Statistics(*(sums[field.name] for field in fields(Statistics)))
-
     def arrays(self) -> dict[str, Array]:
-        """The statistics as the named arrays of a model."""
+        """The statistics as the named arrays of a model or a checkpoint."""
         columns = {f"feature_{name}": getattr(self, name) for name in _BY_COLUMN}
         return {"usable_rows": self.rows.reshape(1)} | columns
 

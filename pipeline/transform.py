@@ -12,7 +12,7 @@ from tileknn.storage.rows import Array
 class Transform:
     """Computes `(row - offset) / divisor`, and then selects columns or multiplies by `basis`."""
 
-    kept: Array  # Per input column: whether it stays.
+    selected: Array  # Per input column: whether it stays.
     offset: Array
     divisor: Array  # Infinite for a constant column, which thus scales to 0.
     basis: Array | None = None  # Input columns × components.
@@ -23,14 +23,14 @@ class Transform:
 
     @property
     def width(self) -> int:
-        return int(self.kept.sum()) if self.basis is None else self.basis.shape[1]
+        return int(self.selected.sum()) if self.basis is None else self.basis.shape[1]
 
     @property
     def nbytes(self) -> int:
         return 2 * sum(array.nbytes for array in self.arrays().values())
 
     def apply(self, values: Array) -> Array:
-        columns = slice(None) if self.basis is not None or self.kept.all() else self.kept
+        columns = slice(None) if self.basis is not None or self.selected.all() else self.selected
         with np.errstate(all="ignore"):  # The caller refuses what overflowed.
             scaled: Array = np.subtract(values[:, columns], self.offset[columns], dtype=np.float64, order="C")
             scaled /= self.divisor[columns]
@@ -41,7 +41,11 @@ class Transform:
         return project(scaled, self.basis)
 
     def arrays(self) -> dict[str, Array]:
-        arrays = {"feature_kept": self.kept, "feature_offset": self.offset, "feature_divisor": self.divisor}
+        arrays = {
+            "feature_kept": self.selected,
+            "feature_offset": self.offset,
+            "feature_divisor": self.divisor,
+        }
         return arrays if self.basis is None else arrays | {"basis": self.basis}
 
     @staticmethod

@@ -192,9 +192,14 @@ class View:
         """
         features = self.dataset.features
         reads = ranges(start, stop, -(-features.chunk_rows // slab_rows) * slab_rows)
-        asked = filter(len, (self._rows_within(*read, only) for read in reads))
+        if only is None:
+            asked = (self.positions(*read) for read in reads)
+        else:
+            asked = (only[slice(*np.searchsorted(only, read))] for read in reads)
         planned, unit = min(slab_rows, stop - start), 1 if self.sparse else slab_rows
-        parts = (part for rows in asked for part in pieces_to_read(features, rows, planned, unit))
+        parts = (
+            part for rows in filter(len, asked) for part in pieces_to_read(features, rows, planned, unit)
+        )
         for rows, status, values in map_ahead_if_waiting(self._read, parts):
             first = int(rows[0])
             for low, high in ranges(first, first + len(values), slab_rows):
@@ -222,11 +227,6 @@ class View:
     def groups_of(self, slab: Slab) -> Array | None:
         """The groups of a slab's usable rows, if this view has groups."""
         return None if self.groups is None else take(self.groups, slab.usable_rows)
-
-    def _rows_within(self, start: int, stop: int, only: Array | None) -> Array:
-        if only is not None:
-            return only[slice(*np.searchsorted(only, (start, stop)))]
-        return self.positions(start, stop)
 
     def positions(self, start: int, stop: int) -> Array:
         """The positions in a range that belong to this view, those of bad rows included."""
@@ -348,7 +348,7 @@ class View:
     def _refuse_overflow(self, slab: Slab, limit: float) -> None:
         columns = None if self.encoding is None else self.encoding.numbers
         if self.transform is not None and self.transform.basis is None:
-            selected = np.flatnonzero(self.transform.kept)
+            selected = np.flatnonzero(self.transform.selected)
             columns = selected if columns is None else columns[selected[selected < len(columns)]]
         place = f"{self.dataset.name}: a principal component"
         if self.transform is None or self.transform.basis is None:

@@ -21,9 +21,9 @@ from tileknn.jobs.stages.inputs import prepare_stage, read_stages
 from tileknn.jobs.stages.outputs import neighbors_stage, output_stages, store_result, summarize_stage
 from tileknn.jobs.stages.search import Ready, search_stage
 from tileknn.pipeline.outcomes import Outcomes, Truth
-from tileknn.pipeline.predict.baseline import constant_answer
 from tileknn.pipeline.predict.drift import UNUSUAL_QUANTILE, quantile
 from tileknn.pipeline.predict.result_rows import Predictor, ResultBuilder
+from tileknn.pipeline.predict.scores import constant_answer
 from tileknn.pipeline.prepare.profile import sums_bytes
 from tileknn.pipeline.prepare.reduce import pass_tasks
 from tileknn.pipeline.prepare.training_set import Prepared, TrainingSet, prepare

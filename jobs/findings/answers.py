@@ -7,9 +7,8 @@ from tileknn.jobs.findings.label_checks import twins_in_truth
 from tileknn.jobs.text import some_of
 from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.predict.baseline import constant_counts
 from tileknn.pipeline.predict.result_rows import Predictor, ResultBuilder
-from tileknn.pipeline.predict.scores import class_scores, summarize, target_scores
+from tileknn.pipeline.predict.scores import class_scores, constant_counts, summarize, target_scores
 from tileknn.pipeline.prepare.training_set import Prepared
 from tileknn.pipeline.view import NOT_VALIDATED, status_texts
 from tileknn.storage.store.findings import Findings

@@ -20,6 +20,7 @@ from tileknn.pipeline.predict.drift import (
     gap_shifts,
 )
 from tileknn.pipeline.prepare.profile import profile
+from tileknn.pipeline.prepare.reduce import Passes
 from tileknn.pipeline.prepare.training_set import Prepared
 from tileknn.pipeline.prepare.value_counts import count_gaps, count_values
 from tileknn.pipeline.statistics import Statistics
@@ -48,12 +49,10 @@ def measure_batch(
     """Measure these rows of the queries, which `batch` shows as they are searched."""
     stored = replace(batch, metric=NO_METRIC, screens=(), transform=None, encoding=None)
     numbers = replace(stored, encoding=prepared.number_view.encoding)
-    found = profile(engine, numbers, None, folder, "query-profile", rows, census=True)
-    categories = prepared.training.encoding.categories
-    counts = count_values(engine, stored, categories, folder, "query-values", rows)
-    gaps = None
-    if prepared.training.imputes:
-        gaps = count_gaps(engine, stored, prepared.numbers, folder, "query-gaps", rows)
+    passes = Passes(engine, folder, "query", rows)
+    found = profile(passes, "profile", numbers, census=True)
+    counts = count_values(passes, stored, prepared.training.encoding.categories)
+    gaps = count_gaps(passes, stored, prepared.numbers) if prepared.training.imputes else None
     return Measured(found.columns(stored), counts, gaps)
 
 

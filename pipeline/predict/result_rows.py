@@ -11,8 +11,13 @@ import numpy as np
 from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.ordered_math import ordered_sum
 from tileknn.pipeline.outcomes import Outcomes, Truth
-from tileknn.pipeline.predict.baseline import constant_errors
-from tileknn.pipeline.predict.scores import MAX_CONFUSION_CLASSES, count_classes, count_pairs, sum_errors
+from tileknn.pipeline.predict.scores import (
+    MAX_CONFUSION_CLASSES,
+    constant_errors,
+    count_classes,
+    count_pairs,
+    sum_errors,
+)
 from tileknn.pipeline.predict.vote import Votes, Voting
 from tileknn.pipeline.search.question import Neighbors
 from tileknn.pipeline.search.sink import ArrayTypes, Sink, neighbor_columns, with_gaps

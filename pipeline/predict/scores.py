@@ -1,12 +1,18 @@
-"""The scores of predictions, and the tallies from which they come."""
+"""The scores of predictions, and the tallies from which they come.
+
+The baseline is how well one does without the features, by answering the commonest class or the mean.
+"""
 
 import math
+from collections.abc import Iterable
+from contextlib import suppress
 from fractions import Fraction
 
 import numpy as np
 
 from tileknn.errors import InputError
 from tileknn.pipeline.engine.tally import Tally
+from tileknn.pipeline.outcomes import Outcomes
 from tileknn.storage.rows import Array, ranges
 from tileknn.storage.store.findings import Scores
 
@@ -15,6 +21,7 @@ TARGET_SCORES = ("rmse", "mae", "r2")
 LOWER_IS_BETTER = ("rmse", "mae")
 # Beyond this a confusion matrix is too large for a summary; `truth` and `prediction` still give it.
 MAX_CONFUSION_CLASSES = 200
+_SCALE = 2**20  # More than a chunk has rows, so that their sum cannot overflow.
 
 
 def count_classes(truth: Array, prediction: Array, classes: int) -> Array:
@@ -51,6 +58,30 @@ def sum_errors(truth: Array, prediction: Array, judged: Array, chunk_rows: int) 
             absolute, squared, center, scatter = map(Fraction, parts)
             sums += [len(true), absolute, squared, len(true) * center, scatter + len(true) * center**2]
     return sums
+
+
+def constant_answer(outcomes: Outcomes, chunks: Iterable[Array]) -> float:
+    """The baseline's answer for these rows: their commonest class's rank (the first of equals) or mean."""
+    if outcomes.classes is not None:
+        return int(outcomes.class_counts(chunks).argmax())
+    total, count = Fraction(0), 0
+    for rows in chunks:
+        total, count = total + Fraction((outcomes.at(rows) / _SCALE).sum()), count + len(rows)
+    return float(total * _SCALE / count)
+
+
+def constant_counts(support: Array, answer: float) -> Array:
+    """What `count_classes` gives where every row gets one answer. `support` is each true class's rows."""
+    counts, rank = np.zeros((3, len(support)), np.int64), int(answer)
+    counts[0], counts[1, rank], counts[2, rank] = support, support.sum(), support[rank]
+    return counts
+
+
+def constant_errors(truth: Array, answer: float, judged: Array, chunk_rows: int) -> Array:
+    """What `sum_errors` gives where every row gets one answer. If that overflows, no row is counted."""
+    with suppress(InputError):
+        return sum_errors(truth, np.full(len(truth), answer), judged, chunk_rows)
+    return np.array([Fraction(0)] * 5)
 
 
 def target_scores(sums: Array) -> dict[str, float]:

@@ -23,14 +23,10 @@ def group_hashes(groups: Array) -> Array:
     return np.fromiter((xxhash.xxh3_64_intdigest(text.encode()) for text in texts), np.uint64, len(groups))
 
 
-def are_hashed(datasets: Sequence[Dataset]) -> bool:
-    """Whether groups go by their hashes. Whole numbers stand for themselves, unless they must match text."""
-    return any(dataset.columns["group"].dtype == TEXT for dataset in datasets)
-
-
 def group_numbers(engine: Engine, datasets: Sequence[Dataset], folder: Folder) -> list[Rows]:
     """Each dataset's groups as numbers. Texts are hashed once, since every block would decode them."""
-    if not are_hashed(datasets):
+    # Whole numbers stand for themselves, unless they must match text.
+    if not any(dataset.columns["group"].dtype == TEXT for dataset in datasets):
         return [dataset.columns["group"] for dataset in datasets]
     numbers = [
         folder.array(f"groups-{place}", (len(one),), np.dtype(np.int64), max(1, min(len(one), _CHUNK_ROWS)))

@@ -9,12 +9,10 @@ from itertools import count
 
 import numpy as np
 
-from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.kernels.codegen.compiler import kernel
-from tileknn.pipeline.prepare.reduce import Sums, pass_bytes, reduce_rows
+from tileknn.pipeline.prepare.reduce import Passes, Sums, pass_bytes
 from tileknn.pipeline.view import Slab, View
 from tileknn.storage.rows import Array, power_of_two_below
-from tileknn.storage.workspace.folder import Folder
 
 _BINS_IN_ALL = 2**16
 _SIGN, _LAST_KEY = np.uint64(2**63), np.uint64(2**64 - 1)
@@ -37,7 +35,7 @@ def stored_medians_bytes(view: View) -> int:
     return 3 * _sums_bytes(view.width)
 
 
-def medians(engine: Engine, view: View, columns: Array, checkpoints: Folder, name: str) -> Array:
+def medians(passes: Passes, view: View, columns: Array) -> Array:
     """Find these columns' medians over the usable rows, ignoring NaN. A column of only NaN gets NaN."""
     # One search for the lower and one for the upper of the two middle values.
     searched, bins = np.repeat(columns, 2), _bins(len(columns))
@@ -47,15 +45,7 @@ def medians(engine: Engine, view: View, columns: Array, checkpoints: Folder, nam
         if not len(unsettled := np.flatnonzero(low < high)):
             break
         measure = bind(_measure, searched[unsettled], low[unsettled], high[unsettled], bins)
-        sums = reduce_rows(
-            engine,
-            view,
-            measure,
-            _combine,
-            sums_bytes=_sums_bytes(len(columns)),
-            checkpoints=checkpoints,
-            name=f"{name}-{number}",
-        ) or measure(view.no_slab)
+        sums = passes.reduce(f"medians-{number}", view, measure, _combine, _sums_bytes(len(columns)))
         through = sums["counts"].cumsum(axis=1)
         if not number:
             filled = through[:, -1]

@@ -6,13 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from tileknn.pipeline.engine.blas_threads import serial_blas
-from tileknn.pipeline.engine.engine import Engine
+from tileknn.pipeline.engine.tally import add_tallies
 from tileknn.pipeline.kernels.codegen.compiler import kernel
 from tileknn.pipeline.ordered_math import project
-from tileknn.pipeline.prepare.reduce import Sums, reduce_rows
+from tileknn.pipeline.prepare.reduce import Passes, Sums
 from tileknn.pipeline.view import Slab, View
 from tileknn.storage.rows import Array
-from tileknn.storage.workspace.folder import Folder
 
 # Up to this many columns, every sum has a fixed order. Beyond, BLAS and LAPACK are too much faster to forgo.
 ORDERED_WIDTH = 128
@@ -21,14 +20,11 @@ _FAINT = 2.0**-26
 _MOST_SWEEPS = 60
 
 
-def principal_axes(centered: View, count: int, engine: Engine, checkpoints: Folder, name: str) -> Array:
+def principal_axes(passes: Passes, centered: View, count: int) -> Array:
     """Find the `count` axes of most variance, as columns. Rows must be near unit size, to square safely."""
 
-    def scatter_of(view: View, part: str) -> Array:
-        size = 8 * view.width**2
-        return reduce_rows(
-            engine, view, _scatter, _add, sums_bytes=size, checkpoints=checkpoints, name=f"{name}-{part}"
-        )["scatter"]
+    def scatter_of(view: View, name: str) -> Array:
+        return passes.reduce(name, view, _scatter, add_tallies, 8 * view.width**2)["scatter"]
 
     scatter = scatter_of(centered, "scatter")
     variances, axes = _eigen(scatter)
@@ -38,11 +34,9 @@ def principal_axes(centered: View, count: int, engine: Engine, checkpoints: Fold
         # what is left. Along the axes found so far, they cancel before they are squared.
         transform = centered.transform
         assert transform is not None
+        basis = np.zeros((len(transform.selected), centered.width))
         # Stored, so that a run that resumes on another machine goes on summing along the same axes.
-        if (stored := checkpoints.load_arrays(f"{name}-first")) is None:
-            checkpoints.save_arrays(f"{name}-first", stored := {"axes": axes})
-        basis = np.zeros((len(transform.kept), centered.width))
-        basis[transform.kept] = axes = stored["axes"]
+        basis[transform.selected] = axes = passes.saved("first", lambda: axes)
         turned = replace(centered, transform=replace(transform, basis=basis))
         axes = project(axes, _eigen(scatter_of(turned, "turned"))[1][:, :count])
     axes = axes[:, :count]
@@ -55,10 +49,6 @@ def _scatter(slab: Slab) -> Sums:
         return {"scatter": project(np.ascontiguousarray(values.T), values)}
     with np.errstate(under="ignore"):
         return {"scatter": values.T @ values}
-
-
-def _add(first: Sums, second: Sums) -> Sums:
-    return {"scatter": first["scatter"] + second["scatter"]}
 
 
 def _eigen(scatter: Array) -> tuple[Array, Array]:

@@ -7,17 +7,15 @@ import numpy as np
 
 from tileknn.pipeline.census import Census
 from tileknn.pipeline.encoding import measured_columns
-from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.outcomes import Outcomes
 from tileknn.pipeline.predict.drift import Columns
-from tileknn.pipeline.prepare.reduce import Sums, pass_bytes, reduce_rows
+from tileknn.pipeline.prepare.reduce import Passes, Sums
 from tileknn.pipeline.query_rows import rows_digest
 from tileknn.pipeline.statistics import Statistics
 from tileknn.pipeline.view import Slab, View
 from tileknn.storage.limits import MAX_FILLED_FEATURES
 from tileknn.storage.rows import Array
 from tileknn.storage.sparse_matrix import SparseMatrix
-from tileknn.storage.workspace.folder import Folder
 
 LISTED_BAD_ROWS = 1000
 
@@ -48,34 +46,12 @@ def sums_bytes(view: View, census: bool) -> int:
     return 8 * ((9 if census else 4) * columns + view.dataset.class_count)
 
 
-def profile_bytes(view: View, *, census: bool = False) -> int:
-    return pass_bytes(view, sums_bytes(view, census))
-
-
 def profile(
-    engine: Engine,
-    view: View,
-    outcomes: Outcomes | None,
-    checkpoints: Folder,
-    name: str,
-    rows: tuple[int, int] | None = None,
-    *,
-    census: bool = False,
+    passes: Passes, name: str, view: View, outcomes: Outcomes | None = None, census: bool = False
 ) -> Profile:
-    measure = bind(_measure, outcomes, census)
-    sums = reduce_rows(
-        engine,
-        view,
-        measure,
-        _combine,
-        sums_bytes=sums_bytes(view, census),
-        checkpoints=checkpoints,
-        name=name,
-        rows=rows,
-    )
-    sums = sums or measure(view.no_slab)
+    sums = passes.reduce(name, view, bind(_measure, outcomes, census), _combine, sums_bytes(view, census))
     return Profile(
-        Statistics.within(sums),
+        Statistics.from_arrays(sums),
         Census.from_arrays(sums),
         sums["class_counts"],
         int(sums["bad_count"]),
@@ -92,27 +68,18 @@ def _measure(outcomes: Outcomes | None, census: bool, slab: Slab) -> Sums:
     values = slab.values
     if isinstance(values, SparseMatrix) and values.width > MAX_FILLED_FEATURES:
         values = values.take(measured_columns(values.width), axis=1)
-    sums = Census.of(values).arrays() if census else {}
-    return (
-        sums
-        | vars(Statistics.of(values))
-        | {
-            "class_counts": counts,
-            "bad_count": bad.sum(),
-            "bad_digest": np.array([rows_digest(slab.rows[bad])], np.uint64),
-            "bad_rows": np.stack([slab.rows[bad], slab.status[bad]], axis=1)[:LISTED_BAD_ROWS],
-        }
-    )
+    sums = Statistics.of(values).arrays() | (Census.of(values).arrays() if census else {})
+    return sums | {
+        "class_counts": counts,
+        "bad_count": bad.sum(),
+        "bad_digest": np.array([rows_digest(slab.rows[bad])], np.uint64),
+        "bad_rows": np.stack([slab.rows[bad], slab.status[bad]], axis=1)[:LISTED_BAD_ROWS],
+    }
 
 
 def _combine(first: Sums, second: Sums) -> Sums:
-    ours, theirs = Census.from_arrays(first), Census.from_arrays(second)
-    sums = ours.joined(theirs).arrays() if ours and theirs else {}
-    return (
-        sums
-        | vars(Statistics.within(first).joined(Statistics.within(second)))
-        | {
-            **{name: first[name] + second[name] for name in ("class_counts", "bad_count", "bad_digest")},
-            "bad_rows": np.concatenate([first["bad_rows"], second["bad_rows"]])[:LISTED_BAD_ROWS],
-        }
-    )
+    sums = Statistics.from_arrays(first).joined(Statistics.from_arrays(second)).arrays()
+    if (ours := Census.from_arrays(first)) and (theirs := Census.from_arrays(second)):
+        sums |= ours.joined(theirs).arrays()
+    sums |= {name: first[name] + second[name] for name in ("class_counts", "bad_count", "bad_digest")}
+    return sums | {"bad_rows": np.concatenate([first["bad_rows"], second["bad_rows"]])[:LISTED_BAD_ROWS]}

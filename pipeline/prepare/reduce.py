@@ -2,15 +2,18 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial as bind
 from functools import reduce
 
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.view import Slab, View
 from tileknn.storage.rows import Array, power_of_two_below, ranges
-from tileknn.storage.workspace.folder import Folder
+from tileknn.storage.workspace.folder import Folder, saved_arrays
 
-Sums = dict[str, Array]
+Sums = dict[str, Array]  # Empty for no rows.
+_Measure = Callable[[Slab], Sums]
+_Combine = Callable[[Sums, Sums], Sums]
 
 _BLOCK_VALUES = 2**18
 _BLOCKS_IN_TASK = 64
@@ -37,39 +40,41 @@ def pass_tasks(view: View) -> int:
     return -(-len(view.dataset) // (_BLOCKS_IN_TASK * _block_rows(view)))
 
 
-def reduce_rows(
-    engine: Engine,
-    view: View,
-    measure: Callable[[Slab], Sums],
-    combine: Callable[[Sums, Sums], Sums],
-    *,
-    sums_bytes: int,
-    checkpoints: Folder,
-    name: str,
-    rows: tuple[int, int] | None = None,
-) -> Sums:
-    """Combine the measures of all blocks. Empty sums stand for no rows."""
-    start, stop = rows or (0, len(view.dataset))
-    total = checkpoints.load_arrays(name) or {}
-    resume_at = int(total.pop("next_row", start))
-    engine.observer.begin("measuring", stop - start, resume_at - start)
-    stretches = ranges(resume_at, stop, _BLOCKS_IN_TASK * _block_rows(view))
-    tasks = (bind(_sum_stretch, view, measure, combine, *stretch) for stretch in stretches)
-    due = 0.0
-    for (first, last), sums in zip(stretches, engine.map(tasks, pass_bytes(view, sums_bytes)), strict=True):
-        total = _either(combine, total, sums)
-        if last == stop or time.monotonic() >= due:
-            checkpoints.save_arrays(name, {**total, "next_row": last})
-            due = time.monotonic() + _CHECKPOINT_SECONDS
-        engine.observer.advance(last - first)
-    return total
+@dataclass(frozen=True)
+class Passes:
+    """Makes passes over views, and keeps their checkpoints."""
+
+    engine: Engine
+    checkpoints: Folder
+    prefix: str  # Begins the names of the checkpoints.
+    rows: tuple[int, int] | None = None  # The range to pass over, if not all rows.
+
+    def saved(self, name: str, make: Callable[[], Array]) -> Array:
+        """The array that an earlier run saved under this name. If none did, it is made and saved."""
+        return saved_arrays(self.checkpoints, f"{self.prefix}-{name}", lambda: {name: make()})[name]
+
+    def reduce(self, name: str, view: View, measure: _Measure, combine: _Combine, sums_bytes: int) -> Sums:
+        """Combine the measures of all blocks. `sums_bytes` is the size of one set of sums."""
+        engine, name = self.engine, f"{self.prefix}-{name}"
+        start, stop = self.rows or (0, len(view.dataset))
+        total = self.checkpoints.load_arrays(name) or {}
+        resume_at = int(total.pop("next_row", start))
+        engine.observer.begin("measuring", stop - start, resume_at - start)
+        stretches = ranges(resume_at, stop, _BLOCKS_IN_TASK * _block_rows(view))
+        tasks = (bind(_sum_stretch, view, measure, combine, *stretch) for stretch in stretches)
+        due, task_bytes = 0.0, pass_bytes(view, sums_bytes)
+        for (first, last), sums in zip(stretches, engine.map(tasks, task_bytes), strict=True):
+            total = _either(combine, total, sums)
+            if last == stop or time.monotonic() >= due:
+                self.checkpoints.save_arrays(name, {**total, "next_row": last})
+                due = time.monotonic() + _CHECKPOINT_SECONDS
+            engine.observer.advance(last - first)
+        return total or measure(view.no_slab)
 
 
-def _sum_stretch(
-    view: View, measure: Callable[[Slab], Sums], combine: Callable[[Sums, Sums], Sums], start: int, stop: int
-) -> Sums:
+def _sum_stretch(view: View, measure: _Measure, combine: _Combine, start: int, stop: int) -> Sums:
     return reduce(bind(_either, combine), map(measure, view.slabs(start, stop, _block_rows(view))), Sums())
 
 
-def _either(combine: Callable[[Sums, Sums], Sums], first: Sums, second: Sums) -> Sums:
+def _either(combine: _Combine, first: Sums, second: Sums) -> Sums:
     return combine(first, second) if first and second else first or second

@@ -6,13 +6,11 @@ from typing import ClassVar, Protocol
 import numpy as np
 
 from tileknn.errors import InputError
-from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.prepare.principal_axes import principal_axes
-from tileknn.pipeline.prepare.reduce import pass_bytes
+from tileknn.pipeline.prepare.reduce import Passes, pass_bytes
 from tileknn.pipeline.statistics import Statistics
 from tileknn.pipeline.transform import Transform
 from tileknn.pipeline.view import View
-from tileknn.storage.workspace.folder import Folder, saved_arrays
 
 
 @dataclass(frozen=True)
@@ -21,9 +19,7 @@ class Fitting:
 
     view: View
     statistics: Statistics
-    engine: Engine
-    checkpoints: Folder
-    name: str  # Begins the names of the checkpoints.
+    passes: Passes
 
 
 class Step(Protocol):
@@ -63,12 +59,12 @@ class KeepVarying(Step):
     def fit(self, transform: Transform, rows: Fitting) -> Transform:
         deviations = np.where(rows.statistics.varies, rows.statistics.std, 0)
         # The margin is for the rounding of the sums: a variance at the limit is not above it.
-        if not (kept := deviations > np.sqrt(self.min_variance) * (1 + 2.0**-40)).any():
+        if not (selected := deviations > np.sqrt(self.min_variance) * (1 + 2.0**-40)).any():
             raise InputError(
                 f"`--min-variance {self.min_variance:g}` would drop every column of "
                 f"{rows.view.dataset.name}: the largest variance is {deviations.max() ** 2:g}. Lower it."
             )
-        return replace(transform, kept=kept)
+        return replace(transform, selected=selected)
 
 
 @dataclass(frozen=True)
@@ -117,19 +113,16 @@ class PrincipalComponents(Step):
             )
         centered = replace(transform, offset=rows.statistics.mean)
         view = replace(rows.view, transform=_of_unit_size(centered, rows.statistics))
-        # Wide rows' axes differ between machines, so a run that resumes on another keeps the first.
-        stored = saved_arrays(
-            rows.checkpoints,
-            f"{rows.name}-basis",
-            lambda: {"axes": principal_axes(view, self.count, rows.engine, rows.checkpoints, rows.name)},
-        )
         basis = np.zeros((rows.view.width, self.count))
-        basis[centered.kept] = stored["axes"]
+        # Wide rows' axes differ between machines, so a run that resumes on another keeps the first.
+        basis[centered.selected] = rows.passes.saved(
+            "basis", lambda: principal_axes(rows.passes, view, self.count)
+        )
         return replace(centered, basis=basis)
 
 
 def _of_unit_size(centered: Transform, statistics: Statistics) -> Transform:
     """The same transform with every column divided by one power of two, which turns no axis."""
-    widest = ((statistics.high - statistics.low) / centered.divisor)[centered.kept].max()
+    widest = ((statistics.high - statistics.low) / centered.divisor)[centered.selected].max()
     with np.errstate(over="ignore"):
         return replace(centered, divisor=np.ldexp(centered.divisor, np.frexp(widest)[1] - 1))

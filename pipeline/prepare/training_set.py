@@ -19,7 +19,8 @@ from tileknn.pipeline.outcomes import Outcomes
 from tileknn.pipeline.predict.drift import Columns
 from tileknn.pipeline.prepare.features_of_metric import check_features
 from tileknn.pipeline.prepare.medians import medians, medians_bytes, stored_medians_bytes
-from tileknn.pipeline.prepare.profile import Profile, profile, profile_bytes, sums_bytes
+from tileknn.pipeline.prepare.profile import Profile, profile, sums_bytes
+from tileknn.pipeline.prepare.reduce import Passes, pass_bytes
 from tileknn.pipeline.prepare.steps import Fitting, Step
 from tileknn.pipeline.prepare.typical_distances import typical_distances
 from tileknn.pipeline.prepare.value_counts import by_category, count_gaps, count_values
@@ -182,7 +183,9 @@ class TrainingSet:
     def task_bytes(self) -> int:
         """The most memory that a task of the passes before the search needs."""
         view = self._encoded_sketch
-        profiling = max(profile_bytes(view, census=self.watched), self.imputes * medians_bytes(self.raw))
+        profiling = max(
+            pass_bytes(view, sums_bytes(view, self.watched)), self.imputes * medians_bytes(self.raw)
+        )
         if self.model is not None:
             return profiling if self.watched else 0
         return max([profiling, *(step.task_bytes(view) for step in self.steps)])
@@ -190,9 +193,10 @@ class TrainingSet:
 
 def prepare(training: TrainingSet, engine: Engine, checkpoints: Folder, name: str = "training") -> "Prepared":
     """Make a training set ready to search. `name` tells its checkpoints from those of other folds."""
-    if training.model is None:
-        return Prepared(training, engine, checkpoints, name)
-    return _FromModel(training, engine, checkpoints, name, training.model)
+    passes = Passes(engine, checkpoints, name)
+    return (
+        Prepared(training, passes) if training.model is None else _FromModel(training, passes, training.model)
+    )
 
 
 @dataclass
@@ -200,29 +204,21 @@ class Prepared:
     """A training set that is ready to search. A pass over its rows is made only when its result is needed."""
 
     training: TrainingSet
-    _engine: Engine
-    _checkpoints: Folder
-    _name: str
+    _passes: Passes
 
     @functools.cached_property
     def medians(self) -> Array | None:
-        training = self.training
-        if not training.imputes:
-            return None
-        name = f"{self._name}-medians"
-        return medians(self._engine, training.raw, self.numbers, self._checkpoints, name)
+        return medians(self._passes, self.training.raw, self.numbers) if self.training.imputes else None
 
     @functools.cached_property
     def value_counts(self) -> list[Array]:
         """For each category, the rows with each value that the layout lists, and with any other."""
-        training, name = self.training, f"{self._name}-values"
-        return count_values(self._engine, training.raw, training.encoding.categories, self._checkpoints, name)
+        return count_values(self._passes, self.training.raw, self.training.encoding.categories)
 
     @functools.cached_property
     def gap_counts(self) -> Array:
         """For each number, the rows in which it is missing."""
-        name = f"{self._name}-gaps"
-        return count_gaps(self._engine, self.training.raw, self.numbers, self._checkpoints, name)
+        return count_gaps(self._passes, self.training.raw, self.numbers)
 
     @property
     def numbers(self) -> Array:
@@ -254,14 +250,7 @@ class Prepared:
     @functools.cached_property
     def profile(self) -> Profile:
         training = self.training
-        found = profile(
-            self._engine,
-            self.number_view,
-            training.outcomes,
-            self._checkpoints,
-            f"{self._name}-profile",
-            census=training.watched,
-        )
+        found = profile(self._passes, "profile", self.number_view, training.outcomes, training.watched)
         require_rows(training.k, found.rows, training.dataset.name, exclude_self=False)
         return found
 
@@ -301,14 +290,14 @@ class Prepared:
 
     def _transform(self) -> Transform:
         raw, steps = replace(self.training.raw, encoding=self.encoding), self.training.steps
-        name = f"{self._name}-{xxhash.xxh32_hexdigest(repr(steps).encode())}"
+        prefix = f"{self._passes.prefix}-{xxhash.xxh32_hexdigest(repr(steps).encode())}"
         if (overflows := self.statistics.overflows).any():
             dataset, column = self.training.dataset, int(self.numbers[overflows.argmax()])
             raise InputError(
                 f"Column {dataset.layout.title(column)} of {dataset.name} is so "
                 f"large that {steps[-1].option} would overflow. Shift or rescale that column."
             )
-        rows = Fitting(raw, self.encoded_statistics, self._engine, self._checkpoints, name)
+        rows = Fitting(raw, self.encoded_statistics, replace(self._passes, prefix=prefix))
         return functools.reduce(
             lambda so_far, step: step.fit(so_far, rows), steps, Transform.identity(raw.width)
         )
@@ -322,14 +311,16 @@ class Prepared:
         # With no more than k rows, each has fewer than k others.
         if not (k := min(self.training.k, int(self.statistics.rows) - 1)):
             return np.empty(0)
-        return typical_distances(self._engine, self.view, k, self._checkpoints / "typical", cells)
+        return typical_distances(
+            self._passes.engine, self.view, k, self._passes.checkpoints / "typical", cells
+        )
 
     @functools.cached_property
     def _screened(self) -> Profile | None:
         """The profile that shows the bad rows, if there may be any."""
         training = self.training
         if (training.steps or training.is_encoded or training.model is not None) and self._metric_skips_rows:
-            return profile(self._engine, self.view, None, self._checkpoints, f"{self._name}-zero-rows")
+            return profile(self._passes, "zero-rows", self.view)
         return self.profile if training.raw.skip_bad_rows or training.dataset.skipped else None
 
     @property
@@ -342,7 +333,7 @@ class Prepared:
         digest, count = self._screened.bad_digest if self._screened else 0, len(self.training.dataset)
         if digest and rows < count:
             digest -= profile(
-                self._engine, self.view, None, self._checkpoints, f"after-{rows}", (rows, count)
+                replace(self._passes, rows=(rows, count)), f"after-{rows}", self.view
             ).bad_digest
         return digest % 2**64
 

@@ -6,47 +6,24 @@ from functools import partial as bind
 import numpy as np
 
 from tileknn.pipeline.encoding import Category
-from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.engine.tally import add_tallies
-from tileknn.pipeline.prepare.reduce import Sums, reduce_rows
+from tileknn.pipeline.prepare.reduce import Passes, Sums
 from tileknn.pipeline.view import Slab, View
 from tileknn.storage.rows import Array
-from tileknn.storage.workspace.folder import Folder
 
 
-def count_values(
-    engine: Engine,
-    view: View,
-    categories: Sequence[Category],
-    checkpoints: Folder,
-    name: str,
-    rows: tuple[int, int] | None = None,
-) -> list[Array]:
+def count_values(passes: Passes, view: View, categories: Sequence[Category]) -> list[Array]:
     """Count, for each category, the usable rows with each of its codes, and last those with any other."""
     if not categories:
         return []
     size = sum(len(category.codes) + 1 for category in categories)
-    measure = bind(_measure, categories)
-    sums = reduce_rows(
-        engine, view, measure, add_tallies, sums_bytes=8 * size, checkpoints=checkpoints, name=name, rows=rows
-    )
-    return by_category(sums.get("counts", np.zeros(size, np.int64)), categories)
+    sums = passes.reduce("values", view, bind(_measure, categories), add_tallies, 8 * size)
+    return by_category(sums["counts"], categories)
 
 
-def count_gaps(
-    engine: Engine,
-    view: View,
-    columns: Array,
-    checkpoints: Folder,
-    name: str,
-    rows: tuple[int, int] | None = None,
-) -> Array:
+def count_gaps(passes: Passes, view: View, columns: Array) -> Array:
     """Count, for each of these columns, the usable rows in which it is missing."""
-    measure, size = bind(_measure_gaps, columns), len(columns)
-    sums = reduce_rows(
-        engine, view, measure, add_tallies, sums_bytes=8 * size, checkpoints=checkpoints, name=name, rows=rows
-    )
-    return sums.get("counts", np.zeros(size, np.int64))
+    return passes.reduce("gaps", view, bind(_measure_gaps, columns), add_tallies, 8 * len(columns))["counts"]
 
 
 def by_category(counts: Array, categories: Sequence[Category]) -> list[Array]:

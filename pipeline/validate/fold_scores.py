@@ -12,14 +12,7 @@ from tileknn.pipeline.outcomes import Outcomes
 from tileknn.pipeline.predict.scores import add_classes, sum_errors
 from tileknn.pipeline.predict.vote import Voting
 from tileknn.pipeline.search.question import Neighbors
-from tileknn.pipeline.search.sink import (
-    Answered,
-    ArrayTypes,
-    Sink,
-    neighbor_columns,
-    plain_lists,
-    with_gaps,
-)
+from tileknn.pipeline.search.sink import Answered, Sink, neighbor_columns, plain_lists, with_gaps
 from tileknn.pipeline.search.sizes import result_chunk_rows
 from tileknn.pipeline.validate.roc_auc import VoteShares, area_bytes, first_of_class
 from tileknn.storage.rows import Array, Rows, ranges
@@ -58,22 +51,6 @@ class FoldScorer:
             return sum_errors(truth, prediction, part, chunk_rows)
         return np.array([[part.sum()], [part.sum()], [(truth == prediction)[part].sum()]])
 
-    def columns(self, k: int, points: int) -> ArrayTypes:
-        columns = neighbor_columns(k) | {"status": ((), np.dtype(np.uint8))}
-        if self.by_class or self.by_share:
-            columns |= {"part": ((), _RANK), "truth": ((), _RANK)}
-        if self.by_class:
-            columns["predictions"] = ((points,), _RANK)
-        if self.by_share:
-            columns |= {"ranks": ((k,), _RANK), "is_first": ((k,), np.dtype(bool))}
-        return columns
-
-    def chunk_rows(self, rows: int, width: int, k: int, points: int) -> int:
-        return result_chunk_rows(rows, width, 16 * k + self.by_class * _RANK.itemsize * points)
-
-    def row_bytes(self, k: int, points: int) -> int:
-        return (128 + 48 * self.by_share) * (k + 1) + self.by_class * 3 * _RANK.itemsize * points
-
     def area_bytes(self, rows: int, chunk_rows: int, k: int) -> int:
         """The memory that `FoldGrid.areas` needs."""
         classes = self.outcomes.classes
@@ -98,15 +75,17 @@ class FoldGrid:
     def sink(self, rows: int, width: int) -> Sink:
         """The sink of a fold of so many rows, each of so many stored values."""
         scorer, k, points = self.scorer, max(point.k for point in self.points), len(self.points)
-        chunk_rows = scorer.chunk_rows(rows, width, k, points)
-        consume = bind(self._consume, chunk_rows)
-        return Sink(
-            scorer.columns(k, points),
-            chunk_rows,
-            scorer.row_bytes(k, points),
-            consume,
-            [scorer.outcomes.role],
-        )
+        columns = neighbor_columns(k) | {"status": ((), np.dtype(np.uint8))}
+        if scorer.by_class or scorer.by_share:
+            columns |= {"part": ((), _RANK), "truth": ((), _RANK)}
+        if scorer.by_class:
+            columns["predictions"] = ((points,), _RANK)
+        if scorer.by_share:
+            columns |= {"ranks": ((k,), _RANK), "is_first": ((k,), np.dtype(bool))}
+        predictions_bytes = scorer.by_class * _RANK.itemsize * points
+        chunk_rows = result_chunk_rows(rows, width, 16 * k + predictions_bytes)
+        row_bytes = (128 + 48 * scorer.by_share) * (k + 1) + 3 * predictions_bytes
+        return Sink(columns, chunk_rows, row_bytes, bind(self._consume, chunk_rows), [scorer.outcomes.role])
 
     def _consume(self, chunk_rows: int, found: Neighbors) -> tuple[dict[str, Array], Tally]:
         scorer, usable = self.scorer, found.status == 0

@@ -9,7 +9,7 @@ import numpy as np
 
 from tileknn.errors import InputError
 from tileknn.pipeline.outcomes import Outcomes
-from tileknn.pipeline.predict.baseline import constant_answer, constant_counts, constant_errors
+from tileknn.pipeline.predict.scores import constant_answer, constant_counts, constant_errors
 from tileknn.pipeline.prepare.groups import group_hashes
 from tileknn.pipeline.prepare.profile import Profile
 from tileknn.pipeline.query_rows import InFold, scramble
@@ -84,16 +84,10 @@ class Folds:
     def _chunks(self, mask: Mask) -> Iterator[Array]:
         return filter(len, (mask.rows(*chunk) for chunk in ranges(0, self.numbers.shape[0], _CHUNK_ROWS)))
 
-    def _classes(self, mask: Mask, outcomes: Outcomes) -> Array:
-        counts = np.zeros_like(self.class_counts)
-        for rows in self._chunks(mask):
-            np.add.at(counts, outcomes.at(rows), 1)
-        return counts
-
     def count_classes(self, fold: int, outcomes: Outcomes, folder: Folder) -> Rows:
         """Count the classes of the rows that the fold does not train on, as rows of rank and count.
         Folds × classes could be too many to hold, so they are stored in `folder`."""
-        counts = self._classes(replace(self.training(fold), inside=True), outcomes)
+        counts = outcomes.class_counts(self._chunks(replace(self.training(fold), inside=True)))
         ranks = np.flatnonzero(counts)
         stored = folder.array(f"fold-{fold}-classes", (len(ranks), 2), counts.dtype, len(ranks))
         stored.write(0, np.stack([ranks, counts[ranks]], axis=1))
@@ -102,10 +96,10 @@ class Folds:
     def baseline(self, fold: int, outcomes: Outcomes) -> Array:
         """Tally the fold's scores when every answer is its training rows' commonest class or mean."""
         answer = constant_answer(outcomes, self._chunks(self.training(fold)))
-        mask = self.validation(fold).mask
+        chunks = self._chunks(self.validation(fold).mask)
         if outcomes.classes is not None:
-            return constant_counts(self._classes(mask, outcomes), answer)
-        truths = map(outcomes.at, self._chunks(mask))
+            return constant_counts(outcomes.class_counts(chunks), answer)
+        truths = map(outcomes.at, chunks)
         sums = (constant_errors(true, answer, np.ones(len(true), bool), _CHUNK_ROWS) for true in truths)
         return np.asarray(sum(sums))
 
@@ -201,9 +195,8 @@ def _by_time(members: _Members, dataset: Dataset, scheme: FoldScheme, folder: Fo
     keys, folds = appender.finish(), scheme.validated
     total = keys.shape[0]
     size = total // (folds + 1) if scheme.holdout is None else round(total * _held_share(scheme.holdout))
-    if (
-        cuts := cut_times(keys, [max(0, total - max(1, size) * left) for left in range(folds, 0, -1)])
-    ) is None:
+    places = [max(0, total - max(1, size) * left) for left in range(folds, 0, -1)]
+    if (cuts := cut_times(keys, places)) is None:
         raise _too_few("different times", dataset, scheme)
     return lambda rows, _: (np.searchsorted(cuts, time_keys(take(times, rows)), "right") - 1) % (folds + 1)
 
@@ -216,13 +209,9 @@ def _by_group(members: _Members, dataset: Dataset, scheme: FoldScheme) -> tuple[
         if len(few := np.union1d(few, group_hashes(take(groups, rows)))) > most:
             break
     if one_each and not 2 <= len(few) <= most:
-        count, remedy = (
-            ("only one group", "Check `--group`") if len(few) < 2 else (f"over {most:,} groups", "")
-        )
-        raise InputError(
-            f"`--folds loo` leaves one group out at a time, but {dataset.name} has {count}. "
-            f"{remedy or 'Use k folds, such as `--folds 10`'}."
-        )
+        too_many = f"over {most:,} groups. Use k folds, such as `--folds 10`"
+        fault = "only one group. Check `--group`" if len(few) < 2 else too_many
+        raise InputError(f"`--folds loo` leaves one group out at a time, but {dataset.name} has {fault}.")
     scheme = replace(scheme, folds=len(few)) if one_each else scheme
     is_scarce = len(np.unique(few % _BUNDLES)) < len(scheme.shares)  # Then no two may share a bundle.
 
