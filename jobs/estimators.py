@@ -6,7 +6,7 @@ or a Zarr or Dask array, which is never loaded whole; `y` and what the methods r
 scikit-learn, haversine takes radians and gives them.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
@@ -79,18 +79,19 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
             "cluster": self.cluster,
         }
 
-    def _store(self, X: Any) -> None:
+    def fit(self, X: Any, y: Any = None) -> Self:
         with _as_parameters(options := self._options()):
             Settings.parse("search", options)
             source = Input(X, Request(), "train").source if _is_source(X) else None
         if source is None:
             self._training = validate_data(self, X, accept_sparse="csr")
             self.n_samples_fit_ = self._training.shape[0]
-            return
+            return self
         # Its values are checked as they are read.
         self.n_samples_fit_, self.n_features_in_ = source.estimate_rows(), source.layout.width
         self._training = X
         self.__dict__.pop("feature_names_in_", None)
+        return self
 
     def _search(self, X: Any, options: dict[str, Any]) -> Result:
         query = X if X is None or _is_source(X) else validate_data(self, X, reset=False, accept_sparse="csr")
@@ -151,10 +152,6 @@ class NearestNeighbors(_Neighbors):
 
     radius: float = 1.0
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        self._store(X)
-        return self
-
     def _within(self, X: Any, radius: float | None) -> Result:
         check_is_fitted(self)
         options = self._options() | {"radius": self.radius if radius is None else radius}
@@ -199,8 +196,7 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _
 
     def fit(self, X: Any, y: Any = None) -> Self:
         _check_mode(self.mode)
-        self._store(X)
-        self._n_features_out = self.n_samples_fit_
+        self._n_features_out = super().fit(X).n_samples_fit_
         return self
 
     def transform(self, X: Any) -> Any:
@@ -214,9 +210,10 @@ class _Voters(MultiOutputMixin, _Neighbors):  # type: ignore[misc]
 
     def _fit_outputs(self, X: Any, y: Any, dtype: str | None) -> Array:
         """Store `X` as the training rows, and return `y`, checked, as rows × outputs."""
+        self._voting()  # Refuses bad parameters.
         if y is None:
             raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-        self._store(X)
+        super().fit(X)
         values: Array = check_array(y[...] if is_lazy(y) else y, ensure_2d=False, dtype=dtype, input_name="y")
         if len(values) != self.n_samples_fit_:
             raise InputError(
@@ -225,16 +222,18 @@ class _Voters(MultiOutputMixin, _Neighbors):  # type: ignore[misc]
         self.outputs_2d_ = values.ndim == 2
         return values.reshape(len(values), -1)
 
-    def _voting(self, class_counts: Array | None, ties: str | None = None) -> Voting:
-        rules = {"weights": self.weights, "temperature": self.temperature, "ties": ties}
+    def _voting(self, classes: Array | None = None) -> Voting:
+        rules = {name: getattr(self, name, None) for name in ("weights", "temperature", "ties")}
         with _as_parameters([*rules, "metric"]):
             settings = Settings.parse("predict", rules | {"metric": self.metric})
             check_resolved(Usage("predict", settings), only="weights")
+        class_counts = None if classes is None else np.ones(len(classes))
         return Voting(settings.weights[0], settings.temperature, settings.ties, class_counts)
 
-    def _column(self, name: str, X: Any, predictors: Iterable[Predictor]) -> list[Array]:
+    def _column(self, name: str, X: Any) -> list[Array]:
         """For each output, the named column of the result that `predict` would give."""
         distances, indices = self.kneighbors(X)
+        predictors = (Predictor(one, self._voting(one.classes)) for one in self._outcomes)
         return [predictor.column(name, distances, indices) for predictor in predictors]
 
 
@@ -246,17 +245,12 @@ class KNeighborsRegressor(RegressorMixin, _Voters):  # type: ignore[misc]
     array([2.])
     """
 
-    def fit(self, X: Any, y: Any) -> Self:
-        self._voting(None)
-        self._targets = self._fit_outputs(X, y, "float64")
+    def fit(self, X: Any, y: Any = None) -> Self:
+        self._outcomes = [Outcomes(MemoryRows(one)) for one in self._fit_outputs(X, y, "float64").T]
         return self
 
-    def _predictors(self) -> Iterator[Predictor]:
-        for targets in self._targets.T:
-            yield Predictor(Outcomes(MemoryRows(targets)), self._voting(None))
-
     def predict(self, X: Any) -> Array:
-        means = self._column("prediction", X, self._predictors())
+        means = self._column("prediction", X)
         return np.stack(means, axis=1) if self.outputs_2d_ else means[0]
 
 
@@ -271,33 +265,27 @@ class KNeighborsClassifier(ClassifierMixin, _Voters):  # type: ignore[misc]
 
     ties: str = "lowest"
 
-    def fit(self, X: Any, y: Any) -> Self:
-        self._voting(None, self.ties)
+    def fit(self, X: Any, y: Any = None) -> Self:
         labels = self._fit_outputs(X, y, None)
         if self.outputs_2d_ and labels.shape[1] == 1:
             column_or_1d(labels, warn=True)
             self.outputs_2d_ = False
         check_classification_targets(labels if self.outputs_2d_ else labels[:, 0])
-        self._classes, self._ranks = zip(
-            *(np.unique(column, return_inverse=True) for column in labels.T), strict=True
-        )
-        self.classes_ = list(self._classes) if self.outputs_2d_ else self._classes[0]
+        # The votes are for the classes' ranks, since the classes may be of any type.
+        ranked = [np.unique(column, return_inverse=True) for column in labels.T]
+        self._classes = [classes for classes, _ in ranked]
+        self._outcomes = [Outcomes(MemoryRows(ranks), np.arange(len(classes))) for classes, ranks in ranked]
+        self.classes_ = self._classes if self.outputs_2d_ else self._classes[0]
         return self
 
-    def _predictors(self) -> Iterator[Predictor]:
-        """For each output, one that predicts the ranks of its classes, which may be of any type."""
-        for classes, ranks in zip(self._classes, self._ranks, strict=True):
-            outcomes = Outcomes(MemoryRows(ranks), np.arange(len(classes)))
-            yield Predictor(outcomes, self._voting(np.ones(len(classes)), self.ties))
-
     def predict(self, X: Any) -> Array:
-        ranks = self._column("prediction", X, self._predictors())
+        ranks = self._column("prediction", X)
         labels = [classes[own] for classes, own in zip(self._classes, ranks, strict=True)]
         return np.stack(labels, axis=1) if self.outputs_2d_ else labels[0]
 
     def predict_proba(self, X: Any) -> Any:
         """Give each class's share of the vote, queries × `classes_`; for several outputs, a list of such."""
-        shares = self._column("proba", X, self._predictors())
+        shares = self._column("proba", X)
         return shares if self.outputs_2d_ else shares[0]
 
     def __sklearn_tags__(self) -> Any:

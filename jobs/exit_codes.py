@@ -45,11 +45,8 @@ class Terminated(KeyboardInterrupt):
 
 def failure(error: BaseException) -> Summary:
     """Make the summary of a job that ended with this error."""
+    message, code = str(error), getattr(error, "exit_code", 1)
     if isinstance(error, KeyboardInterrupt):
-        number = signal.SIGTERM if isinstance(error, Terminated) else signal.SIGINT
-        return {
-            "status": "error",
-            "error": "Interrupted. The same command resumes the job.",
-            "exit_code": 128 + number,
-        }
-    return {"status": "error", "error": str(error), "exit_code": getattr(error, "exit_code", 1)}
+        message = "Interrupted. The same command resumes the job."
+        code = 128 + (signal.SIGTERM if isinstance(error, Terminated) else signal.SIGINT)
+    return Summary(status="error", error=message, exit_code=code)

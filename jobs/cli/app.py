@@ -94,29 +94,21 @@ def command(name: str) -> Callable[[Command], Command]:
 
     def register(function: Command) -> Command:
         parameters = list(inspect.signature(function).parameters.values())
-        if has_settings := bool(parameters) and parameters[-1].kind is inspect.Parameter.VAR_KEYWORD:
+        if has_settings := parameters[-1].kind is inspect.Parameter.VAR_KEYWORD:
             parameters[-1:] = _settings_parameters(name)
         as_json = typer.Option(
             "--json", metavar=" ", help="Print one JSON summary on stdout.", rich_help_panel=OUTPUT
         )
 
-        def work(repeated: list[str], arguments: dict[str, Any]) -> Summary | Info:
-            if repeated:
-                raise InputError(
-                    f"`{repeated[0]}` is given twice. Give it once; a list takes commas, as in A,B."
-                )
-            return function(**arguments)
-
         def run(context: typer.Context, as_json: bool, **arguments: Any) -> None:
-            raise typer.Exit(_conclude(lambda: work(context.meta["repeated"], arguments), as_json=as_json))
+            raise typer.Exit(_conclude(function, arguments, context.meta["repeated"], as_json=as_json))
 
         parameters += [
             _keyword("as_json", Annotated[bool, as_json], False),
             _keyword("context", typer.Context, None),
         ]
-        signature = inspect.Signature(parameters)
         run.__annotations__ = {}
-        run.__signature__ = signature  # type: ignore[attr-defined]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         epilog = "Defaults stand in parentheses." if has_settings else None
         app.command(name, cls=_OnceEach, help=function.__doc__, epilog=epilog)(run)
         return function
@@ -128,12 +120,14 @@ def _terminate(_number: int, _frame: FrameType | None) -> None:
     raise Terminated
 
 
-def _conclude(work: Callable[[], Summary | Info], *, as_json: bool) -> int:
-    """Do the work, tell how it went, and return the exit code."""
+def _conclude(function: Command, arguments: dict[str, Any], repeated: list[str], *, as_json: bool) -> int:
+    """Run a command, tell how it went, and return the exit code."""
     from tileknn.jobs.cli.display import show
 
     try:
-        summary = work()
+        if repeated:
+            raise InputError(f"`{repeated[0]}` is given twice. Give it once; a list takes commas, as in A,B.")
+        summary = function(**arguments)
     except (TileknnError, OSError, KeyboardInterrupt) as raised:
         summary = failure(raised)
     summary = respelled(summary, on_command_line)

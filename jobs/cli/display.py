@@ -85,25 +85,18 @@ def _show_outcome(summary: Summary) -> None:
         details = [f"{summary['seconds']:.1f} s", *summary.get("kernels", ())]
         if reused := "blocks" in summary and summary["blocks"]["reused"]:
             details.append(f"{reused} of {summary['blocks']['total']} blocks reused")
-        _say(
-            f"{'Wrote ' + summary['output'] + ': ' if summary['output'] else ''}{what} ({'; '.join(details)})"
-        )
-    for kind in ("model", "report"):
+        wrote = f"Wrote {summary['output']}: " if summary["output"] else ""
+        _say(f"{wrote}{what} ({'; '.join(details)})")
+    for kind, verb in (("model", "is"), ("report", "is"), ("neighbors", "are")):
         if place := summary.get(kind):
-            _say(f"The {kind} is in {place}")
-    if "neighbors" in summary:
-        _say(f"The neighbors are in {summary['neighbors']}")
+            _say(f"The {kind} {verb} in {place}")
 
 
 def _show_cells(cells: CellSummary, verb: str) -> None:
-    # Rounded down, since no search skips everything.
-    skipped = (
-        f" {verb} {math.floor(1000 * cells['skipped']) / 10}% of the pairs" if "skipped" in cells else ""
-    )
-    _say(
-        f"{cells['count']:,} cells{skipped}"
-        + (f" ({decimal(cells['bytes'])} on disk)" if cells["bytes"] else "")
-    )
+    line = f"{cells['count']:,} cells"
+    if "skipped" in cells:  # Rounded down, since no search skips everything.
+        line += f" {verb} {math.floor(1000 * cells['skipped']) / 10}% of the pairs"
+    _say(f"{line} ({decimal(cells['bytes'])} on disk)" if cells["bytes"] else line)
 
 
 def _show_features(features: Features) -> None:
@@ -122,22 +115,16 @@ def _show_features(features: Features) -> None:
 
 
 def _some(names: list[str], count: int) -> str:
-    return ", ".join(names[:_MOST_NAMES]) + (
-        f", and {count - _MOST_NAMES:,} more" if count > _MOST_NAMES else ""
-    )
+    rest = f", and {count - _MOST_NAMES:,} more" if count > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + rest
 
 
 def _show_scores(scores: Scores, baseline: Mapping[str, float] | None) -> None:
     if "accuracy" not in scores:
-        _say(
-            f"MAE {scores['mae']:.6g}, RMSE {scores['rmse']:.6g}, R² {scores['r2']:.4f} on "
-            + counted(scores["rows"], "row")
-        )
+        errors = "MAE {mae:.6g}, RMSE {rmse:.6g}, R² {r2:.4f}"
+        _say(f"{errors.format_map(scores)} on {counted(scores['rows'], 'row')}")
         if baseline:
-            _say(
-                f"Baseline (always the mean): MAE {baseline['mae']:.6g}, RMSE {baseline['rmse']:.6g}, "
-                f"R² {baseline['r2']:.4f}"
-            )
+            _say(f"Baseline (always the mean): {errors.format_map(baseline)}")
         return
     if "per_class" in scores:
         _show_classes(scores["per_class"])
@@ -160,18 +147,13 @@ def _show_classes(per_class: Mapping[str, ClassScores]) -> None:
 
 def _show_grid(summary: Summary) -> None:
     best, plateau, scoring = summary["best"], summary["within_one_standard_error"], summary["scoring"]
-    style = ".6g" if scoring in ("rmse", "mae") else ".4f"
-    rows = (
-        (
-            *("*" if row == best else "", row["metric"], row["scale"], row["weights"], row["k"]),
-            *(format(row[name], style) for name in ("mean", "std")),
-            " ".join(
-                format(score, ".3f" if style == ".4f" else ".4g") for score in row["folds"][:_MOST_FOLDS]
-            )
-            + " …" * (len(row["folds"]) > _MOST_FOLDS),
-        )
-        for row in summary["results"]
-    )
+    style, fold_style = (".6g", ".4g") if scoring in ("rmse", "mae") else (".4f", ".3f")
+    rows = []
+    for row in summary["results"]:
+        setting = "*" if row == best else "", row["metric"], row["scale"], row["weights"], row["k"]
+        folds = " ".join(format(score, fold_style) for score in row["folds"][:_MOST_FOLDS])
+        more = " …" if len(row["folds"]) > _MOST_FOLDS else ""
+        rows.append((*setting, format(row["mean"], style), format(row["std"], style), folds + more))
     _table(("", "metric", "scale", "weights", "k", scoring, "std", "folds"), rows, left=4)
     print()
     options = f"-k {best['k']} --metric {best['metric']} --weights {best['weights']} --scale {best['scale']}"
@@ -191,15 +173,8 @@ def _show_info(summary: Info) -> None:
         return str(value)
 
     hidden = ("status", "command", "arrays", "summary", "warnings", "inputs")
-    _table(
-        ("", ""),
-        (
-            (name.replace("_", " "), brief(value))
-            for name, value in summary.items()
-            if value and name not in hidden
-        ),
-        left=2,
-    )
+    facts = {name: value for name, value in summary.items() if value and name not in hidden}
+    _table(("", ""), ((name.replace("_", " "), brief(value)) for name, value in facts.items()), left=2)
     if inputs := summary.get("inputs"):
         print()
         made_from = (

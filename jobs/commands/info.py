@@ -33,11 +33,8 @@ def info(path: str, options: Mapping[str, Any], *, verify: bool) -> Info:
     with suppress(RefusedError):  # Access may end at the file itself.
         is_parts = not location.is_web and location.is_folder()
         output = Output.at(location, is_store=False, is_parts=is_parts)
-        if (
-            (location / UNFINISHED).exists()
-            if is_parts
-            else not location.exists() and output.workspace.exists()
-        ):
+        trace = location / UNFINISHED if is_parts else output.workspace
+        if (is_parts or not location.exists()) and trace.exists():
             raise InputError(
                 f"{location} is unfinished. If no run is writing it, the same command resumes it."
             )
@@ -83,7 +80,7 @@ def _of_store(store: Store, settings: Settings, *, verify: bool) -> Info:
 
 def _of_source(path: str, settings: Settings, *, verify: bool) -> Info:
     request = training_request(settings, stream_memory(settings))
-    if not verify:  # Gaps and dirty cells are no reason not to describe a table.
+    if not verify:  # Gaps and dirty values are no reason not to describe a table.
         request = replace(request, skip_bad_rows=True, keep_missing=True)
     opened = Input(path, request, "source")
     check_resolved(Usage("info", settings, inputs=[opened]))
@@ -98,10 +95,8 @@ def _of_source(path: str, settings: Settings, *, verify: bool) -> Info:
         "roles": dict(layout.roles),
     }
     if verify:
-        return facts | {
-            "rows": sum(len(batch.features) for batch in source.batches() if batch.features is not None),
-            "verified": True,
-        }
-    return facts | (
-        Info(estimated_rows=source.estimate_rows()) if source.rows is None else Info(rows=source.rows)
-    )
+        rows = sum(len(batch.features) for batch in source.batches() if batch.features is not None)
+        return facts | Info(rows=rows, verified=True)
+    if source.rows is None:
+        return facts | Info(estimated_rows=source.estimate_rows())
+    return facts | Info(rows=source.rows)

@@ -71,7 +71,8 @@ def _path(part: Any) -> Location | None:
 
 
 class Intake:
-    """Sorts the files of an append: the `new` ones, and those that only format version 1 had `known`."""
+    """Finds which files of an append are `new`, and which are `known` to be among the rows that format
+    version 1 imported without noting their files."""
 
     def __init__(self, dataset: Store, files: list[SourceFile], request: Request) -> None:
         assert isinstance(dataset.manifest, DatasetManifest)
@@ -119,19 +120,15 @@ class Intake:
                 "it remembered its files."
             )
             return True
-        if overlap.rows:
-            self._warn_of(file, overlap)
+        self._warn_of(file, overlap)
         return False
 
     def _check_not_changed(self, file: SourceFile) -> None:
         """Refuse a file that has grown or been mended, which would be doubled. New rows may reuse a name."""
         earlier = self._by_path.get(file.name)
         if earlier is None and len(file.paths) > 1:  # Files that go as one are named by their first.
-            beside = (
-                one
-                for one in self._by_path.values()
-                if Location.of(one["path"]).parent == file.paths[0].parent
-            )
+            folder = file.paths[0].parent
+            beside = (one for path, one in self._by_path.items() if Location.of(path).parent == folder)
             earlier = max(beside, key=lambda one: one["stop"], default=None)
         if earlier is not None:
             if rows := self._overlap(file, earlier["start"], earlier["stop"]).rows:
@@ -145,15 +142,14 @@ class Intake:
                 "are appended, and the earlier ones stay."
             )
         elif (earlier := self._moved.get(file.paths[0].name)) is not None:
-            overlap = self._overlap(file, earlier["start"], earlier["stop"])
-            if overlap.rows:
-                self._warn_of(file, overlap)
+            self._warn_of(file, self._overlap(file, earlier["start"], earlier["stop"]))
 
     def _warn_of(self, file: SourceFile, overlap: RepeatedRows) -> None:
-        self.warnings.append(
-            f"{file.name} has at least {overlap.rows:,} rows with the features of rows in the dataset, which "
-            "may now be there twice. If so, import all files again with `--overwrite`."
-        )
+        if overlap.rows:
+            self.warnings.append(
+                f"{file.name} has at least {overlap.rows:,} rows with the features of rows in the dataset, "
+                "which may now be there twice. If so, import all files again with `--overwrite`."
+            )
 
     def _overlap(self, file: SourceFile, start: int, stop: int, *, with_roles: bool = False) -> RepeatedRows:
         """Compare a file with a range of the dataset's rows: by their features, or by their roles too."""

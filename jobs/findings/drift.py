@@ -134,11 +134,11 @@ def _category_drift(prepared: Prepared, batch_counts: list[Array]) -> Iterator[C
         before, now = np.append(listed[seen], 0), np.append(counted[seen], counted[~seen].sum())
         shares = before / before.sum(), now / max(1, now.sum())
         most, shift = int((shares[1] - shares[0]).argmax()), category_shift(before, now, len(categories))
-        value = "(never seen)"
+        value, what = "(never seen)", "has a value that training never saw"
         if most < len(before) - 1:
             texts = hashed_texts(layout.categories[category.column])
             value = category_text(float(category.codes[seen[:-1]][most]), texts) or "(missing)"
-        what = f"is {value!r}" if most < len(before) - 1 else "has a value that training never saw"
+            what = f"is {value!r}"
         change = f"{what} in {shares[1][most]:.0%} of the rows, against {shares[0][most]:.0%} before"
         yield {
             "name": layout.name(category.column),

@@ -56,11 +56,8 @@ def read_table(path: Path) -> dict[str, Any]:
 def log_path(table: dict[str, Any], job: Path) -> Path:
     """Find the job's log. It must have a log's suffix, so that a slip cannot append to a file of data."""
     log = job.parent / str(table.get("log", job.with_suffix(".log.jsonl")))
-    if (
-        log.suffix not in (".jsonl", ".ndjson", ".json", ".log")
-        or log.is_dir()
-        or "://" in str(table.get("log"))
-    ):
+    is_url = "://" in str(table.get("log"))
+    if is_url or log.suffix not in (".jsonl", ".ndjson", ".json", ".log") or log.is_dir():
         raise InputError(f"{job}: log must be a local file whose name ends in .jsonl or .log.")
     return log
 
@@ -72,13 +69,8 @@ def parse_job(table: dict[str, Any]) -> JobFile:
         raise InputError(f"Unknown command {command!r}.{name_hint(str(command), _INPUTS)}")
     if "model" in options and "train" not in options:
         options["train"] = options.pop("model")
-    known = [
-        "command",
-        *_INPUTS[command],
-        "log",
-        "min_files",
-        *(name for name, one in options_of(command).items() if one.metavar != ""),
-    ]
+    known = ["command", *_INPUTS[command], "log", "min_files"]
+    known += [name for name, one in options_of(command).items() if one.metavar != ""]
     for key, value in options.items():
         # Another command's option is left for `Settings.parse` to refuse.
         if key not in known and (key not in OPTIONS or key in options_of(command)):

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import cache
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -21,13 +22,8 @@ _VOTING = "predict fit cv"
 _QUERYING = "search predict"
 
 # The first three shape the answer; the others only say how and where it is computed.
-INPUT, MODEL, VALIDATION, OUTPUT, RESOURCES = (
-    "Input",
-    "Neighbors and votes",
-    "Validation",
-    "Output",
-    "Resources",
-)
+INPUT, MODEL, VALIDATION = "Input", "Neighbors and votes", "Validation"
+OUTPUT, RESOURCES = "Output", "Resources"
 
 
 class Option(NamedTuple):
@@ -293,14 +289,11 @@ SIDE_FILES = ("report", "neighbors")
 GRID = ("k", "metric", "weights", "scale")
 _OFF = ("none", ("none",), "fail")
 _ROLES = ("label", "target", "id", "group", "time", "truth", "query_id", "query_group")
-_BY_COMMAND = {
-    command: {name: option for name, option in OPTIONS.items() if command in option.commands.split()}
-    for command in (*_READING.split(), "export")
-}
 
 
+@cache
 def options_of(command: str) -> dict[str, Option]:
-    return _BY_COMMAND[command]
+    return {name: option for name, option in OPTIONS.items() if command in option.commands.split()}
 
 
 def spelled(name: str) -> str:
@@ -308,7 +301,7 @@ def spelled(name: str) -> str:
 
 
 def name_hint(name: str, known: Iterable[str]) -> str:
-    """The known name that was probably meant, or else all of them."""
+    """A sentence that offers the known name that was probably meant, or else lists them all."""
     meant = "k" if name == "n_neighbors" else name
     return suggestion(meant, known) or f" Known: {', '.join(known)}."
 

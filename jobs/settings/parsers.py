@@ -47,13 +47,10 @@ def whole(low: int, high: int | None = None) -> Parser:
 
 def number(expected: str, allowed: Callable[[float], bool]) -> Parser:
     def parse(value: Any) -> float:
-        try:
-            parsed = float(str(value))
-        except ValueError:
-            parsed = math.nan
-        if not allowed(parsed):
-            raise ValueError(expected)
-        return parsed
+        with suppress(ValueError):
+            if allowed(parsed := float(str(value))):
+                return parsed
+        raise ValueError(expected)
 
     return parse
 

@@ -8,6 +8,7 @@ import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.sparse import csr_matrix
 from sklearn.datasets import load_iris
 from sklearn.metrics import confusion_matrix
 
@@ -219,3 +220,16 @@ def test_rounding_never_claims_all_or_none():
 def test_only_numbers_within_the_list_take_a_class_name():
     names = [wording.class_name(label, ["cat", "dog"]) for label in (1, "0", 1.0, 2, -1, "01", "١")]
     assert names == ["dog", "cat", "dog", "2", "-1", "01", "١"]
+
+
+def test_headlines_count_the_drifted_columns_and_the_pairs():
+    model = tileknn.fit(TRAIN, target=TRAIN[:, 0])
+    for shift, drift in ((0, "None"), (9, "3 columns")):
+        assert page_of(tileknn.predict, model, QUERY + shift)[1].headlines["Drift"] == drift
+    result, page = page_of(tileknn.search, TRAIN, QUERY, radius=0.5)
+    assert page.headlines["Pairs"] == f"{len(result.indices):,}"
+
+
+def test_sparse_rows_show_the_columns_that_they_hold():
+    rows = csr_matrix(np.hstack([np.zeros((60, 20)), TRAIN]))
+    assert "column 20" in page_of(tileknn.search, rows, k=2)[1].text("examples")

@@ -42,25 +42,13 @@ def _listed(locations: Iterable[Location]) -> dict[str, list[FileEntry]]:
     return listed
 
 
-class CheckedFiles:
-    """The marks of a job, in a file of one a line."""
+def read_marks(path: Path) -> set[str]:
+    with suppress(OSError, ValueError):
+        return set(path.read_text("ascii").split())
+    return set()
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._earlier, self._present = path, set[str](), set[str]()
-        with suppress(OSError, ValueError):
-            self._earlier = set(path.read_text("ascii").split())
 
-    def __contains__(self, mark: str | None) -> bool:
-        return mark in self._earlier
-
-    def add(self, mark: str | None) -> None:
-        if mark is not None:
-            self._present.add(mark)
-
-    def save(self, *, saw_all: bool) -> None:
-        """Write the marks. After a run that `saw_all` files, those that it did not meet are forgotten."""
-        marks = self._present if saw_all else self._present | self._earlier
-        if marks != self._earlier:
-            with suppress(OSError):
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                Location.of(self._path).write("".join(f"{mark}\n" for mark in sorted(marks)).encode())
+def write_marks(path: Path, marks: set[str]) -> None:
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Location.of(path).write("".join(f"{mark}\n" for mark in sorted(marks)).encode())

@@ -33,7 +33,7 @@ _SUFFIX = re.compile(r"(\.[^.]*)?(\.(gz|bz2|xz|zst|lz4|zip))?$", re.IGNORECASE)
 
 
 def filled_in(template: str, file: Location) -> str:
-    """`output`, `report` or `neighbors`, for this file."""
+    """The path that the job's `output`, `report` or `neighbors` gives for this file."""
     names = {"{stem}": _SUFFIX.sub("", file.name, count=1), "{parent}": file.parent.name}
     return PLACEHOLDER.sub(lambda placeholder: names[placeholder[0]], template)
 
@@ -46,7 +46,7 @@ def _split(template: str) -> tuple[str, str]:
 
 
 def _held_templates(templates: dict[str, str]) -> dict[str, str]:
-    """Where each is held. A side file that has the output's name gets a folder of its own."""
+    """The templates of the paths in `_held/`. A side file named like the output gets its own folder."""
     folder, output_name = _split(templates["output"])
     held = {}
     for key, template in templates.items():
@@ -92,7 +92,7 @@ class Delivery:
         return self.mark()
 
     def mark(self) -> str | None:
-        """Of the input as it was at first, and of its outputs as they are now. What is held has none."""
+        """The mark of the input as it was at first and of its outputs as they are now; None if held."""
         if self._hold.output.location.exists():
             return None
         output = self.output
@@ -105,10 +105,8 @@ class Delivery:
 
     def settle(self, *, accept: bool, rescore: bool, shares_output: bool) -> Summary:
         """Bring the file to a whole output, in its usual place or held."""
-        done, held = (
-            self._whole_output(self.output, self._beside),
-            self._whole_output(self._hold.output, self._hold.beside),
-        )
+        done = self._whole_output(self.output, self._beside)
+        held = self._whole_output(self._hold.output, self._hold.beside)
         is_accepted = done is not None and done.summary.get("accepted", False)
         if done is not None and held is not None and is_accepted and done.run == held.run:
             held = None  # Its release was cut short.
@@ -120,17 +118,16 @@ class Delivery:
                 "or tell them apart in the output with {parent} and {stem}."
             )
         if held is not None and not rescore:
-            gates = judged(self._job.command, held.summary, self._settings_for(held)).get("gates")
-            return self._still_held(gates) if gates else self._score() | Summary(rescored=True)
-        if done is None or (rescore and not accept):
+            # A drift gate that came after the output has no drift to judge.
+            settings = self._settings if "drift" in held.summary else replace(self._settings, max_drift=None)
+            if gates := judged(self._job.command, held.summary, settings).get("gates"):
+                place, warnings = str(self._hold.output.location), [*gates, self._way_out]
+                return Summary(status=TRIPPED, held=True, output=place, gates=gates, warnings=warnings)
+        if done is None or held is not None or (rescore and not accept):
             return self._score() | (Summary() if done is None and held is None else Summary(rescored=True))
         if not self._settings.dry_run:
             self._tidy(done, may_clear_hold=not shares_output)
         return self.passed_over()
-
-    def _settings_for(self, held: Manifest) -> Settings:
-        """Without a drift gate, if that came after the output and it has no drift to judge."""
-        return self._settings if "drift" in held.summary else replace(self._settings, max_drift=None)
 
     def _whole_output(self, output: Output, beside: Mapping[str, Output]) -> Manifest | None:
         """The manifest, if the output is unharmed and came from this content, by whichever model."""
@@ -148,7 +145,7 @@ class Delivery:
         return manifest
 
     def _is_as_recorded(self, manifest: Manifest) -> bool:
-        """The model is opened only where the file's own bytes cannot tell."""
+        """Whether the output came from the file as it is now. The model is opened only if need be."""
         if (recorded := manifest.inputs.get("query")) is None:
             return False
         if self._role_files or (manifest.format_version > 1 and self._digest is None):
@@ -171,10 +168,9 @@ class Delivery:
         return open_job(self._job.command, self._settings, self._job.train, self.query)
 
     def _score(self) -> Summary:
-        job, output = self._job, self.output
+        job, output, options = self._job, self.output, self._job.options | self._paths
         is_altered = not output.is_store and output.record.exists() and output.manifest() is None
         try:
-            options = job.options | self._paths
             summary = perform(
                 job.command, job.train, self.query, options, hold=self._hold, in_inbox=True
             ).summary
@@ -196,11 +192,6 @@ class Delivery:
             f"Its output is held in {self._hold.output.location}. Replace or remove the file, release the "
             "output with `--accept`, or try a new model with `--rescore`."
         )
-
-    def _still_held(self, gates: list[str]) -> Summary:
-        summary = Summary(status=TRIPPED, held=True, output=str(self._hold.output.location), gates=gates)
-        summary["warnings"] = [*gates, self._way_out]
-        return summary
 
     def _accept(self, held: Manifest | None) -> Summary:
         if held is None:
@@ -244,7 +235,7 @@ class Delivery:
             self._make_again(done, missing.keys())
 
     def _make_again(self, done: Manifest, kinds: Iterable[str]) -> None:
-        """The output holds too little for these files, so only the model that made it can make them."""
+        """Make side files that the output holds too little for, if the model that made it is still there."""
         try:
             job = self._opened_job()
         except TileknnError:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tileknn.errors import InputError, TileknnError
-from tileknn.jobs.commands.run.checked import CheckedFiles
+from tileknn.jobs.commands.run.checked import read_marks, write_marks
 from tileknn.jobs.commands.run.delivery import Delivery, filled_in
 from tileknn.jobs.exit_codes import explaining_os_errors, failure, log_warnings
 from tileknn.jobs.inputs.rules import Usage, check_given
@@ -33,7 +33,7 @@ def run_inbox(
     accepted = {_named(name, typed_in, files) for name in accept}
     output_of = {found: Location.of(filled_in(job.options["output"], found.file)).folded for found in files}
     outputs = Counter(output_of.values())
-    settings, checked = Settings.parse(job.command, job.options), CheckedFiles(marks)
+    settings = Settings.parse(job.command, job.options)
     check_given(Usage(job.command, settings, has_query=True))
 
     def look_at(found: SeparateFile) -> tuple[Delivery, str | None]:
@@ -45,35 +45,37 @@ def run_inbox(
 
     is_local = all(one.is_local for one in (*patterns, Location.of(job.options["output"])))
     looked_at = map(look_at, files) if is_local else map_ahead(look_at, files, _REQUESTS_AT_ONCE)
-    saw_all = False
+    earlier, present, saw_all = read_marks(marks), set[str](), False
     try:
         for found, (delivery, mark) in zip(files, looked_at, strict=True):
-            if mark in checked and not rescore and found not in accepted:
-                checked.add(mark)
+            if mark in earlier and not rescore and found not in accepted:
                 summary = delivery.passed_over()
             else:
                 is_shared = outputs[output_of[found]] > 1
-                summary = _settle(
-                    delivery, checked, accept=found in accepted, rescore=rescore, shares_output=is_shared
+                summary, mark = _settle(
+                    delivery, accept=found in accepted, rescore=rescore, shares_output=is_shared
                 )
+            if mark is not None:
+                present.add(mark)
             log_warnings(summary := Summary(input=str(found.path)) | summary)
             yield summary
         saw_all = True
     finally:
-        if not settings.dry_run:
-            checked.save(saw_all=saw_all)
+        if not saw_all:  # Only a run that saw all files may forget those that it did not meet.
+            present |= earlier
+        if present != earlier and not settings.dry_run:
+            write_marks(marks, present)
 
 
-def _settle(delivery: Delivery, checked: CheckedFiles, **how: bool) -> Summary:
+def _settle(delivery: Delivery, **how: bool) -> tuple[Summary, str | None]:
+    """Settle a file. Returns its summary, and its mark if it is done."""
     try:
         with explaining_os_errors():
             summary = delivery.settle(**how)
-            if summary["status"] == "ok":
-                checked.add(delivery.mark())
-            return summary
+            return summary, delivery.mark() if summary["status"] == "ok" else None
     except TileknnError as error:
         warn(f"{delivery.query} failed: {error}")
-        return failure(error)
+        return failure(error), None
 
 
 def _named(name: str, typed_in: Path, files: list[SeparateFile]) -> SeparateFile:
