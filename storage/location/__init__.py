@@ -1,6 +1,6 @@
 """A file or folder, local or behind a URL, and the few things that we do with one.
 
-`Location` is all that other packages see. It hands the work to the `Backend` of its kind of store.
+`Location` is all that other packages see. It hands the work to a `LocalPath`, `RemotePath` or `WebPath`.
 """
 
 from __future__ import annotations
@@ -10,16 +10,19 @@ import posixpath
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 from urllib.parse import quote, unquote
 
 from tileknn.errors import RefusedError
 from tileknn.storage.location import systems
-from tileknn.storage.location.backend import Backend, FileEntry
+from tileknn.storage.location.entry import FileEntry
 from tileknn.storage.location.fence import changing
 from tileknn.storage.location.local import PARTIAL_SUFFIX, LocalPath
 from tileknn.storage.location.remote import RemotePath
 from tileknn.storage.location.retries import redact, with_retries
+
+if TYPE_CHECKING:
+    from tileknn.storage.location.web import WebPath
 
 __all__ = ["PARTIAL_SUFFIX", "FileEntry", "Location", "redact", "with_retries"]
 
@@ -110,7 +113,7 @@ class Location:
         return systems.folded(self.url) if self.is_local else self.url
 
     @property
-    def _backend(self) -> Backend:
+    def _backend(self) -> LocalPath | RemotePath | WebPath:
         if self.is_web:
             from tileknn.storage.location.web import WebPath  # Other jobs are spared an HTTP client.
 
@@ -130,7 +133,10 @@ class Location:
         return self._backend.kind() == "folder"
 
     def size(self) -> int:
-        return self._backend.size()
+        if not self.is_web:
+            return self.entry().size
+        with self.open() as file:  # A server need not say.
+            return file.seek(0, os.SEEK_END)
 
     def entry(self) -> FileEntry:
         return self._backend.entry()
@@ -182,7 +188,7 @@ class Location:
 
     def move_to(self, target: Location) -> None:
         """Rename this file or folder of a disk, in one step. A file replaces one that is there."""
-        LocalPath(self.url).move_to(target.url)
+        systems.patiently(os.replace, self.url, target.url)
 
     def make_folder(self, *, private: bool = False) -> None:
         if self.is_local:

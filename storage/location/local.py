@@ -10,15 +10,15 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from tileknn.errors import is_disk_full
-from tileknn.storage.location.backend import FileEntry, Kind
-from tileknn.storage.location.systems import change_time, open_to_read, patiently, reading
+from tileknn.storage.location.entry import FileEntry, Kind
+from tileknn.storage.location.systems import change_time, open_to_read, patiently
 
 PARTIAL_SUFFIX = re.compile(r"\.[0-9a-f]{12}\.partial$")  # Of a file that is being written.
 
 
 @dataclass(frozen=True)
 class LocalPath:
-    """The `Backend` of an absolute path."""
+    """An absolute path. The methods of `Location` say what these promise."""
 
     path: str
 
@@ -30,14 +30,11 @@ class LocalPath:
     def entry(self) -> FileEntry:
         return _entry(self.path, "")
 
-    def size(self) -> int:
-        return reading(os.path.getsize, self.path)
-
     def files(self) -> Iterator[FileEntry]:
         return _files(self.path, "")
 
     def names(self) -> list[str]:
-        return reading(os.listdir, self.path)
+        return patiently(os.listdir, self.path)
 
     def open(self) -> BinaryIO:
         return open_to_read(self.path)
@@ -80,16 +77,13 @@ class LocalPath:
                     os.fsync(copy.fileno())
 
     def remove_file(self) -> None:
-        patiently(lambda: os.remove(self.path))
+        patiently(os.remove, self.path)
 
     def remove(self) -> None:
         if os.path.isdir(self.path) and not os.path.islink(self.path):
-            patiently(lambda: shutil.rmtree(self.path))
+            patiently(shutil.rmtree, self.path)
         else:
             self.remove_file()
-
-    def move_to(self, target: str) -> None:
-        patiently(lambda: os.replace(self.path, target))
 
 
 @contextmanager
@@ -98,7 +92,7 @@ def _replacing(path: str) -> Iterator[str]:
     partial = f"{path}.{uuid.uuid4().hex[:12]}.partial"
     try:
         yield partial
-        LocalPath(partial).move_to(path)
+        patiently(os.replace, partial, path)
     finally:
         with suppress(OSError):
             os.remove(partial)
@@ -113,5 +107,5 @@ def _files(path: str, name: str) -> Iterator[FileEntry]:
 
 
 def _entry(path: str, name: str) -> FileEntry:
-    status = reading(os.stat, path)
+    status = patiently(os.stat, path)
     return FileEntry(name, status.st_size, str(status.st_mtime_ns), False, status.st_ino, change_time(status))

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar, cast
 
 from tileknn.errors import InputError
-from tileknn.storage.location.backend import FileEntry, Kind
+from tileknn.storage.location.entry import FileEntry, Kind
 from tileknn.storage.location.ranged_file import open_by_ranges
 from tileknn.storage.location.retries import redact, with_retries
 from tileknn.storage.prefetch import map_ahead
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, repr=False)
 class RemotePath:
-    """The `Backend` of a URL, by way of fsspec."""
+    """A URL that is reached by way of fsspec. The methods of `Location` say what these promise."""
 
     url: str
     options: Mapping[str, Any]
@@ -64,9 +64,6 @@ class RemotePath:
     def entry(self) -> FileEntry:
         return _entry(self._call("info"), "")
 
-    def size(self) -> int:
-        return self.entry().size
-
     def files(self) -> Iterator[FileEntry]:
         if self.kind() != "folder":
             yield self.entry()
@@ -83,7 +80,7 @@ class RemotePath:
         return [posixpath.basename(path.rstrip("/")) for path in paths if path.strip("/") != own]
 
     def open(self) -> BinaryIO:
-        return open_by_ranges(self.read, self.size(), str(self))
+        return open_by_ranges(self.read, self.entry().size, str(self))
 
     def read(self, start: int, stop: int | None) -> bytes:
         return bytes(self._call("cat_file", start=start or None, end=stop))

@@ -1,6 +1,7 @@
 """The one place where a request to a remote store is repeated, and where its errors lose their secrets."""
 
 import re
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -8,7 +9,6 @@ from tileknn.errors import RefusedError, RunError, SetupError, TileknnError, is_
 
 T = TypeVar("T")
 
-_ABOUT_THE_PATH = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 _ATTEMPTS = 6
 _FIRST_WAIT_SECONDS = 0.2
 # The second form is that of a password with a bare slash in it.
@@ -25,41 +25,28 @@ def redact(text: str) -> str:
 def with_retries(request: Callable[[], T], subject: object) -> T:
     """Make a request to a remote store, again after a passing failure. Every such request comes through
     here. Its errors name `subject`, and never a credential."""
-    import tenacity
-
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(_may_pass),
-        stop=tenacity.stop_after_attempt(_ATTEMPTS),
-        wait=tenacity.wait_exponential(multiplier=_FIRST_WAIT_SECONDS),
-        reraise=True,
-    )
-    try:
-        return retrying(request)
-    except _ABOUT_THE_PATH as error:
-        raise type(error)(str(subject)) from None
-    except PermissionError:
-        raise RefusedError(
-            f"{subject}: access denied. Check the credentials in the environment. Without the right to list, "
-            "a store also says this of a file that is not there."
-        ) from None
-    except Exception as error:  # Each driver has its own exceptions.
-        if _lacks_credentials(error):
-            raise SetupError(
-                f"{subject}: there are no credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
-                "for a public bucket FSSPEC_S3_ANON=true."
+    for attempt in range(_ATTEMPTS):
+        if attempt:
+            time.sleep(_FIRST_WAIT_SECONDS * 2 ** (attempt - 1))
+        try:
+            return request()
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
+            raise type(error)(str(subject)) from None
+        except PermissionError:
+            raise RefusedError(
+                f"{subject}: access denied. Check the credentials in the environment. Without the right to "
+                "list, a store also says this of a file that is not there."
             ) from None
-        if not _may_pass(error):
-            raise
-        raise RunError(
-            f"{subject} failed {_ATTEMPTS} times: {type(error).__name__}: {redact(str(error)).rstrip('.')}. "
-            "Once the server answers again, the same command resumes the job."
-        ) from None
-
-
-def _may_pass(error: BaseException) -> bool:
-    lasting = isinstance(error, (*_ABOUT_THE_PATH, PermissionError, TileknnError, MemoryError))
-    return isinstance(error, Exception) and not (lasting or is_disk_full(error) or _lacks_credentials(error))
-
-
-def _lacks_credentials(error: BaseException) -> bool:
-    return type(error).__name__ == "NoCredentialsError"  # botocore's, which may not be installed.
+        except Exception as error:  # Each driver has its own exceptions.
+            if type(error).__name__ == "NoCredentialsError":  # botocore's, which may not be installed.
+                raise SetupError(
+                    f"{subject}: there are no credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
+                    "or for a public bucket FSSPEC_S3_ANON=true."
+                ) from None
+            if isinstance(error, TileknnError | MemoryError) or is_disk_full(error):
+                raise
+            fault = f"{type(error).__name__}: {redact(str(error)).rstrip('.')}"
+    raise RunError(
+        f"{subject} failed {_ATTEMPTS} times: {fault}. Once the server answers again, the same command "
+        "resumes the job."
+    )

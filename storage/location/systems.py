@@ -55,40 +55,26 @@ def change_time(status: os.stat_result) -> int:
     return 0 if WINDOWS else status.st_ctime_ns
 
 
-def reading(read: Callable[[str], T], path: str) -> T:
-    """Call `read(path)`, and raise the errors that it would raise on Linux."""
-    if not WINDOWS:
-        return read(path)
-
-    def attempt() -> T:
-        try:
-            return read(path)
-        except OSError as error:
-            if error.errno == errno.EINVAL:  # A name that no file can have, such as a glob.
-                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path) from None
-            raise
-
-    return patiently(attempt)
-
-
 def open_to_read(path: str) -> BinaryIO:
     if WINDOWS and os.path.isdir(path):  # It would say that access is denied.
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-    return reading(lambda path: open(path, "rb"), path)
+    return patiently(lambda path: open(path, "rb"), path)
 
 
-def patiently(act: Callable[[], T]) -> T:
-    """Call `act`, and on Windows retry it for a few seconds if it is denied. Windows denies access to a file
-    that is being replaced, and refuses to replace or remove one that is open: in another task, a reader or a
-    virus scanner. Both pass in moments."""
+def patiently(act: Callable[..., T], *paths: str) -> T:
+    """Call `act(*paths)`, and on Windows retry it for a few seconds if it is denied. Windows denies access to
+    a file that is being replaced, and refuses to replace or remove one that is open: in another task, a
+    reader or a virus scanner. Both pass in moments."""
     for wait in _WAITS if WINDOWS else ():
         try:
-            return act()
+            return act(*paths)
         except OSError as error:
+            if error.errno == errno.EINVAL:  # A name that no file can have, such as a glob.
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), paths[-1]) from None
             if error.errno not in (errno.EACCES, errno.ENOTEMPTY):
                 raise
         time.sleep(wait)
-    return act()
+    return act(*paths)
 
 
 def sync(paths: Sequence[str]) -> None:

@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from html.parser import HTMLParser
+from itertools import count, islice
 from typing import IO, Any, BinaryIO, NoReturn, TypeVar
 from urllib.parse import parse_qsl, unquote, urljoin, urlsplit
 
 import xxhash
 
 from tileknn.errors import InputChangedError, InputError, SetupError
-from tileknn.storage.location.backend import FileEntry, Kind
+from tileknn.storage.location.entry import FileEntry, Kind
 from tileknn.storage.location.http import Answer
 from tileknn.storage.location.ranged_file import open_by_ranges
 from tileknn.storage.location.retries import redact, with_retries
@@ -35,7 +36,7 @@ _SIGNING = re.compile(
 
 @dataclass(frozen=True, repr=False)
 class WebPath:
-    """The `Backend` of an http:// or https:// URL. A page counts as a folder, and its links as names."""
+    """An http:// or https:// URL. A page counts as a folder, and its links as names."""
 
     url: str
 
@@ -65,10 +66,6 @@ class WebPath:
         parameters = parse_qsl(urlsplit(self.url).query, keep_blank_values=True)
         is_tagged = bool(answer.tag) and all(_SIGNING.fullmatch(name) for name, _ in parameters)
         return FileEntry("", answer.size or 0, answer.stamp, is_tagged)
-
-    def size(self) -> int:
-        with self.open() as file:
-            return file.seek(0, os.SEEK_END)
 
     def files(self) -> Iterator[FileEntry]:
         yield self.entry()
@@ -147,9 +144,9 @@ class _Download(io.RawIOBase):
 
     def __init__(self, path: WebPath, size: int | None) -> None:
         self._path, self._size, self._position = path, size, 0
-        self._answer: Answer | None = None
+        self._coming: Iterator[bytes] | None = None  # The rest of an answer. To drop it is to hang up.
         self._received, self._latest = 0, b""
-        self._digests: dict[int, int] = {}  # Of each piece that has come, by its start.
+        self._digests: dict[int, int] = {}  # Of each piece that has come, by its number.
         self._copy: IO[bytes] | None = None
 
     def readable(self) -> bool:
@@ -169,8 +166,7 @@ class _Download(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if self._copy is None and self._position < self._received - len(self._latest):
             self._copy = tempfile.TemporaryFile()  # noqa: SIM115
-            self._hang_up()
-            self._received = 0
+            self._coming, self._received = None, 0
         while self._received <= self._position and (self._size is None or self._position < self._size):
             self._receive()
         if self._copy is None:
@@ -185,15 +181,11 @@ class _Download(io.RawIOBase):
 
     def _receive(self) -> None:
         def request() -> bytes:
-            try:
-                if self._answer is None:
-                    self._answer = Answer(self._path.url)
-                    for start in range(0, self._received, _PIECE_BYTES):
-                        self._piece(self._answer, start)
-                return self._piece(self._answer, self._received)
-            except BaseException:
-                self._hang_up()
-                raise
+            coming = self._coming or islice(self._pieces(), self._received // _PIECE_BYTES, None)
+            self._coming = None  # After a failure, the next try sends a new request.
+            piece = next(coming)
+            self._coming = coming
+            return piece
 
         piece = with_retries(request, self._path)
         if self._copy is not None:
@@ -205,20 +197,17 @@ class _Download(io.RawIOBase):
                 raise InputChangedError(self._path)
             self._size = self._received
 
-    def _piece(self, answer: Answer, start: int) -> bytes:
-        """Read the next piece, and make sure that it is what an earlier answer had there."""
-        digest = xxhash.xxh3_64_intdigest(piece := answer.read(_PIECE_BYTES))
-        if self._digests.setdefault(start, digest) != digest:
-            raise InputChangedError(self._path)
-        return piece
-
-    def _hang_up(self) -> None:
-        if self._answer is not None:
-            self._answer.close()
-        self._answer = None
+    def _pieces(self) -> Iterator[bytes]:
+        """Request the file, and make sure that each piece is what an earlier answer had there."""
+        with closing(Answer(self._path.url)) as answer:
+            for number in count():
+                digest = xxhash.xxh3_64_intdigest(piece := answer.read(_PIECE_BYTES))
+                if self._digests.setdefault(number, digest) != digest:
+                    raise InputChangedError(self._path)
+                yield piece
 
     def close(self) -> None:
-        self._hang_up()
+        self._coming = None
         if self._copy is not None:
             self._copy.close()
         super().close()

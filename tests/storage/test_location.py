@@ -49,7 +49,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr("tenacity.nap.time", type("NoWait", (), {"sleep": lambda seconds: None}))
+    monkeypatch.setattr("tileknn.storage.location.retries._FIRST_WAIT_SECONDS", 0)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.requests, server.sends_ranges = {}, 0, True
         server.fails = lambda request: False
