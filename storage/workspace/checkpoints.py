@@ -63,11 +63,9 @@ def _check_words(records: Array, first_row: int) -> Array:
 def save_partial(folder: Folder, partial: Partial, distances: Array, indices: Array, status: Array) -> None:
     k = distances.shape[1]
     records = np.empty((len(status), 2 * k + 2), np.uint64)
-    records[:, :k], records[:, k:-2], records[:, -2] = (
-        distances.view(np.uint64),
-        indices.view(np.uint64),
-        status,
-    )
+    records[:, :k] = distances.view(np.uint64)
+    records[:, k:-2] = indices.view(np.uint64)
+    records[:, -2] = status
     records[:, -1] = _check_words(records, partial.block.start)
     folder.write(partial.name, records.data)
 

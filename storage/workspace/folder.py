@@ -61,7 +61,9 @@ class Folder(Protocol):
 
     def remove(self, name: str) -> None: ...
 
-    def clear(self) -> None: ...
+    def clear(self) -> None:
+        for name in self.names():
+            self.remove(name)
 
     def save_json(self, name: str, value: Any) -> None:
         """Leave a note, with a checksum, for a later task or run."""
@@ -107,9 +109,8 @@ class DiskFolder(Folder):
 
     def make_store(self, manifest: Manifest, arrays: Mapping[str, Rows]) -> Store:
         stored = {name: self._hold(name, rows) for name, rows in arrays.items()}
-        for folder in (
-            [self.location, *(rows.location for rows in stored.values())] if self.location.is_local else ()
-        ):
+        folders = [self.location, *(rows.location for rows in stored.values())]
+        for folder in folders if self.location.is_local else ():
             for leftover in filter(PARTIAL_SUFFIX.search, folder.names()):  # Of a run that was killed.
                 (folder / leftover).remove()
         manifest = replace(manifest, arrays=tuple(sorted(stored)))
@@ -149,10 +150,6 @@ class DiskFolder(Folder):
     def remove(self, name: str) -> None:
         (self.location / name).remove()
 
-    def clear(self) -> None:
-        for name in self.names():
-            self.remove(name)
-
 
 class _OwnRows(MemoryRows):
     """Rows that a `MemoryFolder` made, unlike a caller's array, which may go on changing."""
@@ -190,13 +187,10 @@ class MemoryFolder(Folder):
         return _MemoryAppender(row_shape, dtype)
 
     def make_store(self, manifest: Manifest, arrays: Mapping[str, Rows]) -> Store:
-        return Store(
-            manifest,
-            {
-                name: rows if isinstance(rows, _OwnRows) else _OwnRows(rows.read(0, rows.shape[0]).copy())
-                for name, rows in arrays.items()
-            },
-        )
+        return Store(manifest, {name: self._hold(rows) for name, rows in arrays.items()})
+
+    def _hold(self, rows: Rows) -> Rows:
+        return rows if isinstance(rows, _OwnRows) else _OwnRows(rows.read(0, rows.shape[0]).copy())
 
     def names(self) -> list[str]:
         return sorted([*self._files, *self._folders])
@@ -210,10 +204,6 @@ class MemoryFolder(Folder):
     def remove(self, name: str) -> None:
         self._files.pop(name, None)
         self._folders.pop(name, None)
-
-    def clear(self) -> None:
-        self._files.clear()
-        self._folders.clear()
 
     def save_arrays(self, name: str, arrays: Mapping[str, Any]) -> None:
         """Leave nothing, since only a later run would read them."""

@@ -12,7 +12,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import psutil
 
@@ -25,24 +25,12 @@ _LOCK, _LEASE = "lock", "lease-"
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
 
 
-class Lock(Protocol):
-    """A run's hold on a workspace."""
-
-    # False on a store that lets two writers create one file. There the lock only usually works.
-    is_exclusive: bool
-
-    def confirm(self) -> None:
-        """Raise if another run has taken over, as it may from one that was frozen or cut off."""
-
-    def release(self) -> None: ...
-
-
 def is_lock_file(name: str) -> bool:
     return name == _LOCK or name.startswith(_LEASE)
 
 
 @contextmanager
-def locked(workspace: Location, subject: object, *, private: bool = False) -> Iterator[Lock]:
+def locked(workspace: Location, subject: object, *, private: bool = False) -> Iterator["Lock"]:
     """Make the workspace and hold it. It is removed afterwards, if nothing has been left in it."""
     lock = None
     try:
@@ -55,7 +43,7 @@ def locked(workspace: Location, subject: object, *, private: bool = False) -> It
                 os.rmdir(workspace.url)
 
 
-def _take(workspace: Location, subject: object, private: bool) -> Lock:
+def _take(workspace: Location, subject: object, private: bool) -> "Lock":
     while True:
         workspace.make_folder(private=private)
         try:
@@ -78,7 +66,7 @@ class _KernelLock:
         self._path, self._descriptor = path, descriptor
 
     def confirm(self) -> None:
-        pass
+        """No other run can take it over."""
 
     def release(self) -> None:
         try:
@@ -132,6 +120,7 @@ class _Lease:
         self._refuse_if_alive(numbers)
         self._number = max(numbers, default=0) + 1
         self._file = self._lease(self._number)
+        # False on a store that lets two writers create one file. There the lock only usually works.
         self.is_exclusive = self._create()
         try:
             # Between the listing and the writing, one run may have ended and another begun at a lower number.
@@ -172,6 +161,7 @@ class _Lease:
             raise _held_by_another(self._subject)
 
     def confirm(self) -> None:
+        """Raise if another run has taken over, as it may from one that was frozen or cut off."""
         # A run that takes over removes this lease before it does anything else.
         with self._renewing:
             holder = self._holder()
@@ -219,6 +209,9 @@ class _Lease:
         with self._renewing:
             if self._holder():
                 self._file.remove_file()
+
+
+Lock = _KernelLock | _Lease  # A run's hold on a workspace.
 
 
 def _seconds_left(holder: Mapping[str, Any]) -> float:

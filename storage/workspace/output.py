@@ -64,6 +64,10 @@ class Output:
         return Output(location, is_store, os.path.splitext(named.name)[1].lower(), is_parts)
 
     @property
+    def is_folder(self) -> bool:
+        return self.is_store or self.is_parts
+
+    @property
     def workspace(self) -> Location:
         return self.location.parent / f".{self.location.name}.tileknn"
 
@@ -111,21 +115,12 @@ class Output:
         return None if entry is None else manifest_from_json(entry)
 
     def file_entry(self) -> dict[str, Any] | None:
-        try:
-            entries = json.loads(self.record.read())["files"]
-            digest = file_digest(self.location)
-            entry = next(dict(entry) for entry in entries if entry["digest"] == digest)
-        except (
-            FileNotFoundError,
-            IsADirectoryError,
-            json.JSONDecodeError,
-            UnicodeError,
-            KeyError,
-            StopIteration,
-        ):
-            return None
-        check_version(entry, str(self.location))
-        return entry
+        """What the record beside a file says of it, if it is unaltered."""
+        with suppress(FileNotFoundError, IsADirectoryError, json.JSONDecodeError, UnicodeError, KeyError):
+            entries = {entry["digest"]: dict(entry) for entry in json.loads(self.record.read())["files"]}
+            check_version(entry := entries[file_digest(self.location)], str(self.location))
+            return entry
+        return None
 
     def is_a(self, kind: str) -> bool:
         return (manifest := self.manifest()) is not None and manifest.kind == kind
@@ -143,65 +138,51 @@ class Output:
             except DamagedChunkError as error:
                 if not overwrite:
                     raise DamagedChunkError(f"{error} Add `--overwrite` to make it again.") from None
-        if self.is_parts:
-            if self._are_parts_free():
-                return None
-        elif manifest is None and self.location.is_folder():
-            if not self.is_store and holds_parts(self.location):
-                raise InputError(
-                    f"{self.location} is a folder of parts. To write one again, end the name with a slash; "
-                    "for a single file, choose another output."
-                )
-            if self.is_store and (not self.location.holds_files() or has_unfinished_commit(self.workspace)):
-                return None
-            raise self._not_ours()
-        if manifest is None and self.is_store:
-            raise InputError(
-                f"{self.location} is a file, and a store is a folder. Move it, or choose another output."
-            )
-        if manifest is not None and self.is_store:
-            self._refuse_additions(manifest)
-        if not overwrite:
+        if not self._is_free(manifest) and not overwrite:
             raise OutputExistsError(
                 f"{self.location} exists, and did not come from these inputs and settings. "
                 "Add `--overwrite` to replace it, or choose another output."
             )
         return None
 
-    def _are_parts_free(self) -> bool:
+    def _is_free(self, manifest: Manifest | None) -> bool:
         """Whether the place holds nothing worth keeping. Raises if it may never be replaced."""
         place = self.location
-        if not place.holds_files():
-            return True
-        if not place.is_folder():
+        if manifest is None and place.is_folder():
+            if self.is_folder and not place.holds_files():
+                return True
+            if self.is_store and has_unfinished_commit(self.workspace):
+                return True
+            if self.is_store or not holds_parts(place):
+                raise InputError(
+                    f"{place} is a folder that tileknn did not write, so it is never replaced. "
+                    "Choose another output."
+                )
+            if not self.is_parts:
+                raise InputError(
+                    f"{place} is a folder of parts. To write one again, end the name with a slash; "
+                    "for a single file, choose another output."
+                )
+        elif manifest is None and self.is_folder:
+            needs = "parts need" if self.is_parts else "a store is"
+            raise InputError(f"{place} is a file, and {needs} a folder. Move it, or choose another output.")
+        if added := self._additions(manifest):
             raise InputError(
-                f"{place} is a file, and parts need a folder. Move it, or choose another output."
+                f"{place} holds {added[0]}, which tileknn did not write, so it is not replaced. "
+                "Move that out of it."
             )
-        if not holds_parts(place):
-            raise self._not_ours()
-        for name in table_names(place):
-            if not is_file_of_parts(name):
-                raise self._added_to(name)
-        return (place / UNFINISHED).exists()
+        return self.is_parts and (place / UNFINISHED).exists()
 
-    def _refuse_additions(self, manifest: Manifest) -> None:
-        """Someone's own array would no longer match the rows. Hidden files are simply left where they are."""
-        for name in self.location.names():
-            is_ours = name in manifest.arrays or is_our_file(name, ())
-            if not is_ours and not name.startswith(".") and (self.location / name).holds_files():
-                raise self._added_to(name)
-
-    def _not_ours(self) -> InputError:
-        return InputError(
-            f"{self.location} is a folder that tileknn did not write, so it is never replaced. "
-            "Choose another output."
-        )
-
-    def _added_to(self, name: str) -> InputError:
-        return InputError(
-            f"{self.location} holds {name}, which tileknn did not write, so it is not replaced. "
-            "Move that out of it."
-        )
+    def _additions(self, manifest: Manifest | None) -> list[str]:
+        """What others have put into a folder of ours, and would no longer match the rows. Hidden files are
+        simply left where they are."""
+        if self.is_parts:
+            return [name for name in table_names(self.location) if not is_file_of_parts(name)]
+        if manifest is None or not self.is_store:
+            return []
+        names = (name for name in self.location.names() if name not in manifest.arrays)
+        shown = (name for name in names if not name.startswith(".") and not is_our_file(name, ()))
+        return [name for name in shown if (self.location / name).holds_files()]
 
     def check_replaceable(self, kind: str = "report", *, overwrite: bool) -> None:
         """For a file that can be made again at will: an earlier one of its kind may be replaced."""
@@ -259,8 +240,7 @@ class Claim:
 
         It is named after the run, so that a worker left over from another one writes elsewhere.
         """
-        is_folder = self.output.is_store or self.output.is_parts
-        if not self._lock.is_exclusive and is_folder and self.output.manifest() is not None:
+        if not self._lock.is_exclusive and self.output.is_folder and self.output.manifest() is not None:
             raise SetupError(
                 f"{self.output.location} is on a store without conditional writes, where two runs that "
                 "change it could lose each other's rows. Write to a new name instead."
@@ -284,11 +264,9 @@ class Claim:
 
     def clear(self, but: str = "") -> None:
         """Remove what this run and any earlier ones have left in the workspace."""
-        if names := [
-            name for name in self.output.workspace.names() if name != but and _LEFTOVER.fullmatch(name)
-        ]:
+        if names := set(filter(_LEFTOVER.fullmatch, self.output.workspace.names())) - {but}:
             self._lock.confirm()
-        for name in names:
+        for name in sorted(names):
             with suppress(OSError):  # A leftover worker may still be writing there.
                 (self.output.workspace / name).remove()
 
