@@ -31,17 +31,13 @@ _ANSWER_SECONDS = 120
 
 
 @functools.cache
-def _source_digest() -> str:
+def version() -> str:
+    """The version number, with a digest of the source, since two checkouts may share a number."""
     digest = xxhash.xxh3_64()
     for package in (jobs, pipeline, storage):
         for file in sorted(Path(package.__path__[0]).rglob("*.py")):
             digest.update(file.read_bytes())
-    return digest.hexdigest()[:8]
-
-
-def version() -> str:
-    """The version number, with a digest of the source, since two checkouts may share a number."""
-    return f"{__version__} (source {_source_digest()})"
+    return f"{__version__} (source {digest.hexdigest()[:8]})"
 
 
 @dataclass(frozen=True)
