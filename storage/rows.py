@@ -148,13 +148,13 @@ def take(rows: Rows, positions: Array) -> Array:
     return found.reshape(*positions.shape, *rows.shape[1:])
 
 
-def slices(array: Rows, step: int) -> Iterator[Array]:
-    """An array in slices of any size, with each of its chunks read once."""
-    rows = array.shape[0]
-    held, held_stop = np.empty((0, *array.shape[1:]), array.dtype), 0
-    for start, stop in ranges(0, rows, step):
-        if stop > held_stop:
-            chunk_stop = min(rows, stop + -stop % array.chunk_rows)
+def slices(array: Rows, step: int, rows: tuple[int, int] | None = None) -> Iterator[Array]:
+    """An array, or a range of its `rows`, in slices of any size, with each of its chunks read once."""
+    first, end = rows or (0, array.shape[0])
+    held, held_stop = np.empty((0, *array.shape[1:]), array.dtype), first
+    for start in range(first, end, step):
+        if (stop := min(start + step, end)) > held_stop:
+            chunk_stop = min(end, stop + -stop % array.chunk_rows)
             fresh = array.read(held_stop, chunk_stop)
             held, held_stop = np.concatenate([held, fresh]) if len(held) else fresh, chunk_stop
         yield held[: stop - start]

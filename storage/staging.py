@@ -1,8 +1,9 @@
 """Staging: a source's batches, streamed into the chunked arrays of a dataset."""
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -10,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from tileknn.errors import InputError
-from tileknn.storage.id_column import UntypedIds
 from tileknn.storage.layout import Layout, is_kept, widened
 from tileknn.storage.limits import MAX_CATEGORY_VALUES, MAX_CLASSES, MAX_TEXT_BYTES
+from tileknn.storage.location import Location
 from tileknn.storage.prefetch import map_ahead
 from tileknn.storage.readers.columns.categories import distinct_values
 from tileknn.storage.readers.source import Batch, Source
@@ -21,6 +22,7 @@ from tileknn.storage.sparse_matrix import COLUMN, START, Matrix, SparseMatrix, d
 from tileknn.storage.sparse_rows import (
     COLUMNS_NAME,
     DENSE_NAME,
+    SPARSE_NAMES,
     STARTS_NAME,
     VALUES_NAME,
     FeatureRows,
@@ -30,7 +32,7 @@ from tileknn.storage.sparse_rows import (
 from tileknn.storage.store.chunks import TEXT, ChunkedRows, chunk_rows_for
 from tileknn.storage.store.dataset import OK, Dataset
 from tileknn.storage.store.labels import NO_LABEL, Vocabulary, label_text
-from tileknn.storage.time_column import TimeColumn
+from tileknn.storage.untyped_columns import TimeColumn, UntypedIds
 from tileknn.storage.workspace.folder import Appender, Folder, MemoryFolder
 
 _MOST_PLACES = 20
@@ -59,12 +61,8 @@ class _SparseAppender:
     """Writes the three arrays of sparse features as rows come, whether those are sparse or dense."""
 
     def __init__(self, folder: Folder, layout: Layout, earlier: FeatureRows | None) -> None:
-        dtypes: dict[str, np.dtype[Any]] = {
-            STARTS_NAME: START,
-            COLUMNS_NAME: COLUMN,
-            VALUES_NAME: layout.dtype,
-        }
-        self._arrays = {name: folder.appender(name, (), dtype) for name, dtype in dtypes.items()}
+        dtypes = zip(SPARSE_NAMES, (START, COLUMN, layout.dtype), strict=True)
+        self._arrays = {name: folder.appender(name, (), dtype) for name, dtype in dtypes}
         self._width, self._nonzeros, self._longest = layout.width, 0, 0
         if isinstance(earlier, SparseRows):
             for name, array in arrays_of(earlier).items():
@@ -284,17 +282,6 @@ def stage(
     return writer.finish(features)
 
 
-@dataclass(frozen=True)
-class _Unwritten:
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    chunk_rows: int
-    read_overhead: int
-
-    def read(self, start: int, stop: int) -> Array:
-        raise TypeError("A sketch has no rows to read.")
-
-
 def sample(source: Source) -> Dataset | None:
     """Read the labels, ids and groups of the first batch, from which to judge the rest. None without any, and
     where there is a fault, which the run itself will report."""
@@ -313,10 +300,8 @@ def sketch(source: Source, first_rows: Dataset | None = None, *, with_features: 
     rows, layout = source.estimate_rows(), source.layout
 
     def unwritten(row_shape: tuple[int, ...], dtype: np.dtype[Any], rows: int = rows) -> Rows:
-        chunk_rows = max(1, min(rows, chunk_rows_for(row_shape, dtype)))
-        return _Unwritten(
-            (rows, *row_shape), dtype, chunk_rows, ChunkedRows.overhead(chunk_rows, row_shape, dtype)
-        )
+        empty = ChunkedRows(Location(os.devnull), (0, *row_shape), dtype, chunk_rows_for(row_shape, dtype))
+        return empty.with_length(rows)
 
     features = unwritten((layout.width,), layout.dtype) if with_features else source.in_place
     if with_features and (each := layout.row_nonzeros) is not None:

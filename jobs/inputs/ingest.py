@@ -139,10 +139,8 @@ class Ingest:
             assert not isinstance(earlier.features, SparseRows)
             (copy := FeatureWriter(features, working, 0)).start_with(earlier.features)
             features, start = copy.finish(), len(earlier)
-        reading, writer = (
-            _Reading(self, engine, working, features, start),
-            DatasetWriter(self.source, folder, earlier),
-        )
+        reading = _Reading(self, engine, working, features, start)
+        writer = DatasetWriter(self.source, folder, earlier)
         digest = None if self._columns_digest is None else RowDigest(self.source.layout)
         # After an error, no task may still be writing when the workspace is cleared.
         with closing(reading.batches(reading.counts())) as batches:
@@ -282,7 +280,7 @@ class _Reading:
                 # As bytes, so that a worker which lacks a module of the caller's only declines the task.
                 return partial(or_none, _run_pickled, cloudpickle.dumps(call), self._ingest.probe)
             except Exception:  # Such as an open file in a Dask graph.
-                return partial(_decline)
+                return lambda: None
 
         if self._engine is not None and self._workers:
             task_bytes = (self._memory + _WRITING_BYTES) / (1 if self._is_shared else 1 - _CLIENT_SHARE)
@@ -294,10 +292,6 @@ def or_none(call: Callable[..., T], *arguments: Any) -> T | None:
     with suppress(Exception):
         return call(*arguments)
     return None
-
-
-def _decline() -> None:
-    pass
 
 
 def _run_pickled(call: bytes, probe: bytes) -> Any:

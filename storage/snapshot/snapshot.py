@@ -57,9 +57,8 @@ class Snapshot:
             if isinstance(part, Store) and part.location is not None:
                 digests.append(content_digest(part))
             else:
-                digests += [self._files[location].digest for location in self._listing.files_of(part)] or [
-                    None
-                ]
+                files = self._listing.files_of(part)
+                digests += [self._files[location].digest for location in files] if files else [None]
                 cells = {name_key(name): cell for name, cell in self._listing.folder_cells_of(part).items()}
                 digests += [cell for cell in cells.items() if cell[0] in columns]
         return None if None in digests else digest_of(digests)

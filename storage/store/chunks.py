@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial as bind
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -47,14 +46,14 @@ def checksum(content: Array) -> bytes:
     return int(google_crc32c.value(content)).to_bytes(_CHECKSUM_BYTES, "little")
 
 
-def is_whole(stored: bytes) -> bool:
+def has_its_checksum(stored: bytes) -> bool:
     """Whether these bytes end in the checksum of the others."""
     return checksum(np.frombuffer(stored, np.uint8)[:-_CHECKSUM_BYTES]) == stored[-_CHECKSUM_BYTES:]
 
 
 def checked_content(stored: bytes) -> bytes:
     """The stored bytes without their checksum. Empty if that fails."""
-    return stored[:-_CHECKSUM_BYTES] if is_whole(stored) else b""
+    return stored[:-_CHECKSUM_BYTES] if has_its_checksum(stored) else b""
 
 
 def as_bytes(values: Array) -> Array:
@@ -79,25 +78,21 @@ class ChunkedRows:
     spare_names: bool = False  # `0.0` for `c.0.0`, while a commit keeps two versions in one folder.
     known: DigestSoFar = field(default_factory=DigestSoFar)
 
-    @staticmethod
-    def overhead(chunk_rows: int, row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
-        """The bytes that a read needs besides its result: a chunk that it cuts into, and its download."""
-        return 3 * chunk_rows * row_bytes(row_shape, dtype)
-
     @property
     def read_overhead(self) -> int:
-        return self.overhead(self.chunk_rows, self.shape[1:], self.dtype)
+        """The bytes that a read needs besides its result: a chunk that it cuts into, and its download."""
+        return 3 * row_bytes(self.chunk_shape, self.dtype)
+
+    @property
+    def chunk_shape(self) -> tuple[int, ...]:
+        return self.chunk_rows, *self.shape[1:]
 
     @property
     def whole_chunks(self) -> int:
         return self.shape[0] // self.chunk_rows
 
-    def has_chunks_like(self, other: Rows) -> bool:
-        return (self.dtype, self.chunk_rows, self.shape[1:]) == (
-            other.dtype,
-            other.chunk_rows,
-            other.shape[1:],
-        )
+    def has_chunks_like(self, other: "ChunkedRows") -> bool:
+        return (self.dtype, self.chunk_shape) == (other.dtype, other.chunk_shape)
 
     def with_length(self, rows: int) -> "ChunkedRows":
         """This array with so many rows. If they fill less than one chunk, the chunk is cut to fit."""
@@ -113,9 +108,7 @@ class ChunkedRows:
     def digest_so_far(self) -> DigestSoFar:
         """The digest of the chunks that are full, from their checksums."""
         digest = self.known.digest
-        starts = range(
-            self.known.chunks * self.chunk_rows, self.whole_chunks * self.chunk_rows, self.chunk_rows
-        )
+        starts = (chunk * self.chunk_rows for chunk in range(self.known.chunks, self.whole_chunks))
         read = self._stored_checksum
         for stored in map(read, starts) if self.location.is_local else map_ahead(read, starts, threads=8):
             digest = xxhash.xxh3_128_hexdigest(digest.encode() + stored)
@@ -126,7 +119,7 @@ class ChunkedRows:
         return self._stored_checksum(self.shape[0]).hex() if self.shape[0] % self.chunk_rows else ""
 
     def _stored_checksum(self, start: int) -> bytes:
-        location, length = self.chunk_location(start), self.chunk_rows * row_bytes(self.shape[1:], self.dtype)
+        location, length = self.chunk_location(start), row_bytes(self.chunk_shape, self.dtype)
         try:
             if self.dtype == TEXT:
                 return location.read()[-_CHECKSUM_BYTES:]
@@ -141,8 +134,7 @@ class ChunkedRows:
             if last - first == self.chunk_rows:
                 self._read_chunk(first, target)
             else:
-                chunk = np.empty((self.chunk_rows, *self.shape[1:]), self.dtype)
-                self._read_chunk(first, chunk)
+                self._read_chunk(first, chunk := np.empty(self.chunk_shape, self.dtype))
                 target[...] = chunk[first % self.chunk_rows :][: last - first]
         return values
 
@@ -161,26 +153,21 @@ class ChunkedRows:
             for location, wanted in chunks:
                 _read_parts(location, wanted)
         else:
-            requests = (
-                bind(_read_parts, location, near) for location, wanted in chunks for near in _near(wanted)
-            )
-            list(map_ahead(lambda request: request(), requests, threads=16))
+            requests = ((location, near) for location, wanted in chunks for near in _near(wanted))
+            list(map_ahead(lambda request: _read_parts(*request), requests, threads=16))
         return values
 
     def _read_chunk(self, start: int, chunk: Array) -> None:
         location = self.chunk_location(start)
         try:
-            if location.is_local and self.dtype != TEXT:
-                content = as_bytes(chunk)
-                with open(location.url, "rb") as file:
-                    file.readinto(content.data)
+            file: Any = location.open() if location.is_local else io.BytesIO(location.read())
+            with file:
+                if self.dtype == TEXT:
+                    stored = np.frombuffer(file.read(), np.uint8)
+                    content, trailer = stored[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:].tobytes()
+                else:
+                    file.readinto((content := as_bytes(chunk)).data)
                     trailer = file.read(_CHECKSUM_BYTES + 1)
-            else:
-                stored = location.read()
-                content, trailer = (
-                    np.frombuffer(stored, np.uint8)[:-_CHECKSUM_BYTES],
-                    stored[-_CHECKSUM_BYTES:],
-                )
         except FileNotFoundError:
             raise _damaged(location, "is missing") from None
         if not len(content) or len(trailer) != _CHECKSUM_BYTES:
@@ -191,10 +178,6 @@ class ChunkedRows:
             if (texts := _text_codec().decode(content)).size != chunk.size:
                 raise _damaged(location, "has the wrong length")
             chunk[...] = texts.reshape(chunk.shape)
-        elif not location.is_local:
-            if len(content) != chunk.nbytes:
-                raise _damaged(location, "has the wrong length")
-            as_bytes(chunk)[...] = content
 
     def write(self, start: int, values: Array) -> str:
         assert start % self.chunk_rows == 0 and values.dtype == self.dtype
@@ -221,7 +204,7 @@ class ChunkedRows:
         for first, _ in ranges(start, stop, self.chunk_rows):
             with suppress(FileNotFoundError):
                 stored = self.chunk_location(first).read()
-                if is_whole(stored):
+                if has_its_checksum(stored):
                     digest += stored[-_CHECKSUM_BYTES:].hex()
         return digest
 
@@ -231,7 +214,7 @@ class ChunkAppender:
 
     def __init__(self, array: ChunkedRows, start: int = 0) -> None:
         self.dtype, self._array = array.dtype, array
-        self._chunk = np.empty((array.chunk_rows, *array.shape[1:]), array.dtype)
+        self._chunk = np.empty(array.chunk_shape, array.dtype)
         self._written = self._added = start  # The rows between these two wait in `_chunk`.
 
     def add(self, values: Array) -> None:

@@ -71,16 +71,9 @@ def _read_root(location: Location) -> tuple[Manifest | None, Mapping[str, Any]]:
     try:
         root = json.loads((location / METADATA).read())
         stored = dict(root["attributes"]["tileknn"])
-    except (
-        FileNotFoundError,
-        NotADirectoryError,
-        IsADirectoryError,
-        ValueError,
-        KeyError,
-        TypeError,
-    ) as error:
-        if isinstance(error, InputError):
-            raise
+    except InputError:  # It is a `ValueError` too.
+        raise
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, KeyError, TypeError):
         return None, {}
     check_version(stored, str(location))
     if stored.pop("checksum", None) != _checksum(stored):
@@ -195,7 +188,6 @@ def _dimensions(name: str, count: int) -> tuple[str, ...]:
 
 def _array_metadata(name: str, array: ChunkedRows) -> dict[str, Any]:
     text = array.dtype == TEXT
-    chunk_shape = [array.chunk_rows, *array.shape[1:]]
     serializer = {"name": "vlen-utf8", "configuration": {}} if text else _LITTLE_ENDIAN
     encoding = _SPARE_ENCODING if array.spare_names else "default"
     return {
@@ -203,7 +195,7 @@ def _array_metadata(name: str, array: ChunkedRows) -> dict[str, Any]:
         "node_type": "array",
         "shape": list(array.shape),
         "data_type": "string" if text else array.dtype.name,
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk_shape}},
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(array.chunk_shape)}},
         "chunk_key_encoding": {"name": encoding, "configuration": {"separator": "."}},
         # A plain Zarr reader shows a lost chunk as this, so it should not look like an answer.
         "fill_value": {"O": "", "f": "NaN", "i": -1, "b": False}.get(array.dtype.kind, 0),

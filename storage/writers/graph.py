@@ -3,7 +3,8 @@
 import math
 import zipfile
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO
+from types import SimpleNamespace
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -59,23 +60,6 @@ def write_ibin(result: ResultStore, stream: BinaryIO, memory: int) -> None:
             stream.write(some.astype("<f4").tobytes())
 
 
-class _Forward:
-    """Hides `seek`, with which zipfile would write other bytes to a file than to a pipe."""
-
-    def __init__(self, stream: BinaryIO) -> None:
-        self.stream = stream
-
-    def write(self, content: bytes) -> int:
-        self.stream.write(content)
-        return len(content)
-
-    def flush(self) -> None:
-        """The stream's owner flushes it."""
-
-    def close(self) -> None:
-        """The stream's owner closes it."""
-
-
 def write_csr(result: ResultStore, stream: BinaryIO, memory: int) -> None:
     """Writes what `scipy.sparse.save_npz` does, without the matrix in memory. Each row's entries stay
     nearest first, which is how scikit-learn wants a precomputed graph."""
@@ -90,7 +74,9 @@ def write_csr(result: ResultStore, stream: BinaryIO, memory: int) -> None:
             ends = ends[-1] + np.cumsum(lengths)
             yield ends
 
-    with zipfile.ZipFile(_Forward(stream), "w") as archive:
+    # Without `seek`, with which zipfile would write other bytes to a file than to a pipe.
+    forward: Any = SimpleNamespace(write=stream.write, flush=lambda: None)
+    with zipfile.ZipFile(forward, "w") as archive:
 
         def add(name: str, dtype: DTypeLike, shape: tuple[int, ...], parts: Iterable[Array]) -> None:
             # A bare ZipInfo has a fixed date.

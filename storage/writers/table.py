@@ -5,24 +5,13 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import pyarrow as pa
 
-from tileknn.storage.rows import Array, Rows, WrappedRows, ranges, slices
+from tileknn.storage.rows import Array, ranges, slices
 from tileknn.storage.store.chunks import TEXT
 from tileknn.storage.store.group import ResultStore
 from tileknn.storage.store.lists import is_flat
 from tileknn.storage.store.result_columns import gap_of
 from tileknn.storage.writers.kept import kept_cells
 from tileknn.storage.writers.sizes import TableShape, shown_columns
-
-
-class _Between(WrappedRows):
-    """Some consecutive rows of an array."""
-
-    def __init__(self, array: Rows, start: int, stop: int) -> None:
-        super().__init__(array)
-        self._array, self._start, self.shape = array, start, (stop - start, *array.shape[1:])
-
-    def read(self, start: int, stop: int) -> Array:
-        return self._array.read(self._start + start, self._start + stop)
 
 
 class ResultTable:
@@ -57,8 +46,7 @@ class ResultTable:
         the queries, if not all."""
         shape = TableShape.of(self._result)
         step, first = shape.rows_in(lines), 0 if rows is None else rows[0]
-        arrays = [array if rows is None else _Between(array, *rows) for array in self._arrays.values()]
-        for values in zip(*(slices(array, step) for array in arrays), strict=True):
+        for values in zip(*(slices(array, step, rows) for array in self._arrays.values()), strict=True):
             block = dict(zip(self._arrays, values, strict=True))
             cells = self._query_cells(block, self._result.manifest.first_row + first)
             if self._flat:
