@@ -20,6 +20,7 @@ from tileknn.storage.location.retries import redact
 _TIMEOUT = urllib3.Timeout(connect=15, read=60)
 _MOST_REDIRECTS = 10
 _OPEN_CONNECTIONS = 32
+_RANGE = re.compile(r"bytes (\d+|\*)(?:-\d+)?/(\d+)")
 _ABSENT, _DENIED, _PASSING, _PAST_THE_END = (404, 410), (401, 403), (408, 425, 429), 416
 
 
@@ -30,7 +31,7 @@ class Answer:
         """Send the request. With `start` it asks for a range, but may get the whole file: see `is_range`."""
         if start is not None:
             self._request(url, {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"})
-            span = re.fullmatch(r"bytes (\d+|\*)(?:-\d+)?/(\d+)", self._header("Content-Range"))
+            span = _RANGE.fullmatch(self._response.headers.get("Content-Range", ""))
             if span and span[1] in (str(start), "*") and not self._encoding:
                 self.is_range, self.size = True, cast(int | None, int(span[2]))
                 return
@@ -47,7 +48,11 @@ class Answer:
     def _request(self, url: str, headers: dict[str, str]) -> None:
         self._response = response = _get(url, {"Accept-Encoding": "identity", **headers})
         self._body = cast(IO[bytes], response)
-        self._encoding = self._header("Content-Encoding").lower().replace("identity", "")
+        self._encoding = response.headers.get("Content-Encoding", "").lower().replace("identity", "")
+        tag = response.headers.get("ETag", "")
+        self.tag = "" if tag.startswith("W/") else tag  # A weak one may stay the same while the bytes change.
+        self.stamp = self.tag or response.headers.get("Last-Modified", "")
+        self.is_html = "html" in response.headers.get("Content-Type", "")
         try:
             _check_status(response, url)
             if self._encoding in ("gzip", "x-gzip"):  # urllib3 would not notice that it is cut off.
@@ -60,22 +65,6 @@ class Answer:
         except BaseException:
             self.close()
             raise
-
-    def _header(self, name: str) -> str:
-        return self._response.headers.get(name, "")
-
-    @property
-    def tag(self) -> str:
-        """Its ETag, unless that is weak: a weak one may stay the same while the bytes change."""
-        return "" if self._header("ETag").startswith("W/") else self._header("ETag")
-
-    @property
-    def stamp(self) -> str:
-        return self.tag or self._header("Last-Modified")
-
-    @property
-    def is_html(self) -> bool:
-        return "html" in self._header("Content-Type")
 
     def read(self, count: int | None = None) -> bytes:
         """Read `count` bytes of the body, or all. There are fewer only at its end."""

@@ -30,7 +30,7 @@ CHUNK_BYTES = 2**22
 _REQUEST_BYTES = 2**18
 CHUNK_NAME = r"(c\.)?\d+(\.0)*"
 
-_Part = tuple[int, memoryview]  # Where some bytes of a chunk start, and where they go.
+_Stretch = tuple[int, memoryview]  # Where some bytes of a chunk start, and where they go.
 
 
 def row_bytes(row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
@@ -141,20 +141,20 @@ class ChunkedRows:
     def read_runs(self, runs: Array) -> Array:
         size = row_bytes(self.shape[1:], self.dtype)
         values = np.empty((int((runs[:, 1] - runs[:, 0]).sum()), *self.shape[1:]), self.dtype)
-        unfilled, parts = as_bytes(values).data, defaultdict[int, list[_Part]](list)
+        unfilled, stretches = as_bytes(values).data, defaultdict[int, list[_Stretch]](list)
         for start, stop in runs.tolist():
             while start < stop:
                 chunk, row = divmod(start, self.chunk_rows)
                 rows = min(stop - start, self.chunk_rows - row)
-                parts[chunk].append((row * size, unfilled[: rows * size]))
+                stretches[chunk].append((row * size, unfilled[: rows * size]))
                 start, unfilled = start + rows, unfilled[rows * size :]
-        chunks = ((self.chunk_location(chunk * self.chunk_rows), wanted) for chunk, wanted in parts.items())
+        chunks = ((self.chunk_location(at * self.chunk_rows), wanted) for at, wanted in stretches.items())
         if self.location.is_local:
             for location, wanted in chunks:
-                _read_parts(location, wanted)
+                _read_stretches(location, wanted)
         else:
             requests = ((location, near) for location, wanted in chunks for near in _near(wanted))
-            list(map_ahead(lambda request: _read_parts(*request), requests, threads=16))
+            list(map_ahead(lambda request: _read_stretches(*request), requests, threads=16))
         return values
 
     def _read_chunk(self, start: int, chunk: Array) -> None:
@@ -250,22 +250,25 @@ class ChunkAppender:
         self._array.write(start, rows)
 
 
-def _near(parts: list[_Part]) -> Iterator[list[_Part]]:
+def _near(stretches: list[_Stretch]) -> Iterator[list[_Stretch]]:
     """Group a chunk's ranges into requests. One costs less than several, even with the bytes in between."""
-    for _, near in groupby(sorted(parts, key=itemgetter(0)), lambda part: part[0] // _REQUEST_BYTES):
+    for _, near in groupby(sorted(stretches, key=itemgetter(0)), lambda one: one[0] // _REQUEST_BYTES):
         yield list(near)
 
 
-def _read_parts(chunk: Location, parts: list[_Part]) -> None:
-    first, stop = 0 if chunk.is_local else parts[0][0], max(offset + len(part) for offset, part in parts)
+def _read_stretches(chunk: Location, stretches: list[_Stretch]) -> None:
+    first, stop = (
+        0 if chunk.is_local else stretches[0][0],
+        max(offset + len(into) for offset, into in stretches),
+    )
     try:
         file = io.FileIO(chunk.url) if chunk.is_local else io.BytesIO(chunk.read(first, stop))
     except FileNotFoundError:
         raise _damaged(chunk, "is missing") from None
     with file:
-        for offset, part in parts:
+        for offset, stretch in stretches:
             file.seek(offset - first)
-            if file.readinto(part) != len(part):
+            if file.readinto(stretch) != len(stretch):
                 raise _damaged(chunk, "has the wrong length")
 
 

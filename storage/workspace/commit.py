@@ -80,7 +80,7 @@ class Commit:
                 self._transit.remove()
 
     def move_file(self, built: Location, place: Location) -> None:
-        """`built` is in the transit folder."""
+        """Put a file from the transit folder in its place."""
         self._lock.confirm()
         if not place.is_local:
             built.copy_to(place)
@@ -99,7 +99,7 @@ class Commit:
                 self._in_place(built, {})
 
     def replace_parts(self, parts: Mapping[str, Location], record: Mapping[str, Any]) -> None:
-        """`parts` are files in the workspace, by their names to be. They stay there, to outlast a kill."""
+        """Commit a folder of `parts`, given by their names to be. Their files stay, to outlast a kill."""
         with self.transit() as transit:
             if self._place.is_local:
                 (built := transit / "parts").make_folder()
@@ -122,13 +122,13 @@ class Commit:
         intent = json.loads((place / UNFINISHED).read())
         parts = {name: file for name, file in intent["parts"].items() if PART_NAME.fullmatch(name)}
         self._copy([(self._workspace / file, place / name) for name, file in parts.items()])
-        kept = {*parts, PARTS_RECORD, UNFINISHED}
-        self._remove([place / name for name in filter(is_file_of_parts, place.names()) if name not in kept])
+        stays = {*parts, PARTS_RECORD, UNFINISHED}
+        self._remove([place / name for name in filter(is_file_of_parts, place.names()) if name not in stays])
         self._put({place / PARTS_RECORD: json.dumps(intent["record"]).encode()})
         self._remove([place / UNFINISHED])
 
     def recover_parts(self) -> None:
-        """After `recover`. If the new parts are gone from the workspace, the folder stays unfinished."""
+        """Finish a folder of parts, after `recover`. If the new parts are gone, it stays unfinished."""
         names = self._place.names()
         partials = filter(is_file_of_parts, filter(PARTIAL_SUFFIX.search, names))
         self._each(Location.remove_file, [self._place / name for name in partials])
@@ -137,7 +137,7 @@ class Commit:
                 self._settle_parts()
 
     def extend_with(self, built: Location) -> None:
-        """`built` begins with the rows that are there, and lacks the whole chunks that stay the same."""
+        """Commit an append. `built` begins with the rows that are there, less the chunks that stay."""
         with self.transit():
             self._in_place(built, read_version(self._place).arrays)
 
@@ -213,7 +213,7 @@ class Commit:
         self._intent.remove_file()
 
     def _settle(self, untidy: Collection[str], built: Mapping[str, ChunkedRows]) -> None:
-        """`built`: the same arrays in the workspace, if this run made them."""
+        """Do step 3 of a change in place. `built` has the arrays in the workspace, if this run made them."""
         manifest, arrays, _ = read_version(self._place)
         self._write_arrays(arrays)
         if spare := {name: rows for name, rows in arrays.items() if rows.spare_names}:
@@ -251,7 +251,7 @@ class Commit:
         self._put({rows.location / METADATA: array_document(name, rows) for name, rows in arrays.items()})
 
     def _clear_padding(self, rows: ChunkedRows) -> None:
-        """An append that never came to its commit may have left its first rows behind the last."""
+        """Clear the rows that an append without a commit may have left behind the last."""
         if (rest := rows.shape[0] % rows.chunk_rows) == 0:
             return
         start = rows.shape[0] - rest
@@ -264,9 +264,9 @@ class Commit:
         strays = []
         for name in names:
             chunks = arrays[name].chunk_files() if name in arrays else None
-            kept = set() if chunks is None else {METADATA, *(file.name for file in chunks)}
+            stays = set() if chunks is None else {METADATA, *(file.name for file in chunks)}
             present = (file for file in (self._place / name).names() if is_our_file(f"{name}/{file}", names))
-            strays += [self._place / name / file for file in present if file not in kept]
+            strays += [self._place / name / file for file in present if file not in stays]
         self._remove(strays)
         for name in set(names) - arrays.keys() if self._place.is_local else ():
             with suppress(OSError):  # Someone else's file keeps it.
@@ -281,7 +281,7 @@ class Commit:
         self._each(lambda one: one[0].remove_if(one[1]), list(filter(None, stamped)))
 
     def _discard(self, file: Location) -> None:
-        """By way of the transit folder, which is gone if another run has taken over."""
+        """Remove a file by way of the transit folder, which is gone if another run has taken over."""
         discarded = self._transit / "discarded"
         try:
             file.move_to(discarded)
@@ -300,7 +300,7 @@ def _stamped(file: Location) -> tuple[Location, str] | None:
 
 
 def _sync(locations: Iterable[Location]) -> None:
-    """A power cut must not take these: the only other copy is about to go, or the job to report success."""
+    """Have these outlast a power cut: the only other copy is about to go, or the job to report success."""
     sync([location.url for location in locations if location.is_local])
 
 

@@ -76,7 +76,7 @@ class _KernelLock:
 
 
 def _kernel_lock(workspace: Location, subject: object) -> _KernelLock | None:
-    """None where there are no such locks. (The filelock package then leaves a file that never expires.)"""
+    """Take the kernel's lock, if there is one. (Without, the filelock package leaves a file for ever.)"""
     if not workspace.is_local or sys.platform == "win32":
         return None
     import fcntl
@@ -142,11 +142,11 @@ class _Lease:
         return [int(number) for number in numbers if number.isdigit()]
 
     def _content(self) -> bytes:
-        """Always of one length, so that it can be written over itself."""
+        """The lease as JSON, always of one length, so that it can be written over itself."""
         return json.dumps(self._run | {"expires_ms": int(1000 * (time.time() + LEASE_SECONDS))}).encode()
 
     def _create(self) -> bool:
-        """Whether the store refuses to create a file twice."""
+        """Write the lease, and return whether the store refuses to create a file twice."""
         try:
             if not self._file.write_if(self._content(), None):
                 raise _held_by_another(self._subject)
@@ -179,7 +179,7 @@ class _Lease:
         return None
 
     def _renew(self) -> bool:
-        """Whether the lease is still this run's. One that has been removed is never brought back."""
+        """Renew the lease, and return whether it is still this run's. A removed one never comes back."""
         with suppress(FileNotFoundError, ValueError):
             if self._file.is_local:
                 with open(self._file.url, "r+b") as file:  # In place, which even a full disk allows.
@@ -219,7 +219,7 @@ def _seconds_left(holder: Mapping[str, Any]) -> float:
 
 
 def _machine() -> str:
-    """Equal for two processes only if a process id means the same to both."""
+    """A name that two processes share only if a process id means the same to both."""
     parts = [socket.gethostname()]
     with suppress(OSError):
         parts += [

@@ -58,7 +58,7 @@ class Output:
 
     @staticmethod
     def at(named: Location, *, is_store: bool, is_parts: bool = False) -> "Output":
-        """A link stays a link, and what it leads to is written. The suffix is that of the name given."""
+        """The output of this name. Of a link, the target is written, and the link's own suffix counts."""
         is_link = named.is_local and os.path.islink(named.url)
         location = named.resolved() if is_link else named
         return Output(location, is_store, os.path.splitext(named.name)[1].lower(), is_parts)
@@ -89,7 +89,7 @@ class Output:
                 )
 
     def keep_out_of(self, patterns: Iterable[Location]) -> None:
-        """An output in an input's folder or glob would be taken for input by the next run."""
+        """Refuse an output in an input's folder or glob, which the next run would take for input."""
         steps = self.location.folded.split("/")
         for pattern in patterns:
             wanted = pattern.folded.split("/")
@@ -185,7 +185,7 @@ class Output:
         return [name for name in shown if (self.location / name).holds_files()]
 
     def check_replaceable(self, kind: str = "report", *, overwrite: bool) -> None:
-        """For a file that can be made again at will: an earlier one of its kind may be replaced."""
+        """Raise unless this file may be replaced, as an earlier one of its kind always may."""
         self.finished(None, overwrite=overwrite or self.is_a(kind))
 
     @contextmanager
@@ -271,7 +271,7 @@ class Claim:
                 (self.output.workspace / name).remove()
 
     def write_file(self, write: Callable[[BinaryIO], Written]) -> Written:
-        """`write` fills the file, and returns the manifest to remember beside it."""
+        """Commit the file that `write` fills. That returns the manifest to remember beside it."""
         output, commit = self.output, self.commit
         with commit.transit() as folder:
             built, record = folder / "file", folder / "record"

@@ -20,7 +20,7 @@ PART_NAME = re.compile(r"part-\d{5,}\.parquet")
 
 
 def part_name(number: int, parts: int) -> str:
-    """All have as many digits, so that they sort in the order of the rows."""
+    """The name of a part. All have as many digits, so that they sort in the order of the rows."""
     return f"part-{number:0{max(5, len(str(parts - 1)))}}.parquet"
 
 

@@ -44,7 +44,7 @@ def scratch_folder(parent: str | None) -> Iterator[DiskFolder]:
 
 
 def _is_this_users(folder: Location) -> bool:
-    """Anyone can put a link or a folder of such a name in a shared /tmp."""
+    """Whether this user made the folder. Anyone can put a link or a folder of its name in a shared /tmp."""
     if not folder.is_local:
         return True
     status = os.lstat(folder.url)

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial as bind
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -31,7 +31,6 @@ _LARGEST_PIECE = 2**33
 _READS_AT_ONCE = 16
 
 Batch = Any  # Arrow's record batch.
-T = TypeVar("T")
 
 
 class _Entry(NamedTuple):
@@ -161,7 +160,7 @@ class Spill:
         """One slice of each piece, about a piece's worth at a time."""
         schema = self.records.schema
         entries = map_ahead_if_waiting(bind(self._entry, number=number), pieces, _READS_AT_ONCE)
-        for group in _grouped(entries, lambda entry: entry.stop - entry.start, self.piece_bytes):
+        for group in _grouped(entries, self.piece_bytes):
             contents = filter(None, map_ahead_if_waiting(self._content, group, _READS_AT_ONCE))
             yield joined(
                 [pa.ipc.read_record_batch(pa.py_buffer(one), schema) for one in contents], self.records
@@ -190,15 +189,15 @@ class Spill:
             self.folder.remove(piece)
 
 
-def _grouped(items: Iterable[T], size_of: Callable[[T], int], most_bytes: int) -> Iterator[list[T]]:
-    """Consecutive items, as many at a time as fit, and at least one."""
-    group, size = list[T](), 0
-    for item in items:
-        if group and size + size_of(item) > most_bytes:
+def _grouped(entries: Iterable[_Entry], most_bytes: int) -> Iterator[list[_Entry]]:
+    """Consecutive entries, as many at a time as fit, and at least one."""
+    group, size = list[_Entry](), 0
+    for entry in entries:
+        if group and size + entry.stop - entry.start > most_bytes:
             yield group
             group, size = [], 0
-        group.append(item)
-        size += size_of(item)
+        group.append(entry)
+        size += entry.stop - entry.start
     if group:
         yield group
 
