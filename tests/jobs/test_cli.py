@@ -55,3 +55,9 @@ def test_a_terminal_gets_a_bar(here):
                 shown += chunk
     os.close(screen)
     assert running.returncode == 0 and "━" in shown.decode() and "of 50 rows" in shown.decode()
+
+
+def test_of_many_classes_only_the_worst_are_shown(here):
+    (here / "rows.csv").write_text("x,kind\n" + "".join(f"{row / 2},c{row // 2}\n" for row in range(80)))
+    shown = cli("predict rows.csv rows.csv --label kind -k 1 -o out.csv").stdout
+    assert "The 30 classes with the lowest F1, of 40" in shown and shown.count("1.0000") == 3 * 30

@@ -139,3 +139,13 @@ def test_scanpy_gives_what_it_gives_with_scikit_learns():
         scanpy.pp.neighbors(own, use_rep="X", method="gauss", transformer=kind(n_neighbors=15))
     for name in ("distances", "connectivities"):
         assert cells[0].obsp[name].toarray() == pytest.approx(cells[1].obsp[name].toarray())
+
+
+def test_what_an_estimator_cannot_do_is_refused():
+    rows = np.eye(3)
+    with pytest.raises(ValueError, match="takes only p, not w"):
+        NearestNeighbors(metric_params={"w": 1}).fit(rows)
+    with pytest.raises(ValueError, match="only n_samples = 3"):
+        NearestNeighbors(3).fit(rows).kneighbors()
+    with pytest.raises(ValueError, match="must be 'connectivity' or 'distance'"):
+        KNeighborsTransformer(mode="weights").fit(rows)

@@ -103,3 +103,49 @@ def test_an_inbox_with_brackets_in_its_name(here):
     cli("run job.toml")
     Path("job.toml").write_text(job.format("in[1]/*.csv", "in[1]"))
     assert "lies among the input" in refusal("run job.toml")
+
+
+@pytest.mark.parametrize(
+    ("job", "message"),
+    [
+        (JOB + "bad-rows = 'skip'\nbad_rows = 'fail'", "sets 'bad_rows' twice"),
+        (JOB + "command = 'predikt'", "Did you mean 'predict'"),
+        (JOB.replace('"model.zarr"', "3"), "must be a path in quotes"),
+        (JOB + "min_files = -1", "must be a whole number, at least 0"),
+        (JOB.replace('query = "inbox/*.csv"', "command = 'search'"), "there is no query"),
+        (JOB.replace("{stem}", "all") + "report = '{stem}.html'", "the output needs it too"),
+        (JOB + "proba = 'yes'", "must be true or false"),
+        (JOB + "report = ''", "must be a path or a URL"),
+        (JOB + "min_accuracy = 'high'", "must be a number from 0 to 1"),
+        (JOB + "drop = []", "must be at least one value"),
+        (JOB + "rows = [5, 2]", "must be START:STOP"),
+        ("command = 'cv'\ntrain = 'train.csv'\nfolds = 1", "from 2 to 1000, or loo"),
+    ],
+)
+def test_a_faulty_key_is_named(job, message):
+    Path("site/job.toml").write_text(job)
+    assert message in refusal("run site/job.toml")
+
+
+def test_a_missing_job_file_and_rescoring_without_an_inbox_are_refused():
+    assert "Check the path" in refusal("run site/other.toml")
+    Path("site/job.toml").write_text(JOB.replace("{stem}", "all"))
+    assert "apply to an inbox" in refusal("run site/job.toml --rescore")
+
+
+def test_the_errors_of_several_files_are_pooled():
+    cli("fit site/train.csv --target price --drop kind -o site/model.zarr --overwrite")
+    for seed in (1, 2):
+        write_blobs(f"site/inbox/{seed}.csv", 10 * seed, seed)
+    pooled = summary("run site/job.toml")["scores"]
+    whole = summary("predict site/model.zarr site/inbox/*.csv -o all.csv")["scores"]
+    assert pooled == pytest.approx({name: whole[name] for name in ("mae", "rmse", "rows")})
+
+
+def test_a_changed_file_of_truth_has_its_inbox_scored_again():
+    write_blobs("site/inbox/a.csv", 20, seed=1)
+    Path("site/job.toml").write_text(JOB + 'truth = "truth.csv"\n')
+    kinds = pd.read_csv("site/inbox/a.csv")["kind"]
+    for truth in (kinds, kinds[::-1]):
+        truth.to_csv("site/truth.csv", index=False)
+        assert counts() == (1, 0, 0) and counts() == (0, 1, 0)
