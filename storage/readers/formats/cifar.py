@@ -4,6 +4,7 @@ import io
 import pickle
 import pickletools
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -128,12 +129,10 @@ def _class_names(batch: Location) -> tuple[str, ...] | None:
     file = class_names_file(batch)
     if file is None:
         return None
-    try:
+    with suppress(TypeError):
         names = file.read().split() if _is_binary(batch) else _unpickle(file).get("label_names", ())
         if len(names) == _CLASSES:
             return tuple(map(_text, names))
-    except TypeError:
-        pass
     raise damaged(str(file), f"it does not list {_CLASSES} class names")
 
 
