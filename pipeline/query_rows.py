@@ -1,22 +1,12 @@
 """Which rows of a dataset are the queries."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
 from tileknn.pipeline.view import Mask
 from tileknn.storage.rows import Array, ranges
 from tileknn.storage.workspace.checkpoints import Range
-
-
-class QueryRows(Protocol):
-    """Turns a block, which counts queries, into rows of their dataset."""
-
-    def __len__(self) -> int: ...
-
-    def rows(self, block: Range) -> Array:
-        """The ascending positions of these queries in their dataset."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +58,10 @@ class InFold:
         """How many of the fold's rows precede `row`."""
         chunk = row // self.mask.folds.chunk_rows
         return int(self.before_chunk[chunk]) + len(self.mask.rows(chunk * self.mask.folds.chunk_rows, row))
+
+
+# Their `rows` turns a block, which counts queries, into ascending positions in their dataset.
+QueryRows = Consecutive | Listed | InFold
 
 
 def scramble(values: Array, seed: int) -> Array:

@@ -6,6 +6,7 @@ fixed series in IEEE arithmetic, because those of the C library differ between p
 """
 
 import math
+from functools import partial as bind
 from typing import Any
 
 import numpy as np
@@ -30,18 +31,13 @@ _ARCSINE = tuple(math.comb(2 * n, n) / (4**n * (2 * n + 1)) for n in reversed(ra
 _LARGEST_ARCSINE_SQUARE = 2.0**-8
 
 
-def vectors_of_degrees(places: NDArray[Any]) -> Floats:
-    return _vectors(places, _DEGREES)
-
-
-def vectors_of_radians(places: NDArray[Any]) -> Floats:
-    return _vectors(places, _RADIANS)
-
-
 def _vectors(places: NDArray[Any], unit: AngleUnit) -> Floats:
     vectors = np.empty((len(places), 3))
     _fill_vectors(contiguous(places, np.dtype(np.float64)).reshape(-1), unit, vectors.reshape(-1))
     return vectors
+
+
+vectors_of_degrees, vectors_of_radians = bind(_vectors, unit=_DEGREES), bind(_vectors, unit=_RADIANS)
 
 
 @inlined

@@ -89,14 +89,6 @@ def visit_stored(finds: Finds, visits: Visits, read: RunReader, slab_rows: int, 
         visit(finds, batch._replace(runs=end_to_end(_lengths(batch.runs))), rows, numbers, seen_rows)
 
 
-def visit_together(
-    finds: Finds, runs: Integers, asking: Integers, read: RunReader, slab_rows: int, seen_rows: int
-) -> None:
-    """Search all these runs for all these queries, so that one tree can serve many runs."""
-    for rows, numbers in read(in_batches(runs, slab_rows)):
-        finds.scan(asking, [(rows, numbers)], len(rows), seen_rows)
-
-
 def visit_own_groups(
     finds: Finds, query_groups: Integers, slabs: Iterable[tuple["Matrix", Integers, Any]]
 ) -> None:

@@ -80,7 +80,7 @@ def byte_summation(norm: Norm, cpu: CpuKind) -> Any:
             total = builder.zext(total, INT64)
         else:
             lanes = builder.zext(lanes, shaped(lanes, INT64)) if vector.element == INT32 else lanes
-            total = halve(builder, lanes, lambda _, x, y: builder.add(x, y))
+            total = halve(builder, lanes, ir.IRBuilder.add)
         return [builder.sitofp(total, FLOAT64)]
 
     return summed
@@ -100,6 +100,6 @@ def code_products(cpu: CpuKind) -> Any:
         with cgutils.for_range_slice(builder, INT64(0), train.shape[1], INT64(lanes)) as (word, _):
             codes = [load(builder, row, word, lanes) for row in rows]
             builder.store(cpu.products.step(builder, builder.load(total), *codes), total)
-        return halve(builder, builder.load(total), lambda _, x, y: builder.add(x, y))
+        return halve(builder, builder.load(total), ir.IRBuilder.add)
 
     return products

@@ -36,13 +36,7 @@ Terms = Callable[[Builder, list[Value], Value], list[Value]]
 # Makes those differences, each of a value from either row.
 Pairing = Callable[[Builder, Value, Value], Value]
 
-
-def minus(builder: Builder, a: Value, b: Value) -> Value:
-    return builder.fsub(a, b)
-
-
-def times(builder: Builder, a: Value, b: Value) -> Value:
-    return builder.fmul(a, b)
+plus, minus, times = ir.IRBuilder.fadd, ir.IRBuilder.fsub, ir.IRBuilder.fmul
 
 
 def negatives(builder: Builder, differences: list[Value], p: Value) -> list[Value]:
@@ -130,10 +124,6 @@ def _exp2(builder: Builder, x: Value) -> Value:
     scale = builder.bitcast(builder.shl(bits, constant(bits, 52)), x.type)
     coefficients = [math.prod([0.6931471805599453] * n) / math.factorial(n) for n in range(14)]
     return builder.fmul(_polynomial(builder, fraction, coefficients), scale)
-
-
-def plus(builder: Builder, a: Value, b: Value) -> Value:
-    return builder.fadd(a, b)
 
 
 def larger(builder: Builder, a: Value, b: Value) -> Value:

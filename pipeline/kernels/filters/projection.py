@@ -22,9 +22,7 @@ def bases(sample: Vectors, order: float) -> Iterator[Vectors]:
 def _fitted(sample: Vectors, order: float) -> Iterator[Vectors]:
     most = min(sample.shape[1] // (2 if order == 2 else 3), len(sample) // 2)
     widths = [width for width in PROJECTED_WIDTHS if width <= most]
-    if not widths:
-        return
-    if not _uses_few_directions(sample := _evened(sample)):
+    if not widths or not _uses_few_directions(sample := _evened(sample)):
         return
     if order == 2:
         yield from _principal_components(sample, widths)

@@ -11,12 +11,7 @@ from tileknn.pipeline.kernels.collector import Collector, offer
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.plain import PLAIN
 from tileknn.pipeline.kernels.rows import Integers, contiguous
-from tileknn.pipeline.kernels.sparse.distance import (
-    PairFunction,
-    SparseKernelRows,
-    sparse_distance,
-    sparse_kernel_rows,
-)
+from tileknn.pipeline.kernels.sparse.distance import SparseKernelRows, sparse_distance, sparse_kernel_rows
 from tileknn.pipeline.kernels.sparse.inverted import INVERTED_INDEX, InvertedIndex
 from tileknn.pipeline.kernels.sparse.overlaps import overlap_of
 
@@ -48,12 +43,10 @@ class SparseScan:
         self.paths.add(PLAIN if self._index is None else INVERTED_INDEX)
 
 
-def plain_visitor(metric: Metric) -> Callable[..., None]:
-    return _plain_visitor(sparse_distance(metric))
-
-
 @functools.cache
-def _plain_visitor(distance_of: PairFunction) -> Callable[..., None]:
+def plain_visitor(metric: Metric) -> Callable[..., None]:
+    distance_of = sparse_distance(metric)
+
     @bare_kernel
     def visit_plainly(
         queries: SparseKernelRows,
