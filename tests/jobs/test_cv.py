@@ -11,6 +11,8 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 
 import tileknn
 from tests.commands import blobs, chunks, cli, names, refusal, summary, write_blobs
+from tileknn.errors import InputError
+from tileknn.storage.limits import MAX_GROUPS_LEFT_OUT
 
 SCALERS = {"none": [], "standard": [StandardScaler()], "minmax": [MinMaxScaler()]}
 PEER_SCORINGS = {
@@ -208,3 +210,12 @@ def test_sound_data_gets_no_warning():
 def test_refusals(here, options, expected):
     write_blobs("rows.csv", 20)
     assert expected in refusal(f"cv rows.csv --label kind {options}")
+
+
+@pytest.mark.parametrize(
+    ("groups", "message"), [(1, "only one group. Check"), (MAX_GROUPS_LEFT_OUT + 1, "groups. Use k folds")]
+)
+def test_one_group_at_a_time_needs_neither_too_few_nor_too_many(groups, message):
+    rows, labels = blobs(2 * MAX_GROUPS_LEFT_OUT)
+    with pytest.raises(InputError, match=message):
+        tileknn.cross_validate(rows, label=labels, group=np.arange(len(rows)) % groups, folds="loo")

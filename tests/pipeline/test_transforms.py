@@ -10,6 +10,7 @@ import scipy.linalg
 
 import tileknn
 from tests.oracle import nearest
+from tileknn.errors import InputError
 from tileknn.pipeline.prepare.principal_axes import ORDERED_WIDTH
 
 SINGLE = float(np.float32(0.3))
@@ -125,3 +126,31 @@ def test_the_mean_of_huge_targets_does_not_overflow(weights):
 def test_huge_targets_are_scored():
     result = tileknn.predict([0, 1, 2], [0, 1, 2], target=[1e308] * 3, truth=[1e308] * 3, k=3)
     assert result.summary["scores"]["rmse"] == 0
+
+
+@pytest.mark.parametrize(
+    ("rows", "query", "options", "message"),
+    [
+        ([[0, 1], [1, 1e308]], [0, 0], {"scale": "standard"}, "Column 1 .* so large that .* would overflow"),
+        ([[0, 0], [0, 1]], [0, 1e200], {"min_variance": 0}, "column 1: 1e.200 is so large that euclidean"),
+        ([[0, 0], [1, 1]], [0, 1e200], {"pca": 1}, "a principal component is so large that euclidean"),
+        ([[0, 0], [1, 1]], [0, 0], {"min_variance": 1}, "every column .* the largest variance is 0.25"),
+        ([[0, 0, 0], [1, 2, 3]], [0, 0, 0], {"pca": 3}, "only 3 features and 2 training rows"),
+    ],
+)
+def test_what_cannot_be_transformed_is_refused(rows, query, options, message):
+    with pytest.raises(InputError, match=message):
+        tileknn.search(np.array(rows, float), np.array([query], float), k=1, **options)
+
+
+def test_a_stretch_of_only_bad_rows_counts_for_nothing_in_the_scale():
+    rows, bad = np.random.default_rng(0).normal(size=(50, 2)) * [1, 100], np.full((2**15, 2), np.nan)
+    expected = tileknn.search(rows, rows[:5], k=3, scale="standard")
+    found = tileknn.search(np.vstack([bad, rows]), rows[:5], k=3, scale="standard", bad_rows="skip")
+    assert np.array_equal(found.distances, expected.distances)
+
+
+def test_targets_whose_errors_overflow_are_refused():
+    rows = np.arange(10.0)[:, None]
+    with pytest.raises(InputError, match="so large that their errors overflow"):
+        tileknn.cross_validate(rows, target=np.tile([1e200, -1e200], 5), k=1)

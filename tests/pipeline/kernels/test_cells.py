@@ -142,6 +142,15 @@ def test_many_queries_take_the_fast_paths_within_cells(kind, features, for_trees
     assert_right((distances[::30], indices[::30]), rows, rows[::30], EUCLIDEAN)
 
 
+@pytest.mark.parametrize("kind", [Boxes, Centers])
+def test_pairs_that_find_no_room_are_listed_again_for_fewer_cells(kind, monkeypatch):
+    monkeypatch.setattr(cell_scan, "LEAST_PAIRS", 1)
+    monkeypatch.setattr(cell_scan, "PAIRS_A_QUERY", 1)
+    rows = np.random.default_rng(0).standard_normal((400, 9))
+    stored = Stored(rows, fitted(kind, rows, EUCLIDEAN, 20), EUCLIDEAN)
+    assert_right(stored.search(rows[:30], 5), rows, rows[:30], EUCLIDEAN)
+
+
 @pytest.mark.parametrize(("kind", "features"), [(Boxes, 3), (Centers, 30)])
 def test_a_cell_that_no_query_can_use_is_not_read(kind, features):
     random = np.random.default_rng(2)

@@ -59,6 +59,17 @@ def search(finds, train, groups):
 
 
 @pytest.mark.usefixtures("eager")
+def test_the_pairs_that_a_trees_trial_meets_are_not_listed_twice(monkeypatch):
+    monkeypatch.setattr(
+        scan.TreeChooser, "add", lambda self, *slab: self._search.add(*slab[:2], self._best, 1e9)
+    )
+    (train, queries), batches = rows_for("KD-tree"), []
+    search(FindsWithin(queries, EUCLIDEAN, Tagger(), 2.0, batches.append), train, None)
+    within = oracle.all_distances(train, queries, "euclidean") <= 2
+    assert sum(len(batch.indices) for batch in batches) == within.sum()
+
+
+@pytest.mark.usefixtures("eager")
 @pytest.mark.parametrize(("path", "metric"), PATHS)
 def test_all_rows_within_a_radius_on_each_path(path, metric, monkeypatch):
     """The copies overflow the room for pairs."""

@@ -94,6 +94,13 @@ def test_a_radius_on_a_tie_among_other_groups(metric, kind, seed, density, share
     assert sorted(found) == sorted(pairs)
 
 
+def test_without_a_bound_every_pair_is_measured():
+    metric = Metric("chebyshev")
+    train, queries = thinned("normal", 0, 90, 70, 43, 0.3, metric)
+    assert_right((finds := search(train, queries, 3, metric, slab=40)).result(), train, queries, metric)
+    assert finds.paths == {"plain scan"}
+
+
 @pytest.mark.parametrize("metric", QUICK, ids=by_name)
 def test_rows_that_share_no_term(metric):
     """Under cosine only rounding orders them, and under inner products only their numbers."""
