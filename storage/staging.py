@@ -61,8 +61,8 @@ class _SparseAppender:
     """Writes the three arrays of sparse features as rows come, whether those are sparse or dense."""
 
     def __init__(self, folder: Folder, layout: Layout, earlier: FeatureRows | None) -> None:
-        dtypes = zip(SPARSE_NAMES, (START, COLUMN, layout.dtype), strict=True)
-        self._arrays = {name: folder.appender(name, (), dtype) for name, dtype in dtypes}
+        dtypes = dict[str, np.dtype[Any]](zip(SPARSE_NAMES, (START, COLUMN, layout.dtype), strict=True))
+        self._arrays = {name: folder.appender(name, (), dtype) for name, dtype in dtypes.items()}
         self._width, self._nonzeros, self._longest = layout.width, 0, 0
         if isinstance(earlier, SparseRows):
             for name, array in arrays_of(earlier).items():

@@ -257,10 +257,8 @@ def _near(stretches: list[_Stretch]) -> Iterator[list[_Stretch]]:
 
 
 def _read_stretches(chunk: Location, stretches: list[_Stretch]) -> None:
-    first, stop = (
-        0 if chunk.is_local else stretches[0][0],
-        max(offset + len(into) for offset, into in stretches),
-    )
+    first = 0 if chunk.is_local else stretches[0][0]
+    stop = max(offset + len(stretch) for offset, stretch in stretches)
     try:
         file = io.FileIO(chunk.url) if chunk.is_local else io.BytesIO(chunk.read(first, stop))
     except FileNotFoundError:

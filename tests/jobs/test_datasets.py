@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.sparse
 import zarr
 
 import tileknn
@@ -130,3 +131,29 @@ def test_an_empty_part_among_others_is_passed_over_by_name():
     done = summary("import parts -o data.zarr")
     assert done["rows"] == 2 and "part-0.csv" in done["warnings"][0] and "part-2.csv" in done["warnings"][0]
     assert "is empty" in refusal("search data.zarr parts/part-0.csv -k 1 -o out.zarr")
+
+
+def test_appended_texts_join_whole_ids_only_if_they_spell_such():
+    tileknn.import_data([[0.0], [1.0]], id=[5, 6], output="data.zarr")
+    tileknn.import_data([[2.0], [3.0]], id=["8", "7"], output="data.zarr", append=True)
+    assert zarr.open_array("data.zarr/id")[...].tolist() == [5, 6, 8, 7]
+    with pytest.raises(tileknn.InputError, match="earlier rows have whole numbers"):
+        tileknn.import_data([[4.0], [5.0]], id=["9", "010"], output="data.zarr", append=True)
+
+
+@pytest.mark.parametrize(("name", "needs"), [("out.zarr", "a store is"), ("out.parquet/", "parts need")])
+def test_an_output_that_is_a_folder_takes_an_empty_one_and_never_a_file(name, needs):
+    np.save("rows.npy", np.eye(3))
+    Path(name).write_text("mine")
+    assert f"{needs} a folder" in refusal(f"search rows.npy -k 1 -o {name} --overwrite")
+    Path(name).unlink()
+    Path(name).mkdir()
+    assert summary(f"search rows.npy -k 1 -o {name}")["rows"] == 3
+
+
+def test_sparse_files_of_two_types_are_joined_in_the_wider():
+    parts = [np.eye(3, dtype=np.uint8), np.eye(3) / 2]
+    for name, rows in zip("ab", parts, strict=True):
+        scipy.sparse.save_npz(f"{name}.npz", scipy.sparse.csr_array(rows))
+    tileknn.import_data(["a.npz", "b.npz"], output="data.zarr")
+    assert zarr.open_array("data.zarr/features_values")[...].tolist() == [1, 1, 1, 0.5, 0.5, 0.5]

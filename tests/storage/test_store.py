@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from tileknn.errors import RunError
+from tileknn.errors import InputChangedError, RunError
 from tileknn.storage.location import Location, redact
-from tileknn.storage.rows import take
+from tileknn.storage.rows import MemoryRows, slices, take
 from tileknn.storage.store.group import open_store
 from tileknn.storage.store.manifest import Manifest
 from tileknn.storage.workspace.checkpoints import Partial, Range, load_partial, save_partial
@@ -49,3 +49,20 @@ def test_any_flipped_bit_of_a_checkpoint_is_found(tmp_path):
 def test_redaction():
     assert redact("at https://me:p@ss@host/a.npy?X-Amz-Signature=s&b=c now") == "at https://host/a.npy now"
     assert redact("s3://bucket/me@home/part-?.csv") == "s3://bucket/me@home/part-?.csv"
+
+
+def test_a_store_that_is_removed_gives_no_more_rows(tmp_path):
+    folder = DiskFolder(Location.of(tmp_path))
+    folder.make_store(Manifest(kind="report"), {"id": MemoryRows(np.arange(3))})
+    store = open_store(folder.location)
+    folder.clear()
+    with pytest.raises(InputChangedError):
+        store.whole("id")
+
+
+@given(st.integers(0, 30), st.integers(0, 30), st.integers(1, 9), st.integers(1, 9))
+def test_slices_of_a_range_begin_with_it(start, rows, step, chunk_rows):
+    values = np.arange(60)
+    found = [one.tolist() for one in slices(MemoryRows(values, chunk_rows), step, (start, start + rows))]
+    wanted = values[start:][:rows].tolist()
+    assert found == [wanted[first:][:step] for first in range(0, rows, step)]
