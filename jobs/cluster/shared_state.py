@@ -1,11 +1,10 @@
 """What tasks have in common is pickled once, kept on the scheduler, and fetched once by each worker."""
 
-import io
 import pickle
 import threading
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from types import FunctionType, MethodType
@@ -16,6 +15,20 @@ import cloudpickle
 # Anything smaller travels with each task.
 _SHARED_BYTES = 2**14
 _PLAIN = (int, float, type(None), FunctionType)
+
+
+class _Named(NamedTuple):
+    """Stands for an object on the scheduler."""
+
+    name: str
+
+
+class _Call(NamedTuple):
+    """Stands for a `partial`, some of whose arguments may be shared."""
+
+    function: Any
+    arguments: list[Any]
+    keywords: dict[str, Any]
 
 
 @dataclass(eq=False)
@@ -33,24 +46,6 @@ class Packed(NamedTuple):
     uses: list[_Seen]
 
 
-class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles an object that is on the scheduler as its name."""
-
-    names: dict[int, str | None]  # By the object's id.
-
-    def persistent_id(self, value: Any) -> str | None:
-        return self.names.get(id(value))
-
-
-def _arguments(values: Iterable[Any]) -> Iterator[Any]:
-    """The objects that are worth sharing among these values, and within their partials and methods."""
-    for value in values:
-        if type(value) is partial:
-            yield from _arguments([value.func, *value.args, *value.keywords.values()])
-        elif not isinstance(value, _PLAIN):
-            yield value.__self__ if isinstance(value, MethodType) else value
-
-
 class SharedState:
     """Packs tasks on the client. An argument is shared from the second task that has that very object, and is
     forgotten with the last."""
@@ -61,13 +56,20 @@ class SharedState:
         self._unused: set[_Seen] = set()
 
     def pack(self, *values: Any) -> Packed:
-        uses = list(map(self._use, _arguments(values)))
-        packer = _Packer(content := io.BytesIO())
-        packer.names = {id(seen.value): seen.name for seen in uses}
-        packer.dump(values)
-        return Packed(content.getvalue(), uses)
+        uses: list[_Seen] = []
+        return Packed(cloudpickle.dumps([self._stand_in(value, uses) for value in values]), uses)
 
-    def _use(self, value: Any) -> _Seen:
+    def _stand_in(self, value: Any, uses: list[_Seen]) -> Any:
+        if isinstance(value, _PLAIN):
+            return value
+        if type(value) is partial:
+            return _Call(
+                self._stand_in(value.func, uses),
+                [self._stand_in(one, uses) for one in value.args],
+                {name: self._stand_in(one, uses) for name, one in value.keywords.items()},
+            )
+        if isinstance(value, MethodType):
+            return _Call(value.__func__, [self._stand_in(value.__self__, uses)], {})
         if (seen := self._seen.get(id(value))) is None:
             seen = self._seen[id(value)] = _Seen(value)
         elif not seen.is_measured:
@@ -77,7 +79,8 @@ class SharedState:
                 seen.name = name
         seen.users += 1
         self._unused.discard(seen)
-        return seen
+        uses.append(seen)
+        return value if seen.name is None else _Named(seen.name)
 
     def release(self, packed: Packed) -> None:
         for seen in packed.uses:
@@ -98,22 +101,24 @@ _lock = threading.Lock()
 _recent: deque[dict[str, Any]] = deque()  # What a worker's latest tasks used, by name.
 
 
-class _Unpacker(pickle.Unpickler):
-    def __init__(self, content: bytes, fetch: Callable[[str], bytes]) -> None:
-        super().__init__(io.BytesIO(content))
-        self._fetch, self.used = fetch, dict[str, Any]()
-
-    def persistent_load(self, name: str) -> Any:
-        holder = next((one for one in (self.used, *_recent) if name in one), None)
-        self.used[name] = pickle.loads(self._fetch(name)) if holder is None else holder[name]
-        return self.used[name]
-
-
 def unpack(content: bytes, fetch: Callable[[str], bytes], threads: int) -> list[Any]:
     """Unpack a task on a worker, which remembers only the arguments of its last `threads` tasks."""
+    values, used = pickle.loads(content), dict[str, Any]()
     with _lock:
-        values = list((unpacker := _Unpacker(content, fetch)).load())
-        _recent.append(unpacker.used)
+        values = [_restored(value, used, fetch) for value in values]
+        _recent.append(used)
         while len(_recent) > threads:
             _recent.popleft()
     return values
+
+
+def _restored(value: Any, used: dict[str, Any], fetch: Callable[[str], bytes]) -> Any:
+    if isinstance(value, _Call):
+        restore = partial(_restored, used=used, fetch=fetch)
+        keywords = {name: restore(one) for name, one in value.keywords.items()}
+        return partial(restore(value.function), *map(restore, value.arguments), **keywords)
+    if not isinstance(value, _Named):
+        return value
+    holder = next((one for one in (used, *_recent) if value.name in one), None)
+    used[value.name] = pickle.loads(fetch(value.name)) if holder is None else holder[value.name]
+    return used[value.name]
