@@ -20,7 +20,7 @@ import numpy as np
 from tileknn.jobs.cluster.connection import DISPATCH_SECONDS, FreeThreads, demand_tasks
 from tileknn.jobs.cluster.worker import PERMIT_SECONDS
 from tileknn.pipeline.engine.capacity import Capacity
-from tileknn.pipeline.engine.engine import Engine, Silent
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.engine.executor import Attempt, Executor
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.predict.result_rows import ResultBuilder
@@ -84,7 +84,7 @@ class ImaginedSearch:
         return View(Dataset("rows", Layout(WIDTH, dtype), features), Metric("euclidean"), False)
 
     def run_on(self, executor: Executor) -> None:
-        engine = Engine(executor, Silent())
+        engine = Engine(executor)
         (ledger,) = run_searches(engine, [self.search], "searching")
         assert engine.counts.pairs_covered == self.work.queries * self.work.training_rows
         assert ledger.tally["answered"] == self.work.queries

@@ -17,7 +17,7 @@ from benchmarks.timing import ROOT
 from tests.end_to_end.servers import running, scheduler
 from tileknn.jobs.cluster.connection import Cluster
 from tileknn.jobs.settings.options import Settings
-from tileknn.pipeline.engine.engine import Engine, Silent
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.engine.executor import Attempt
 from tileknn.storage.location import Location
 from tileknn.storage.location.fence import changing
@@ -65,7 +65,7 @@ def sleeping_cluster(folder: Path, workers: int) -> Iterator[Client]:
 def measure_costs(client: Client, folder: Path, cargo: object, tasks: int) -> DaskCosts:
     """Of tasks that do nothing. The client's includes the engine's, and the scheduler's the heartbeats."""
     cluster = Sleepers(client, folder, lambda _: Imagined(0, 0, None))
-    engine = Engine(cluster, Silent())
+    engine = Engine(cluster)
 
     def used(count: int) -> tuple[float, float]:
         list(engine.map((partial(id, cargo) for _ in range(count)), 1))

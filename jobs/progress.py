@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from tileknn.pipeline.engine.engine import Observer, Silent
+from tileknn.pipeline.engine.engine import Observer
 from tileknn.pipeline.engine.tally import Tally
 from tileknn.storage.wording import counted
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _LINE_SECONDS = 5.0
 
 
-class _Lines:
+class _Lines(Observer):
     _stage = ""
 
     def begin(self, stage: str, rows: float, done: float = 0) -> None:
@@ -69,7 +69,7 @@ class _Bar(_Lines):
 @contextmanager
 def show_progress(*, quiet: bool) -> Iterator[Observer]:
     if quiet or not sys.stderr.isatty():
-        yield Silent() if quiet else _Lines()
+        yield Observer() if quiet else _Lines()
         return
     from rich.console import Console
     from rich.progress import BarColumn, Progress, SpinnerColumn

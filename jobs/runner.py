@@ -26,7 +26,7 @@ from tileknn.jobs.result import Result
 from tileknn.jobs.settings.spelling import on_command_line
 from tileknn.jobs.summary import Summary, summary_of
 from tileknn.pipeline.engine.capacity import Capacity, ChosenSizes
-from tileknn.pipeline.engine.engine import Counts, Engine, Observer, Silent
+from tileknn.pipeline.engine.engine import Counts, Engine, Observer
 from tileknn.pipeline.engine.executor import Threads
 from tileknn.pipeline.planner import Planner
 from tileknn.storage.location.retries import redact
@@ -96,7 +96,7 @@ class _Runner:
         for one in self._job.inputs:
             if one.takes_tasks_to_identify():
                 with self._scratch() if self._claim is None else self._claim.temporary() as folder:
-                    one.identify_rows(self._engine(folder, Silent()), folder)
+                    one.identify_rows(self._engine(folder, Observer()), folder)
         return origin_of(self._job, self._output)
 
     def _engine(self, folder: Folder, observer: Observer) -> Engine:
@@ -117,7 +117,7 @@ class _Runner:
     def plan(self, earlier: Store | None = None, run: Run | None = None) -> list[Stage[Any]]:
         """The job's stages, from the shapes that a `run` has found, or else from those that are expected."""
         if run is None:
-            here = Engine(Threads(replace(local_capacity(self._settings), processes=1)), Silent())
+            here = Engine(Threads(replace(local_capacity(self._settings), processes=1)))
             planning = Planning(self._job, Planner(self._capacity(), here, self._in_memory), earlier=earlier)
         else:
             planner = Planner(run.engine.capacity(), run.engine, self._in_memory, run.folder / "routes")

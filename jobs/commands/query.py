@@ -128,7 +128,7 @@ def _prepared_builder(job: Job, prepared: Prepared, question: Question) -> Resul
 
 def _prepare(planning: Planning, run: Run, folder: Folder) -> Ready:
     job = planning.job
-    dataset, queries = run.datasets["train"], run.datasets[job.inputs[-1].part]
+    dataset, queries = run.datasets["train"], run.datasets[job.inputs[-1].name]
     warnings = check_labels(dataset) if job.outcome == "label" else []
     if "id" in dataset.columns and "id" not in queries.columns:
         warnings.append(

@@ -85,16 +85,16 @@ class Input:
     """One of a job's inputs: its files as they were when the job began, and the source that reads them."""
 
     def __init__(
-        self, given: Any, request: Request, part: str, rows: tuple[int, int | None] = EVERY_ROW
+        self, given: Any, request: Request, name: str, rows: tuple[int, int | None] = EVERY_ROW
     ) -> None:
-        """Open `given` as the job's `part`: "train", "query" or "source". Only `rows` will be used."""
+        """Open `given`. Its `name` is "train", "query" or "source". Only `rows` will be used."""
         # Readers of tables and datasets take every text for a column's name.
         files = {
-            role: Location.of(name)
-            for role, name in request.roles.items()
-            if isinstance(name, str) and role not in request.optional and names_a_file(name)
+            role: Location.of(text)
+            for role, text in request.roles.items()
+            if isinstance(text, str) and role not in request.optional and names_a_file(text)
         }
-        self.part, self._given = part, opened(given)
+        self.name, self._given = name, opened(given)
         self.store = self._given if isinstance(self._given, Store) else None
         with_files = replace(request, roles={**request.roles, **files})
         self.request, self.listing = with_files, Listing.of(self._given, with_files)
@@ -110,7 +110,7 @@ class Input:
                 open_source(self.listing, replace(with_files, skip_bad_rows=True)), rows, request
             )
         if self.source.name == "the array":
-            self.source.name = f"the {part} array"
+            self.source.name = f"the {name} array"
         self._row_digest: str | None = None
         self.sample: Dataset | None = None
 
@@ -222,7 +222,7 @@ class Input:
 
     def is_as_recorded(self, manifest: Manifest) -> bool:
         """Whether an output was made from this content."""
-        if (recorded := manifest.inputs.get(self.part)) is None:
+        if (recorded := manifest.inputs.get(self.name)) is None:
             return False
         if manifest.format_version > 1:
             return recorded.fingerprint == self.fingerprint
@@ -249,7 +249,7 @@ class Input:
     def dataset(self, engine: Engine, working: Folder, *, has_output: bool) -> Dataset:
         """The rows as a dataset, staged if need be. If other processes run the tasks, none of it stays in
         memory. Otherwise rows that come from memory go to the disk only for a job that has an output."""
-        shared, folder = engine.is_shared, working / self.part
+        shared, folder = engine.is_shared, working / self.name
         if self.stored:
             dataset = self.stored.dataset
             if shared and self.in_memory:
@@ -264,7 +264,7 @@ class Input:
                 return Dataset.from_store(earlier, self.source.name)
             if in_place is not None:
                 return Dataset.from_store(earlier, self.source.name, in_place)
-        engine.observer.begin(f"reading {self.part}", self.source.estimate_rows())
+        engine.observer.begin(f"reading {self.name}", self.source.estimate_rows())
         dataset = self.stage(engine, working, with_features=in_place is None)
         left = {} if in_place is None else arrays_of(in_place)
         _make_store(
@@ -283,7 +283,7 @@ class Input:
     ) -> Dataset:
         """Copy the rows into this input's folder in `working`, and make sure that they were the snapshot's.
         Tasks do that where they can, and go on from where an earlier run's stopped."""
-        folder = working / self.part
+        folder = working / self.name
         self.snapshot.identify(remember=False)
         if not self.snapshot.has_stamps:
             _ = self.fingerprint  # Only a second reading can show that the first was of one version.

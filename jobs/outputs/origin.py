@@ -16,7 +16,7 @@ def origin_of(job: Job, output: Output | None) -> Origin:
     run = digest_of([_ANSWER_VERSION, job.command, settings, [one.identity() for one in job.inputs]])
     if output is not None:
         run = export_run(run, output, raw_text=job.settings.raw_text)
-    return Origin(settings=settings, inputs={one.part: one.record() for one in job.inputs}, run=run)
+    return Origin(settings=settings, inputs={one.name: one.record() for one in job.inputs}, run=run)
 
 
 def job_digest(run: str) -> str:

@@ -13,7 +13,7 @@ from tileknn.jobs.inputs.requests import query_request, training_request, with_k
 from tileknn.jobs.report.page import render_page
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.text import warn
-from tileknn.pipeline.engine.engine import Engine, Silent
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.engine.executor import Threads
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.findings import Findings
@@ -44,10 +44,10 @@ def write_report(store: ResultStore, claim: Claim, datasets: Mapping[str, Datase
 @contextmanager
 def _reopened(store: ResultStore) -> Iterator[dict[str, Dataset]]:
     """The result's inputs, or none if they have gone or changed. A result does not carry their rows."""
-    engine = Engine(Threads(local_capacity(Settings())), Silent())
+    engine = Engine(Threads(local_capacity(Settings())))
     with scratch_folder(None) as scratch:
         try:
-            datasets = {one.part: one.dataset(engine, scratch, has_output=False) for one in _inputs(store)}
+            datasets = {one.name: one.dataset(engine, scratch, has_output=False) for one in _inputs(store)}
         except InputError as error:
             warn(f"The report has no pictures of rows: {error}")
             datasets = {}

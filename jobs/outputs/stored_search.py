@@ -93,7 +93,7 @@ def searched_digests(
 
 
 def _features(inputs: Sequence[Input]) -> dict[str, str]:
-    return {one.part: one.features_digest() for one in inputs}
+    return {one.name: one.features_digest() for one in inputs}
 
 
 def _roles(engine: Engine, prepared: Prepared, question: Question, training_rows: int) -> dict[str, str]:
@@ -113,7 +113,7 @@ def _recorded_roles(job: Job, earlier: ResultStore, digests: Mapping[str, str]) 
     for one, option in zip(job.inputs, ("group", "query_group"), strict=False):
         is_column = one.paths is not None and not any(one.listing.role_parts.get("group") or ())
         if is_column and job.identity()[option] == earlier.settings.get(option):
-            unrecorded |= {f"{one.part} groups"} - earlier.manifest.searched.keys()
+            unrecorded |= {f"{one.name} groups"} - earlier.manifest.searched.keys()
     return {name: digest for name, digest in digests.items() if name not in unrecorded}
 
 

@@ -12,7 +12,7 @@ from tileknn.errors import InputError
 from tileknn.jobs.inputs.input import Input
 from tileknn.jobs.inputs.job import Job
 from tileknn.pipeline.cells.forecast import SAMPLE_VALUES
-from tileknn.pipeline.engine.engine import Engine, Silent
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.engine.executor import Threads
 from tileknn.pipeline.planner import Planner, Sampler
 from tileknn.pipeline.query_rows import Consecutive, scramble
@@ -42,7 +42,7 @@ class Planning:
 
     def sketch(self, source: Input) -> Dataset:
         """The input's shapes, without its rows. Before it is staged, some may be estimates."""
-        return self.staged[source.part].sketch() if self.staged else source.sketch()
+        return self.staged[source.name].sketch() if self.staged else source.sketch()
 
     def knows_rows(self, source: Input) -> bool:
         return bool(self.staged) or source.source.rows is not None
@@ -65,7 +65,7 @@ class Planning:
         rows, asked = (self._readable(one) for one in (self.job.train, self.job.inputs[-1]))
         if not len(rows) or not len(asked):
             return None
-        alone = Engine(Threads(replace(self.planner.capacity, processes=1, threads=1)), Silent())
+        alone = Engine(Threads(replace(self.planner.capacity, processes=1, threads=1)))
         views = [
             replace(view, groups=view.dataset.columns.get("group") if question.among else None)
             for view in training.roughly_prepared(alone, rows, asked)
@@ -81,13 +81,15 @@ class Planning:
 
     def _readable(self, source: Input) -> Dataset:
         """The input's rows if they can be read at any place, and otherwise a sample from one pass."""
-        if self.staged or source.stored:
-            return self.staged[source.part] if source.stored is None or self.staged else source.stored.dataset
+        if self.staged:
+            return self.staged[source.name]
+        if source.stored:
+            return source.stored.dataset
         if source.source.in_place is not None and self.job.settings.among is None:
             return Dataset(source.source.name, source.layout, source.source.in_place)
-        if source.part not in self._samples:
-            self._samples[source.part] = _sample(source.source)
-        return self._samples[source.part]
+        if source.name not in self._samples:
+            self._samples[source.name] = _sample(source.source)
+        return self._samples[source.name]
 
 
 def _sample(source: Source) -> Dataset:

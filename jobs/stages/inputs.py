@@ -36,7 +36,7 @@ def read_stages(job: Job) -> list[Stage[Any]]:
 def _read_stage(job: Job, source: Input) -> Stage[None]:
     def read(run: Run, folder: Folder) -> None:
         has_output = run.claims.output is not None
-        run.datasets[source.part] = source.dataset(run.engine, folder, has_output=has_output)
+        run.datasets[source.name] = source.dataset(run.engine, folder, has_output=has_output)
 
     def needs() -> Needs:
         copied = source.sketch().feature_bytes * (source.source.in_place is None)
@@ -44,7 +44,7 @@ def _read_stage(job: Job, source: Input) -> Stage[None]:
 
     name = source.source.name
     does = f"Copy {name} into chunks" if source.source.in_place is None else f"Read {name} where it is"
-    return Stage(f"read {source.part}", does, read, needs, is_staging=True)
+    return Stage(f"read {source.name}", does, read, needs, is_staging=True)
 
 
 def _number_groups(run: Run, folder: Folder) -> None:

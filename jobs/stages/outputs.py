@@ -68,11 +68,10 @@ def summarize_stage(
         for one in job.inputs if run.claims.output is not None else ():
             one.snapshot.confirm(just_read=False)
         found = judged(job.command, store.manifest.summary, job.settings)
-        if "gates" in found and store.location is not None:
-            store = DiskFolder(store.location).make_store(
-                replace(store.manifest, summary=found), store.arrays
-            )
-        store = replace(store, manifest=replace(store.manifest, summary=found)) if "gates" in found else store
+        if "gates" in found:
+            store = replace(store, manifest=replace(store.manifest, summary=found))
+            if store.location is not None:
+                store = DiskFolder(store.location).make_store(store.manifest, store.arrays)
         return Judged(store, found, run.claims.decided(trips="gates" in found))
 
     task_bytes = 1 if result is None else max(1, _SUMMARY_COPIES * result.summary_bytes)
@@ -107,16 +106,12 @@ def _commit_stage(
     path, is_parts = str(settings.output), names_parts(settings.output)
 
     def commit(run: Run, folder: Folder) -> ExportManifest | None:
-        (store, _, claims), table = run[summarized], None
-        assert claims.output is not None and store.location is not None
-        if claims.output.output.is_store:
-            commit = claims.output.commit
-            (commit.extend_with if settings.append else commit.replace_with)(store.location)
-        else:
-            table = export_store(
-                ResultStore.of(store), claims.output, run.origin.run, settings, run.engine, folder
-            )
-        return table
+        store, claim = run[summarized].store, run[summarized].claims.output
+        assert claim is not None and store.location is not None
+        if not claim.output.is_store:
+            return export_store(ResultStore.of(store), claim, run.origin.run, settings, run.engine, folder)
+        (claim.commit.extend_with if settings.append else claim.commit.replace_with)(store.location)
+        return None
 
     def needs() -> Needs:
         if not isinstance(result, PlannedResult):

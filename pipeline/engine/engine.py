@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial as bind
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from tileknn.pipeline.engine.capacity import Capacity, ChosenSizes
 from tileknn.pipeline.engine.executor import Executor
@@ -21,16 +21,8 @@ _RESULTS_AHEAD = 8
 _REMOVED_AT_ONCE = 256
 
 
-class Observer(Protocol):
-    """Whoever is told of a job's progress."""
-
-    def begin(self, stage: str, rows: float, done: float = 0) -> None: ...
-
-    def advance(self, rows: float, tally: Tally | None = None) -> None: ...
-
-
-class Silent:
-    """An observer that shows nothing."""
+class Observer:
+    """Whoever is told of a job's progress. This one shows nothing."""
 
     def begin(self, stage: str, rows: float, done: float = 0) -> None:
         pass
@@ -57,7 +49,7 @@ class Engine:
     """Runs tasks on an executor, within its capacity, and retries what fails."""
 
     executor: Executor
-    observer: Observer
+    observer: Observer = field(default_factory=Observer)
     chosen: ChosenSizes = field(default_factory=ChosenSizes)
     is_shared: bool = False  # Whether the tasks run in other processes.
     held_bytes: int = 0  # What the job holds beside its tasks.

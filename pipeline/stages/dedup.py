@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tileknn.pipeline.engine.engine import Engine, Silent
+from tileknn.pipeline.engine.engine import Engine, Observer
 from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.planner import Planner
 from tileknn.pipeline.query_rows import Consecutive
@@ -161,10 +161,8 @@ class _Leaves:
                 found[name].read(leaf.start - first, leaf.stop - first) for name in nearest._fields
             )
             is_nearer = distances < nearest.distances
-            nearest.distances[is_nearer], nearest.indices[is_nearer] = (
-                distances[is_nearer],
-                indices[is_nearer],
-            )
+            nearest.distances[is_nearer] = distances[is_nearer]
+            nearest.indices[is_nearer] = indices[is_nearer]
         kept, paths, status = list[Kept](), set[str](), np.empty(leaf.rows, np.uint8)
         for some in self.view.slices(rows):
             status[some], own_paths = self._decide_slice(rows[some], nearest.take(some), kept)
@@ -210,7 +208,7 @@ def decide(
         earlier = list(engine.map((bind(_Leaves.earlier, common, leaf) for leaf in leaves), task_bytes))
     kept, searched, working = list[list[Kept]](), dict[int, Mapping[str, Rows] | None](), folder / "searches"
     observer.begin("deduplicating", rows)
-    engine = replace(engine, observer=Silent())  # Its many searches are no news.
+    engine = replace(engine, observer=Observer())  # Its many searches are no news.
     for number, (leaf, done) in enumerate(zip(leaves, earlier, strict=True)):
         engine.counts.tasks += 1
         engine.counts.reused += done is not None

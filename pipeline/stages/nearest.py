@@ -74,11 +74,8 @@ def _tasks(grouping: Grouping, placed: Placed, partials: Folder | None = None) -
 
 
 def _in_cells(engine: Engine, placed: Placed, title: str) -> Answered:
-    search, question, folder = (
-        placed.search,
-        placed.search.question,
-        route_folder(placed.search, placed.folder),
-    )
+    search, question = placed.search, placed.search.question
+    folder = route_folder(search, placed.folder)
     receipts = search.sink.receipts(placed.folder, len(question), placed.target)
     ledger = Ledger.read(engine, receipts, len(question), search.work.least_task_bytes)
     if ledger.done == [(0, len(question))]:  # The cells are gone by now, and are not made again.

@@ -20,7 +20,7 @@ from tests.commands import chunks, contents, names, start, summary, wait_for
 from tests.end_to_end.servers import scheduler, worker
 from tileknn.jobs.cluster import connection as cluster
 from tileknn.jobs.settings.options import Settings
-from tileknn.pipeline.engine.engine import Engine, Silent
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.storage.location import Location
 from tileknn.storage.location.remote import RemotePath
 from tileknn.storage.workspace.folder import DiskFolder
@@ -67,7 +67,7 @@ def engine_on():
         def make(client, workspace):
             executor = stack.enter_context(closing(cluster.Cluster(client, Settings(), None)))
             executor.admit(DiskFolder(Location.of(workspace)), [])
-            return Engine(executor, Silent())
+            return Engine(executor)
 
         yield make
 

@@ -32,7 +32,7 @@ SERVERS = ["ranges tags pages", "ranges short denies signed", "closes", "chunked
 
 
 def may_lack_chunks(name):
-    return (".zarr" in name or ".h5" in name) and not name.startswith("ours")
+    return (".zarr" in name or ".h5" in name) and not name.startswith(("ours", "model"))
 
 
 @pytest.fixture(autouse=True)

@@ -289,6 +289,15 @@ def test_damaged_checkpoints_are_made_again(here, pattern):
     assert contents("out.zarr") == contents("one.zarr")
 
 
+def test_a_dry_run_allows_for_the_checkpoints_of_the_tasks():
+    source, options = one_parquet()
+    alone, by_tasks = (
+        imported(source, "out.zarr", size, dry_run=True, **options)["plan"] for size in (None, 1500)
+    )
+    assert by_tasks["tasks"] > alone["tasks"] == 1
+    assert alone["bytes_to_write"] < by_tasks["bytes_to_write"] < 4 * alone["bytes_to_write"]
+
+
 def test_an_interrupted_append_starts_again_after_other_rows(here):
     """The dataset is made again meanwhile, and the append's checkpoints are put back."""
     for name, seed in (("a", 0), ("b", 1), ("later", 2)):

@@ -1,5 +1,6 @@
 """`search --radius`: lists of any length, in every form and on any plan."""
 
+import os
 import re
 from pathlib import Path
 
@@ -131,6 +132,30 @@ def test_an_absurd_radius_is_refused_from_a_sample_with_one_that_works():
     assert 60 < summary(f"{line} {smaller} --dry-run")["plan"]["pairs"] / 30_000 < 140
     assert summary(f"{line} 0.5 -k 2")["pairs"] == 60_000
     assert "below 0" in refusal("search rows.npy -o other.zarr --radius -1")
+
+
+def test_a_radius_is_judged_by_the_pairs_that_the_groups_allow():
+    np.save("rows.npy", np.random.default_rng(0).random((30_000, 2)))
+    np.save("groups.npy", np.arange(30_000) // 3)
+    line = "search rows.npy --group groups.npy -o near.zarr --radius 2 --among"
+    assert "would give about" in refusal(f"{line} other-groups")
+    assert summary(f"{line} same-group")["pairs"] == 60_000
+
+
+@pytest.mark.parametrize("lost", ["checkpoint", "pieces"])
+def test_pairs_whose_files_are_lost_are_found_again(lost, here, monkeypatch):
+    np.save("rows.npy", rows := tied(600))
+    line = "search rows.npy rows.npy --radius 1 --workers 1 --span-rows 100 -o near.zarr"
+    with monkeypatch.context() as patched:
+        fail_once(patched, tiles.RadiusTasks, "scan", 4)
+        cli(line, 130)
+    (checkpoint,) = sorted(here.glob(".near.zarr.tileknn/**/partials/*"), key=os.path.getmtime)[-1:]
+    files = [checkpoint] if lost == "checkpoint" else list(checkpoint.parent.parent.glob("pairs/**/*"))
+    assert any(map(Path.is_file, files))
+    for file in filter(Path.is_file, files):
+        file.write_bytes(b"") if lost == "checkpoint" else file.unlink()
+    cli(line)
+    assert_flat(xarray.open_zarr("near.zarr"), oracle.lists(rows, rows, radius=1))
 
 
 def test_a_radius_that_only_an_outlier_makes_absurd_is_refused():

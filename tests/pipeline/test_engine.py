@@ -19,7 +19,7 @@ from tests.commands import blobs
 from tileknn.errors import InputError, RunError
 from tileknn.pipeline.engine import window
 from tileknn.pipeline.engine.capacity import Capacity
-from tileknn.pipeline.engine.engine import Engine, Silent
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.engine.executor import Threads
 from tileknn.pipeline.search import schedule, tasks
 from tileknn.pipeline.search.sink import Finished
@@ -30,7 +30,7 @@ COSTS = DaskCosts(0.003, 0.002)
 
 
 def on_threads(threads):
-    return Engine(Threads(Capacity(1, threads, 10**9)), Silent())
+    return Engine(Threads(Capacity(1, threads, 10**9)))
 
 
 @pytest.fixture
@@ -160,13 +160,13 @@ def test_a_stuck_task_of_a_pass_gets_a_copy_and_so_does_its_stuck_copy():
     cluster = SimulatedCluster(
         lambda call: Imagined(next(stuck, 1) if call() == 7 else 1, 0, call()), 4, 1, COSTS
     )
-    found = Engine(cluster, Silent()).map((partial(int, number) for number in range(100)), 1)
+    found = Engine(cluster).map((partial(int, number) for number in range(100)), 1)
     assert list(found) == [*range(100)] and cluster.now() < 70
 
 
 def test_a_stall_says_what_it_is_waiting_for(caplog):
     cluster = SimulatedCluster(lambda call: Imagined(call(), 0, None), 1, 1, COSTS)
-    list(Engine(cluster, Silent()).map([partial(int, 1), partial(int, 100), partial(int, 50)], 1))
+    list(Engine(cluster).map([partial(int, 1), partial(int, 100), partial(int, 50)], 1))
     assert caplog.messages == [
         "No task has ended for 60 s. Waiting for task 2 of a pass, which runs on worker 0."
     ]
@@ -199,7 +199,7 @@ def test_blas_is_serial_in_every_task_and_as_before_afterwards():
 
     if (before := blas_threads()) == 1:
         pytest.skip("BLAS has one thread here")
-    engine = Engine(Threads(Capacity(1, 2, 10**9)), Silent())
+    engine = Engine(Threads(Capacity(1, 2, 10**9)))
     for waits in ([0], [0.01, 0.05], [0.05, 0.01], [0]):
         assert set(engine.map([partial(blas_threads, wait) for wait in waits], 1)) == {1}
         assert blas_threads() == before
