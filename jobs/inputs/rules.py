@@ -311,9 +311,10 @@ def check_resolved(usage: Usage, only: str | None = None) -> None:
 
 
 def _check(rules: Iterable[Rule], usage: Usage) -> None:
-    settings, taken = usage.settings, options_of(usage.command)
+    settings, taken = usage.settings, options_of(usage.command).keys()
+    named = taken & (settings.given | settings.inherited)
     for rule in rules:
-        for name in filter(taken.__contains__, rule.options.split()):
+        for name in filter(named.__contains__, rule.options.split()):
             is_asked = settings.asks_for(name, or_inherits=rule.also_inherited)
             if is_asked and (found := rule.finds(usage._replace(option=name))):
                 is_own = name in settings.given

@@ -88,7 +88,7 @@ class PlannedResult(NamedTuple):
         builder = self.builder
         columns = {
             name: ((self.classes,) if COLUMNS[name].per == "class" else shape, dtype)
-            for name, (shape, dtype) in builder.columns().items()
+            for name, (shape, dtype) in builder.columns.items()
         }
         kept = dict.fromkeys(filter(is_kept, builder.queries.layout.roles), ((), TEXT))
         command = (
@@ -100,14 +100,14 @@ class PlannedResult(NamedTuple):
     @property
     def neighbors(self) -> TableShape:
         """The table of `--neighbors`."""
-        columns = replace(self.builder, predictor=None, fold_of=None).columns()
-        columns |= self.builder.votes_sink(self.rows).columns
+        columns = replace(self.builder, predictor=None, fold_of=None).columns
+        columns = columns | self.builder.votes_sink(self.rows).columns
         return TableShape("search", self.rows, columns, self.builder.longest_text)
 
     @property
     def summary_bytes(self) -> int:
         """The bytes of the scores by class."""
-        scored = min(self.classes, 2 * self.rows) if "correct" in self.builder.columns() else 0
+        scored = min(self.classes, 2 * self.rows) if "correct" in self.builder.columns else 0
         return scored * (_CLASS_SCORES_BYTES + self.builder.training.longest_text)
 
     @property

@@ -268,7 +268,7 @@ class Settings:
         default is written as a user would give it, and None is no default."""
         settled = self.given | self.inherited
         values = _parsed({name: value for name, value in defaults.items() if name not in settled})
-        return replace(self, **values, inherited=self.inherited.union(values))
+        return replace(self, **values, inherited=self.inherited.union(values)) if values else self
 
     def asks_for(self, name: str, *, or_inherits: bool = False) -> bool:
         """Whether the user named an option, other than to leave it off, as `--scale none` does."""

@@ -145,7 +145,7 @@ def neighbors_stage(
         (store, _, claims), (question, builder) = run[summarized], prepared(run)
         found = bind(answered_neighbors, question, store.arrays["indices"], store.arrays["distances"])
         votes = Answering(question, builder.votes_sink(count)).run(run.engine, found, folder, folder)
-        arrays = {name: store.arrays[name] for name in replace(builder, predictor=None).columns()}
+        arrays = {name: store.arrays[name] for name in replace(builder, predictor=None).columns}
         table = ResultStore(
             replace(ResultStore.of(store).manifest, kind="search", kept=()), arrays | dict(votes.arrays)
         )

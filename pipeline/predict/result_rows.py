@@ -73,6 +73,7 @@ class ResultBuilder:
     purpose: Purpose = "result"
     fold_of: Callable[[Array], Array] | None = None  # For cv: gives the folds of the queries at some rows.
 
+    @cached_property
     def columns(self) -> ArrayTypes:
         predictor, ids = self.predictor, [one.columns.get("id") for one in (self.queries, self.training)]
         classes = None if predictor is None else predictor.outcomes.classes
@@ -106,12 +107,12 @@ class ResultBuilder:
     def longest_text(self) -> int:
         return max(self.queries.longest_text, self.training.longest_text)
 
-    @property
+    @cached_property
     def stored_row_bytes(self) -> int:
         """Bytes of memory that one row of the result takes."""
         if self.purpose == "dedup":
             return _DEDUP_ROW_BYTES + 4 * self.longest_text
-        columns = self.columns().values()
+        columns = self.columns.values()
         texts = sum(math.prod(shape) for shape, dtype in columns if dtype == TEXT)
         return sum(row_bytes(shape, dtype) for shape, dtype in columns) + texts * 2 * self.longest_text
 
@@ -127,13 +128,14 @@ class ResultBuilder:
         features = self.queries.features
         values = features.shape[1] if self.fills_queries else nonzeros_of(features).allowance
         # Without the fold, so that cv's result is cut as a prediction's is.
-        return result_chunk_rows(rows, values, replace(self, fold_of=None).stored_row_bytes)
+        plain = self if self.fold_of is None else replace(self, fold_of=None)
+        return result_chunk_rows(rows, values, plain.stored_row_bytes)
 
     def sink(self, rows: int) -> Sink:
         """The sink that makes a result of so many rows."""
         chunk_rows = self.chunk_rows(rows)
         answer = bind(self.answer, chunk_rows=chunk_rows)
-        return Sink(self.columns(), chunk_rows, self.row_bytes, answer, self.neighbor_roles)
+        return Sink(self.columns, chunk_rows, self.row_bytes, answer, self.neighbor_roles)
 
     def votes_sink(self, rows: int) -> Sink:
         """The sink of what `--neighbors` adds to this result: the neighbors' weights and outcomes."""
@@ -143,7 +145,7 @@ class ResultBuilder:
 
     def query_sink(self, rows: int) -> Sink:
         """The sink of the columns that have one value for each query, in a result with flat lists."""
-        columns = {name: one for name, one in self.columns().items() if COLUMNS[name].per == "query"}
+        columns = {name: one for name, one in self.columns.items() if COLUMNS[name].per == "query"}
         builder = replace(self, k=0, includes_self=False)
         return Sink(
             columns, self.chunk_rows(rows), builder.row_bytes, bind(builder._flat_rows, list(columns))
@@ -153,9 +155,7 @@ class ResultBuilder:
         """The sinks of the flat lists themselves. Numbers and texts have chunks of different lengths."""
         builder, sinks = replace(self, k=1, includes_self=False), []
         flat: ArrayTypes = {
-            name: ((), dtype)
-            for name, (_, dtype) in self.columns().items()
-            if COLUMNS[name].per == "neighbor"
+            name: ((), dtype) for name, (_, dtype) in self.columns.items() if COLUMNS[name].per == "neighbor"
         }
         for names in (flat.keys() & neighbor_columns(1).keys(), flat.keys() - neighbor_columns(1).keys()):
             if columns := {name: flat[name] for name in flat if name in names}:
@@ -178,7 +178,7 @@ class ResultBuilder:
         if not self.includes_self and self.purpose != "dedup":
             found = _without_empty_lists(found)
         answers, arrays = _Answers(found, self.predictor, self), {}
-        for name, (_, dtype) in self.columns().items():
+        for name, (_, dtype) in self.columns.items():
             column = COLUMNS[name]
             gap = gap_of(dtype) if column.gap is None else column.gap
             arrays[name] = with_gaps(column.values(answers), answers.usable, gap)

@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial as bind
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tileknn.jobs.commands.cv.advice import Evidence, advise
 from tileknn.jobs.commands.cv.best import choose, score_baseline, shortfall
 from tileknn.jobs.commands.cv.grid import scheme_of, usable_k
@@ -78,6 +80,7 @@ def validation_stages(planning: Planning) -> list[Stage[Any]]:
         return store_result(job, run, answered, builder, arrays, summary)
 
     builder = _builder(job, whole, settings.k[-1], settings.weights[0], None)  # As if the largest k won.
+    builder = replace(builder, fold_of=np.zeros_like)
     question = Question(whole.raw, Consecutive(0, len(dataset)), whole.raw, builder.k)
     answering, result = (
         Answering(question, builder.sink(len(dataset))),
