@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.codegen import bit_sums, sums
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined
+from tileknn.pipeline.kernels.formula import Formula
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.rows import LARGEST_SAFE, RESCUE, SMALLEST_SAFE, KernelRows, kernel_rows
 
@@ -19,23 +20,6 @@ _divided_whole_powers = sums.summation(sums.whole_powers, divided=True)
 _divided_fractional_powers = sums.summation(sums.fractional_powers, divided=True)
 _of_products = functools.partial(sums.summation, pairing=sums.times)
 _mean = functools.partial(sums.summation, mean=True)
-
-
-class Formula(NamedTuple):
-    """How a distance is computed: `terms` of the differences, combined into a total, and a step to `finish`.
-
-    A total above `ceiling(limit, p)` would finish as a distance above the limit.
-    """
-
-    terms: sums.Terms
-    finish: Callable[..., float]
-    ceiling: Callable[[float, float], float]
-    combine: Callable[..., Any] = sums.plus
-    unit: bool = False  # Set by `formula_of`, from the metric's record.
-    summation: Callable[..., Any] = sums.summation
-
-    def totals(self, side: int) -> Any:
-        return self.summation(self.terms, self.combine, side=side, unit=self.unit)
 
 
 @inlined

@@ -26,7 +26,8 @@ from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.codegen.scalars import bit_count, lowest_bit, prefetch
 from tileknn.pipeline.kernels.codegen.sums import LANES
 from tileknn.pipeline.kernels.collector import Collector, admit, is_own
-from tileknn.pipeline.kernels.distance import Formula, formula_of, pruning_formula
+from tileknn.pipeline.kernels.distance import formula_of, pruning_formula
+from tileknn.pipeline.kernels.formula import Formula
 from tileknn.pipeline.kernels.kdtree_build import (
     CHILDREN,
     DEEPEST,

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from tileknn.pipeline.kernels.distance import Formula
+    from tileknn.pipeline.kernels.formula import Formula
 
 _LARGEST = sys.float_info.max
 EARTH_KILOMETRES = 6371.0088  # Its mean radius.

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.collector import Collector, offer
-from tileknn.pipeline.kernels.distance import Formula, formula_of
+from tileknn.pipeline.kernels.distance import formula_of
+from tileknn.pipeline.kernels.formula import Formula
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.rows import KernelRows
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.codegen import sums
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined
-from tileknn.pipeline.kernels.distance import Formula
+from tileknn.pipeline.kernels.formula import Formula
 from tileknn.pipeline.kernels.metric import EARTH_KILOMETRES
 from tileknn.pipeline.kernels.rows import SMALLEST_SAFE, Floats, KernelRows, contiguous
 

@@ -83,8 +83,8 @@ def _in_cells(engine: Engine, placed: Placed, title: str) -> Answered:
         engine.counts.tasks, engine.counts.reused = engine.counts.tasks + tasks, engine.counts.reused + tasks
         answered = Answered(receipts.arrays, ledger.tally)
     elif (grouping := group_rows(engine, search, folder)).queries is None:
-        (ledger,) = run_searches(grouping.engine, [_tasks(grouping, placed, folder / "partials")], title)
-        answered = Answered(receipts.arrays, ledger.tally)
+        scans = _tasks(grouping, placed, folder / "partials")
+        answered = Answered(scans.receipts.arrays, run_searches(grouping.engine, [scans], title)[0].tally)
     else:
         answering = Answering(question, search.sink)
         buckets = _search_in_cell_order(grouping, answering, folder, title)

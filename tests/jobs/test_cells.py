@@ -51,8 +51,9 @@ def test_a_job_writes_the_same_bytes_with_cells(tables, monkeypatch, job):
 
 
 @pytest.mark.parametrize("dtype", ["u1", "?", "f2", "f4", "i8"])
-def test_rows_in_memory_are_grouped_in_memory(monkeypatch, dtype):
-    force_cells(monkeypatch.setattr)
+@pytest.mark.parametrize("grouped_queries", [True, False])
+def test_rows_in_memory_are_grouped_in_memory(monkeypatch, dtype, grouped_queries):
+    force_cells(monkeypatch.setattr, grouped_queries=grouped_queries)
     monkeypatch.setattr(ChunkedRows, "write", None)
     rows = np.random.default_rng(1).integers(0, 2 if dtype == "?" else 9, (700, 5)).astype(dtype)
     found = tileknn.search(rows, rows[:300], k=3, metric="manhattan")

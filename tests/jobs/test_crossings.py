@@ -5,7 +5,7 @@ import math
 import tempfile
 from collections import Counter
 from contextlib import chdir
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -262,6 +262,13 @@ def check(case):
 @given(crossings())
 def test_any_crossing_gives_the_oracles_bits(case):
     check(case)
+
+
+@settings(max_examples=40, phases=[Phase.generate])
+@given(crossings(), st.booleans())
+def test_any_crossing_with_cells_that_never_touches_the_disk(case, grouped_queries):
+    changes = {"source": "memory", "to_disk": False, "appends": 0, "is_sparse": False}
+    check(replace(case, cells=("boxes", grouped_queries), **changes))
 
 
 @pytest.mark.slow

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.cells.partition import QUERY_BITS, Askers, PairFinder, Points
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined
-from tileknn.pipeline.kernels.distance import Formula, pruning_formula
+from tileknn.pipeline.kernels.distance import pruning_formula
+from tileknn.pipeline.kernels.formula import Formula
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.rows import Integers, frozen
 

@@ -12,8 +12,9 @@ from tileknn.pipeline.kernels import timing
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.collector import Collector, offer
 from tileknn.pipeline.kernels.costs import LEAST_PAIR_PLACES, merge_nanoseconds, working_dtype
-from tileknn.pipeline.kernels.distance import Formula, formula_of
+from tileknn.pipeline.kernels.distance import formula_of
 from tileknn.pipeline.kernels.finds import Finds
+from tileknn.pipeline.kernels.formula import Formula
 from tileknn.pipeline.kernels.plain import PLAIN
 from tileknn.pipeline.kernels.rows import Integers, KernelRows, contiguous
 from tileknn.pipeline.kernels.scan import SEEDED_SETUP_NANOSECONDS

@@ -15,7 +15,8 @@ from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined
 from tileknn.pipeline.kernels.codegen.cpus import current_cpu
 from tileknn.pipeline.kernels.codegen.scalars import lowest_bit, prefetch
 from tileknn.pipeline.kernels.collector import Collector, admit
-from tileknn.pipeline.kernels.distance import Formula, formula_of
+from tileknn.pipeline.kernels.distance import formula_of
+from tileknn.pipeline.kernels.formula import Formula
 from tileknn.pipeline.kernels.metric import Metric, Norm
 from tileknn.pipeline.kernels.rows import KernelRows, Positions
 

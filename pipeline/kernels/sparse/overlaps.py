@@ -22,7 +22,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tileknn.pipeline.kernels.codegen.compiler import inlined
-from tileknn.pipeline.kernels.distance import COSINE, EUCLIDEAN, MANHATTAN, NEGATED_PRODUCT, Formula
+from tileknn.pipeline.kernels.distance import COSINE, EUCLIDEAN, MANHATTAN, NEGATED_PRODUCT
+from tileknn.pipeline.kernels.formula import Formula
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.rows import SMALLEST_SAFE
 
