@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any, TypeVar, Unpack
 
 from tileknn.jobs.cluster.resources import naming_the_ceiling
-from tileknn.jobs.exit_codes import log_warnings
+from tileknn.jobs.exit_codes import log_choices, log_warnings
 from tileknn.jobs.inputs.job import open_job
 from tileknn.jobs.outputs.hold import Hold
 from tileknn.jobs.result import Result
@@ -114,6 +114,7 @@ def _call(command: JobName, train: Any, query: Any, options: Mapping[str, Any]) 
     """Run a job for a caller in Python, whose messages name keywords."""
     with spelling(in_python):
         result = perform(command, train, query, options, returns_arrays=True)
+        log_choices(result.summary)
         log_warnings(result.summary)
     result.summary = respelled(result.summary, in_python)
     return result
@@ -143,6 +144,10 @@ def perform(
 
             return import_rows(settings, train)
         job = open_job(command, settings, train, query)
+        if job.chooses_scale:
+            from tileknn.jobs.commands.choose_scale import with_chosen_scale
+
+            job = with_chosen_scale(job)
         if command == "fit":
             from tileknn.jobs.commands.fit import fit_stages
 

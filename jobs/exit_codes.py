@@ -1,6 +1,7 @@
 """How a job ended: its warnings, its failure, and its exit code."""
 
 import errno
+import logging
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from tileknn.errors import InputError, RunError, is_disk_full
 from tileknn.jobs.summary import Ended, Summary
 from tileknn.jobs.text import warn
+from tileknn.storage.wording import list_some
 
 TRIPPED = "gate_tripped"
 
@@ -17,6 +19,16 @@ def log_warnings(summary: Summary) -> None:
     file = f"{summary['input']}: " if "input" in summary else ""
     for warning in summary.get("warnings", ()):
         warn(file + warning)
+
+
+def log_choices(summary: Summary) -> None:
+    """Log what was decided unasked, for a caller to whom nothing is printed."""
+    features = summary.get("features")
+    if isinstance(features, dict) and features["left_out"]:
+        warn(f"Left out: {list_some(f'{name} ({why})' for name, why in features['left_out'].items())}.")
+    if "scale" in summary:
+        level = logging.INFO if summary["scale_is_default"] else logging.WARNING
+        warn(f"Chose `--scale {summary['scale']}`: {summary['scale_reason']}.", level)
 
 
 def exit_code(summary: Ended) -> int:

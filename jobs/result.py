@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
+import numpy as np
+
 from tileknn.jobs.settings.spelling import in_python, spelling
 from tileknn.jobs.summary import Summary
 from tileknn.storage.rows import Array
@@ -29,6 +31,8 @@ class Result:
             raise AttributeError(f"This result has no {name!r}. It has: {', '.join(['summary', *readers])}.")
         with spelling(in_python):
             values: Array = readers[name]()
+        if name == "prediction" and values.dtype == bool and (is_unanswered := self.status != "ok").any():
+            values = np.where(is_unanswered, np.array(None), values)  # False would pass for an answer.
         setattr(self, name, values)
         return values
 

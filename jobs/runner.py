@@ -11,6 +11,7 @@ from tileknn.errors import InputChangedError, InputError, SetupError
 from tileknn.jobs.cluster import machine
 from tileknn.jobs.cluster.resources import local_capacity
 from tileknn.jobs.exit_codes import TRIPPED, explaining_os_errors
+from tileknn.jobs.findings.features import describe_schema, has_other_features
 from tileknn.jobs.inputs.job import Job
 from tileknn.jobs.outputs.claims import Claims, places_of
 from tileknn.jobs.outputs.files import result_of_store, result_of_table
@@ -130,6 +131,7 @@ class _Runner:
             one.take_sample()
         plan = describe_plan(self.plan(earlier), self._capacity(), self._settings)
         summary = Summary(status="planned", rows=plan["rows"], plan=plan)
+        summary["schema"] = describe_schema(self._job.train, self._settings)
         return Result(self._summary(summary, Counts(plan["tasks"])), {})
 
     def claim(self) -> Claims:
@@ -147,7 +149,16 @@ class _Runner:
             else self._origin.run
         )
         is_own = (self._hold is not None or self._settings.append) and place.is_a(kind)
-        return place.finished((kind, run), overwrite=self._settings.overwrite or may_replace or is_own)
+        overwrite = self._settings.overwrite or may_replace or is_own
+        done = place.finished((kind, run), overwrite=overwrite)
+        # The same command may have taken other columns in an earlier release.
+        if (
+            done is not None
+            and not self._settings.append
+            and has_other_features(done.summary, self._job.train.layout)
+        ):
+            return place.finished(None, overwrite=overwrite)
+        return done
 
     def already_done(self, claims: Claims) -> Result | None:
         """The result, if the output and its side files are there, from the same options and inputs."""
@@ -250,6 +261,7 @@ class _Runner:
             summary["held"] = True
             beside: dict[str, Any] = {kind: str(file.location) for kind, file in hold.beside.items()}
             settings = replace(settings, output=str(hold.output.location), **beside)
+        summary |= self._job.scale_trial or Summary()
         if settings.neighbors is not None:
             summary["neighbors"] = redact(settings.neighbors)
         return summary | {

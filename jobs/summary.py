@@ -26,6 +26,14 @@ class StageSummary(TypedDict):
     disk: int  # and all that the job has on disk, at most, while it runs.
 
 
+class ColumnUse(TypedDict):
+    """What becomes of one column of a table."""
+
+    name: str
+    use: str  # A role, number, category, date, key, left out or in doubt.
+    reason: str
+
+
 class PlanSummary(TypedDict, total=False):
     """What a job would do, as `--dry-run` shows it."""
 
@@ -80,6 +88,10 @@ class Summary(Ended, Findings, total=False):
     seconds: float
     peak_memory: int
     plan: PlanSummary
+    schema: list[ColumnUse]  # In a dry run.
+    scale: str  # If a trial chose it,
+    scale_reason: str  # why,
+    scale_is_default: bool  # and whether it is what the job would have had without a trial.
     # Of `run`, and of each of its files.
     time: str
     job: str
@@ -130,6 +142,7 @@ class Info(Ended, total=False):
     categories: Sequence[str]  # Of a source: the features that are no numbers.
     image_shape: Sequence[int] | None
     roles: Mapping[str, str]
+    schema: list[ColumnUse]
     class_names: Sequence[str] | None
     classes: list[Any]
     skipped: int

@@ -16,8 +16,8 @@ def printable(value: object) -> str:
     return _UNSAFE.sub(lambda letter: ascii(letter[0])[1:-1], str(value))
 
 
-def warn(message: str) -> None:
-    logging.getLogger("tileknn").warning("%s", printable(for_caller(message)))
+def warn(message: str, level: int = logging.WARNING) -> None:
+    logging.getLogger("tileknn").log(level, "%s", printable(for_caller(message)))
 
 
 def some_of(names: list[str]) -> str:

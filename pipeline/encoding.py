@@ -1,12 +1,14 @@
 """From a table's stored columns to numbers: gaps are filled, and each category becomes one column a value."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
 from tileknn.storage.layout import Layout
-from tileknn.storage.limits import MAX_FILLED_FEATURES
-from tileknn.storage.readers.columns.categories import category_codes
+from tileknn.storage.limits import MAX_CATEGORY_VALUES, MAX_FILLED_FEATURES
+from tileknn.storage.readers.columns.categories import by_value, category_codes, respellings
 from tileknn.storage.rows import Array
 
 
@@ -16,6 +18,17 @@ class Category:
 
     column: int
     codes: Array  # Ascending. NaN, for a missing value, comes last.
+    respelled: Mapping[str, str] = field(
+        default_factory=dict
+    )  # Other values, and the known one that each means.
+
+    @cached_property
+    def _meanings(self) -> tuple[Array, Array]:
+        """All codes that stand for a known value, ascending, and the position of that value in `codes`."""
+        others, meant = category_codes(self.respelled), category_codes(self.respelled.values())
+        codes = np.append(self.codes, others)
+        places = np.append(np.arange(len(self.codes)), Category(0, self.codes).places(meant[:, None]))
+        return np.sort(codes), np.append(places[np.argsort(codes)], len(self.codes))
 
     def places(self, values: Array) -> Array:
         """The position of each row's value in `codes`, or len(codes) for a value that is not there."""
@@ -24,8 +37,10 @@ class Category:
         from tileknn.pipeline.kernels.rows import frozen
 
         places = np.empty(len(values), np.int64)
-        find_places(frozen(np.ascontiguousarray(values, np.float64)), self.column, frozen(self.codes), places)
-        return places
+        codes, meant = self._meanings if self.respelled else (self.codes, None)
+        values = frozen(np.ascontiguousarray(values, np.float64))
+        find_places(values, self.column, frozen(codes), places)
+        return places if meant is None else meant[places]
 
 
 def measured_columns(width: int) -> Array:
@@ -44,10 +59,25 @@ class Encoding:
     @staticmethod
     def of(layout: Layout) -> "Encoding":
         """The encoding that has every category value that the layout lists, and no medians."""
-        categories = tuple(Category(at, category_codes(values)) for at, values in layout.categories.items())
+        categories = tuple(
+            Category(at, np.unique(category_codes(values))) for at, values in layout.categories.items()
+        )
         if layout.is_sparse and layout.width > MAX_FILLED_FEATURES:  # Such rows are never encoded.
             return Encoding(measured_columns(layout.width), None, categories)
         return Encoding(np.delete(np.arange(layout.width), list(layout.categories)), None, categories)
+
+    def for_queries(self, training: Layout, queries: Layout) -> "Encoding":
+        """The same encoding for other rows, which may spell the values of the categories in other ways."""
+        categories = []
+        for category in self.categories:
+            known, listed = training.categories[category.column], queries.categories.get(category.column, ())
+            # Rows that list no values hold numbers. Of too many, the list depends on how they were read.
+            others = listed if 0 < len(listed) <= MAX_CATEGORY_VALUES else map(by_value, known)
+            meant = respellings(known, others)
+            if training.categories_by_value:
+                meant = {value: own for value, own in meant.items() if by_value(value) == own}
+            categories.append(replace(category, respelled=meant))
+        return replace(self, categories=tuple(categories))
 
     @property
     def width(self) -> int:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from tileknn.storage.readers.columns.categories import respellings
 from tileknn.storage.rows import Array, Rows, take
 from tileknn.storage.store.dataset import Dataset
-from tileknn.storage.store.labels import TRUTH_VALUES, clean_label, label_text, number_text, placeholder
+from tileknn.storage.store.labels import label_text, placeholder
 
 
 @dataclass(frozen=True)
@@ -75,16 +76,7 @@ class Truth:
     @staticmethod
     def beside(training: Outcomes, outcomes: Outcomes) -> "Truth":
         ours, theirs = training.names, outcomes.names
-        # A table with a gap in its whole numbers is often saved with 1.0 for 1.
-        if any(one.classes is not None and one.classes.dtype.kind in "if" for one in (training, outcomes)):
-            by_number = {number_text(name): name for name in ours} | {name: name for name in ours}
-            theirs = [by_number.get(name, by_number.get(number_text(name), name)) for name in theirs]
-        # One side may be of format version 1, with its labels as they were typed.
-        by_clean = {clean_label(name): name for name in ours} | {name: name for name in ours}
-        theirs = [by_clean.get(name, by_clean.get(clean_label(name), name)) for name in theirs]
-        # Each program has its own way to write a boolean.
-        if all(name.lower() in TRUTH_VALUES for name in ours):
-            by_value = {name.lower(): name for name in ours} | {name: name for name in ours}
-            theirs = [by_value.get(name, by_value.get(name.lower(), name)) for name in theirs]
+        meant = respellings(ours, theirs)
+        theirs = [meant.get(name, name) for name in theirs]
         ranks = {name: rank for rank, name in enumerate(dict.fromkeys(ours + theirs))}
         return Truth(outcomes, list(ranks), np.array([*(ranks[name] for name in theirs), -1]))

@@ -12,6 +12,18 @@ _KEPT = "kept_"  # A column that is only copied to the output has the role kept_
 # missing and its whole ids for numbers; `na_is_text` keeps that `NA`; `as_typed` is format version 1.
 TextRule = Literal["clean", "na_is_text", "as_typed"]
 
+# How a cell of text among the features becomes a number, its code.
+#   label  As typed, like a label in a text file: `1.10` is not `1.1`, and `NA` is missing.
+#   text   The same, but `NA` is a value.
+#   value  Numbers by their value, and more words for missing. Stores of format version 2 have this.
+#   key    As a label, and then made small, since it stands among the numbers.
+#   date   The days since 1970, or infinity for what is no date.
+Coding = Literal["label", "text", "value", "key", "date"]
+
+# What a table's types or first rows show of a feature that may be no plain number: that it may hold text,
+# that it is a typed category, that it has no name, or that an import has settled its kind.
+Hint = Literal["text", "category", "nameless", "stored"]
+
 
 def kept_roles(references: Iterable[str]) -> dict[str, str]:
     return {f"{_KEPT}{number}": reference for number, reference in enumerate(references)}
@@ -41,11 +53,12 @@ class Layout:
     positions: tuple[int, ...] | None = None  # The features' among the source's columns, if not 0, 1, 2…
     # The features that are categories, by index, and the values that they take, where those are known.
     categories: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
+    categories_by_value: bool = False  # Whether `1.10` is `1.1` there, as in stores of format version 2.
+    # The features that are numbers made from text, by index.
+    coded: Mapping[int, Literal["date", "key"]] = field(default_factory=dict)
     # The columns that are no features though nobody said so, and why. A dataset may hold some as spares.
     left_out: dict[str, str] = field(default_factory=dict)
-    # Only while a source is open: the features that a survey must look at, and whether it is a table.
-    doubtful: tuple[int, ...] | None = None
-    from_table: bool = False
+    hints: Mapping[int, Hint] | None = None  # For the survey, while a table is open.
     row_nonzeros: int | None = None  # If the features are sparse: about how many a row has.
 
     def name(self, index: int) -> str:
@@ -61,6 +74,11 @@ class Layout:
     @property
     def is_sparse(self) -> bool:
         return self.row_nonzeros is not None
+
+    @property
+    def is_table(self) -> bool:
+        """Whether the features are columns that may each have a unit of their own."""
+        return self.has_table_names or bool(self.categories) or (self.untyped and self.image_shape is None)
 
     @property
     def has_table_names(self) -> bool:

@@ -9,7 +9,7 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from tileknn.jobs.summary import CellSummary, Info, PlanSummary, Summary
+from tileknn.jobs.summary import CellSummary, ColumnUse, Info, PlanSummary, Summary
 from tileknn.jobs.text import printable
 from tileknn.storage.store.findings import ClassScores, Features, Scores
 from tileknn.storage.wording import counted
@@ -17,6 +17,7 @@ from tileknn.storage.wording import counted
 _MOST_CLASSES = 30
 _MOST_FOLDS = 10
 _MOST_NAMES = 8
+_MOST_NUMBERS = 30
 
 
 def _say(line: str) -> None:
@@ -39,6 +40,8 @@ def show(summary: Summary | Info) -> None:
     elif summary["command"] == "run":
         _show_run(summary)
     elif "plan" in summary:
+        _show_schema(summary["schema"])
+        _show_scale(summary)
         _show_plan(summary["plan"])
     else:
         if "results" in summary:
@@ -46,6 +49,21 @@ def show(summary: Summary | Info) -> None:
         if "scores" in summary:
             _show_scores(summary["scores"], summary.get("baseline_scores"))
         _show_outcome(summary)
+
+
+def _show_schema(schema: list[ColumnUse]) -> None:
+    # Of a wide table, the plain numbers would bury the rest.
+    numbers = [one for one in schema if one["use"] == "number"]
+    if shown := [one for one in schema if one["use"] != "number" or one in numbers[:_MOST_NUMBERS]]:
+        _table(("column", "is", "because"), (list(one.values()) for one in shown), left=3)
+        if len(shown) < len(schema):
+            _say("… and further numbers")
+        print()
+
+
+def _show_scale(summary: Summary) -> None:
+    if "scale" in summary:
+        _say(f"Chose --scale {summary['scale']}: {summary['scale_reason']}.")
 
 
 def _show_plan(plan: PlanSummary) -> None:
@@ -71,6 +89,7 @@ def _show_outcome(summary: Summary) -> None:
         what += f" × {counted(features, 'feature')}"
     elif features is not None:
         _show_features(features)
+    _show_scale(summary)
     if "cells" in summary:
         _show_cells(summary["cells"], "skipped")
     if "pairs" in summary:
@@ -104,10 +123,11 @@ def _show_features(features: Features) -> None:
         has_names = not all(map(str.isdigit, names)) or (noun == "category" or bool(features["left_out"]))
         return counted(count, noun) + (f" ({_some(names, count)})" if has_names else "")
 
-    categories = len(features["categories"])
+    categories, keys = len(features["categories"]), features.get("keys", [])
     kinds = [
-        (features["count"] - categories, "number", features["numbers"]),
+        (features["count"] - categories - len(keys), "number", features["numbers"]),
         (categories, "category", features["categories"]),
+        (len(keys), "key", keys),
     ]
     _say(f"Features: {' and '.join(listed(*kind) for kind in kinds if kind[0])}")
     if left_out := [f"{name} ({reason})" for name, reason in features["left_out"].items()]:
@@ -172,7 +192,8 @@ def _show_info(summary: Info) -> None:
             return ", ".join(map(str, value[:12])) + (f", … ({len(value):,})" if len(value) > 12 else "")
         return str(value)
 
-    hidden = ("status", "command", "arrays", "summary", "warnings", "inputs")
+    hidden = ("status", "command", "arrays", "summary", "warnings", "inputs", "schema")
+    _show_schema(summary.get("schema", []))
     facts = {name: value for name, value in summary.items() if value and name not in hidden}
     _table(("", ""), ((name.replace("_", " "), brief(value)) for name, value in facts.items()), left=2)
     if inputs := summary.get("inputs"):

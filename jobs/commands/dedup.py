@@ -18,7 +18,6 @@ from tileknn.jobs.plan.stage import Needs, Run, Stage
 from tileknn.jobs.stages.inputs import prepare_stage, read_stages
 from tileknn.jobs.stages.outputs import output_stages, store_result, summarize_stage
 from tileknn.jobs.stages.search import answer_stage
-from tileknn.jobs.text import some_of
 from tileknn.pipeline.answer import Answering
 from tileknn.pipeline.predict.result_rows import ResultBuilder
 from tileknn.pipeline.prepare.training_set import Prepared, TrainingSet, prepare
@@ -28,8 +27,6 @@ from tileknn.pipeline.search.sink import Answered, plain_sink
 from tileknn.pipeline.shuffle.costs import grouped_row_bytes
 from tileknn.pipeline.stages.dedup import decide, decided_neighbors, dedup_work
 from tileknn.pipeline.view import View
-from tileknn.storage.layout import Layout
-from tileknn.storage.readers.columns.survey import DATE, FREE_TEXT
 from tileknn.storage.rows import MemoryRows, Rows
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
@@ -42,7 +39,7 @@ def dedup_stages(planning: Planning) -> list[Stage[Any]]:
     job, dataset = planning.job, planning.sketch(planning.job.train)
     if planning.knows_rows(job.train):
         require_rows(1, len(dataset) - dataset.skipped, dataset.name, exclude_self=False)
-    training = training_set(job, dataset)
+    training = _training(job, dataset)
     ready = prepare_stage(training, bind(_prepare, job))
     decided = _dedup_stage(planning, training, ready)
 
@@ -56,8 +53,6 @@ def dedup_stages(planning: Planning) -> list[Stage[Any]]:
         summary = feature_findings(len(dataset), prepared)  # Bad rows are in the result, with their status.
         describe_answers(summary, builder, tally)
         summary["duplicates"] = int(tally["duplicates"])
-        if summary["duplicates"]:
-            summary["warnings"] += _not_compared(dataset.layout)
         if job.settings.radius:
             summary["warnings"] += column_warnings(job.settings, prepared)
         arrays = {**arrays, "typical_distance": MemoryRows(np.asarray(prepared.typical_distances))}
@@ -69,8 +64,15 @@ def dedup_stages(planning: Planning) -> list[Stage[Any]]:
     return [*read_stages(job), ready, decided, answered, *outputs]
 
 
+def _training(job: Job, dataset: Dataset) -> TrainingSet:
+    training, schema = training_set(job, dataset), job.train.schema
+    # No row's equals depend on a scaling, but its rounding could add some.
+    is_unscaled = schema is not None and schema.purpose == "equal" and "scale" not in job.settings.given
+    return replace(training, steps=()) if is_unscaled and job.model is None else training
+
+
 def _prepare(job: Job, run: Run, folder: Folder) -> Prepared:
-    prepared = prepare(training_set(job, run.datasets["train"]), run.engine, folder)
+    prepared = prepare(_training(job, run.datasets["train"]), run.engine, folder)
     _ = prepared.view
     return prepared
 
@@ -107,13 +109,3 @@ def _builder(dataset: Dataset) -> ResultBuilder:
 def _answering(view: View) -> Answering:
     rows = len(view.dataset)
     return Answering(Question(view, Consecutive(0, rows), view, 1), _builder(view.dataset).sink(rows))
-
-
-def _not_compared(layout: Layout) -> list[str]:
-    """A warning, if columns that may tell rows apart were left out unasked."""
-    if not (names := [name for name, reason in layout.left_out.items() if reason in (FREE_TEXT, DATE)]):
-        return []
-    return [
-        f"Rows count as duplicates even if they differ in {some_of(names)}: free text and dates are no "
-        "features. To compare such a column, name it in `--categorical`; to ignore it, in `--drop`."
-    ]

@@ -14,9 +14,10 @@ from tileknn.jobs.commands.intake import Intake, source_files
 from tileknn.jobs.exit_codes import explaining_os_errors
 from tileknn.jobs.findings.features import describe_features
 from tileknn.jobs.findings.label_checks import check_labels
+from tileknn.jobs.findings.ranges import range_mismatch
 from tileknn.jobs.inputs.input import Input
 from tileknn.jobs.inputs.job import Job
-from tileknn.jobs.inputs.requests import request_like, training_request
+from tileknn.jobs.inputs.requests import request_like, training_request, with_column_names
 from tileknn.jobs.inputs.rules import Usage, check_given, check_resolved
 from tileknn.jobs.outputs.files import result_of_store
 from tileknn.jobs.plan.disk_use import dataset_bytes
@@ -28,10 +29,9 @@ from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.stages.outputs import output_stages, summarize_stage
 from tileknn.jobs.summary import PlanSummary, Summary, summary_of
 from tileknn.jobs.text import some_of
-from tileknn.storage.layout import Layout, widened
+from tileknn.storage.layout import ROLES, Layout, widened
 from tileknn.storage.limits import MAX_CATEGORY_VALUES
 from tileknn.storage.location import Location, redact
-from tileknn.storage.readers.columns.survey import too_many_values
 from tileknn.storage.readers.files.paths import is_glob, separate_files
 from tileknn.storage.readers.source import Request
 from tileknn.storage.sparse_rows import nonzeros_of, sparse_row_bytes
@@ -39,6 +39,7 @@ from tileknn.storage.store.chunks import row_bytes
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.findings import Findings
 from tileknn.storage.store.group import Store, open_held_store, open_store
+from tileknn.storage.store.import_command import import_command
 from tileknn.storage.store.manifest import DatasetManifest, TakenFile
 from tileknn.storage.store.repeats import repeated_ids
 from tileknn.storage.workspace.folder import Folder
@@ -51,9 +52,9 @@ _VERSIONS_REMEMBERED = 100  # A job that reads a dataset goes on through this ma
 def import_rows(settings: Settings, sources: Any) -> Result:
     """Import all of the sources, or append those of their files that are new to the dataset."""
     check_given(Usage("import", settings))
-    request = training_request(settings, stream_memory(settings))
+    settings = with_column_names(settings, sources, ROLES)
+    request = training_request(settings, stream_memory(settings), "import")
     if not settings.append:
-        request = replace(request, kinds=request.kinds and replace(request.kinds, keeps_spare=True))
         job = Job("import", settings, Input(sources, request, "source"))
         check_resolved(Usage("import", settings, inputs=job.inputs))
         return run_job(job, bind(_import_stages, request, None))
@@ -131,7 +132,16 @@ def _import(
         raise InputError(f"{source.name} has no rows. Check the path.")
     for at, values in dataset.layout.categories.items():
         if len(values) > MAX_CATEGORY_VALUES and dataset.layout.name(at) not in dataset.layout.left_out:
-            raise too_many_values(source.name, dataset.layout.name(at))
+            raise InputError(
+                f"With {source.name}, column {dataset.layout.title(at)} would have over "
+                f"{MAX_CATEGORY_VALUES:,} values, the limit for a category. Import them all without it."
+            )
+    if earlier is not None and (
+        fault := range_mismatch(
+            earlier.layout, earlier.features, source.layout, dataset.features, len(earlier)
+        )
+    ):
+        raise InputError(f"{source.name} {fault}. Nothing was appended.")
     summary: Findings = {
         "rows": len(dataset),
         "features": describe_features(dataset.layout),
@@ -140,7 +150,9 @@ def _import(
     }
     if earlier is not None:
         summary["appended"] = len(dataset) - len(earlier)
-        summary["warnings"] += _id_warnings(earlier, dataset, source.name, request.memory)
+        assert held is not None
+        again = import_command(held, (file.name for file in files))
+        summary["warnings"] += _id_warnings(earlier, dataset, source.name, request.memory, again)
     if dataset.stored_classes is not None:
         summary["classes"] = dataset.class_count
     if dataset.skipped:
@@ -229,7 +241,7 @@ def _nothing_new(earlier: Store, settings: Settings, warnings: list[str], starte
     return result_of_store(summary, earlier)
 
 
-def _id_warnings(earlier: Dataset, grown: Dataset, name: str, memory: int) -> list[str]:
+def _id_warnings(earlier: Dataset, grown: Dataset, name: str, memory: int, again: str) -> list[str]:
     if "id" not in earlier.columns:
         return []
     most_held = max(1, memory // (_BYTES_AN_ID + 4 * grown.longest_text))
@@ -238,7 +250,7 @@ def _id_warnings(earlier: Dataset, grown: Dataset, name: str, memory: int) -> li
         return []
     return [
         f"{count:,} ids of {name} are already in the dataset, such as {some_of(list(map(str, examples)))}, "
-        "so those rows may now be there twice. If so, import the right files again with `--overwrite`."
+        f"so those rows may now be there twice. If so, leave the wrong files out of this command: {again}"
     ]
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from tileknn.errors import InputError, RefusedError
 from tileknn.jobs.cluster.resources import stream_memory
+from tileknn.jobs.findings.features import describe_schema
 from tileknn.jobs.inputs.input import Input
 from tileknn.jobs.inputs.requests import training_request
 from tileknn.jobs.inputs.rules import Usage, check_given, check_resolved
@@ -15,6 +15,7 @@ from tileknn.jobs.summary import Info, InputInfo
 from tileknn.storage.location import Location
 from tileknn.storage.readers.files.listing import Listing
 from tileknn.storage.readers.files.paths import is_stored
+from tileknn.storage.readers.source import Request
 from tileknn.storage.snapshot.snapshot import Snapshot
 from tileknn.storage.sparse_rows import SparseRows
 from tileknn.storage.store.chunks import TEXT
@@ -61,6 +62,7 @@ def _of_store(store: Store, settings: Settings, *, verify: bool) -> Info:
     facts = _of_manifest(store.manifest, settings)
     if isinstance(store.manifest, DatasetManifest):  # As the outputs that it makes will name it.
         facts["fingerprint"] = Snapshot(Listing([store], {})).digest()
+        facts["schema"] = describe_schema(Input(store, Request(), "source"), Settings())
     if (features := store.features) is not None:
         facts |= {"features": features.shape[1], "dtype": features.dtype.name}
     if isinstance(features, SparseRows):
@@ -79,9 +81,7 @@ def _of_store(store: Store, settings: Settings, *, verify: bool) -> Info:
 
 
 def _of_source(path: str, settings: Settings, *, verify: bool) -> Info:
-    request = training_request(settings, stream_memory(settings))
-    if not verify:  # Gaps and dirty values are no reason not to describe a table.
-        request = replace(request, skip_bad_rows=True, keep_missing=True)
+    request = training_request(settings, stream_memory(settings), "search" if verify else "describe")
     opened = Input(path, request, "source")
     check_resolved(Usage("info", settings, inputs=[opened]))
     source, layout = opened.source, opened.layout
@@ -93,6 +93,7 @@ def _of_source(path: str, settings: Settings, *, verify: bool) -> Info:
         "categories": [layout.name(at) for at in layout.categories],
         "image_shape": layout.image_shape,
         "roles": dict(layout.roles),
+        "schema": describe_schema(opened, settings),
     }
     if verify:
         rows = sum(len(batch.features) for batch in source.batches() if batch.features is not None)

@@ -18,6 +18,7 @@ from tileknn.storage.rows import Array
 from tileknn.storage.snapshot.files import format_1_fingerprint
 from tileknn.storage.sparse_rows import ranges_to_read
 from tileknn.storage.store.group import Store
+from tileknn.storage.store.import_command import import_command
 from tileknn.storage.store.labels import label_text
 from tileknn.storage.store.manifest import DatasetManifest, TakenFile, digest_of
 from tileknn.storage.store.repeats import RepeatedRows, RowKeys, row_keys
@@ -135,7 +136,7 @@ class Intake:
                 raise InputError(
                     f"{file.name} has changed since {self.dataset.location} took it in, and repeats at least "
                     f"{rows:,} of the rows from then, so nothing is appended. Move it away and put only the "
-                    "new rows in a file of another name, or import all files again with `--overwrite`."
+                    f"new rows in a file of another name, or import all again: {import_command(self.dataset)}"
                 )
             self.warnings.append(
                 f"{file.name} has changed since the dataset took it in. Its rows are all different, so they "
@@ -148,7 +149,8 @@ class Intake:
         if overlap.rows:
             self.warnings.append(
                 f"{file.name} has at least {overlap.rows:,} rows with the features of rows in the dataset, "
-                "which may now be there twice. If so, import all files again with `--overwrite`."
+                "which may now be there twice. If so, leave the wrong files out of this command: "
+                + import_command(self.dataset, [file.name])
             )
 
     def _overlap(self, file: SourceFile, start: int, stop: int, *, with_roles: bool = False) -> RepeatedRows:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tileknn.jobs.findings.features import alike_values, describe_features
-from tileknn.jobs.findings.label_checks import twins_in_truth
+from tileknn.jobs.findings.label_checks import respelled
 from tileknn.jobs.text import some_of
 from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.kernels.metric import Metric
@@ -11,6 +11,7 @@ from tileknn.pipeline.predict.result_rows import Predictor, ResultBuilder
 from tileknn.pipeline.predict.scores import class_scores, constant_counts, summarize, target_scores
 from tileknn.pipeline.prepare.training_set import Prepared
 from tileknn.pipeline.view import NOT_VALIDATED, status_texts
+from tileknn.storage.readers.columns.categories import respellings
 from tileknn.storage.store.findings import Findings
 
 
@@ -60,8 +61,8 @@ def describe_answers(summary: Findings, builder: ResultBuilder, tally: Tally) ->
         if unseen := [name for name in scores.get("per_class", ()) if name not in known]:
             summary["warnings"].append(
                 f"The truth has classes that the training set lacks: {some_of(unseen)}."
-                + twins_in_truth(unseen, builder.predictor.outcomes.names)
             )
+        summary["warnings"] += respelled("The truth", respellings(known, truth.outcomes.names))
 
 
 def compare_with_training(

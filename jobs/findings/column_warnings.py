@@ -11,45 +11,68 @@ from tileknn.pipeline.prepare.training_set import Prepared
 from tileknn.pipeline.sampling import rows_at
 from tileknn.pipeline.statistics import Statistics
 from tileknn.storage.rows import RunRows
+from tileknn.storage.wording import list_some
 
 _DOMINANT_SHARE = 0.8
+_NO_SAY = 0.1  # A column has no say if its whole range is less than this of another's deviation.
+_LIKE_A_SIMILARITY = 0.6
 _STRETCHES, _STRETCH_VALUES = 4, 2**14
 
 
 def column_warnings(settings: Settings, prepared: Prepared, best_scale: str = "none") -> list[str]:
     """Warn if the features are named like coordinates or look packed, or if one dominates the distance."""
     layout = prepared.training.dataset.layout
-    if prepared.training.is_searched_sparse:  # The remedies would fill the rows.
-        return []
+    if prepared.training.is_searched_sparse:  # The other remedies would fill the rows.
+        return _similarity_hint(settings)
     if may_be_packed(metric := settings.metrics[0], layout) and not settings.every_column:
         return packing_hint(metric, _statistics(prepared).high.max())
-    hint = coordinates_hint(settings.metrics, layout)
-    # For two coordinates alone, scaling is no remedy.
-    return hint if hint and layout.width == 2 else hint + _most_variance(settings, prepared, best_scale)
+    # For two coordinates, scaling is no remedy.
+    hints = coordinates_hint(settings.metrics, layout) or _most_variance(settings, prepared, best_scale)
+    return hints + _similarity_hint(settings)
+
+
+def _similarity_hint(settings: Settings) -> list[str]:
+    radius = settings.radius or 0
+    if settings.metric[0] not in ("cosine", "jaccard") or not _LIKE_A_SIMILARITY < radius < 1:
+        return []
+    return [
+        f"`--radius {radius:g}` is a distance, so it takes in every row with a {settings.metric[0]} "
+        f"similarity of {1 - radius:.3g} or more. For one of {radius:g}, use `--radius {1 - radius:.3g}`."
+    ]
 
 
 def _most_variance(settings: Settings, prepared: Prepared, best_scale: str) -> list[str]:
-    """Warn if a column has most of the variance where nothing is scaled."""
+    """Where nothing is scaled, warn of a column that has most of the variance, and of those without a say."""
     layout = prepared.training.dataset.layout
     if "none" not in settings.scale or layout.width < 2 or settings.every_column or not settings.may_scale:
         return []
-    deviations, numbers = _statistics(prepared).std, prepared.numbers
+    statistics, numbers = _statistics(prepared), prepared.numbers
+    deviations = statistics.std
     if not deviations[: len(numbers)].any():
         return []
     column = int(deviations[: len(numbers)].argmax())
     with np.errstate(over="ignore", under="ignore"):
         share = 1 / ((deviations / deviations[column]) ** 2).sum()
-    if share < _DOMINANT_SHARE:
+    ranges = (statistics.high - statistics.low)[: len(numbers)]
+    drowned = numbers[(ranges > 0) & (ranges < _NO_SAY * deviations[column])].tolist()
+    drowned += list(layout.categories) if _NO_SAY * deviations[column] > 1 else []
+    if not layout.is_table:
+        drowned = []
+    if share < _DOMINANT_SHARE and not drowned:
         return []
+    faults = []
+    if share >= _DOMINANT_SHARE:
+        name = layout.title(int(numbers[column]))
+        faults.append(f"column {name} dominates the distance: it has {share:.0%} of the variance")
+    if drowned:
+        names = list_some(map(layout.title, sorted(drowned)))
+        faults.append(f"columns {names} have no say" if drowned[1:] else f"column {names} has no say")
     remedy = "Unless that is meant, use `--scale standard`"
     if best_scale != "none":
         remedy = f"Keep `--scale {best_scale}`"
     elif prepared.training.model is not None:
         remedy = "Unless that is meant, fit the model again with `--scale standard`"
-    return [
-        f"Without scaling, column {layout.title(int(numbers[column]))} dominates the distance: it has "
-        f"{share:.0%} of the variance. {remedy}."
-    ]
+    return [f"Without scaling, {', and '.join(faults)}. {remedy}."]
 
 
 def _statistics(prepared: Prepared) -> Statistics:

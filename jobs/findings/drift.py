@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tileknn.jobs.findings.label_checks import respelled
 from tileknn.jobs.text import some_of
+from tileknn.pipeline.encoding import Category
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.predict.drift import (
@@ -33,6 +35,7 @@ from tileknn.storage.wording import list_some, quoted
 from tileknn.storage.workspace.folder import Folder
 
 _COLUMNS_LISTED, _MOVED_LISTED = 20, 1000
+_NEW_UNIT = 7  # A tenfold change may measure as less in a small batch.
 
 
 class Measured(NamedTuple):
@@ -51,9 +54,14 @@ def measure_batch(
     numbers = replace(stored, encoding=prepared.number_view.encoding)
     passes = Passes(engine, folder, "query", rows)
     found = profile(passes, "profile", numbers, census=True)
-    counts = count_values(passes, stored, prepared.training.encoding.categories)
+    counts = count_values(passes, stored, _categories(prepared, batch.dataset))
     gaps = count_gaps(passes, stored, prepared.numbers) if prepared.training.imputes else None
     return Measured(found.columns(stored), counts, gaps)
+
+
+def _categories(prepared: Prepared, batch: Dataset) -> tuple[Category, ...]:
+    training = prepared.training
+    return training.encoding.for_queries(training.dataset.layout, batch.layout).categories
 
 
 def describe_drift(
@@ -85,6 +93,14 @@ def describe_drift(
     moved = [column["name"] for column in columns[:_MOVED_LISTED] if column["shift"] > NOTABLE_SHIFT]
     drift: Drift = {"largest": columns[0]["shift"], "moved": moved, "columns": columns[:_COLUMNS_LISTED]}
     summary["drift"] = drift
+    is_rescaled = (found.change == Change.UNIT) & (np.abs(found.direction) >= np.log2(_NEW_UNIT))
+    if rescaled := [at for at in order if is_rescaled[at] and found.shift[at] > NOTABLE_SHIFT][
+        :_COLUMNS_LISTED
+    ]:
+        names = (layout.name(int(prepared.numbers[at])) for at in rescaled)
+        drift["new_units"] = {
+            name: _change_in_words(found, now, at) for name, at in zip(names, rescaled, strict=True)
+        }
     if categories:
         summary["unseen"] = drift["unseen"] = {
             one["name"]: one["unseen"] for one in categories if one["unseen"]
@@ -153,9 +169,11 @@ def _category_drift(prepared: Prepared, batch_counts: list[Array]) -> Iterator[C
 
 def _warn_of_unseen(summary: Findings, prepared: Prepared, batch: Dataset) -> None:
     layout, found = prepared.training.dataset.layout, []
-    for at, known in layout.categories.items():
+    for category in _categories(prepared, batch):
+        at, values = category.column, set(batch.layout.categories.get(category.column, ()))
+        summary["warnings"] += respelled(f"Column {layout.title(at)}", category.respelled)
         if rows := summary["unseen"].get(layout.name(at)):
-            new = sorted(set(batch.layout.categories.get(at, ())) - set(known))
+            new = sorted(values - set(layout.categories[at]) - category.respelled.keys())
             example = f" (such as {quoted(new[-1]) if new[-1] else 'a missing one'})" if new else ""
             found.append(f"{rows:,} in column {layout.title(at)}{example}")
     if found:

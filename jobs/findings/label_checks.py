@@ -1,14 +1,15 @@
 """Find labels that are probably not what was meant: amounts, and one class in two spellings."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from tileknn.errors import InputError
-from tileknn.storage.readers.columns.column_kinds import is_named_like_amount
+from tileknn.storage.readers.columns.categories import by_value
+from tileknn.storage.readers.columns.names import is_named_like_amount
 from tileknn.storage.readers.values.numerals import is_number
 from tileknn.storage.rows import slices
 from tileknn.storage.store.dataset import Dataset
-from tileknn.storage.store.labels import label_text, loose_key
+from tileknn.storage.store.labels import clean_label, label_text, loose_key
 from tileknn.storage.wording import list_some, quoted
 
 _FEW_CLASSES = 10  # Half stars from 0.5 to 5.0 are classes even if each comes once.
@@ -48,11 +49,16 @@ def look_alike(subject: str, effect: str, twins: Iterable[tuple[str, str]]) -> s
     return f"{subject} look alike, and {effect}: {pairs}. Unless that is meant, spell them in one way."
 
 
-def twins_in_truth(unseen: Iterable[str], known: Iterable[str]) -> str:
-    """Write a sentence that pairs unseen true classes with training classes that look alike, if any do."""
-    by_key = {loose_key(name): name for name in known}
-    twins = [(one, by_key[key]) for one in unseen if (key := loose_key(one)) in by_key]
-    return " " + look_alike("These", "do not match", twins) if twins else ""
+def respelled(subject: str, meant: Mapping[str, str]) -> list[str]:
+    """A warning that names the values which were taken for training values of another spelling."""
+    pairs = [
+        f"{quoted(one)} is taken for {quoted(known)}"
+        for one, known in meant.items()
+        if by_value(clean_label(one)) != by_value(clean_label(known))
+    ]
+    return [
+        f"{subject} spells values in other ways than the training rows do: {list_some(pairs, 5)}."
+    ] * bool(pairs)
 
 
 def are_amounts(dataset: Dataset) -> bool:

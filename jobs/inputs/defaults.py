@@ -6,7 +6,7 @@ from typing import Any
 
 from tileknn.errors import InputError
 from tileknn.jobs.inputs.input import Input, names_a_file
-from tileknn.jobs.settings.options import INPUT, OPTIONS, Settings, options_of, role_text
+from tileknn.jobs.settings.options import INPUT, MODEL, OPTIONS, Settings, options_of, role_text
 from tileknn.pipeline.predict.scores import CLASS_SCORES, TARGET_SCORES
 from tileknn.storage.layout import Layout
 from tileknn.storage.readers.columns.source_columns import name_key
@@ -50,9 +50,9 @@ def _of_search(search: ResultStore | None, given: Settings) -> Defaults:
     if "features" in defaults:
         return defaults
     # What was no feature then is none now.
-    apart = [*(stored[role] for role in ("label", "target") if role in stored), *stored.get("keep", ())]
-    apart = [*stored.get("drop", ()), *(name for name in apart if not names_a_file(name))]
-    now = [*map(role_text, (given.label, given.target, given.id, given.group)), *given.keep]
+    outcomes = (stored[role] for role in ("label", "target") if role in stored)
+    apart = [*stored.get("drop", ()), *(name for name in outcomes if not names_a_file(name))]
+    now = list(map(role_text, (given.label, given.target, given.id, given.group)))
     return defaults | {"drop": [name for name in apart if name_key(name) not in map(name_key, now)] or None}
 
 
@@ -75,8 +75,7 @@ def _of_table(command: str, settings: Settings, layout: Layout) -> Defaults:
         return {}
     if layout.categories:
         return {"scale": "standard"}
-    is_table = layout.has_table_names or (layout.untyped and layout.image_shape is None)
-    if command == "cv" and is_table and not leaves_one_row_out(settings, layout):
+    if command == "cv" and layout.is_table and not leaves_one_row_out(settings, layout):
         return {"scale": ("none", "standard")}
     return {}
 
@@ -127,7 +126,9 @@ def leaves_one_row_out(settings: Settings, layout: Layout) -> bool:
 def settings_as_read(manifest: ResultManifest) -> Settings:
     """Settings that read a finished job's inputs once more."""
     stored = _without_values({**manifest.settings, **asdict(manifest.reading)})
-    return Settings().over({name: stored.get(name) for name, one in OPTIONS.items() if one.group == INPUT})
+    return Settings().over(
+        {name: stored.get(name) for name, one in OPTIONS.items() if one.group in (INPUT, MODEL)}
+    )
 
 
 def _without_values(stored: Mapping[str, Any]) -> Defaults:

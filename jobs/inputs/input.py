@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,14 +14,15 @@ from tileknn.pipeline.engine.engine import Engine, Observer
 from tileknn.storage.layout import Layout
 from tileknn.storage.location import Location
 from tileknn.storage.readers.bad_rows import WantedRows
-from tileknn.storage.readers.columns.survey import open_surveyed
+from tileknn.storage.readers.columns.resolution import resolve_schema
 from tileknn.storage.readers.files.listing import Listing, is_arrow_frame
 from tileknn.storage.readers.files.paths import find, is_stored, table_columns
 from tileknn.storage.readers.formats.in_memory import is_instance
 from tileknn.storage.readers.formats.stored import StoredSource
 from tileknn.storage.readers.open_source import open_source
-from tileknn.storage.readers.source import Batch, ColumnKinds, Request, Source
+from tileknn.storage.readers.source import Batch, Request, Source
 from tileknn.storage.rows import Rows
+from tileknn.storage.schema import Schema
 from tileknn.storage.snapshot.checked_rows import CheckedRows
 from tileknn.storage.snapshot.files import format_1_fingerprint
 from tileknn.storage.snapshot.index import keep_note, recall_note
@@ -94,13 +95,13 @@ class Input:
             for role, text in request.roles.items()
             if isinstance(text, str) and role not in request.optional and names_a_file(text)
         }
-        self.name, self._given = name, opened(given)
-        self.store = self._given if isinstance(self._given, Store) else None
+        self.name, self.given = name, opened(given)
+        self.store = self.given if isinstance(self.given, Store) else None
         with_files = replace(request, roles={**request.roles, **files})
-        self.request, self.listing = with_files, Listing.of(self._given, with_files)
+        self.request, self.listing = with_files, Listing.of(self.given, with_files)
         self.snapshot, self.locations = Snapshot(self.listing), self.listing.locations()
-        self._surveyed: ColumnKinds | None = None
-        self.source = self._open()
+        self._notes: list[tuple[Any, Any]] = []
+        self.source, self.schema = self._open()
         names = (self.layout.feature_names or (), self.layout.roles.values(), request.features or ())
         self.snapshot.set_columns(itertools.chain(*names))
         if not self.stored:
@@ -114,32 +115,49 @@ class Input:
         self._row_digest: str | None = None
         self.sample: Dataset | None = None
 
-    def _open(self) -> Source:
-        """Open the source. A large table's survey reads all of it, so a remembered one is used."""
-        open_with = functools.partial(open_source, self.listing)
-        if (key := self._survey_key()) is not None and (noted := recall_note(key)) is not None:
-            categories = {name: tuple(values) for name, values in noted["categories"].items()}
-            return open_with(replace(self.request, kinds=ColumnKinds(**noted | {"categories": categories})))
-        source, self._surveyed = open_surveyed(open_with, self.request, len(self.listing.parts))
-        return source
+    def _open(self) -> tuple[Source, Schema | None]:
+        """Open the source by its schema, which for training rows must first be resolved."""
+        request, open_with = self.request, functools.partial(open_source, self.listing)
+        source, declared = open_with(request), request.schema
+        is_plain = source.layout.hints is None and not source.layout.left_out
+        if declared is None or request.like is not None or (is_plain and not declared.verdicts):
+            return source, declared
+        resolve = functools.partial(resolve_schema, open_with, request, source, len(self.listing.parts))
+        if (schema := Schema.from_json(self.recalled("schema", lambda: vars(resolve())))) == declared:
+            return source, schema
+        keep_missing = request.keep_missing or schema.matches_gaps
+        return open_with(replace(request, schema=schema, keep_missing=keep_missing)), schema
 
-    def _survey_key(self) -> list[Any] | None:
-        is_surveyed = self.request.kinds is not None and self.request.like is None
-        if not is_surveyed or (digest := self.snapshot.digest_if_worth_notes()) is None:
+    def recalled(self, question: Any, find: Callable[[], Any]) -> Any:
+        """The answer to a question that takes a pass over the rows. A large input's is remembered."""
+        if (key := self._note_key(question)) is not None and (noted := recall_note(key)) is not None:
+            return noted
+        self._notes.append((question, answer := find()))
+        return answer
+
+    def _note_key(self, question: Any) -> list[Any] | None:
+        if (digest := self.snapshot.digest_if_worth_notes()) is None:
             return None
-        return [__version__, digest, self.listing.inner_paths(), repr(replace(self.request, memory=0))]
+        return [
+            __version__,
+            digest,
+            self.listing.inner_paths(),
+            repr(replace(self.request, memory=0)),
+            question,
+        ]
 
     def remember(self) -> None:
         """Identify the input, and spare later jobs the reading that this and its survey took."""
         self.snapshot.identify(remember=True)
-        if self._surveyed is not None and (key := self._survey_key()) is not None:
-            self.snapshot.confirm(just_read=True)
-            keep_note(key, vars(self._surveyed))
+        for question, answer in self._notes:
+            if (key := self._note_key(question)) is not None:
+                self.snapshot.confirm(just_read=True)
+                keep_note(key, answer)
 
     @property
     def paths(self) -> list[Location] | None:
         """The paths as given, with globs and folders not expanded. None if the rows come from memory."""
-        parts = self._given if isinstance(self._given, list | tuple) else [self._given]
+        parts = self.given if isinstance(self.given, list | tuple) else [self.given]
         parts = [part.location if isinstance(part, Store) else part for part in parts]
         return list(map(Location.of, parts)) if all(map(_is_path, parts)) else None
 

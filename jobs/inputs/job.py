@@ -5,15 +5,34 @@ from typing import Any
 
 from tileknn.errors import InputError
 from tileknn.jobs.cluster.resources import stream_memory
-from tileknn.jobs.inputs.defaults import COLUMN_OPTIONS, TEXT_OPTIONS, as_imported, outcome_role, resolve
+from tileknn.jobs.inputs.defaults import (
+    COLUMN_OPTIONS,
+    TEXT_OPTIONS,
+    as_imported,
+    fold_role,
+    outcome_role,
+    resolve,
+)
 from tileknn.jobs.inputs.input import Input, opened
-from tileknn.jobs.inputs.requests import has_id_column, query_request, training_request, with_kept
+from tileknn.jobs.inputs.requests import (
+    has_id_column,
+    purpose_of,
+    query_request,
+    training_request,
+    with_column_names,
+    with_kept,
+)
 from tileknn.jobs.inputs.rules import Usage, check_given, check_resolved
 from tileknn.jobs.settings.options import Settings, spelled
-from tileknn.jobs.summary import JobName
+from tileknn.jobs.summary import JobName, Summary
+from tileknn.jobs.text import some_of
+from tileknn.marks import as_typed
 from tileknn.pipeline.kernels.metric import METRICS
-from tileknn.storage.layout import ROLES
+from tileknn.storage.layout import ROLES, Layout
+from tileknn.storage.readers.columns.source_columns import name_key
+from tileknn.storage.readers.columns.verdicts import SHARED_ID
 from tileknn.storage.store.group import ResultStore, Store
+from tileknn.storage.store.import_command import import_command
 from tileknn.storage.store.lists import is_flat
 from tileknn.storage.store.model import Model
 
@@ -30,6 +49,8 @@ class Job:
     outcome: str | None = None  # The role that is predicted: label or target.
     stored_search: ResultStore | None = None  # What `--from` names.
     appends_to: Store | None = None  # The dataset that `import --append` extends.
+    chooses_scale: bool = False  # Whether the scaling is left to a trial,
+    scale_trial: Summary | None = None  # and what that adds to the summary.
 
     @property
     def inputs(self) -> list[Input]:
@@ -79,8 +100,16 @@ def open_job(command: JobName, given: Settings, train: Any, query: Any = None) -
         raise InputError("predict needs a QUERY. To score the training rows themselves, use cv.")
     search, train = None if given.from_ is None else _stored_search(given.from_), opened(train)
     store = train if isinstance(train, Store) else None
-    request = training_request(resolve(command, given, search, store, None), memory)
-    train = Input(train, replace(request, drop_is_shared=True) if has_query else with_kept(request), "train")
+    given = with_column_names(
+        with_column_names(given, train, ROLES), query, ("truth", "query_id", "query_group")
+    )
+    inherited = resolve(command, given, search, store, None)
+    request = training_request(inherited, memory, purpose_of(command, inherited))
+    train = Input(
+        train, replace(request, drop_is_shared=True) if has_query else with_kept(request, given), "train"
+    )
+    if command == "cv" and (shared_id := _shared_id(given, train)) is not None:
+        return open_job(command, given.over({"group": shared_id}), train.given)
     settings = resolve(command, given, search, store, train)
     model = None if command in ("fit", "cv") else Model.of(store)
     if model is not None:
@@ -93,10 +122,41 @@ def open_job(command: JobName, given: Settings, train: Any, query: Any = None) -
         request = query_request(settings, train, outcome, memory)
         request = replace(request, expects_ids=has_id_column(train, settings))
         query = Input(query, request, "query", settings.rows)
-    job = Job(command, settings, train, query, model, outcome, search)
+    is_free = (
+        "scale" not in inherited.given | inherited.inherited and settings.may_scale and not given.every_column
+    )
+    chooses = is_free and command in ("predict", "fit") and bool(outcome) and _has_own_units(train.layout)
+    job = Job(command, settings, train, query, model, outcome, search, chooses_scale=chooses)
     manifest = None if store is None else store.manifest
     check_resolved(Usage(command, settings, has_query, job.inputs, outcome, manifest))
     return job
+
+
+def _shared_id(settings: Settings, train: Input) -> str | None:
+    """The column of ids that rows share, if `cv` has nothing else to make its folds by."""
+    dropped, store = set(map(name_key, settings.drop)), train.store
+    shared = [name for name, why in train.layout.left_out.items() if why == SHARED_ID]
+    shared = [name for name in shared if name_key(name) not in dropped]
+    if not shared or fold_role(settings, train.layout) is not None:
+        return None
+    if store is not None:
+        again = import_command(store, group=shared[0]) if store.kind == "dataset" else "use its files"
+        raise InputError(
+            f"Rows of {train.source.name} share the ids in {some_of(shared)}, which it has left out, so they "
+            f"would straddle the folds. To allow that, use `--drop {as_typed(*settings.drop, *shared)}`. To "
+            f"keep them together: {again}"
+        )
+    if len(shared) > 1:
+        raise InputError(
+            f"Rows share the ids in {some_of(shared)}, and the folds can keep only one of those together. "
+            f"Say which, as in `--group {as_typed(shared[0])}`."
+        )
+    return shared[0]
+
+
+def _has_own_units(layout: Layout) -> bool:
+    """Whether the features are a table's, and scaling could change how much each counts."""
+    return layout.is_table and not layout.is_sparse and max(1, len(layout.categories)) < layout.width
 
 
 def _stored_search(given: Any) -> ResultStore:

@@ -1,6 +1,8 @@
 """What the options ask of the readers: for a training set, and for the files that must match it."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from tileknn.jobs.inputs.defaults import COLUMN_OPTIONS, TEXT_OPTIONS, as_imported
 from tileknn.jobs.inputs.input import Input
@@ -8,7 +10,9 @@ from tileknn.jobs.settings.options import Settings, role_text
 from tileknn.storage.layout import ROLES, kept_roles, query_option
 from tileknn.storage.readers.columns.source_columns import as_position, name_key
 from tileknn.storage.readers.files.listing import is_name
-from tileknn.storage.readers.source import ColumnKinds, Request
+from tileknn.storage.readers.formats.in_memory import is_instance
+from tileknn.storage.readers.source import Request
+from tileknn.storage.schema import DECLARED_CATEGORY, Purpose, Schema
 from tileknn.storage.store.group import Store
 
 
@@ -19,13 +23,13 @@ def request_like(store: Store | None, settings: Settings, memory: int) -> Reques
     return replace(request, usual=usual)
 
 
-def training_request(settings: Settings, memory: int) -> Request:
+def training_request(settings: Settings, memory: int, purpose: Purpose = "search") -> Request:
+    schema = Schema(dict.fromkeys(settings.categorical, DECLARED_CATEGORY), purpose)
     return Request(
         roles={role: getattr(settings, role) for role in ROLES if getattr(settings, role) is not None},
         features=settings.features,
         drop=settings.drop,
-        keep=settings.keep,
-        kinds=None if settings.every_column else ColumnKinds(dict.fromkeys(settings.categorical, ())),
+        schema=None if settings.every_column else schema,
         keep_missing=settings.impute == "median",
         skip_bad_rows=settings.bad_rows == "skip",
         fill_missing_chunks=settings.missing_chunks == "fill",
@@ -35,9 +39,32 @@ def training_request(settings: Settings, memory: int) -> Request:
     )
 
 
-def with_kept(request: Request) -> Request:
+def purpose_of(command: str, settings: Settings) -> Purpose:
+    if command != "dedup":
+        return "search"
+    metric = settings.metrics[0].definition
+    # Under these metrics and steps, rows that differ may be at distance 0.
+    merges = metric.screens_rows or (metric.untransformed and not metric.compares_values)
+    reduces = settings.packed_bits or settings.pca or settings.min_variance is not None
+    return "near" if settings.radius or merges or reduces else "equal"
+
+
+def with_column_names(settings: Settings, rows: Any, options: Iterable[str]) -> Settings:
+    """The same settings, with a column's name for each role that is a series of the frame `rows`."""
+    names = {}
+    for option in options:
+        series = getattr(settings, option)
+        for library in ("pandas", "polars"):
+            if is_instance(series, library, "Series") and is_instance(rows, library, "DataFrame"):
+                is_there = series.name is not None and list(rows.columns).count(series.name) == 1
+                if is_there and rows[series.name].equals(series):
+                    names[option] = str(series.name)
+    return replace(settings, **names) if names else settings  # type: ignore[arg-type]
+
+
+def with_kept(request: Request, settings: Settings) -> Request:
     """Add the columns of `--keep` as roles, for the input whose rows are those of the output."""
-    return replace(request, roles={**request.roles, **kept_roles(request.keep)})
+    return replace(request, roles={**request.roles, **kept_roles(settings.keep)})
 
 
 def query_request(settings: Settings, training: Input, outcome: str | None, memory: int) -> Request:

@@ -37,6 +37,9 @@ def _tripped(found: Findings, settings: Settings) -> Iterator[str]:
         yield from _accuracy(found, settings.min_accuracy)
     if settings.max_rmse is not None:
         yield from _rmse(found, settings.max_rmse)
+    if settings.max_drift is None and settings.in_inbox:
+        for name, change in found.get("drift", {}).get("new_units", {}).items():
+            yield f"Column {name!r} {change} than in training, as if in another unit."
     if settings.max_drift is not None and (drift := found["drift"])["largest"] > settings.max_drift:
         column = drift["columns"][0]
         change = f": it {column['change']}" if column.get("change") else ""

@@ -9,7 +9,7 @@ from tileknn.errors import InputError
 from tileknn.jobs.cluster.resources import local_capacity, stream_memory
 from tileknn.jobs.inputs.defaults import settings_as_read
 from tileknn.jobs.inputs.input import EVERY_ROW, Input
-from tileknn.jobs.inputs.requests import query_request, training_request, with_kept
+from tileknn.jobs.inputs.requests import purpose_of, query_request, training_request, with_kept
 from tileknn.jobs.report.page import render_page
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.text import warn
@@ -57,8 +57,9 @@ def _reopened(store: ResultStore) -> Iterator[dict[str, Dataset]]:
 def _inputs(result: ResultStore) -> Iterator[Input]:
     manifest, outcome = result.manifest, "label" if "classes" in result.arrays else "target"
     settings = settings_as_read(manifest)
-    request = replace(training_request(settings, stream_memory(settings)), drop_is_shared=True)
-    request = request if "query" in manifest.inputs else with_kept(request)
+    purpose = purpose_of(manifest.kind, settings)
+    request = replace(training_request(settings, stream_memory(settings), purpose), drop_is_shared=True)
+    request = request if "query" in manifest.inputs else with_kept(request, settings)
     for part in sorted(manifest.inputs, reverse=True):  # The training set, then the query.
         described = manifest.inputs[part]
         if described.paths is None:

@@ -11,15 +11,15 @@ import numpy as np
 from tileknn.errors import InputError
 from tileknn.jobs.inputs.input import Input
 from tileknn.jobs.inputs.job import Job
+from tileknn.jobs.inputs.sample import draw_rows
 from tileknn.pipeline.cells.forecast import SAMPLE_VALUES
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.engine.executor import Threads
 from tileknn.pipeline.planner import Planner, Sampler
-from tileknn.pipeline.query_rows import Consecutive, scramble
+from tileknn.pipeline.query_rows import Consecutive
 from tileknn.pipeline.search.question import Question
 from tileknn.storage.readers.source import Source
-from tileknn.storage.rows import Array, MemoryRows
-from tileknn.storage.sparse_matrix import no_rows, stack
+from tileknn.storage.rows import MemoryRows
 from tileknn.storage.sparse_rows import held_in_memory
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
@@ -93,20 +93,11 @@ class Planning:
 
 
 def _sample(source: Source) -> Dataset:
-    """Each usable row by the same chance, so that even sorted rows have their share of near pairs."""
-    layout, start, groups = source.layout, 0, list[Array]()
-    size = min(_SAMPLED_ROWS, SAMPLE_VALUES // max(1, layout.row_nonzeros or layout.width))
-    chance, features = (
-        size / max(1, source.estimate_rows()),
-        [no_rows(layout.width, layout.dtype, sparse=layout.is_sparse)],
-    )
-    for batch in source.batches(with_features=True):
-        assert batch.features is not None
-        is_drawn = scramble(start + np.arange(batch.rows), 0) / 2.0**64 < chance
-        is_drawn[[bad.position for bad in batch.bad_rows]] = False
-        features.append(batch.features[is_drawn])
-        if "group" in batch.columns:
-            groups.append(batch.columns["group"][is_drawn].astype(str))
-        start += batch.rows
-    columns = {"group": MemoryRows(np.concatenate(groups))} if groups else {}
-    return Dataset(source.name, layout, held_in_memory(stack(features)), columns)
+    """A sample from all of a source, so that even sorted rows have their share of near pairs."""
+    layout = source.layout
+    size = max(1, min(_SAMPLED_ROWS, SAMPLE_VALUES // max(1, layout.row_nonzeros or layout.width)))
+    rows = draw_rows(source.batches(), size, layout.roles.keys() & {"group"})
+    if rows is None or rows.features is None:
+        return Dataset(source.name, layout, MemoryRows(np.empty((0, layout.width))))
+    columns = {role: MemoryRows(values.astype(str)) for role, values in rows.columns.items()}
+    return Dataset(source.name, layout, held_in_memory(rows.features), columns)

@@ -1,5 +1,6 @@
 """The notable rows, each beside its nearest neighbors."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from tileknn.jobs.report.pictures import pixel_columns, thumbnails
 from tileknn.jobs.report.reading import fetch, telling_columns
 from tileknn.pipeline.outcomes import Outcomes
+from tileknn.storage.layout import Layout
 from tileknn.storage.readers.columns.categories import category_text, hashed_texts
 from tileknn.storage.rows import Array, take
 from tileknn.storage.store.dataset import Dataset
@@ -95,13 +97,19 @@ def examples(
         return queries, []
     texts = hashed_texts(chain(*layout.categories.values(), *query.layout.categories.values()))
     for row, numbers in zip(queries + neighbors, values.tolist(), strict=True):
-        row.values = [
-            category_text(value, texts) if column in layout.categories or np.isnan(value) else value
-            for column, value in zip(columns.tolist(), numbers, strict=True)
-        ]
+        row.values = [_shown(layout, *cell, texts) for cell in zip(columns.tolist(), numbers, strict=True)]
     names = list(map(layout.name, columns.tolist()))
     return queries, names if layout.feature_names else [f"column {name}" for name in names]
 
 
 def row_names(ids: Array | None, rows: Array) -> list[str]:
     return list(map("row {}".format, rows.flat) if ids is None else map(str, ids.flat))
+
+
+def _shown(layout: Layout, column: int, value: float, texts: Mapping[float, str]) -> float | str:
+    """A stored value as the page shows it. Of a key's text, only a hash is known."""
+    if column in layout.categories or np.isnan(value):
+        return category_text(value, texts)
+    if layout.coded.get(column) == "date":
+        return str(np.datetime64(round(value * 86400), "s")).removesuffix("T00:00:00")
+    return "…" if column in layout.coded else value

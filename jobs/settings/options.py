@@ -94,7 +94,7 @@ class Settings:
     drop: tuple[str, ...] = _option((), INPUT, _READING, "A,B", list_of(str),
         "Columns to ignore.")
     keep: tuple[str, ...] = _option((), INPUT, "search predict cv dedup", "A,B", list_of(str),
-        "Columns of QUERY, or else of TRAIN, to copy to the output. No features, unless in --features.")
+        "Columns of QUERY, or else of TRAIN, to copy to the output. It changes no feature.")
     categorical: tuple[str, ...] = _option((), INPUT, _READING, "A,B", list_of(str),
         "Columns that are categories though they hold numbers. Text of few values is one without it.")
     impute: str = _option("none", INPUT, _READING, "median", one_of("none", "median"),
@@ -114,7 +114,7 @@ class Settings:
     encoding: str | None = _option(None, INPUT, _READING, "NAME", str,
         "The encoding of text files without a byte-order mark (utf-8).")
     na_is_text: bool = _option(False, INPUT, _READING, None, flag,
-        "NA, N/A, NaN, null and ? in a text file's labels are classes, and not missing values.")
+        "NA, N/A, NaN, null and ? in a text file's labels and categories are values, and not missing.")
 
     k: tuple[int, ...] = _option((5,), MODEL, "search predict fit cv", "N", _counts,
         "Neighbors (5).")
@@ -141,7 +141,7 @@ class Settings:
         "Divide each vote by its class's share of the training rows.")
     scale: tuple[str, ...] = _option(("none",), MODEL, _SEARCHING, "NAME",
         list_of(one_of("none", "standard", "minmax")),
-        "Scale the numbers: none, standard or minmax (standard beside categories, otherwise none).")
+        "Scale the numbers: none, standard or minmax (on a table, chosen by a trial or by its categories).")
     min_variance: float | None = _option(None, MODEL, _SEARCHING, "V", parsers.not_negative,
         "Keep only the columns whose variance is above V.")
     pca: int | None = _option(None, MODEL, _SEARCHING, "N", whole(1),

@@ -20,7 +20,7 @@ AnySummary = TypeVar("AnySummary")
 
 _NAMES = {spelled(name): name for name in OPTIONS} | {"-o": "output", "--no-header": "header"}
 _ONLY_FLAGS = ("--accept", "--rescore", "--verify", "--json")  # The command line's own.
-_MESSAGES = ("error", "warnings", "gates", "shortfall", "places", "left_out")  # Keys of a summary.
+_MESSAGES = ("error", "warnings", "gates", "shortfall", "places", "left_out", "reason")  # Keys of a summary.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?(e[-+]?[0-9]+)?")
 _LACKING = "\0"  # Stands for an option that an estimator cannot take.
 
@@ -35,7 +35,10 @@ def _respell(message: str, write: Callable[[str, re.Match[str]], str] | None = N
             return mark[0]
         if not mark["strings"]:
             return mark[0][1:-1]
-        escaped = re.sub(r'["`$]|\\(?=["`$\\]|$)', r"\\\g<0>", ",".join(values_of(mark)))
+        is_list = OPTIONS[_NAMES[mark["flag"]]].metavar == "A,B" if mark["flag"] in _NAMES else False
+        # A name is found without its commas, which would cut it in two.
+        text = ",".join(value.replace(",", "") if is_list else value for value in values_of(mark))
+        escaped = re.sub(r'["`$]|\\(?=["`$\\]|$)', r"\\\g<0>", text)
         return f'{mark["flag"]} "{escaped}"'
 
     return MARK.sub(replacement, message)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial as bind
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tileknn.jobs.inputs.input import Input
 from tileknn.jobs.inputs.job import Job
 from tileknn.jobs.outputs.claims import Claims
 from tileknn.jobs.outputs.files import export_store
@@ -184,7 +183,7 @@ def store_result(
     training, predictor, first_row = builder.training, builder.predictor, job.settings.rows[0]
     if predictor is not None and predictor.outcomes.classes is not None:
         arrays = {**arrays, "classes": MemoryRows(predictor.outcomes.classes)}
-    kept, copies = _kept_columns(job.inputs[-1], builder.queries, first_row, summary)
+    kept, copies = _kept_columns(job, builder.queries, first_row, summary)
     manifest = ResultManifest(
         **vars(run.origin),
         kind=job.command,
@@ -202,14 +201,14 @@ def store_result(
 
 
 def _kept_columns(
-    source: Input, staged: Dataset, first_row: int, summary: Findings
+    job: Job, staged: Dataset, first_row: int, summary: Findings
 ) -> tuple[tuple[KeptColumn, ...], dict[str, Rows]]:
-    if not source.request.keep:
+    if not job.settings.keep:
         return (), {}
     from tileknn.storage.writers.kept import kept_arrays  # Only now is Arrow needed.
 
-    layout, columns = source.layout, {}
-    for role, reference in kept_roles(source.request.keep).items():
+    layout, columns = job.inputs[-1].layout, {}
+    for role, reference in kept_roles(job.settings.keep).items():
         # A role that comes from a file has no name of its own.
         name = reference.rpartition("/")[2] if layout.roles[role] == role else layout.roles[role]
         columns[role] = name, staged.columns[role], layout.kept_types.get(role)

@@ -33,7 +33,7 @@ def _check_bytes(layout: Layout, name: str, imputes: bool) -> None:
 
 
 def _check_places(metric: Metric, layout: Layout, name: str, imputes: bool) -> None:
-    named = _coordinates(layout)
+    named = _coordinates(layout) or _coordinates(layout, {"y"}, {"x"})
     choice = f"`--features {as_typed(*map(layout.name, named)) if named else 'LATITUDE,LONGITUDE'}`"
     if layout.width != 2:
         raise InputError(
@@ -63,10 +63,12 @@ def _no_median(option: str, reason: str) -> InputError:
 
 def coordinates_hint(metrics: list[Metric], layout: Layout) -> list[str]:
     """Warn if latitudes and longitudes are searched as if they lay in a plane."""
-    if any(metric.definition.pole for metric in metrics) or (named := _coordinates(layout)) is None:
+    # Beside other columns there is no remedy, since haversine would have to drop those.
+    if layout.width != 2 or any(metric.definition.pole for metric in metrics):
         return []
-    are_all = named == (0, 1) and layout.width == 2
-    choice = "" if are_all else f" `--features {as_typed(*map(layout.name, named))}`"
+    if (named := _coordinates(layout)) is None:
+        return []
+    choice = "" if named == (0, 1) else f" `--features {as_typed(*map(layout.name, named))}`"
     return [
         f"Columns {layout.title(named[0])} and {layout.title(named[1])} look like latitude and longitude, "
         f"which {metrics[0].name} distances treat as flat. For kilometres on the globe, use "
@@ -89,11 +91,13 @@ def packing_hint(metric: Metric, highest: float) -> list[str]:
     ]
 
 
-def _coordinates(layout: Layout) -> tuple[int, int] | None:
+def _coordinates(
+    layout: Layout, north: set[str] = _LATITUDE, east: set[str] = _LONGITUDE
+) -> tuple[int, int] | None:
     """Find the first features that are named like a latitude and like a longitude."""
     found: dict[bool, int] = {}
     for at, name in enumerate(layout.feature_names or ()):
         words = set(map(str.lower, _WORD.findall(name)))
-        if (is_latitude := bool(words & _LATITUDE)) != bool(words & _LONGITUDE):
+        if (is_latitude := bool(words & north)) != bool(words & east):
             found.setdefault(is_latitude, at)
     return (found[True], found[False]) if len(found) == 2 else None

@@ -243,9 +243,9 @@ class Prepared:
     def applied(self, view: View, queries: Dataset, *, skip_bad_rows: bool) -> View:
         """A view that treats other rows as `view` treats the training rows."""
         gaps = self.training.gaps(imputes=self.training.imputes)
-        return replace(
-            view, dataset=queries, skip_bad_rows=skip_bad_rows, gaps=gaps, screens=view.screens and None
-        )
+        encoding = view.encoding and view.encoding.for_queries(self.training.dataset.layout, queries.layout)
+        view = replace(view, dataset=queries, encoding=encoding, gaps=gaps)
+        return replace(view, skip_bad_rows=skip_bad_rows, screens=view.screens and None)
 
     @functools.cached_property
     def profile(self) -> Profile:

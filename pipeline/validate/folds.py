@@ -40,7 +40,7 @@ class FoldScheme:
     holdout: float | None = None
     sample: int | None = None
     seed: int = 0
-    by: str | None = None  # The role that decides a row's fold: group or time.
+    by: str | None = None  # The role that decides a row's fold: group, id or time.
 
     @property
     def leave_one_out(self) -> bool:
@@ -148,7 +148,7 @@ def assign_folds(view: View, outcomes: Outcomes, whole: Profile, scheme: FoldSch
 
     if scheme.by == "time":
         split = _by_time(members, dataset, scheme, folder)
-    elif scheme.by == "group":
+    elif scheme.by is not None:
         scheme, split = _by_group(members, dataset, scheme)
     else:
         split = _by_class(np.diff(_chosen_before(np.cumsum([0, *counts]), sampled)), scheme)
@@ -163,7 +163,7 @@ def assign_folds(view: View, outcomes: Outcomes, whole: Profile, scheme: FoldSch
         np.add.at(class_counts, classes, 1)
         before_chunk.append(before_chunk[-1] + np.bincount(folds, minlength=fold_count))
     if not before_chunk[-1].all():
-        raise _too_few("groups" if scheme.by else f"rows ({before_chunk[-1].sum()})", dataset, scheme)
+        raise _too_few(f"{scheme.by}s" if scheme.by else f"rows ({before_chunk[-1].sum()})", dataset, scheme)
     return Folds(scheme, numbers, class_counts, np.stack(before_chunk, axis=1))
 
 
@@ -203,20 +203,32 @@ def _by_time(members: _Members, dataset: Dataset, scheme: FoldScheme, folder: Fo
 
 def _by_group(members: _Members, dataset: Dataset, scheme: FoldScheme) -> tuple[FoldScheme, _Split]:
     """Split so that no group straddles folds. For `--folds loo`, the returned scheme has a fold a group."""
-    groups, one_each = dataset.columns["group"], scheme.folds is None and scheme.holdout is None
+    groups, one_each = dataset.columns[str(scheme.by)], scheme.folds is None and scheme.holdout is None
+
+    def hashes_of(rows: Array) -> Array:
+        own = take(groups, rows)
+        # A row without an id shares none.
+        return (
+            np.where(own == "", scramble(rows, 0), group_hashes(own))
+            if own.dtype.hasobject
+            else group_hashes(own)
+        )
+
     few, most = np.empty(0, np.uint64), MAX_GROUPS_LEFT_OUT if one_each else 2 * len(scheme.shares)
     for _, _, rows, _ in members():
-        if len(few := np.union1d(few, group_hashes(take(groups, rows)))) > most:
+        if len(few := np.union1d(few, hashes_of(rows))) > most:
             break
     if one_each and not 2 <= len(few) <= most:
-        too_many = f"over {most:,} groups. Use k folds, such as `--folds 10`"
-        fault = "only one group. Check `--group`" if len(few) < 2 else too_many
-        raise InputError(f"`--folds loo` leaves one group out at a time, but {dataset.name} has {fault}.")
+        too_many = f"over {most:,} {scheme.by}s. Use k folds, such as `--folds 10`"
+        fault = f"only one {scheme.by}. Check `--{scheme.by}`" if len(few) < 2 else too_many
+        raise InputError(
+            f"`--folds loo` leaves one {scheme.by} out at a time, but {dataset.name} has {fault}."
+        )
     scheme = replace(scheme, folds=len(few)) if one_each else scheme
     is_scarce = len(np.unique(few % _BUNDLES)) < len(scheme.shares)  # Then no two may share a bundle.
 
     def bundles(rows: Array) -> Array:
-        hashes = group_hashes(take(groups, rows))
+        hashes = hashes_of(rows)
         return np.searchsorted(few, hashes) if is_scarce else (hashes % _BUNDLES).astype(np.int64)
 
     fold_of_bundle = _share_out_groups(members, bundles, scheme)

@@ -28,7 +28,11 @@ MISSING = "missing value"
 NOT_FINITE = "NaN or infinity"
 NOT_A_NUMBER = "not a number"
 NOT_A_TIME = "not a number or an ISO date"
+NOT_A_DATE = "not a date such as 2024-01-31"
 RAGGED = "ragged row"
+
+# Stands for a missing number where those equal each other. No data has it, and it widens no range.
+_GAP = 0.618034 * 2.0**-100
 
 Locate = Callable[[int], str]  # From a position in a batch to its place in the source, for messages.
 
@@ -55,8 +59,10 @@ class Screen:
         locate: Callable[[int, int], str],
         missing: Array | None = None,
         categories: Collection[int] = (),
+        dates: Collection[int] = (),
     ) -> None:
-        """Flag missing and infinite values. `categories` may have gaps. `locate` takes a row and a column."""
+        """Flag missing and infinite values. `locate` takes a row and a column. `categories` may have gaps,
+        and `dates` are infinite where they could not be read."""
         values = held_values(rows)
 
         def flag(marked: Array, status: str, *, imputable: bool) -> None:
@@ -71,6 +77,8 @@ class Screen:
         if missing is not None and not self.request.keep_missing:
             flag(missing, MISSING, imputable=True)
         if values.dtype.kind == "f" and not np.isfinite(values).all():
+            if dates:
+                flag(np.isinf(values) & np.isin(held_columns(rows), list(dates)), NOT_A_DATE, imputable=False)
             flag(np.isinf(values), NOT_FINITE, imputable=False)
             if not self.request.keep_missing:
                 flag(np.isnan(values), NOT_FINITE, imputable=True)
@@ -129,6 +137,14 @@ class Screen:
         if batch.features is not None and self.request.surveyed is None:
             batch.features = zeroed(batch.features, list(self._found))
         return batch
+
+
+def match_gaps(features: Array, categories: Collection[int]) -> Array:
+    """The same rows with one and the same number in each gap. A category has its own code for those."""
+    if not (gaps := np.isnan(features)).any():
+        return features
+    gaps[:, list(categories)] = False
+    return np.where(gaps, features.dtype.type(_GAP), features)
 
 
 def _refusal(bad: BadRow) -> InputError:
@@ -193,9 +209,13 @@ def check_exact(rows: Matrix, name: str, start: int, columns: Sequence[int] | No
             raise inexact_integer(f"{place}: {value}")
 
 
+class InexactIntegerError(InputError):
+    """A whole number would be rounded by float64."""
+
+
 def inexact_integer(cell: str) -> InputError:
-    """The error for a whole number that float64 would round. `cell` gives its place and its value."""
-    return InputError(
+    """The error for such a number. `cell` gives its place and its value."""
+    return InexactIntegerError(
         f"{cell} is beyond 2^53 and would be rounded. If the column holds ids, use `--id` or `--drop`. "
         "If it holds packed bits, cut them into bytes; otherwise subtract an offset from it."
     )

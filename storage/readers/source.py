@@ -5,22 +5,14 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tileknn.storage.layout import Layout, TextRule, is_kept
+from tileknn.storage.layout import Coding, Layout, TextRule, is_kept
 from tileknn.storage.rows import Array, power_of_two_below
+from tileknn.storage.schema import Schema
 from tileknn.storage.sparse_matrix import Matrix
 from tileknn.storage.sparse_rows import FeatureRows
 
 SECTION_BYTES = 2**26  # Enough to pay for a task and its checkpoint.
 STREAM_BYTES = 2**27  # More memory does not speed up one thread that reads a file from its start.
-
-
-@dataclass(frozen=True)
-class ColumnKinds:
-    """The columns of a training table that are not numbers, each by its name or position."""
-
-    categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # With their values, if known.
-    left_out: Mapping[str, str] = field(default_factory=dict)  # With the reason.
-    keeps_spare: bool = False  # Whether a category that is left out is read all the same, for a dataset.
 
 
 @dataclass(frozen=True)
@@ -34,16 +26,14 @@ class Request:
     optional: frozenset[str] = frozenset()
     features: tuple[str, ...] | None = None
     drop: tuple[str, ...] = ()
-    # The names in --keep. Training columns of these names are no features.
-    keep: tuple[str, ...] = ()
     # Whether `drop` may also name columns that only the query has.
     drop_is_shared: bool = False
     # The layout to match: the training set's for a query, the dataset's for an append.
     like: Layout | None = None
-    # What --categorical says, and then what the survey found. Without it, every column must be numbers.
-    kinds: ColumnKinds | None = None
-    # For the survey: batches hold only these features, as categories' codes, and of the roles only the label.
-    surveyed: tuple[int, ...] | None = None
+    # What the user has declared, and then all verdicts. Without one, every column must be numbers.
+    schema: Schema | None = None
+    # For the survey: batches hold only these features, coded so or as numbers, and the label or target.
+    surveyed: Mapping[int, Coding | None] | None = None
     keep_missing: bool = False  # Whether a missing number is NaN, to be imputed, and no bad row.
     skip_bad_rows: bool = False
     fill_missing_chunks: bool = False
@@ -69,6 +59,13 @@ class Request:
         if self.like is not None and self.like.text_rule != "clean":
             return self.like.text_rule
         return "na_is_text" if self.na_is_text else "clean"
+
+    @property
+    def category_coding(self) -> Coding:
+        """How a category's cells are taken: as labels are, unless the rows to match go by value."""
+        if self.like is not None and self.like.categories_by_value:
+            return "value"
+        return "label" if self.text_rule == "clean" else "text"
 
     def option(self, role: str) -> str:
         """The option that named this role, for a message."""

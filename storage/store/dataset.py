@@ -14,7 +14,7 @@ from tileknn.storage.sparse_rows import FeatureRows, SparseRows, arrays_of
 from tileknn.storage.store.chunks import TEXT, row_bytes
 from tileknn.storage.store.findings import Findings
 from tileknn.storage.store.group import Store
-from tileknn.storage.store.manifest import DatasetManifest, Origin, SparseShape
+from tileknn.storage.store.manifest import FORMAT_VERSION, USUAL_VERSION, DatasetManifest, Origin, SparseShape
 
 OK = "ok"
 # The array that holds each per-row column in a stored dataset.
@@ -90,6 +90,7 @@ class Dataset:
         layout, features, sparse = self.layout, self.features, None
         if isinstance(features, SparseRows):
             sparse = SparseShape(width=features.width, longest=features.longest)
+        by_value = layout.categories_by_value or not layout.categories
         return DatasetManifest(
             **vars(origin),
             kind="dataset",
@@ -97,6 +98,9 @@ class Dataset:
             rows=len(self),
             categories={str(index): list(values) for index, values in layout.categories.items()},
             sparse=sparse,
+            categories_by_value=by_value,
+            coded={str(index): kind for index, kind in layout.coded.items()},
+            format_version=USUAL_VERSION if by_value and not layout.coded else FORMAT_VERSION,
             **_fields(layout, _LAYOUT_FIELDS),
             **_fields(self, _DATASET_FIELDS),
         )
@@ -112,6 +116,8 @@ class Dataset:
             width=features.shape[1],
             dtype=features.dtype,
             categories=dict(sorted((int(at), tuple(values)) for at, values in manifest.categories.items())),
+            categories_by_value=manifest.categories_by_value,
+            coded={int(at): kind for at, kind in manifest.coded.items()},
             row_nonzeros=math.ceil(features.nonzeros.mean) if isinstance(features, SparseRows) else None,
             **_fields(manifest, _LAYOUT_FIELDS),
         )

@@ -52,6 +52,7 @@ class Drift(TypedDict, total=False):
     moved: list[str]
     columns: list[ColumnDrift]
     far_share: float
+    new_units: dict[str, str]  # The columns that have grown or shrunk tenfold or more, and how.
     unseen: dict[str, int]  # As `Findings.unseen`.
 
 
@@ -61,6 +62,7 @@ class Features(TypedDict):
     count: int
     numbers: list[str]  # The first thousand.
     categories: list[str]
+    keys: NotRequired[list[str]]  # Text that `dedup` only tests for equality.
     left_out: dict[str, str]  # With the reason.
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tileknn.storage.limits import MAX_CLASSES
 from tileknn.storage.rows import Array
 from tileknn.storage.store.chunks import TEXT
 
@@ -35,10 +36,10 @@ def clean_label(text: str) -> str:
 def loose_key(text: str) -> str:
     """A key that two spellings of one word share. Signs stay, since `A+` is not `A-`, nor `C++` `C`."""
     bare = unicodedata.normalize("NFKD", text).casefold().strip("'\" ").rstrip(".,;:")
-    return number_text(_SLIGHT.sub("", bare) or text)
+    return _number_text(_SLIGHT.sub("", bare) or text)
 
 
-def number_text(text: str) -> str:
+def _number_text(text: str) -> str:
     """Respell `1.0` as `1`, and leave other text as it is."""
     try:
         return label_text(float(text)) if "." in text else text
@@ -65,6 +66,10 @@ class Vocabulary:
         self.has_long_labels = False
         for label in known:
             self._code(label)
+
+    @property
+    def is_overfull(self) -> bool:
+        return len(self._codes) > MAX_CLASSES
 
     def _code(self, label: Any) -> int:
         if isinstance(label, str) and not self._as_typed:

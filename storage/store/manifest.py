@@ -6,7 +6,7 @@ A field's name is its key in the stored JSON, so renaming one changes the format
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, TypeVar
 
 import xxhash
 
@@ -16,7 +16,8 @@ from tileknn.storage.store.findings import Findings
 if TYPE_CHECKING:  # `--help` needs this module, and no NumPy.
     from tileknn.storage.layout import TextRule
 
-FORMAT_VERSION = 2
+# A store has the lowest version that describes it, so that as many releases as possible can read it.
+USUAL_VERSION, FORMAT_VERSION = 2, 3
 VALUES_IN_MEMORY = "(values)"  # Stands for a role that was given as the values themselves.
 
 Record = TypeVar("Record")
@@ -121,7 +122,7 @@ class Manifest(Origin):
     class_names: tuple[str, ...] | None = None
     longest_text: int = 0  # The UTF-8 bytes of the longest id, label or group.
     unsettled: tuple[str, ...] = ()  # The arrays that a commit has yet to tidy.
-    format_version: int = FORMAT_VERSION
+    format_version: int = USUAL_VERSION
 
     @property
     def version_id(self) -> str:
@@ -162,6 +163,13 @@ class DatasetManifest(Manifest):
     grown_from: tuple[str, ...] = ()  # The last versions that appends turned into this one.
     taken_in: Mapping[str, TakenFile] = field(default_factory=dict)  # By fingerprint.
     version_1_rows: int = 0  # Its first rows, if it has grown from a dataset of that version.
+    # Only format version 3 has these.
+    categories_by_value: bool = True
+    coded: Mapping[str, Literal["date", "key"]] = field(default_factory=dict)  # By the feature's index.
+
+    def to_json(self) -> dict[str, Any]:
+        later = ("categories_by_value", "coded") if self.format_version < 3 else ()
+        return {name: value for name, value in super().to_json().items() if name not in later}
 
     @property
     def untracked_rows(self) -> int:

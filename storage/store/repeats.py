@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
+import xxhash
 
-from tileknn.storage.rows import Array, Rows, ranges
+from tileknn.storage.rows import Array, Rows, ranges, slices
 from tileknn.storage.sparse_matrix import Matrix, SparseMatrix, held_values
 
 _PIECE_BYTES = 2**22
@@ -76,3 +77,23 @@ def repeated_ids(earlier: Rows, grown: Rows, most_held: int) -> tuple[int, list[
         repeated = [name for name in new if name != "" and name not in absent]
         count, examples = count + len(repeated), [*examples, *repeated[:_EXAMPLES]]
     return count, examples[:_EXAMPLES]
+
+
+def has_repeats(ids: Rows, memory: int) -> bool:
+    """Whether two rows have the same id. The ids are read once for each `memory` bytes of their hashes."""
+    rounds = max(1, -(-3 * _KEY.itemsize * ids.shape[0] // memory))
+    for share in range(rounds):
+        hashes = (_hashes(some[some != ""] if some.dtype.hasobject else some) for some in slices(ids, 2**16))
+        held = np.sort(
+            np.concatenate([np.empty(0, np.int64), *(one[one % rounds == share] for one in hashes)])
+        )
+        if (held[1:] == held[:-1]).any():
+            return True
+    return False
+
+
+def _hashes(ids: Array) -> Array:
+    if ids.dtype.hasobject:
+        ids = np.fromiter(map(xxhash.xxh3_64_intdigest, map(str.encode, ids.tolist())), _KEY, len(ids))
+    mixed = ids.astype(_KEY) * _ODD
+    return np.asarray(mixed ^ (mixed >> np.uint64(32))).view(np.int64)

@@ -1,7 +1,6 @@
 """Whether a table's column is a number, a category, or no feature."""
 
 import json
-import re
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ import tileknn
 from tests.commands import cli, process, refusal, summary, write_table
 from tests.jobs.customers import close, customers, found_by, reference
 from tileknn.storage.readers.columns import survey
-from tileknn.storage.readers.columns.column_kinds import is_named_like_id
+from tileknn.storage.readers.columns.names import is_named_like_id
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -51,7 +50,6 @@ def test_the_last_rows_of_a_sorted_table_count_too(suffix, memory):
     frame = pd.DataFrame(
         {
             "counter": counted + 1,
-            "almost": np.minimum(counted, rows - 2),
             "few_at_first": [f"v{max(0, row - rows + 2000)}" for row in counted],
             "words_at_first": ["n.d." if row < 300 else str(row % 97) for row in counted],
             "twin_at_first": np.array(["a", "b"])[(counted + (counted == rows - 1)) % 2],
@@ -60,13 +58,15 @@ def test_the_last_rows_of_a_sorted_table_count_too(suffix, memory):
     )
     getattr(frame, f"to_{suffix}")(f"t.{suffix}", index=False)
     line = f"import t.{suffix} --label y --bad-rows skip -o t.zarr"
+    assert "'few_at_first' has over 1,000 different words" in refusal(line)
+    line += " --drop few_at_first"
     found = summary(line) if memory is None else json.loads(process(f"{line} --memory {memory} --json")[0])
     assert found["skipped"] == 300
     assert found["features"] == {
-        "count": 3,
-        "numbers": ["almost", "words_at_first"],
+        "count": 2,
+        "numbers": ["words_at_first"],
         "categories": ["twin_at_first"],
-        "left_out": {"counter": "a row counter", "few_at_first": "free text"},
+        "left_out": {"counter": "a row counter"},
     }
 
 
@@ -82,7 +82,7 @@ def test_numbers_in_the_first_rows_of_a_category():
         {"x": range(100)},
         {"id": range(100)},
         {"twin": list("pq") * 50},
-        {"year": range(1950, 2020), "hour": np.arange(70) % 24},
+        {"year": np.arange(70) // 2 + 1950, "hour": np.arange(70) % 24},
     ],
 )
 def test_small_and_one_column_tables_keep_their_columns(columns):
@@ -93,7 +93,7 @@ def test_small_and_one_column_tables_keep_their_columns(columns):
 
 def test_names_of_ids():
     assert all(map(is_named_like_id, ["Id", "ID", "User ID", "customer_id", "customerID", "userid", "id_no"]))
-    assert not any(map(is_named_like_id, ["paid", "GRID", "Valid", "ID1", "width", "idle time", "acid"]))
+    assert not any(map(is_named_like_id, ["paid", "GRID", "Valid", "ID1", "id_score", "idle time", "acid"]))
 
 
 def test_a_column_that_is_partly_text():
@@ -101,10 +101,7 @@ def test_a_column_that_is_partly_text():
     write_table("t.csv", x=np.arange(20) % 7, ticket=tickets, y=np.arange(20) % 2)
     message = refusal("cv t.csv --label y")
     assert "'ticket' is partly text" in message and "--bad-rows" not in message
-    as_category, dropped = (
-        summary(f"cv t.csv --label y {one}") for one in re.findall(r'--\w+ "\w+"', message)
-    )
-    assert (as_category["features"]["categories"], dropped["features"]["count"]) == (["ticket"], 1)
+    assert message.endswith("with --categorical ticket.")
     write_table("t.csv", ticket=[*range(19), "12o"], y=np.arange(20) % 2)
     assert "line 21, column 'ticket' ('12o'): not a number" in refusal("cv t.csv --label y --impute median")
 
@@ -124,8 +121,8 @@ def test_values_that_look_alike_are_named():
 
 def test_a_large_tables_survey_is_remembered_for_its_content_and_options(here, monkeypatch):
     monkeypatch.setattr("tileknn.storage.snapshot.files._SMALL_BYTES", 0)
-    surveys, run = [], survey._Survey.run
-    monkeypatch.setattr(survey._Survey, "run", lambda self: surveys.append(1) or run(self))
+    surveys, run = [], survey.Survey.run
+    monkeypatch.setattr(survey.Survey, "run", lambda *given: surveys.append(1) or run(*given))
 
     def categories(colors, *options):
         write_table("rows.csv", x=np.arange(60) % 7, color=np.resize(colors, 60)) if colors else None
@@ -176,7 +173,7 @@ def test_amounts_with_a_unit_are_no_category_unasked(form):
 def test_a_column_without_values_is_named():
     customers(40)[["age", "churn"]].fillna(40).assign(note=None).to_csv("train.csv", index=False)
     fit = "fit train.csv --label churn -o model.zarr --overwrite"
-    assert '--drop "note"' in refusal(fit) and '--drop "note"' in refusal(f"{fit} --bad-rows skip")
+    assert "--drop note" in refusal(fit) and "--drop note" in refusal(f"{fit} --bad-rows skip")
     cli(f"{fit} --drop note")
     cli(f"{fit} --impute median")
 
@@ -185,15 +182,16 @@ def test_ids_that_an_import_left_out_are_not_replaced_by_positions():
     customers(40)[["Customer ID", "age", "churn"]].fillna(40).to_csv("rows.csv", index=False)
     cli("fit rows.csv --label churn --id 'Customer ID' -o model.zarr")
     cli("import rows.csv --label churn -o rows.zarr")
-    assert '--id "Customer ID" --overwrite' in refusal("predict model.zarr rows.zarr -o out.csv")
-    cli("import rows.csv --label churn -o rows.zarr --id 'Customer ID' --overwrite")
+    cli(refusal("predict model.zarr rows.zarr -o out.csv").partition(": tileknn ")[2])
+    assert summary("info rows.zarr")["roles"] == {"label": "churn", "id": "Customer ID"}
     cli("predict model.zarr rows.zarr -o out.csv")
     assert list(pd.read_csv("out.csv").id) == list(pd.read_csv("rows.csv")["Customer ID"])
 
 
 def test_info_describes_a_table_that_a_job_would_refuse():
     write_table("train.csv", x=range(30, 0, -1), ticket=[7, 8, "A-7"] * 10, note=[""] * 30, y=[1, 2] * 15)
-    assert summary("info train.csv")["feature_names"] == ["x", "ticket", "note", "y"]
+    uses = {one["name"]: one["use"] for one in summary("info train.csv")["schema"]}
+    assert uses == {"x": "number", "ticket": "in doubt", "note": "in doubt", "y": "number"}
     assert "partly text" in refusal("info train.csv --verify")
 
 

@@ -62,7 +62,7 @@ def test_a_damaged_chunk_is_named(chunk, damage):
 def test_a_newer_format_and_an_altered_manifest_are_refused(key, expected):
     tileknn.import_data(np.eye(6), output="data.zarr")
     metadata = json.loads(Path("data.zarr/zarr.json").read_text())
-    metadata["attributes"]["tileknn"][key] += 1
+    metadata["attributes"]["tileknn"][key] += 2
     Path("data.zarr/zarr.json").write_text(json.dumps(metadata))
     assert expected in refusal("info data.zarr")
 

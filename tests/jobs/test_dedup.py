@@ -111,12 +111,3 @@ def test_the_report_has_the_largest_groups_and_the_distances(monkeypatch):
     assert "Choosing a radius" in page and "16.0% have an exact copy" in page and "image/svg" in page
     cli("report out.zarr -o later.html")
     assert "<td>40</td>" in Path("later.html").read_text()
-
-
-def test_duplicates_that_differ_in_a_column_that_was_left_out_are_warned_of():
-    days = pd.date_range("2026-01-01", periods=40).strftime("%Y-%m-%d")
-    pd.DataFrame({"day": days, "amount": np.arange(40) % 4 * 2.5}).to_csv("sales.csv", index=False)
-    (warning,) = summary("dedup sales.csv -o a.csv")["warnings"]
-    assert "even if they differ in 'day'" in warning
-    assert summary("dedup sales.csv -o b.csv --categorical day")["duplicates"] == 0
-    assert summary("dedup sales.csv -o c.csv --drop day")["warnings"] == []

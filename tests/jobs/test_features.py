@@ -224,7 +224,7 @@ def test_rows_without_a_label_are_blamed_for_that(tables):
 
 
 def test_a_stopped_job_resumes_to_the_same_bits(tables, monkeypatch):
-    options = {"label": "churn", "impute": "median", "output": "out.zarr", "pca": 4}
+    options = {"label": "churn", "impute": "median", "output": "out.zarr", "pca": 4, "scale": "standard"}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("tileknn.pipeline.stages.nearest.run_searches", Mock(side_effect=KeyboardInterrupt))
         tileknn.predict("train.csv", "new.csv", **options)

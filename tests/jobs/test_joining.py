@@ -53,11 +53,9 @@ def test_text_is_copied_as_typed_and_numbers_in_it_are_numbers(here):
     kept = {"zip": ["007", "1", "2"], "n": ["1", "NA", "-3"], "cost": ["1.50", "", "2"], "Status": "abc"}
     write_table("train.csv", a=[0.5, 1.5, 7.5], cost=[900, 0, 0], kind="xxy")
     write_table("query.csv", a=[0.25, 3.5, 8.5], **kept)
-    line = "search train.csv query.csv --label kind -k 2 --keep zip,n,cost,status"
+    line = "search train.csv query.csv --label kind -k 2 --keep zip,n,cost,status --drop cost"
     done = summary(f"{line} -o out.csv --report page.html")
-    assert done["features"]["numbers"] == ["a"] and done["features"]["left_out"] == {
-        "cost": "named in --keep"
-    }
+    assert done["features"]["numbers"] == ["a"]
     assert any("'Status' is called 'kept_Status'" in warning for warning in done["warnings"])
     assert as_text("out.csv").iloc[::2, 4:].to_numpy().T.tolist() == list(map(list, kept.values()))
     cli(f"{line} -o out.parquet --rows 1:")
@@ -75,7 +73,7 @@ def test_text_is_copied_as_typed_and_numbers_in_it_are_numbers(here):
     assert "output with columns" in refusal(f"{line} -o out.npz")
 
 
-def test_a_kept_column_is_a_feature_only_if_named_or_in_a_model(here):
+def test_keeping_a_column_changes_no_feature(here):
     write_blobs("train.csv", 60)
     write_blobs("query.csv", 9, seed=1)
     query, options = (
@@ -84,8 +82,8 @@ def test_a_kept_column_is_a_feature_only_if_named_or_in_a_model(here):
     )
     model, dataset = (make("train.csv", label="kind") for make in (tileknn.fit, tileknn.import_data))
     every, fewer = (tileknn.predict("train.csv", query, label="kind", drop=drop) for drop in (None, "price"))
-    cases = [("train.csv", {}, fewer), (dataset, {}, fewer), (model, {}, every)]
-    for train, more, expected in [*cases, ("train.csv", {"features": "a,b,price"}, every)]:
+    cases = [("train.csv", {}, every), (dataset, {}, every), (model, {}, every)]
+    for train, more, expected in [*cases, ("train.csv", {"drop": "price"}, fewer)]:
         result = tileknn.predict(train, "query.csv", **options, **more)
         assert np.array_equal(result.distances, expected.distances) and "scores" in result.summary
         assert np.array_equal(result.price, query.price) and np.array_equal(result.kind, query.kind)
@@ -97,11 +95,13 @@ def test_cv_and_a_self_search_keep_columns_of_the_training_rows(here):
     for train in ("train.csv", "rows.zarr"):
         cli(f"cv {train} --label kind -k 3 --keep price,kind -o cv.csv --save-model model.zarr --overwrite")
         assert as_text("cv.csv")[["price", "kind"]].equals(as_text("train.csv")[["price", "kind"]])
-        assert summary("info model.zarr")["feature_names"] == ["a", "b"]
+        assert summary("info model.zarr")["feature_names"] == ["a", "b", "price"]
     rows = np.arange(12).reshape(4, 3) ** 2
     result = tileknn.search(rows, keep=0, k=1)
     assert np.array_equal(result.kept_0, rows[:, 0])
-    assert np.array_equal(result.distances, tileknn.search(rows[:, 1:], k=1).distances)
+    assert np.array_equal(result.distances, tileknn.search(rows, k=1).distances)
+    spare = tileknn.search(rows[:, 1:], rows, keep=0, k=1)  # The query has it beside the features.
+    assert np.array_equal(spare.kept_0, rows[:, 0]) and not spare.distances.any()
 
 
 @pytest.mark.parametrize("weights", ["uniform", "distance", "softmax"])

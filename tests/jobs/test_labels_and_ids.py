@@ -49,7 +49,10 @@ def test_near_twins_are_named_and_stay_apart(twin):
     assert found.prediction.tolist() == ["Adelie", twin]
     assert f"'Adelie' and '{twin}'" in found.summary["warnings"][0]
     found = predicted(as_csv, ["Adelie", "Gentoo"], truth=[twin, "Gentoo"])
-    assert f"'{twin}' and 'Adelie'" in found.summary["warnings"][0]
+    assert f"'{twin}' is taken for 'Adelie'" in found.summary["warnings"][0]
+    assert found.summary["scores"]["accuracy"] == 1
+    found = predicted(as_csv, ["Adelie", "adelie"], truth=[twin, "adelie"])  # It could mean either.
+    assert f"the training set lacks: '{twin}'" in found.summary["warnings"][1]
 
 
 def test_signs_make_no_twins():

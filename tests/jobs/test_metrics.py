@@ -109,7 +109,8 @@ def test_places_out_of_range_can_be_skipped():
     [
         (("lat", "lon"), "use --metric haversine."),
         (("pickup_lng", "pickup_lat"), "haversine --features pickup_lat,pickup_lng."),
-        (("decimalLatitude", "LONGITUDE", "depth"), "haversine --features decimalLatitude,LONGITUDE."),
+        (("decimalLatitude", "LONGITUDE"), "use --metric haversine."),
+        (("lat", "lon", "depth"), None),  # Haversine would drop the depth.
         (("latency", "longest"), None),
         (("lat", "height"), None),
     ],

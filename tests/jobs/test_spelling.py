@@ -71,7 +71,7 @@ def test_any_names_survive_as_a_value(names, always_quoted):
     marked = f"`--drop {(in_quotes if always_quoted else as_typed)(*names)}`"
     assert keywords(in_python(marked)) == tomllib.loads(in_job_file(marked)) == {"drop": names}
     if not set("$`") & set("".join(names)):  # shlex leaves the backslash that a shell needs before these.
-        assert shlex.split(on_command_line(marked)) == ["--drop", ",".join(names)]
+        assert shlex.split(on_command_line(marked)) == ["--drop", ",".join(n.replace(",", "") for n in names)]
 
 
 def test_a_shell_runs_nothing_of_a_name():
@@ -80,10 +80,10 @@ def test_a_shell_runs_nothing_of_a_name():
 
 @pytest.mark.parametrize("name", ["--label", "`--label`", "it's `-k 3` or", '5" `nail`, flat'])
 def test_a_column_keeps_its_name_and_the_advice_to_drop_it_works(name):
-    frame = pd.DataFrame({"x": np.arange(20.0) ** 2, name: ["A-7", "1", "2", "3"] * 5})
+    frame = pd.DataFrame({"x": np.arange(20.0) ** 2, name: [None] * 20})
     message = raised(tileknn.search, frame, k=1)
-    assert f"column {name!r} is partly text" in message
-    advice = re.search(r"column out with (.*)\.", message)[1]
+    assert f"Column {name!r} is missing in every row" in message
+    advice = re.search(r"run again with (.*)\.", message)[1]
     assert tileknn.search(frame, k=1, **keywords(advice)).indices.ravel().tolist() == [1, *range(19)]
 
 
@@ -155,9 +155,9 @@ def test_a_chunk_that_is_too_large_is_spelled_after_pickling():
         raise pickle.loads(pickle.dumps(TooLittleMemoryError("a.zarr", 2**30, 2**20)))
 
 
-def test_the_reason_for_leaving_a_column_out():
-    frame = pd.DataFrame(X, columns=list("abc"))
-    assert tileknn.search(frame, keep="c").summary["features"]["left_out"] == {"c": "named in keep="}
+def test_the_reasons_of_a_schema():
+    schema = tileknn.search(pd.DataFrame(X, columns=list("abc")), drop="c", dry_run=True).summary["schema"]
+    assert schema[-1] == {"name": "c", "use": "left out", "reason": "named in drop="}
 
 
 def test_an_array_that_is_read_later_fails_in_python_too():

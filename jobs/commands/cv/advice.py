@@ -32,7 +32,15 @@ class Evidence:
 
 
 def advise(evidence: Evidence) -> list[str]:
-    checks = (_edge_of_grid, _unheeded_role, _rare_classes, _duplicates, _imbalance, _lost_contrast)
+    checks = (
+        _edge_of_grid,
+        _unheeded_role,
+        _shared_ids,
+        _rare_classes,
+        _duplicates,
+        _imbalance,
+        _lost_contrast,
+    )
     return [warning for check in checks if (warning := check(evidence))]
 
 
@@ -40,7 +48,9 @@ def _edge_of_grid(evidence: Evidence) -> str | None:
     k, grid = evidence.best["k"], evidence.settings.k
     if len(grid) == 1 or k == 1 or k not in (grid[0], grid[-1]):
         return None
-    beyond = (k, 2 * k, 4 * k) if k == grid[-1] else sorted({1, max(1, k // 2), k})
+    tried = (k, 2 * k, 4 * k) if k == grid[-1] else (1, max(1, k // 2), k)
+    if len(beyond := sorted({min(one, evidence.folds.fewest_training_rows) for one in tried})) == 1:
+        return None
     return (
         f"The best k, {k}, is at the edge of the grid, so a better one may lie beyond. "
         f"Try `-k {','.join(map(str, beyond))}`."
@@ -53,6 +63,14 @@ def _unheeded_role(evidence: Evidence) -> str | None:
         return None
     leak = "a group may straddle them" if by == "time" else "they train on later rows too"
     return f"The dataset has both groups and times. The folds follow `--{by}` alone, so {leak}."
+
+
+def _shared_ids(evidence: Evidence) -> str | None:
+    settings, by = evidence.settings, evidence.folds.scheme.by
+    if by == "id" or "group" in settings.inherited:
+        ids = "an `--id`" if by == "id" else f"the id in column {settings.group!r}"
+        return f"Rows that share {ids} were kept in one fold."
+    return None
 
 
 def _rare_classes(evidence: Evidence) -> str | None:

@@ -8,8 +8,6 @@ from tileknn.jobs.inputs.job import Job
 from tileknn.jobs.settings.options import GRID, Settings
 from tileknn.pipeline.kernels.metric import METRICS
 from tileknn.pipeline.validate.folds import Folds, FoldScheme
-from tileknn.storage.layout import Layout
-from tileknn.storage.readers.columns.column_kinds import KEPT
 from tileknn.storage.store.findings import SettingScore
 
 
@@ -19,9 +17,8 @@ def scheme_of(job: Job) -> FoldScheme:
     return FoldScheme(folds, settings.holdout, settings.sample, settings.seed, role)
 
 
-def settings_to_fit(given: Settings, best: SettingScore, layout: Layout) -> Settings:
+def settings_to_fit(given: Settings, best: SettingScore) -> Settings:
     """The options of the `fit` that `--save-model` runs, from those that `cv` was given."""
-    kept = tuple(name for name, reason in layout.left_out.items() if reason == KEPT)
     applies = {
         "p": METRICS[best["metric"]].takes_p,
         "temperature": best["weights"] == "softmax",
@@ -38,9 +35,8 @@ def settings_to_fit(given: Settings, best: SettingScore, layout: Layout) -> Sett
         report=None,
         proba=False,
         keep=(),
-        drop=given.drop + kept,
         # The best setting goes before a model's own.
-        given=(given.given | set(GRID) | ({"drop"} if kept else set())) - meant_for_others,
+        given=(given.given | set(GRID)) - meant_for_others,
     )
 
 

@@ -30,7 +30,7 @@ def validate_and_keep(settings: Settings, train: Any) -> Result:
     source.remember()
     fingerprint = source.fingerprint
     result = run_job(job, validation_stages)
-    fit = open_job("fit", settings_to_fit(settings, result.summary["best"], source.layout), train)
+    fit = open_job("fit", settings_to_fit(settings, result.summary["best"]), train)
     if fit.train.fingerprint != fingerprint:
         raise InputChangedError(source.source.name)
     summary, fitted = result.summary, run_job(fit, fit_stages).summary
@@ -47,7 +47,7 @@ def _plan_both(job: Job, given: Settings, train: Any) -> Result:
     result, last = run_job(job, validation_stages), {name: getattr(job.settings, name)[-1] for name in GRID}
     if "k" not in given.given:  # The default grid shrinks to fit the rows.
         last["k"] = min(last["k"], max(1, result.summary["rows"] // 2))
-    fit = open_job("fit", settings_to_fit(given, cast(SettingScore, last), job.train.layout), train)
+    fit = open_job("fit", settings_to_fit(given, cast(SettingScore, last)), train)
     plan, fitting = result.summary["plan"], run_job(fit, fit_stages).summary["plan"]
     # The validation's staged rows are gone by then, but not its output.
     disk = {stage["name"]: stage["disk"] for stage in plan["stages"]}

@@ -27,7 +27,7 @@ from tileknn.pipeline.routes import Search
 from tileknn.pipeline.search.question import Question
 from tileknn.pipeline.stages.nearest import Placed, find_nearest
 from tileknn.pipeline.validate.fold_scores import FoldGrid, FoldScorer, GridPoint, counting_bytes
-from tileknn.pipeline.validate.folds import Folds
+from tileknn.pipeline.validate.folds import Folds, FoldScheme
 from tileknn.pipeline.validate.out_of_fold import Validated, without_fold
 from tileknn.pipeline.view import Mask, View
 from tileknn.storage.rows import MemoryRows, Rows
@@ -87,7 +87,7 @@ class GridPlan:
         )
         self._searches, self._samplers = dict[Space, Search](), dict[Space, Sampler]()
         for space, training in self.trainings.items():
-            question = self._question(view := training.sketch, Consecutive(0, rows), settings.k[-1])
+            question = self._question(view := training.sketch, Consecutive(0, rows), settings.k[-1], scheme)
             sample = self._samplers[space] = planning.sampler(training, question)
             sink = grid.sink(rows, view.stored_row_values)
             self._searches[space] = planner.plan(question, sink, sample, "-".join(space))
@@ -99,10 +99,8 @@ class GridPlan:
             training_set(replace(self._planning.job, settings=settings, outcome=None), dataset), mask=mask
         )
 
-    def _question(self, view: View, query_rows: QueryRows, k: int) -> Question:
-        return Question(
-            replace(view, mask=None), query_rows, view, k, exclude_self=self._scheme.leave_one_out
-        )
+    def _question(self, view: View, query_rows: QueryRows, k: int, scheme: FoldScheme) -> Question:
+        return Question(replace(view, mask=None), query_rows, view, k, exclude_self=scheme.leave_one_out)
 
     def _grid(self, scorer: FoldScorer, voting: Voting, ks: Sequence[int]) -> FoldGrid:
         points = product(self._settings.weights, ks)
@@ -216,7 +214,9 @@ class GridPlan:
                     )
                     sink = grid.sink(len(query_rows), view.stored_row_values)
                     search = Search(
-                        self._question(view, query_rows, ks[-1]), sink, self._searches[name, scale].route
+                        self._question(view, query_rows, ks[-1], folds.scheme),
+                        sink,
+                        self._searches[name, scale].route,
                     )
                     yield _FoldSearch((name, scale), Placed(search, own, own), grid, query_rows, class_rows)
 

@@ -38,6 +38,7 @@ from tileknn.storage.rows import Array
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.findings import Findings
 from tileknn.storage.store.group import Store
+from tileknn.storage.store.repeats import has_repeats
 from tileknn.storage.workspace.folder import Folder
 
 
@@ -109,7 +110,10 @@ def _deal(job: Job, run: Run, folder: Folder) -> _Dealt:
     whole, outcomes, found = prepared.training.raw, prepared.training.outcomes, prepared.profile
     assert outcomes is not None
     require_rows(1, found.rows, dataset.name, exclude_self=True)
-    folds = assign_folds(whole, outcomes, found, scheme_of(job), folder)
+    scheme, most_held = scheme_of(job), job.train.request.memory // 4
+    if scheme.by is None and "id" in dataset.columns and has_repeats(dataset.columns["id"], most_held):
+        scheme = replace(scheme, by="id")
+    folds = assign_folds(whole, outcomes, found, scheme, folder)
     return _Dealt(prepared, folds, usable_k(job.settings, folds, dataset.name), warnings)
 
 

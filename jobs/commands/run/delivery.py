@@ -236,8 +236,10 @@ class Delivery:
 
     def _make_again(self, done: Manifest, kinds: Iterable[str]) -> None:
         """Make side files that the output holds too little for, if the model that made it is still there."""
+        from tileknn.jobs.commands.choose_scale import with_chosen_scale  # It loads Numba.
+
         try:
-            job = self._opened_job()
+            job = with_chosen_scale(self._opened_job())
         except TileknnError:
             return
         if origin_of(job, self.output).run == done.run:

@@ -1,44 +1,73 @@
-"""Categories among the features: each value is held as one float64, its code.
+"""Columns of text among the features: each cell is held as one float64, its code.
 
-A number is its own code, a missing value is NaN, and any other text is known by 52 bits of its hash. A code
-thus depends on the cell alone, so files, appends, queries and workers agree without sharing a dictionary.
+A value that is just how a number is written has that number for its code, a missing one has NaN, and any
+other is known by 52 bits of its hash. A code thus depends on the cell alone, so files, appends, queries and
+workers agree without sharing a dictionary.
 """
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 import numpy as np
 import xxhash
 
+from tileknn.storage.layout import Coding
 from tileknn.storage.limits import MAX_EXACT_INTEGER
-from tileknn.storage.readers.values.numerals import MISSING_WORDS, Notation, is_number
+from tileknn.storage.readers.values.numerals import MISSING_LABELS, MISSING_WORDS, Notation, is_number
+from tileknn.storage.readers.values.times import days_since_1970
 from tileknn.storage.rows import Array
-from tileknn.storage.store.labels import clean_label
+from tileknn.storage.store.labels import TRUTH_VALUES, clean_label, loose_key
 
-FIRST_HASHED_CODE = 2**52  # From here to 2^53, a float64 holds just the whole numbers.
-# Where no number belongs, these are answers in their own right.
+KEY_FACTOR = 2.0**-52
+_FIRST_HASHED_CODE = 2**52  # From here to 2^53, a float64 holds just the whole numbers.
 _MISSING = MISSING_WORDS - {"none", "-", "."} | {"nan"}
 _POINT, _COMMA = Notation(".", grouped=True), Notation(",", grouped=True)
 
 
-def encode_category(cell: str) -> tuple[float, str | None]:
-    """A cell's code; and its text, trimmed and normalized, if the code is a hash."""
-    return _encode_short(cell) if len(cell) < 64 else _encode(cell)
+def encode_cell(cell: str, coding: Coding) -> tuple[float, str | None]:
+    """A cell's code; and its value, if that is a category's and the code is a hash."""
+    return _encode_short(cell, coding) if len(cell) < 64 else _encode(cell, coding)
 
 
-def _encode(cell: str) -> tuple[float, str | None]:
+def _encode(cell: str, coding: Coding) -> tuple[float, str | None]:
     text = clean_label(cell)
-    if text.lower() in _MISSING:
-        return math.nan, None
-    if is_number(text):
-        number = _COMMA.parse(text) if (pointed := _POINT.parse(text)) is None else pointed
-        if number is not None and abs(number) < (MAX_EXACT_INTEGER if isinstance(number, int) else math.inf):
-            return float(number), None
-    return float(FIRST_HASHED_CODE + (xxhash.xxh3_64_intdigest(text.encode(errors="replace")) >> 12)), text
+    if coding == "date":
+        return math.nan if text.lower() in MISSING_WORDS | _MISSING else days_since_1970(text), None
+    if coding == "value":
+        text = by_value(text)
+    elif coding != "text" and text in MISSING_LABELS:
+        text = ""
+    elif text.lower() in TRUTH_VALUES:  # As typed booleans are.
+        text = str(int(TRUTH_VALUES[text.lower()]))
+    code, hashed = _code(text)
+    return (code * KEY_FACTOR, None) if coding == "key" else (code, hashed)
 
 
 _encode_short = functools.lru_cache(2**12)(_encode)
+
+
+def _code(value: str) -> tuple[float, str | None]:
+    if not value:
+        return math.nan, None
+    if value[-1].isdigit():
+        with suppress(ValueError):
+            if math.isfinite(number := float(value)) and category_text(number, {}) == value:
+                return number, None
+    return float(_FIRST_HASHED_CODE + (xxhash.xxh3_64_intdigest(value.encode(errors="replace")) >> 12)), value
+
+
+def by_value(text: str) -> str:
+    """The same text, but with a number spelled plainly and with nothing for a missing value."""
+    if text.lower() in _MISSING:
+        return ""
+    if is_number(text):
+        number = _COMMA.parse(text) if (pointed := _POINT.parse(text)) is None else pointed
+        if number is not None and abs(number) < (MAX_EXACT_INTEGER if isinstance(number, int) else math.inf):
+            return category_text(float(number), {})
+    return text
 
 
 def category_text(code: float, texts: Mapping[float, str]) -> str:
@@ -52,7 +81,7 @@ def category_text(code: float, texts: Mapping[float, str]) -> str:
 
 def hashed_texts(values: Iterable[str]) -> dict[float, str]:
     """Those of a category's values that are known by a hash, by their codes."""
-    return {code: text for code, text in map(encode_category, values) if text is not None}
+    return {code: text for code, text in map(_code, values) if text is not None}
 
 
 def distinct_values(codes: Array, texts: Mapping[float, str]) -> list[str]:
@@ -60,5 +89,21 @@ def distinct_values(codes: Array, texts: Mapping[float, str]) -> list[str]:
 
 
 def category_codes(values: Iterable[str]) -> Array:
-    """The codes of a category's values, ascending, with NaN last."""
-    return np.unique(np.array([encode_category(value)[0] for value in values], np.float64))
+    """The code of each of a category's values."""
+    return np.array([_code(value)[0] for value in values], np.float64)
+
+
+def respellings(known: Iterable[str], others: Iterable[str]) -> dict[str, str]:
+    """For each of the other values that is not known, the only known one that it can mean, if there is one.
+
+    That is how a query's labels and categories meet the training rows': `PLUS` is `plus`, and `1.0` is `1`.
+    """
+    known, found = set(known), dict[str, str]()
+    unknown = set(others) - known
+    for key_of in (clean_label, by_value, lambda text: loose_key(by_value(text))) if unknown else ():
+        by_key = defaultdict(list)
+        for value in known:
+            by_key[key_of(value)].append(value)
+        meant = {value: by_key[key_of(value)] for value in unknown - found.keys()}
+        found |= {value: own[0] for value, own in meant.items() if len(own) == 1}
+    return dict(sorted(found.items()))

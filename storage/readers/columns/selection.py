@@ -5,7 +5,7 @@ The rules are the same for every format, and nothing here reads a file.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from typing import Any
@@ -13,19 +13,14 @@ from typing import Any
 import numpy as np
 
 from tileknn.errors import InputError
-from tileknn.marks import in_quotes
-from tileknn.storage.layout import Layout, is_kept
+from tileknn.marks import as_typed, in_quotes
+from tileknn.storage.layout import Coding, Hint, Layout, is_kept
 from tileknn.storage.limits import MAX_FEATURES
-from tileknn.storage.readers.columns.column_kinds import (
-    KEPT,
-    find_categories,
-    folder_categories,
-    is_named_like_id,
-    left_out_unasked,
-    names_to_drop,
-)
+from tileknn.storage.readers.columns.names import is_named_like_id
 from tileknn.storage.readers.columns.source_columns import NAMELESS, SourceColumns, as_position, name_key
+from tileknn.storage.readers.columns.verdicts import ID
 from tileknn.storage.readers.source import Request
+from tileknn.storage.schema import Schema
 from tileknn.storage.wording import list_some
 
 
@@ -40,16 +35,23 @@ class ChosenColumns:
     left_out: dict[int, str]  # The columns that the user did not ask to leave out, and why they are.
     source_columns: int | None  # As in `Layout`.
     categories: Mapping[int, tuple[str, ...]]  # By index among `features`, as in `Layout`.
+    codings: Mapping[int, Coding]  # The same for all features that are read as text.
     whole: "ChosenColumns | None" = None  # The choice of which this is the part that a survey reads.
 
-    def narrowed(self, indices: Sequence[int]) -> "ChosenColumns":
+    def narrowed(self, codings: Mapping[int, Coding | None]) -> "ChosenColumns":
+        coded = {index: coding for index, coding in enumerate(codings.values()) if coding is not None}
         return replace(
             self,
-            features=[self.features[index] for index in indices],
-            roles={role: at for role, at in self.roles.items() if role == "label"},
-            categories=dict.fromkeys(range(len(indices)), ()),
+            features=[self.features[index] for index in codings],
+            roles={role: at for role, at in self.roles.items() if role in ("label", "target")},
+            categories=dict.fromkeys(coded, ()),
+            codings=coded,
             whole=self,
         )
+
+    @property
+    def dates(self) -> list[int]:
+        return [index for index, coding in self.codings.items() if coding == "date"]
 
     @property
     def is_whole(self) -> bool:
@@ -91,9 +93,6 @@ class ChosenColumns:
         if columns.names is not None and list_width is None:
             names = (like and like.feature_names) or tuple(map(columns.name, self.features))
         is_plain = list_width is None
-        doubtful = None
-        if columns.doubtful is not None and is_plain:
-            doubtful = tuple(index for index, at in enumerate(self.features) if at in columns.doubtful)
         return Layout(
             width,
             dtype,
@@ -103,31 +102,43 @@ class ChosenColumns:
             positions=tuple(self.features) if is_plain and names is None and not self.is_whole else None,
             categories=self.categories,
             left_out={columns.name(at): reason for at, reason in sorted(self.left_out.items())},
-            doubtful=doubtful,
-            from_table=columns.doubtful is not None,
+            categories_by_value=like is not None and like.categories_by_value,
+            coded={index: one for index, one in self.codings.items() if one == "date" or one == "key"},
+            hints=self._hints() if is_plain else None,
         )
+
+    def _hints(self) -> dict[int, Hint] | None:
+        if (hints := self.columns.hints) is None:
+            return None
+        nameless = (at for at, reason in self.columns.unfit.items() if reason == NAMELESS)
+        hints = {**hints, **dict.fromkeys(nameless, "nameless")}
+        return {index: hints[at] for index, at in enumerate(self.features) if at in hints}
 
 
 def resolve_columns(columns: SourceColumns, request: Request) -> ChosenColumns:
-    """Decide what each column is for, and match a query or a later file to `request.like`."""
-    like, unfit = request.like, {}
+    """Decide what each column is for: by the schema, or in a query or a later file by `request.like`."""
+    like, schema = request.like, request.schema or Schema()
     _check_few_enough_to_list(columns, request)
     roles, guessed = _find_roles(columns, request)
     if like is None:
         _check_references(columns, request)
-    unasked = left_out_unasked(columns, request, roles)
-    request = replace(request, drop=(*request.drop, *names_to_drop(columns, request, unasked)))
+        unasked = {} if request.features else schema.left_out
+        left_out = {columns.require(name, "--drop"): reason for name, reason in unasked.items()}
+        unused = [name for name in unasked if name not in schema.categories]
+    else:
+        left_out, spares = {}, set(map(like.name, like.categories))
+        unused = [name for name, why in like.left_out.items() if why != NAMELESS and name not in spares]
+    request = replace(request, drop=(*request.drop, *unused))
     if like and like.feature_names and _matches_by_name(columns, like.feature_names):
-        features = _match_names(columns, like.feature_names, request.drop)
+        features = _match_names(columns, like.feature_names, request)
     elif listed := _listed_columns(columns, request, roles, guessed):
         features, guessed = listed
     else:
-        features, guessed = _remaining_columns(columns, request, roles, guessed)
-        features = _one_list(columns, features, like)
-        dropped = {columns.find(one) for one in request.drop} if columns.unfit else set()
-        if named := folder_categories(columns, request):
-            features = [*features, *named]
-        unfit = {at: reason for at, reason in columns.unfit.items() if at not in dropped and at not in named}
+        unfit = _unfit_columns(columns, request)
+        features, guessed = _free_columns(columns, request, roles, guessed, unfit)
+        features, ids = _one_list(columns, features, roles, request)
+        dropped = set(map(columns.find, request.drop)) if unfit else set()
+        left_out |= {at: reason for at, reason in unfit.items() if at not in dropped} | dict.fromkeys(ids, ID)
     # An optional role that falls on a feature is one that this query lacks. Only an id can be both.
     roles = {
         role: at
@@ -139,20 +150,62 @@ def resolve_columns(columns: SourceColumns, request: Request) -> ChosenColumns:
         at = columns.at(position)
         if at is not None and at not in certain and at not in features:
             roles[role] = at
-    _check_choice(columns, features, roles, reads_text=request.kinds is not None)
+    _check_choice(columns, features, roles, reads_text=request.schema is not None)
     if request.expects_ids and "id" not in roles:
         _check_ids_are_absent(columns, request, {*features, *roles.values()})
-    left_out = {at: reason for at, reason in (unfit | unasked).items() if at not in roles.values()}
     used = {at for role, at in roles.items() if not is_kept(role)}
-    left_out |= {at: KEPT for at in roles.values() if like is None and at not in used and at not in features}
+    left_out = {at: reason for at, reason in left_out.items() if at not in used}
     names = {
         role: columns.name(at) if columns.names else str(request.roles[role]) for role, at in roles.items()
     }
     count = like.source_columns if like else _count_for_positions(columns, request)
     chosen = ChosenColumns(
-        columns, features, roles, names, left_out, count, find_categories(columns, request, features)
+        columns, features, roles, names, left_out, count, *_read_as_text(columns, request, features)
     )
     return chosen if request.surveyed is None else chosen.narrowed(request.surveyed)
+
+
+def _unfit_columns(columns: SourceColumns, request: Request) -> dict[int, str]:
+    """The row indexes and the columns in folders' names. Those often say only when rows were saved."""
+    if request.like is not None or request.schema is None:
+        return columns.unfit
+    compares_all = request.schema.purpose == "equal" or (request.schema.compares_all and not columns.lists)
+    named = set(map(name_key, request.schema.categories))
+    return {
+        at: reason
+        for at, reason in columns.unfit.items()
+        if (
+            columns.is_row_index(at) or columns.lists
+            if reason == NAMELESS
+            else not compares_all and name_key(columns.name(at)) not in named
+        )
+    }
+
+
+def _read_as_text(
+    columns: SourceColumns, request: Request, features: Sequence[int]
+) -> tuple[dict[int, tuple[str, ...]], dict[int, Coding]]:
+    """The categories with their values, and the coding of each feature that is read as text, by index."""
+    categories, codings = dict[int, tuple[str, ...]](), dict[int, Coding]()
+    if request.like is not None:
+        categories, codings = dict.fromkeys(request.like.categories, ()), dict(request.like.coded)
+    for name, verdict in request.schema.verdicts.items() if request.schema and request.like is None else ():
+        at = columns.require(name, "--categorical")
+        if verdict.kind == "date" or verdict.kind == "key":
+            codings[features.index(at)] = verdict.kind
+        elif at in features and (verdict.kind == "category" or verdict.values):
+            categories[features.index(at)] = verdict.values
+        elif verdict.kind == "category":
+            raise InputError(
+                f"{columns.source}: column {columns.title(at)} is `--categorical`, but it is no feature. "
+                "Take it out of `--categorical`, or check `--features`, `--drop` and the roles."
+            )
+    if categories and any(at in features for at in columns.lists):
+        raise InputError(
+            f"{columns.source}: a list column cannot be joined to categories. Choose one or the other with "
+            "`--features`."
+        )
+    return dict(sorted(categories.items())), codings | dict.fromkeys(categories, request.category_coding)
 
 
 def _check_few_enough_to_list(columns: SourceColumns, request: Request) -> None:
@@ -174,7 +227,7 @@ def _check_ids_are_absent(columns: SourceColumns, request: Request, used: set[in
     if lost := same or list(filter(is_named_like_id, columns.not_imported)):
         raise InputError(
             f"{columns.source} lacks the id column {wanted!r}, and its import left out {lost[0]!r}. Import "
-            f"it again with `--id {in_quotes(lost[0])}` `--overwrite`."
+            f"it again: {columns.import_again(id=lost[0])}"
         )
     if columns.names and (spare := [at for at in range(len(columns.names)) if at not in taken]):
         likely = max(
@@ -226,12 +279,13 @@ def _matches_by_name(columns: SourceColumns, wanted: Sequence[str]) -> bool:
     return columns.names is not None and (not columns.lists or any(map(columns.has, wanted)))
 
 
-def _match_names(columns: SourceColumns, wanted: Sequence[str], drop: Sequence[str]) -> Sequence[int]:
+def _match_names(columns: SourceColumns, wanted: Sequence[str], request: Request) -> Sequence[int]:
     names, ignored = columns.names or [], set()
     if len(set(names)) < len(names):  # Positions in --drop are how one of two namesakes is chosen.
-        ignored = {columns.find(one) for one in drop if as_position(one) is not None}
+        ignored = {columns.find(one) for one in request.drop if as_position(one) is not None}
     found = [columns.named(name, ignored) for name in wanted]
-    if missing := [repr(name) for name, at in zip(wanted, found, strict=True) if at is None]:
+    if lacking := [name for name, at in zip(wanted, found, strict=True) if at is None]:
+        missing = list(map(repr, lacking))
         if columns.are_genes:
             raise InputError(
                 f"{columns.source} lacks {len(missing):,} of the {len(wanted):,} training genes: "
@@ -239,10 +293,12 @@ def _match_names(columns: SourceColumns, wanted: Sequence[str], drop: Sequence[s
                 "shared ones, `train[:, train.var_names.isin(query.var_names)]`. If they were measured and "
                 'never seen, add them as zeros with `anndata.concat([query, train[:0]], join="outer")`.'
             )
+        assert request.like is not None
+        given = [name for name in request.drop if name not in request.like.left_out]
+        drop = f", or leave them out of the training rows with `--drop {as_typed(*given, *lacking)}`"
         raise InputError(
             f"{columns.source} lacks the training column{'s' * (len(missing) > 1)} {list_some(missing)}. "
-            f"{columns.describe()} Add or rename columns, or leave them out of the training rows with "
-            "`--drop`."
+            f"{columns.describe()} Add or rename columns{drop * (len(lacking) < min(len(wanted), 100))}."
         )
     return [at for at in found if at is not None]
 
@@ -287,13 +343,34 @@ def _unclear_positions(columns: SourceColumns) -> InputError:
     )
 
 
+def _free_columns(
+    columns: SourceColumns,
+    request: Request,
+    roles: dict[str, int],
+    guessed: dict[str, int],
+    unfit: Collection[int],
+) -> tuple[Sequence[int], dict[str, int]]:
+    """As `_remaining_columns`. One that `--keep` copies is among them, unless a query has it to spare."""
+    used = {role: at for role, at in roles.items() if not is_kept(role)}
+    features, there = _remaining_columns(columns, request, used, guessed, unfit)
+    if used != roles and request.like and len(features) != request.like.width:
+        return _remaining_columns(columns, request, roles, guessed, unfit)
+    return features, there
+
+
 def _remaining_columns(
-    columns: SourceColumns, request: Request, roles: dict[str, int], guessed: dict[str, int]
+    columns: SourceColumns,
+    request: Request,
+    roles: dict[str, int],
+    guessed: dict[str, int],
+    unfit: Collection[int],
 ) -> tuple[Sequence[int], dict[str, int]]:
     """The columns that nothing else claims, and the positions of the `guessed` roles that are there."""
     width = request.like.width if request.like and not columns.lists else None
-    taken = {*columns.unfit, *roles.values(), *map(columns.named, request.drop)}
+    taken = {*unfit, *roles.values(), *map(columns.named, request.drop)}
     free = _without(range(columns.count), taken)
+    if folders := [at for at in columns.folder_cells if at not in taken]:
+        free = [*free, *folders]
     if len(free) == width and (request.optional or not roles):
         return free, guessed  # No column to spare, so the training set's positions do not apply.
     positions = {*guessed.values(), *(at for at in map(columns.position, request.drop) if at is not None)}
@@ -323,17 +400,29 @@ def _without(positions: Sequence[int], taken: set[int | None]) -> Sequence[int]:
     return [at for at in positions if at not in taken] if taken - {None} else positions
 
 
-def _one_list(columns: SourceColumns, features: Sequence[int], like: Layout | None) -> Sequence[int]:
-    """Pick a query's only list column, or refuse: an embedding is never joined to other columns unasked."""
+def _one_list(
+    columns: SourceColumns, features: Sequence[int], roles: dict[str, int], request: Request
+) -> tuple[Sequence[int], list[int]]:
+    """The features, and the ids that are left out beside a list column.
+
+    An embedding is never joined to other columns unasked. So it must be alone, but for ids and kept columns.
+    """
     embeddings = [at for at in sorted(columns.lists) if at in features]
     if not embeddings or len(features) == 1:
-        return features
-    if like and len(embeddings) == 1:
-        return embeddings
-    others = list_some(columns.title(at) for at in features if at != embeddings[0])
+        return features, []
+    if request.like and len(embeddings) == 1:
+        return embeddings, []
+    others = [at for at in features if at != embeddings[0] and at not in roles.values()]
+    may_leave_out = request.schema is not None and request.schema.purpose != "equal"
+    ids = [
+        at for at in others if may_leave_out and at not in embeddings and is_named_like_id(columns.name(at))
+    ]
+    if others == ids:
+        return embeddings[:1], ids
     raise InputError(
-        f"{columns.source} has the list column {columns.title(embeddings[0])}, and also {others}. "
-        f"Say which are the features, as in `--features {in_quotes(columns.name(embeddings[0]))}`."
+        f"{columns.source} has the list column {columns.title(embeddings[0])}, and also "
+        f"{list_some(columns.title(at) for at in others if at not in ids)}. Say which are the features, "
+        f"as in `--features {in_quotes(columns.name(embeddings[0]))}`."
     )
 
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from tileknn.errors import InputError
+from tileknn.storage.layout import Hint
 from tileknn.storage.location import redact
 from tileknn.storage.wording import list_some
 
@@ -16,8 +17,9 @@ IN_FOLDER_NAME = "in a folder's name"
 
 
 def name_key(name: object) -> str:
-    """A column's name without what people vary by accident: spaces, letter case, Unicode form."""
-    return "".join(unicodedata.normalize("NFC", str(name)).casefold().split())
+    """A column's name without what people vary by accident: spaces, letter case, Unicode form. Commas go
+    too, since a list of names cannot hold them."""
+    return "".join(unicodedata.normalize("NFC", str(name)).casefold().replace(",", " ").split())
 
 
 def as_position(reference: object) -> int | None:
@@ -36,18 +38,19 @@ class SourceColumns:
         names: Sequence[str] | None = None,
         lists: Collection[int] = (),
         non_numeric: Mapping[int, str] | None = None,
-        doubtful: Collection[int] | None = None,
+        hints: Mapping[int, Hint] | None = None,
         folder_cells: Mapping[str, str] | None = None,
     ) -> None:
         """Describe the columns of `source`. Names past `count` are those of a pandas index, which has no
         position. `lists` hold a list of numbers in each row. `non_numeric` says what each column without
-        numbers holds instead. A table gives `doubtful`: the columns that its types or its first rows do not
-        show to be numbers throughout. `folder_cells` are further columns, without a position, that have one
+        numbers holds instead. A table gives `hints` for the columns that its types or its first rows do not
+        show to be plain numbers. `folder_cells` are further columns, without a position, that have one
         text in every row."""
         self.folder_cells = dict(enumerate((folder_cells or {}).values(), len(names or ())))
         if folder_cells:
-            names, doubtful = [*(names or ()), *folder_cells], {*(doubtful or ()), *self.folder_cells}
-        self.doubtful = doubtful
+            names = [*(names or ()), *folder_cells]
+            hints = {**(hints or {}), **dict.fromkeys(self.folder_cells, "text")}
+        self.hints = hints
         self.source, self.count, self.lists, self.non_numeric = source, count, lists, non_numeric or {}
         self.names = None if names is None else [name.strip() for name in names]
         # The columns that are no features unless --features names them, and why.
@@ -59,6 +62,11 @@ class SourceColumns:
             self._by_key[name_key(name)].append(at)
             if at >= count or _NAMELESS.fullmatch(name):
                 self.unfit[at] = IN_FOLDER_NAME if at in self.folder_cells else NAMELESS
+
+    def is_row_index(self, at: int) -> bool:
+        """Whether a nameless column stands where programs write their index, or is named as they do."""
+        is_first = all(before in self.unfit for before in range(at))
+        return at >= self.count or is_first or self.name(at).startswith(("__", "Unnamed: 0"))
 
     def add_vectors(self, found: Collection[int]) -> None:
         """Take these columns of text for lists of numbers, which they turn out to spell."""
@@ -79,6 +87,10 @@ class SourceColumns:
         if self.names is None:
             return f"Its columns have no names: give a position from 0 to {self.count - 1}, or back from -1."
         return f"Its columns are {list_some(map(self.title, range(len(self.names))))}."
+
+    def import_again(self, **options: str) -> str:
+        """For a dataset: the command that makes it anew, with these options too."""
+        raise NotImplementedError
 
     def named(self, name: object, ignored: Collection[int | None] = ()) -> int | None:
         found = [at for at in self._by_key.get(name_key(name), ()) if at not in ignored]

@@ -18,7 +18,7 @@ from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.axes import counting
 from tileknn.storage.readers.formats.in_memory import is_instance
 from tileknn.storage.readers.source import Batch, Request, Source
-from tileknn.storage.readers.tables.arrow_table import TypedTable, index_last
+from tileknn.storage.readers.tables.arrow_table import TypedTable, index_last, typed_categories
 from tileknn.storage.readers.tables.arrow_values import is_string
 
 ARROW_DAMAGE = (pa.ArrowException, OSError, UnicodeDecodeError)  # How Arrow meets a damaged file.
@@ -156,6 +156,7 @@ class BatchSource(Source):
             request,
             first_values=self._first_values,
             has_nulls=lambda at: any(values.null_count for (values,) in self._read([self._order[at]])),
+            categories=typed_categories(schema, self._order),
             location=location,
         )
         self.layout, self.warnings = self.table.layout, self.table.chosen.warnings

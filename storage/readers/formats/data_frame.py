@@ -40,6 +40,7 @@ class FrameSource(Source):
             request,
             first_values=lambda at: self._slice(at, self.series[at].dropna().iloc[:32]),
             has_nulls=lambda at: bool(self.series[at].isna().any()),
+            categories={at for at, series in enumerate(self.series) if series.dtype.name == "category"},
         )
         self.layout, self.warnings = self.table.layout, self.table.chosen.warnings
 

@@ -172,8 +172,8 @@ class JsonTable(TextTable):
     def _stored_type(self, at: int, wanted: pa.DataType) -> pa.DataType | None:
         """The type as which Arrow reads the column, if that gives what its cells would."""
         found = self.lines.types[self.lines.keys[at]] or {_Fraction if wanted == pa.float64() else str}
-        if found <= {_Whole, _Fraction} and at not in self.text_roles.values():
-            return pa.float64() if at in self.numeric or _Fraction in found else pa.int64()
+        if found <= {_Whole, _Fraction} and wanted == pa.float64():
+            return wanted
         if len(found) > 1 or _Fraction in found or (list in found and at not in self.lengths):
             return None
         return _ARROW_TYPES[next(iter(found))] if at not in self.lengths or found <= {list, str} else None

@@ -18,7 +18,7 @@ from tileknn.storage.readers.arrays.raw_array import check_room
 from tileknn.storage.readers.content.compression import damaged, naming_damage
 from tileknn.storage.readers.formats.arrow_stream import ARROW_DAMAGE
 from tileknn.storage.readers.source import Batch, Request, Section, Source, section_row_bytes, section_rows
-from tileknn.storage.readers.tables.arrow_table import TypedTable, index_last
+from tileknn.storage.readers.tables.arrow_table import TypedTable, index_last, typed_categories
 from tileknn.storage.readers.tables.arrow_values import is_string, plain_type
 from tileknn.storage.readers.tables.vector_cells import is_spark_vector
 
@@ -62,6 +62,7 @@ class ParquetSource(Source):
                 request,
                 first_values=lambda at: self._first_values(file, at),
                 has_nulls=lambda at: self._has_nulls(file, at),
+                categories=typed_categories(schema, order),
                 location=location,
             )
             groups = list(map(file.metadata.row_group, range(file.num_row_groups)))

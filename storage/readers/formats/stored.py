@@ -23,18 +23,21 @@ from tileknn.storage.readers.columns.source_columns import (
 )
 from tileknn.storage.readers.source import BadRow, Batch, Request, Source
 from tileknn.storage.rows import Array
+from tileknn.storage.schema import DECLARED_CATEGORY, Verdict
 from tileknn.storage.sparse_matrix import dense
 from tileknn.storage.sparse_rows import ranges_to_read
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
+from tileknn.storage.store.import_command import import_command
 from tileknn.storage.wording import list_some
 
 
 class _StoredColumns(SourceColumns):
-    """A dataset's features. `imported` are the options that they were imported with."""
+    """A dataset's features."""
 
-    def __init__(self, source: str, layout: Layout, imported: Mapping[str, Any]) -> None:
+    def __init__(self, source: str, layout: Layout, store: Store) -> None:
         super().__init__(source, layout.width, layout.feature_names)
+        imported, self._store = store.settings, store
         self.unfit, self._roles = {}, layout.roles  # The import chose them all as features.
         self.not_imported = layout.left_out
         self.are_sparse, self.are_genes = layout.is_sparse, layout.dimensions == CELLS_BY_GENES
@@ -52,6 +55,9 @@ class _StoredColumns(SourceColumns):
                 "Give a name, or import again with this option."
             )
         return super().at(position)
+
+    def import_again(self, **options: str) -> str:
+        return import_command(self._store, **options)
 
     def describe(self) -> str:
         held = ", ".join(f"`--{role} {as_typed(name)}`" for role, name in self._roles.items())
@@ -71,11 +77,9 @@ class StoredSource(Source):
             raise InputError(
                 f"{self.name} is the result of {store.kind}, not a dataset or a model. Check the path."
             )
-        if store.kind == "model":  # Its features are settled.
-            request = replace(request, keep=())
         self.dataset = Dataset.from_store(store, self.name)
         self.rows, stored, imported = len(self.dataset), self.dataset.layout, store.settings
-        columns = _StoredColumns(self.name, stored, imported)
+        columns = _StoredColumns(self.name, stored, store)
         has_none_to_spare = request.like is not None and request.like.width == stored.width
         self._stored_roles, others = {role: role for role in stored.roles}, {}
         for role, name in request.roles.items():
@@ -87,7 +91,9 @@ class StoredSource(Source):
         # What the import did is not done a second time.
         features = None if list(request.features or ()) == imported.get("features") else request.features
         drop = () if list(request.drop) == imported.get("drop") else request.drop
-        request = _with_stored_kinds(
+        absent = set(map(name_key, stored.left_out)) - set(map(name_key, map(stored.name, stored.categories)))
+        drop = tuple(name for name in drop if name_key(name) not in absent)
+        request = _with_stored_schema(
             replace(request, roles=others, features=features, drop=drop), stored, imported
         )
         self._request, self._chosen = request, resolve_columns(columns, request)
@@ -108,6 +114,7 @@ class StoredSource(Source):
             named = {index: values for index, values in categories.items() if index not in inherited}
             categories = dict(sorted((inherited | named).items()))
         used = {stored.name(at) for at in (*places, *self._chosen.roles.values())} if stored.left_out else ()
+        has_new_outcome = stored.is_table and not layout.roles.keys().isdisjoint(("label", "target"))
         was_chosen = imported.get("features") or imported.get("categorical")
         self.layout = replace(
             stored,
@@ -121,8 +128,13 @@ class StoredSource(Source):
             categories=categories,
             left_out={name: why for name, why in stored.left_out.items() if name not in used}
             | layout.left_out,
-            # With another label, another category may be its twin.
-            doubtful=tuple(inherited) if "label" in layout.roles and not was_chosen else None,
+            coded={index: stored.coded[at] for index, at in enumerate(places) if at in stored.coded}
+            if stored.coded
+            else {},
+            # Another label or target may have a copy among the features.
+            hints=dict.fromkeys(range(layout.width), "stored")
+            if has_new_outcome and not was_chosen
+            else None,
             roles={**{role: stored.roles[held] for role, held in self._stored_roles.items()}, **layout.roles},
         )
         self.in_place = (
@@ -201,21 +213,21 @@ class StoredSource(Source):
         return classes[values]
 
 
-def _with_stored_kinds(request: Request, stored: Layout, imported: Mapping[str, Any]) -> Request:
+def _with_stored_schema(request: Request, stored: Layout, imported: Mapping[str, Any]) -> Request:
     """Have the request leave out a dataset's spare columns, unless they are asked for."""
-    if (kinds := request.kinds) is None:
+    if (schema := request.schema) is None:
         return request
     done = imported.get("categorical") or ()
-    categories = {name: values for name, values in kinds.categories.items() if values or name not in done}
-    asked = {name_key(name) for name in (*categories, *request.drop)}
-    spare = {
-        name: stored.left_out[name]
+    verdicts = {
+        name: one for name, one in schema.verdicts.items() if one != DECLARED_CATEGORY or name not in done
+    }
+    asked = {name_key(name) for name in (*verdicts, *request.drop)}
+    spares = {
+        name: Verdict("left out", stored.left_out[name])
         for name in map(stored.name, stored.categories)
         if name in stored.left_out and name_key(name) not in asked
     }
-    return replace(
-        request, kinds=replace(kinds, categories=categories, left_out=spare | dict(kinds.left_out))
-    )
+    return replace(request, schema=replace(schema, verdicts=spares | verdicts))
 
 
 def _stored_role(

@@ -3,13 +3,15 @@
 import csv
 import datetime
 import io
+import shlex
 import tempfile
 import threading
 import warnings
 import weakref
 import zipfile
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
+from itertools import islice
 from typing import IO, Any
 
 import openpyxl
@@ -18,23 +20,25 @@ from openpyxl.cell.read_only import ReadOnlyCell
 from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.raw_array import check_room
-from tileknn.storage.readers.columns.source_columns import name_key
+from tileknn.storage.readers.columns.source_columns import as_position, name_key
 from tileknn.storage.readers.content.compression import naming_damage
 from tileknn.storage.readers.formats.csv.reader import delimited_table
 from tileknn.storage.readers.source import Request, Source
 from tileknn.storage.readers.tables.text_file import PIECE_BYTES, TextFile
-from tileknn.storage.readers.values.numerals import PLAIN, named_notation
+from tileknn.storage.readers.values.numerals import PLAIN, Notation, find_notation, named_notation
 from tileknn.storage.wording import list_some
 
 # What openpyxl holds: every text of the workbook, and something of each row that it has passed.
 _TEXT_GROWTH, _ROW_BYTES, _SIZED_ROW_BYTES = 8, 128, 768
 _MOST_CACHED = 4
+_FIRST_ROWS = 200
 
 
 class _WrittenSheet:
     """A sheet as CSV in a temporary file."""
 
-    def __init__(self, title: str, rest: str, rows: Iterator[list[str]]) -> None:
+    def __init__(self, title: str, rest: str, notation: Notation, rows: Iterator[list[str]]) -> None:
+        self.notation = notation
         self.title, self.rest = title, rest  # With what was left of the path after the sheet's name.
         self._file, self._lock = tempfile.TemporaryFile(prefix="tileknn-"), threading.Lock()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
@@ -74,8 +78,9 @@ class SheetText(TextFile):
 
     def __init__(self, location: Location, path: str, request: Request) -> None:
         super().__init__(location, request)
-        # A number in a cell is never in doubt. So --decimal, which is meant for text, must not alter it.
-        self.notation = named_notation(request) or PLAIN
+        named = [one for role, one in request.roles.items() if role not in request.optional]
+        named += request.features or (request.like and request.like.feature_names) or ()
+        self._wanted = {name_key(one) for one in named if isinstance(one, str) and as_position(one) is None}
         with location.open() as file, _WRITING, warnings.catch_warnings(action="ignore"):
             if file.read(4) == b"\xd0\xcf\x11\xe0":
                 raise InputError(
@@ -87,12 +92,13 @@ class SheetText(TextFile):
                 zipfile.ZipFile(file) as archive,
             ):
                 content = [(one.filename, one.CRC, one.file_size) for one in archive.infolist()]
-                key = (*content, path, self.notation.decimal)
-                sheet = _CACHED.pop(key, None) or self._write(file, archive, path, request.memory)
+                key = (*content, path, request.decimal, *sorted(self._wanted))
+                sheet = _CACHED.pop(key, None) or self._write(file, archive, path, request)
             self._sheet = _CACHED[key] = sheet
             if len(_CACHED) > _MOST_CACHED:
                 del _CACHED[next(iter(_CACHED))]
         self.name, self.rest = f"{location}/{self._sheet.title}", self._sheet.rest
+        self.notation = self._sheet.notation
 
     def size(self) -> float:
         return self._sheet.size
@@ -100,8 +106,8 @@ class SheetText(TextFile):
     def _pieces(self) -> Iterator[bytes]:
         return self._sheet.pieces()
 
-    def _write(self, file: IO[bytes], archive: zipfile.ZipFile, path: str, memory: int) -> _WrittenSheet:
-        held, row_bytes = 0, _ROW_BYTES
+    def _write(self, file: IO[bytes], archive: zipfile.ZipFile, path: str, request: Request) -> _WrittenSheet:
+        held, row_bytes, memory = 0, _ROW_BYTES, request.memory
         for member in archive.infolist():
             held += _TEXT_GROWTH * member.file_size * member.filename.lower().endswith("sharedstrings.xml")
             if "worksheets/" in member.filename:
@@ -110,18 +116,22 @@ class SheetText(TextFile):
         self._check_memory(held, memory)
         with closing(_load(file, with_formulas=False)) as book:
             sheet, rest = self._choose(book, path)
+            # Only numbers that were typed as text have a decimal mark. The others are written with the same.
+            notation = named_notation(request) or PLAIN
+            with suppress(InputError):
+                notation = find_notation("", enumerate(_first_texts(sheet)), "", request) or PLAIN
 
             def rows() -> Iterator[list[str]]:
                 has_blanks = False
                 for number, row in enumerate(_rows(sheet)):
                     self._check_memory(held + number * row_bytes, memory)
                     has_blanks = has_blanks or any(map(_is_blank, row))
-                    yield [self._spelled(cell.value) for cell in row]
+                    yield [_spelled(cell.value, notation) for cell in row]
                 if has_blanks:
                     self._check_memory(2 * (held + number * row_bytes), memory)
                     self._refuse_uncomputed(file, sheet)
 
-            return _WrittenSheet(sheet.title, rest, rows())
+            return _WrittenSheet(sheet.title, rest, notation, rows())
 
     def _check_memory(self, needed: int, memory: int) -> None:
         check_room(str(self.location), needed, memory, "save the sheet as CSV")
@@ -133,20 +143,17 @@ class SheetText(TextFile):
             return next((one for one in named if one.title == name), named[0]), rest
         shown = [one for one in book.worksheets if one.sheet_state == "visible"]
         filled = [one for one in shown if any(cell.value is not None for row in _rows(one) for cell in row)]
+        if len(filled) > 1 and self._wanted:
+            filled = [
+                one for one in filled if self._wanted <= set(map(name_key, _first_texts(one)))
+            ] or filled
         if len(filled) > 1:
+            largest = max(filled, key=lambda one: sum(1 for _ in islice(_rows(one), _FIRST_ROWS)))
             raise InputError(
                 f"{self.location} has the sheets {list_some(repr(one.title) for one in filled)}. Name one, "
-                f'as in "{self.location}/{filled[0].title}".'
+                f"as in {shlex.quote(f'{self.location}/{largest.title}')}."
             )
         return (filled or book.worksheets)[0], path
-
-    def _spelled(self, value: Any) -> str:
-        if isinstance(value, float):
-            return repr(value).replace(".", (self.notation or PLAIN).decimal)
-        if isinstance(value, datetime.datetime):
-            return value.isoformat(" ").removesuffix(" 00:00:00")
-        # A line break would make the lines' numbers differ from the rows'.
-        return "" if value is None else " ".join(str(value).splitlines())
 
     def _refuse_uncomputed(self, file: IO[bytes], sheet: Any) -> None:
         """Refuse formulas that Excel has never computed, whose cells would look empty."""
@@ -167,6 +174,21 @@ def _load(file: IO[bytes], *, with_formulas: bool) -> Any:
 def _rows(sheet: Any) -> Iterator[tuple[Any, ...]]:
     sheet.reset_dimensions()  # Some programs state too few rows, and the others would be lost.
     yield from sheet.iter_rows()
+
+
+def _first_texts(sheet: Any) -> list[str]:
+    return [
+        cell.value for row in islice(_rows(sheet), _FIRST_ROWS) for cell in row if isinstance(cell.value, str)
+    ]
+
+
+def _spelled(value: Any, notation: Notation) -> str:
+    if isinstance(value, float):
+        return repr(value).replace(".", notation.decimal)
+    if isinstance(value, datetime.datetime):
+        return value.isoformat(" ").removesuffix(" 00:00:00")
+    # A line break would make the lines' numbers differ from the rows'.
+    return "" if value is None else " ".join(str(value).splitlines())
 
 
 def _is_blank(cell: Any) -> bool:

@@ -1,7 +1,7 @@
 """Tables whose columns have types (Parquet, pandas): from Arrow's record batches to ours."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tileknn.storage.layout import is_kept
+from tileknn.storage.layout import Coding, is_kept
 from tileknn.storage.limits import MAX_EXACT_INTEGER
 from tileknn.storage.location import Location
 from tileknn.storage.readers.bad_rows import (
@@ -19,6 +19,7 @@ from tileknn.storage.readers.bad_rows import (
     Locate,
     Screen,
     inexact_integer,
+    match_gaps,
     parse_features,
 )
 from tileknn.storage.readers.columns.folder_columns import folder_cells
@@ -27,7 +28,7 @@ from tileknn.storage.readers.columns.source_columns import SourceColumns
 from tileknn.storage.readers.source import Batch, Request
 from tileknn.storage.readers.tables.arrow_values import (
     as_text,
-    encode_categories,
+    encode_column,
     is_list,
     is_string,
     plain_type,
@@ -66,15 +67,26 @@ def _number_dtype(kind: pa.DataType) -> np.dtype[Any] | None:
     return None
 
 
+def _pandas_metadata(schema: pa.Schema, key: str) -> list[Any]:
+    try:
+        return list(json.loads((schema.metadata or {})[b"pandas"])[key])
+    except (KeyError, TypeError, ValueError):
+        return []
+
+
 def index_last(schema: pa.Schema) -> tuple[list[int], int]:
     """The fields' positions, with those that hold a pandas index last; and how many those are."""
-    try:
-        columns: list[Any] = json.loads((schema.metadata or {})[b"pandas"])["index_columns"]
-        index = {name for name in columns if isinstance(name, str)}
-    except (KeyError, TypeError, ValueError):
-        index = set()
+    index = {name for name in _pandas_metadata(schema, "index_columns") if isinstance(name, str)}
     is_index = [name in index for name in schema.names]
     return sorted(range(len(schema)), key=is_index.__getitem__), sum(is_index)
+
+
+def typed_categories(schema: pa.Schema, order: Sequence[int]) -> set[int]:
+    """Which of these fields are declared to be categories. Parquet keeps those of numbers only by a note."""
+    noted = (one for one in _pandas_metadata(schema, "columns") if isinstance(one, dict))
+    names = {one.get("field_name") for one in noted if one.get("pandas_type") == "categorical"}
+    fields = enumerate(map(schema.field, order))
+    return {at for at, field in fields if pa.types.is_dictionary(field.type) or field.name in names}
 
 
 class TypedTable:
@@ -89,6 +101,7 @@ class TypedTable:
         request: Request,
         first_values: Callable[[int], pa.Array],
         has_nulls: Callable[[int], bool],
+        categories: Collection[int],
         location: Location | None = None,
     ) -> None:
         """Choose the columns. The last `index_columns` are a pandas index, and folders may add others."""
@@ -101,14 +114,16 @@ class TypedTable:
             for at, kind in enumerate(self.types)
             if dtypes[at] is None
         }
+        empty = [at for at, kind in enumerate(self.types) if pa.types.is_null(kind)]
         self.columns = SourceColumns(
             source,
             len(types) - index_columns,
             names,
             lists.keys() - non_numeric.keys(),
             non_numeric,
-            doubtful=non_numeric.keys()
-            | {at for at, kind in enumerate(self.types) if pa.types.is_null(kind)},
+            hints={
+                at: "category" if at in categories else "text" for at in (*non_numeric, *empty, *categories)
+            },
             folder_cells=folder_cells(location, names),
         )
         self.spelled = find_vector_columns(
@@ -135,7 +150,7 @@ class TypedTable:
         self._orders = {at: _logical_order(types[at]) for at in self.lengths}
         width = sum(self.lengths.get(at, 1) for at in chosen.features)
         dtype = np.result_type(*{dtypes[at] or np.dtype(np.float64) for at in chosen.features})
-        if chosen.categories or (request.keep_missing and dtype.kind != "f"):
+        if chosen.codings or (request.keep_missing and dtype.kind != "f"):
             dtype = np.dtype(np.float64)
         self.layout = chosen.layout(dtype, request.like, width if self.lengths else None)
         # Whole numbers and truth values have no way to be empty, so with gaps that are allowed they are text.
@@ -189,8 +204,8 @@ class TypedTable:
             return f"{self.columns.source}, row {first_row + row} (counted from 0), column {title}"
 
         parts = [
-            pa.array(encode_categories(stored[at], texts))
-            if index in chosen.categories
+            pa.array(encode_column(stored[at], self._coding(index, at), texts))
+            if index in chosen.codings
             else self._feature(at, plain_values(stored[at]), partial(locate, at), screen)
             for index, at in enumerate(chosen.features)
         ]
@@ -201,13 +216,20 @@ class TypedTable:
             features = table.to_tensor(row_major=True).to_numpy()
         owners = np.repeat(chosen.features, [self.lengths.get(at, 1) for at in chosen.features])
         screen.check_features(
-            features, lambda row, index: locate(owners[index], row), categories=chosen.categories
+            features, lambda row, index: locate(owners[index], row), None, chosen.categories, chosen.dates
         )
+        if self.request.schema is not None and self.request.schema.matches_gaps:
+            features = match_gaps(features, chosen.categories)
         roles = {
             role: self._role(role, plain_values(stored[at]), partial(locate, at), screen)
             for role, at in chosen.roles.items()
         }
         return screen.finish(Batch(features, roles, texts=texts))
+
+    def _coding(self, index: int, at: int) -> Coding:
+        """A typed column has nulls for its gaps, so there `NA` is a value, as it is a label."""
+        coding = self.chosen.codings[index]
+        return "text" if coding == "label" and at not in self._from_folders else coding
 
     def _feature(self, at: int, column: pa.Array, locate: Locate, screen: Screen) -> Any:
         """A column of numbers as an Arrow array, or one of lists as a matrix. Gaps become zeros or NaN."""

@@ -6,13 +6,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tileknn.storage.layout import Coding
 from tileknn.storage.limits import MAX_EXACT_INTEGER
-from tileknn.storage.readers.columns.categories import encode_category
+from tileknn.storage.readers.columns.categories import KEY_FACTOR, encode_cell
 from tileknn.storage.rows import Array
 
 _FEW_TEXTS = 256  # Python encodes so many faster than Arrow sets out.
 # With either decimal mark, but not where a comma may set off thousands.
-_PLAIN_NUMBER = r"^ *-?[0-9]{1,15}((\.[0-9]+|,([0-9]{1,2}|[0-9]{4,}))(e-[0-9]+)?)? *$"
+_ANY_NUMBER = r"^ *-?[0-9]{1,15}((\.[0-9]+|,([0-9]{1,2}|[0-9]{4,}))(e-[0-9]+)?)? *$"
+_OWN_CODE = r"^(0|-?[1-9][0-9]{0,14}|-?[1-9][0-9]{0,6}\.[0-9]{0,7}[1-9])$"  # Just as the number is written.
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
@@ -35,43 +37,39 @@ def is_string(kind: pa.DataType) -> bool:
     return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
 
 
-def encode_categories(column: pa.Array, texts: dict[float, str]) -> Array:
+def encode_column(column: pa.Array, coding: Coding, texts: dict[float, str]) -> Array:
     """The code of each cell. `texts` gains what the hashed ones stand for."""
     if isinstance(column, pa.DictionaryArray) and len(column.dictionary) <= len(column):
-        codes = np.append(_encode_distinct(plain_values(column.dictionary), texts), np.nan)
+        codes = np.append(_encode_distinct(plain_values(column.dictionary), coding, texts), np.nan)
         places = column.indices
         places = places.cast(pa.int64()).fill_null(-1) if places.null_count else places
         return np.asarray(codes.take(places.to_numpy()))
-    column = plain_values(column)
-    if not pa.types.is_decimal(column.type):
-        with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):  # Only numbers, of whichever type.
-            numbers: Array = column.cast(pa.float64()).to_numpy(zero_copy_only=False)
-            if not (np.abs(numbers) >= MAX_EXACT_INTEGER).any():
-                return numbers
+    column, kind = plain_values(column), plain_type(column.type)
+    if coding != "date" and (
+        pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+    ):
+        numbers: Array = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        if not (np.abs(numbers) >= MAX_EXACT_INTEGER).any():
+            return numbers * KEY_FACTOR if coding == "key" else numbers
     encoded = as_text(column).fill_null("").dictionary_encode()
-    return np.asarray(_encode_texts(encoded.dictionary, texts).take(encoded.indices.to_numpy()))
+    return np.asarray(_encode_distinct(encoded.dictionary, coding, texts).take(encoded.indices.to_numpy()))
 
 
-def _encode_distinct(values: pa.Array, texts: dict[float, str]) -> Array:
-    is_few_texts = pa.types.is_string(values.type) and len(values) <= _FEW_TEXTS
-    return _encode_each(values.to_pylist(), texts) if is_few_texts else encode_categories(values, texts)
-
-
-def _encode_each(cells: list[str | None], texts: dict[float, str]) -> Array:
-    found = [encode_category(cell or "") for cell in cells]
-    texts.update((code, text) for code, text in found if text is not None)
-    return np.array([code for code, _ in found], np.float64)
-
-
-def _encode_texts(values: pa.Array, texts: dict[float, str]) -> Array:
-    if len(values) <= _FEW_TEXTS:
-        return _encode_each(values.to_pylist(), texts)
+def _encode_distinct(values: pa.Array, coding: Coding, texts: dict[float, str]) -> Array:
+    if not is_string(values.type):
+        return encode_column(values, coding, texts)
+    codes, is_plain = np.empty(len(values)), np.zeros(len(values), bool)
     # Arrow reads plain numbers many times faster, and a column that is being surveyed may be full of them.
-    plain = pc.match_substring_regex(values, _PLAIN_NUMBER)
-    pointed = pc.replace_substring(pc.utf8_trim(values.filter(plain), " "), ",", ".")
-    codes, is_plain = np.empty(len(values)), np.asarray(plain)
-    codes[is_plain] = pointed.cast(pa.float64()).to_numpy()
-    codes[~is_plain] = _encode_each(values.filter(pc.invert(plain)).to_pylist(), texts)
+    if len(values) > _FEW_TEXTS and coding != "date":
+        plain = pc.match_substring_regex(values, _ANY_NUMBER if coding == "value" else _OWN_CODE).fill_null(
+            False
+        )
+        pointed = pc.replace_substring(pc.utf8_trim(values.filter(plain), " "), ",", ".")
+        is_plain, values = np.asarray(plain), values.filter(pc.invert(plain))
+        codes[is_plain] = pointed.cast(pa.float64()).to_numpy() * (KEY_FACTOR if coding == "key" else 1)
+    found = [encode_cell(cell or "", coding) for cell in values.to_pylist()]
+    texts.update((code, text) for code, text in found if text is not None)
+    codes[~is_plain] = [code for code, _ in found]
     return codes
 
 

@@ -4,6 +4,7 @@ Arrow parses whole passages on several threads. The few lines that it cannot tak
 rows, are read again one at a time, which gives each fault its line and column.
 """
 
+import math
 import re
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,15 +18,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tileknn.errors import InputError
+from tileknn.marks import as_typed
 from tileknn.storage.limits import MAX_EXACT_INTEGER
 from tileknn.storage.prefetch import map_ahead
-from tileknn.storage.readers.bad_rows import RAGGED, Screen, parse_features
-from tileknn.storage.readers.columns.categories import encode_category
+from tileknn.storage.readers.bad_rows import MISSING, NOT_A_DATE, RAGGED, Screen, match_gaps, parse_features
+from tileknn.storage.readers.columns.categories import encode_cell
 from tileknn.storage.readers.columns.folder_columns import folder_cells
 from tileknn.storage.readers.columns.selection import resolve_columns
 from tileknn.storage.readers.columns.source_columns import SourceColumns
 from tileknn.storage.readers.source import BadRow, Batch, Request, Source
-from tileknn.storage.readers.tables.arrow_values import encode_categories
+from tileknn.storage.readers.tables.arrow_values import encode_column
 from tileknn.storage.readers.tables.first_lines import BLANKS, WIDE_COLUMNS
 from tileknn.storage.readers.tables.text_file import Passage, Record, TextFile
 from tileknn.storage.readers.tables.totals import ends_in_sums, names_a_total
@@ -37,19 +39,28 @@ from tileknn.storage.readers.tables.vector_cells import (
     text_lengths,
     usual_length,
 )
-from tileknn.storage.readers.values.numerals import MISSING_LABELS, PLAIN, Notation, is_number, is_text
-from tileknn.storage.readers.values.times import plain_times
+from tileknn.storage.readers.values.numerals import (
+    MISSING_LABELS,
+    PLAIN,
+    ZERO_PADDED,
+    Notation,
+    is_number,
+    is_text,
+)
+from tileknn.storage.readers.values.times import is_date, plain_times
 from tileknn.storage.rows import Array
 from tileknn.storage.wording import quoted
 
 _ROW_BYTES = 1024  # A row's texts, and its place if it is bad.
 _ARROW_COLUMN_BYTES = 2**14  # What it holds for each column of a passage, however short.
+_ONE_NUMBER_EACH = re.compile(r"[^][{}() ]*")
 _DIGITS = re.compile(r"[-+.,0-9eE ]+")
 
 
-def _bracketed(cells: list[str]) -> list[int]:
-    joined = "".join(cells)  # Most rows need no closer look.
-    return [at for at, cell in enumerate(cells) if is_vector(cell)] if "[" in joined or "{" in joined else []
+def _vector_cells(cells: list[str]) -> list[int]:
+    if _ONE_NUMBER_EACH.fullmatch("".join(cells)):  # Most rows need no closer look.
+        return []
+    return [at for at, cell in enumerate(cells) if is_vector(cell, may_be_bare=True)]
 
 
 class TextLines(Protocol):
@@ -89,15 +100,15 @@ class TextTable(Source):
             width,
             names,
             non_numeric=worded,
-            doubtful=doubtful,
+            hints=dict.fromkeys(doubtful, "text"),
             folder_cells=folder_cells(text.location, names),
         )
 
         def first_cells(at: int) -> list[str]:
             return [row.cells[at] for row in sample]
 
-        bracketed = {at for row in sample[:32] for at in _bracketed(row.cells[:width])}
-        candidates = bracketed if sample else range(width)
+        vectors = {at for row in sample[:32] for at in _vector_cells(row.cells[:width])}
+        candidates = vectors if sample else range(width)
         self.columns.add_vectors(find_vector_columns(self.columns, request, candidates, first_cells))
         self.chosen = chosen = resolve_columns(self.columns, request)
         self.lengths = {
@@ -118,9 +129,12 @@ class TextTable(Source):
         self.number_indices = [
             index for index in range(len(chosen.features)) if index not in chosen.categories
         ]
-        self.numbers = [chosen.features[index] for index in self.number_indices]
+        self._plain_indices = [index for index in self.number_indices if index not in chosen.codings]
+        self.numbers = [chosen.features[index] for index in self._plain_indices]
         self.numeric = [at for at in self.numbers if at not in self.lengths]
         self.numeric += [at for role, at in chosen.roles.items() if role == "target"]
+        if request.like and request.surveyed is None and sample and width <= WIDE_COLUMNS:
+            self._refuse_dates([at for at in self.numbers if at < width], sample)
         self.batch_rows = max(1, request.memory // 16 // (8 * self.layout.width + _ROW_BYTES))  # Row by row.
         self.arrow_fits = lines.cells <= min(WIDE_COLUMNS, request.memory // (3 * _ARROW_COLUMN_BYTES))
 
@@ -128,15 +142,27 @@ class TextTable(Source):
     def _read_passage(self, passage: Passage, types: dict[str, pa.DataType]) -> pa.Table | None:
         """The columns in `types`, which are named by their positions. None if Arrow cannot take the lines."""
 
+    def _refuse_dates(self, numbers: Sequence[int], rows: Sequence[Record]) -> None:
+        """Refuse dates where the rows to match have numbers, as a spreadsheet may have made of theirs."""
+        if dated := [at for at in numbers if all(is_date(row.cells[at].strip()) for row in rows)]:
+            raise InputError(
+                f"Column {self.columns.title(dated[0])} has dates in {self.name}, but numbers in the rows "
+                "that it must match. Write it alike in both, or leave it out of the training rows with "
+                f"`--drop {as_typed(*self.request.drop, *map(self.columns.name, dated))}`."
+            )
+
     def estimate_rows(self) -> int:
         return self._estimate
 
     def _text_columns(self, rows: Sequence[Record]) -> tuple[dict[int, str], set[int]]:
-        """Find in the first rows the columns with words and no number, and those with a word or with no
-        number. In a query, words may only be bad rows."""
+        """Find in the first rows the columns with words and no number, and those with a word, with a
+        leading zero or with no number. In a query, words may only be bad rows."""
         examples, doubtful = {}, set()
         for at in range(self.lines.width) if self.request.like is None else ():
-            if _DIGITS.fullmatch("".join(row.cells[at] for row in rows)) and is_number(rows[0].cells[at]):
+            cells = [row.cells[at] for row in rows]
+            if any(map(ZERO_PADDED.fullmatch, cells)):
+                doubtful.add(at)
+            if _DIGITS.fullmatch("".join(cells)) and all(map(is_number, cells[:1] + cells[-1:])):
                 continue  # Most columns need no closer look.
             example = next((row for row in rows if is_text(row.cells[at])), None)
             has_number = any(is_number(row.cells[at]) for row in rows)
@@ -149,7 +175,11 @@ class TextTable(Source):
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
         last = None
         for passage, parsed in self._parsed_passages():
-            yield from self._finish(passage, parsed)
+            for batch in self._finish(passage, parsed):
+                if self.request.schema is not None and self.request.schema.matches_gaps:
+                    assert isinstance(batch.features, np.ndarray)
+                    batch.features = match_gaps(batch.features, self.chosen.categories)
+                yield batch
             last = passage if passage.content.lstrip(BLANKS) else last
         if last is not None:
             self._refuse_totals(last)
@@ -159,7 +189,7 @@ class TextTable(Source):
         if not names_a_total(passage.content.rstrip(BLANKS).rpartition(b"\n")[2]):
             return
         again = (batch for parsed in self._parsed_passages() for batch in self._finish(*parsed))
-        if ends_in_sums(again, self.number_indices):
+        if ends_in_sums(again, self._plain_indices):
             raise InputError(
                 f"{self.name}: its last line holds the totals of the rows above it. Remove that line."
             )
@@ -172,7 +202,7 @@ class TextTable(Source):
         threads = 1 if self.request.serial else threads
         # A byte of text becomes up to four as float64, in Arrow and again in NumPy. Cells' offsets, what the
         # allocator keeps, and a Python string for each id and label come on top.
-        growth = 32 + int(256 * len(self.text_roles) / self.row_bytes) + 16 * bool(self.chosen.categories)
+        growth = 32 + int(256 * len(self.text_roles) / self.row_bytes) + 16 * bool(self.chosen.codings)
         size = min(max(2**21, self.lines.cells * 2**13), memory // (growth * (threads + 2)))
 
         def parse(passage: Passage) -> tuple[Passage, tuple[Batch, Array] | None]:
@@ -189,9 +219,13 @@ class TextTable(Source):
         types |= {str(at): pa.float64() for at in self.numeric} | {
             str(at): pa.string() for at in self.lengths
         }
-        if any(str(at) in types for at in self.text_roles.values()):
-            return None
-        types |= {str(at): pa.string() for at in self.text_roles.values()}
+        roles = {str(at): pa.string() for at in self.text_roles.values()}
+        table = self._read_columns(passage, roles | types)
+        # A feature that is also an id, or that `--keep` copies, is read once more as it was typed.
+        typed = self._read_columns(passage, roles) if table and roles.keys() & types.keys() else table
+        return None if table is None or typed is None else self._convert(table, typed)
+
+    def _read_columns(self, passage: Passage, types: dict[str, pa.DataType]) -> pa.Table | None:
         folders = {str(at): cell for at, cell in self.columns.folder_cells.items() if str(at) in types}
         own = {name: kind for name, kind in types.items() if name not in folders}
         # One column at least, which tells the number of rows.
@@ -203,7 +237,7 @@ class TextTable(Source):
             if value is None or isinstance(value, int):
                 return None
             table = table.append_column(name, pa.repeat(value, table.num_rows))
-        return self._convert(table)
+        return table
 
     def _finish(self, passage: Passage, parsed: tuple[Batch, Array] | None) -> Iterator[Batch]:
         notation = self.notation or PLAIN
@@ -276,12 +310,21 @@ class TextTable(Source):
         chosen, cells = self.chosen, [record.cells[at] for at in self.numbers]
         locate = partial(self._locate_cell, record, self.numbers)
         numbers, faults = parse_features(cells, notation, locate, keep_missing=self.request.keep_missing)
-        row[self.number_indices if chosen.categories else slice(None)] = numbers
-        for index in chosen.categories:
-            row[index], text = encode_category(record.cells[chosen.features[index]])
+        row[self._plain_indices if chosen.codings else slice(None)] = numbers
+        fault = next(faults, None)
+        for index, coding in chosen.codings.items():
+            code, text = encode_cell(record.cells[chosen.features[index]], coding)
+            row[index] = code
             if text is not None:
-                texts[float(row[index])] = text
-        return next(faults, None)
+                texts[code] = text
+            if coding == "date" and not (
+                math.isfinite(code) or (math.isnan(code) and self.request.keep_missing)
+            ):
+                place = self._locate_cell(record, chosen.features, index)
+                fault = fault or BadRow(
+                    0, NOT_A_DATE if math.isinf(code) else MISSING, place, math.isnan(code)
+                )
+        return fault
 
     def _parse_vectors(self, record: Record, notation: Notation, row: Array) -> BadRow | None:
         start, keeps = 0, self.request.keep_missing
@@ -310,7 +353,7 @@ class TextTable(Source):
 
     def _doubtful_rows(self, values: Array) -> Array:
         doubtful = (np.abs(values) >= MAX_EXACT_INTEGER).any(axis=1)
-        if self.request.surveyed is None:
+        if self.chosen.whole is None or len(self.chosen.features) == self.layout.width:
             missing = np.isnan(values)
             own = [at not in self.columns.folder_cells for at in self.chosen.features]
             # It may be a line with only separators.
@@ -319,13 +362,13 @@ class TextTable(Source):
                 doubtful |= (missing if self.lengths else missing[:, self.number_indices]).any(axis=1)
         return np.asarray(doubtful)
 
-    def _convert(self, table: pa.Table) -> tuple[Batch, Array]:
-        categories, rows = self.chosen.categories, table.num_rows
+    def _convert(self, table: pa.Table, typed: pa.Table) -> tuple[Batch, Array]:
+        codings, rows = self.chosen.codings, table.num_rows
         (features,) = table.select(list(map(str, self.chosen.features))).combine_chunks().to_batches()
         texts: dict[float, str] = {}
-        if categories:
+        if codings:
             columns = [
-                pa.array(encode_categories(column, texts)) if index in categories else column
+                pa.array(encode_column(column, codings[index], texts)) if index in codings else column
                 for index, column in enumerate(features.columns)
             ]
             features = pa.RecordBatch.from_arrays(columns, features.schema.names)
@@ -342,7 +385,7 @@ class TextTable(Source):
             doubtful = self._doubtful_rows(values)
         batch = Batch(values, texts=texts)
         for role, at in self.chosen.roles.items():
-            column = table[str(at)]
+            column = (table if role == "target" else typed)[str(at)]
             if role == "target":
                 batch.columns[role] = column.to_numpy()
                 lacking = ~(np.abs(batch.columns[role]) < MAX_EXACT_INTEGER)

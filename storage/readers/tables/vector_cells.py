@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import reduce
 
 import numpy as np
 import pyarrow as pa
@@ -17,24 +18,32 @@ from tileknn.storage.readers.values.numerals import MISSING_WORDS, PLAIN, is_num
 from tileknn.storage.rows import Array
 from tileknn.storage.wording import quoted
 
-_WRAPPING = "[]{} \t\r\n"
+_WRAPPING = "[]{}() \t\r\n"
 _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")  # How a list of NumPy's numbers prints.
 _QUOTED_ITEM = re.compile(r"""(["'])([^"',\s]*)\1""")  # Some writers quote every number.
+_CALL = re.compile(r"(?:tensor|array)\((\[.*\])[^\[\]]*\)", re.DOTALL)  # How PyTorch and NumPy print one.
+_LEAST_BARE_WHOLE_NUMBERS = 8  # Fewer may be a telephone number.
 _SPARK_FIELDS = {"type", "size", "indices", "values"}
 
 
 def _items(cell: str) -> list[str] | None:
-    """Split what stands between a cell's brackets at commas, or at spaces as NumPy prints it."""
-    cell = cell.strip()
-    if not (cell.startswith(("[", "{")) and cell.endswith(("]", "}"))):
+    """Split what stands between a cell's brackets at commas, or at spaces as NumPy prints it. Numbers with
+    only spaces between them need no brackets."""
+    cell = call[1] if (call := _CALL.fullmatch(cell := cell.strip())) else cell
+    if not (cell.startswith(("[", "{", "(")) and cell.endswith(("]", "}", ")"))):
+        items = cell.split()
+        is_bare = len(items) >= (2 if "." in cell else _LEAST_BARE_WHOLE_NUMBERS) and not is_number(cell)
+        return items if is_bare and all(map(is_number, items[:8] + items[-1:])) else None
+    if cell.startswith("(") and "," not in cell:  # An accountant's negative number.
         return None
-    inside = cell.strip(_WRAPPING)
-    inside = _NUMPY_SCALAR.sub(r"\1", inside) if "np." in inside else inside
+    inside = (_NUMPY_SCALAR.sub(r"\1", cell) if "np." in cell else cell).strip(_WRAPPING)
     inside = _QUOTED_ITEM.sub(r"\2", inside) if '"' in inside or "'" in inside else inside
     return inside.split(",") if "," in inside else inside.split()
 
 
-def is_vector(cell: str) -> bool:
+def is_vector(cell: str, *, may_be_bare: bool = False) -> bool:
+    if not may_be_bare and not cell.rstrip().endswith(("]", "}", ")")):
+        return False
     items = [item for item in (_items(cell) or ())[:8] if item.strip() != "..."]
     return any(map(is_number, items)) and not any(map(is_text, items))
 
@@ -52,7 +61,7 @@ def find_vector_columns(
         return set()
     taken = _keys([name for role, name in request.roles.items() if not is_kept(role)], request.drop)
     categories, listed = (
-        _keys(request.kinds.categories if request.kinds else ()),
+        _keys(request.schema.categories if request.schema else ()),
         _keys(request.features or ()),
     )
     for at in texts:
@@ -62,7 +71,7 @@ def find_vector_columns(
         if keys & categories or (not keys & listed and (keys & taken or (listed and not like))):
             continue
         cells = [cell for cell in first_cells(at)[:32] if cell.strip().lower() not in MISSING_WORDS]
-        vectors = list(filter(is_vector, cells))
+        vectors = [cell for cell in cells if is_vector(cell, may_be_bare=True)]
         if vectors and 2 * len(vectors) >= len(cells):
             _refuse_shortened(columns, at, vectors)
             found.add(at)
@@ -131,9 +140,11 @@ def quick_vectors(column: pa.Array, length: int) -> Array:
     """Convert texts, or lists of floats, to a matrix. Rows that need `parse_vector` are infinite."""
     if not pa.types.is_list(column.type):
         cells = pc.ascii_trim_whitespace(column)
-        opens = pc.or_(pc.starts_with(cells, "["), pc.starts_with(cells, "{"))
-        closes = pc.or_(pc.ends_with(cells, "]"), pc.ends_with(cells, "}"))
-        inside = pc.ascii_trim(pc.if_else(pc.and_(opens, closes), cells, None), _WRAPPING)
+        opens = reduce(pc.or_, (pc.starts_with(cells, bracket) for bracket in "[{("))
+        closes = reduce(pc.or_, (pc.ends_with(cells, bracket) for bracket in "]})"))
+        is_bare = pc.invert(reduce(pc.or_, (opens, closes, pc.match_substring(cells, ","))))
+        is_whole = pc.or_(pc.and_(opens, closes), pc.and_(is_bare, length >= _LEAST_BARE_WHOLE_NUMBERS))
+        inside = pc.ascii_trim(pc.if_else(is_whole, cells, None), _WRAPPING)
         has_commas = pc.any(pc.match_substring(inside, ",")).as_py()
         column = pc.split_pattern(inside, ",") if has_commas else pc.ascii_split_whitespace(inside)
     right = pc.list_value_length(column).fill_null(-1).to_numpy() == length

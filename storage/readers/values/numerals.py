@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tileknn.errors import InputError
+from tileknn.storage.limits import MAX_EXACT_INTEGER
 from tileknn.storage.readers.source import Request
 from tileknn.storage.wording import quoted
 
@@ -13,6 +14,7 @@ MISSING_WORDS = frozenset({"", "na", "n/a", "#n/a", "<na>", "null", "none", "\\n
 MISSING_LABELS = frozenset(
     {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "null", "NULL", "\\N", "?"}
 )
+ZERO_PADDED = re.compile(r"0\d{2,}")  # As codes are. Two digits may well be a month or an hour.
 _DECIMALS = {".": ".", "point": ".", ",": ",", "comma": ","}
 _TRUTH = {"true": 1.0, "false": 0.0}
 _SPACES = " \u00a0\u202f'’"  # Between groups of thousands; the Swiss use an apostrophe.
@@ -36,6 +38,11 @@ def is_number(cell: str) -> bool:
 def is_text(cell: str) -> bool:
     """Whether a cell is neither a number nor a word for a missing one."""
     return cell.strip().lower() not in MISSING_WORDS and not is_number(cell)
+
+
+def is_inexact_integer(cell: str) -> bool:
+    """Whether a cell is a whole number that float64 would round."""
+    return len(cell) > 15 and isinstance(number := PLAIN.parse(cell), int) and abs(number) > MAX_EXACT_INTEGER
 
 
 def _marks(cell: str) -> list[str]:
@@ -83,7 +90,7 @@ def find_notation(
 ) -> Notation | None:
     """The notation that the user named, or that `cells` (each with its line) show; None if they have
     neither mark."""
-    if named := named_notation(request):
+    if (named := named_notation(request)) and request.like is None:
         return named
     votes = {".": 0, ",": 0}
     doubtful: dict[str, tuple[int, str]] = {}  # Such as 1,234, by the mark in it.
@@ -94,6 +101,9 @@ def find_notation(
                 votes[marks[0]] += 1
             elif marks:
                 doubtful.setdefault("." if "." in cell else ",", (line, cell.strip()))
+    # One option serves all of a job's files, so a later one that plainly has the other mark keeps it.
+    if named and (votes[named.decimal] or not any(votes.values())):
+        return named
     if any(votes.values()):
         decimal, other = ".," if votes["."] >= votes[","] else ",."
         return Notation(decimal, grouped=other in doubtful and not votes[other])

@@ -1,6 +1,7 @@
-"""Times as people write them: numbers, or dates and moments in ISO 8601."""
+"""Times and dates as people write them."""
 
 import math
+import re
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
@@ -10,6 +11,37 @@ from tileknn.storage.readers.values.numerals import PLAIN, Notation
 from tileknn.storage.rows import Array
 
 _EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+_CLOCK = r"\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)? ?(?:[ap]m)? ?(?:z|utc|gmt|[-+]\d\d(?::?\d\d)?)?"
+_DAY = (
+    r"\d{4}([-/.])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2(?:\d\d){1,2}|(?:19|20)\d\d[-/](?:0\d|1[0-2])"
+    rf"|(?:[a-z]{{3,9}},? )?(?:\d\d?\.?[- /]?{_MONTH}[- /,]*\d{{2,4}}"
+    rf"|{_MONTH} \d\d?(?:st|nd|rd|th)?,? \d{{4}})|{_MONTH}[- /](?:\d\d){{1,2}}|\d{{4}}[- /]{_MONTH}"
+)
+_DATE = re.compile(rf"(?:{_DAY})(?:[t, ]+{_CLOCK})?|\d{{8}}t\d{{4,6}}z?", re.IGNORECASE)
+# Which of its numbers is the day, the month or the year depends on who wrote it.
+_AMBIGUOUS_DATE = re.compile(rf"\d\d?[-/]\d|{_MONTH}[- /]\d\d$", re.IGNORECASE)
+
+
+def is_date(text: str) -> bool:
+    return _DATE.fullmatch(text) is not None
+
+
+def days_since_1970(text: str) -> float:
+    """A date as a number. It is infinite if the text is no date, or could be several."""
+    if not is_date(text) or _AMBIGUOUS_DATE.match(text):
+        return math.inf
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        import dateutil.parser
+
+        try:
+            is_dotted = "." in text[:3]
+            moment = dateutil.parser.parse(text.upper(), default=_EPOCH, dayfirst=is_dotted)
+        except ValueError:
+            return math.inf
+    return ((moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - _EPOCH) / timedelta(days=1)
 
 
 def parse_time(text: str, notation: Notation = PLAIN) -> int | float | None:

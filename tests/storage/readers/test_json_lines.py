@@ -15,7 +15,7 @@ from tests.storage.readers.array_helpers import read, refusal, seeded
 from tests.storage.readers.test_unread_formats import convert
 from tileknn.errors import InputError
 from tileknn.storage.readers.formats import json_lines
-from tileknn.storage.readers.source import ColumnKinds
+from tileknn.storage.schema import DECLARED_CATEGORY, Schema
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -73,7 +73,9 @@ def mostly(usual):
         ),
         max_size=3,
     ),
-    st.sampled_from([{"features": ("a", "v")}, {"features": ("a", "c"), "kinds": ColumnKinds({"c": ()})}]),
+    st.sampled_from(
+        [{"features": ("a", "v")}, {"features": ("a", "c"), "schema": Schema({"c": DECLARED_CATEGORY})}]
+    ),
     st.booleans(),
 )
 def test_arrow_and_python_agree(rows, options, keep_missing):

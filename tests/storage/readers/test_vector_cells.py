@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import tileknn
 from tests.storage.readers.array_helpers import assert_rows, counting, read, refusal, seeded
-from tileknn.storage.readers.source import ColumnKinds
+from tileknn.storage.schema import DECLARED_CATEGORY, Schema
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -92,8 +92,8 @@ def test_a_vector_is_joined_or_a_category_only_on_request(form):
     table = saved(form, size=[1.5, 2.5], band=["[0, 10]", "[10, 20]"])
     assert '--features "band"' in refusal(table)
     assert read(table, features=("band", "size")).features.tolist() == [[0, 10, 1.5], [10, 20, 2.5]]
-    assert read(table, kinds=ColumnKinds({"band": ()})).source.layout.categories.keys() == {1}
-    assert read(table, features=("band",), roles={"kept_0": "band"}, kinds=ColumnKinds()).features.shape == (
+    assert read(table, schema=Schema({"band": DECLARED_CATEGORY})).source.layout.categories.keys() == {1}
+    assert read(table, features=("band",), roles={"kept_0": "band"}, schema=Schema()).features.shape == (
         2,
         2,
     )

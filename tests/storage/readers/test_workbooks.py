@@ -52,7 +52,8 @@ def test_layouts(rows):
 
 def test_the_options_of_text_alter_no_number():
     path = saved(data=[HEADER, ROWS[0], ["8", 1e-7, "3,5", 'é"'], ROWS[2]])
-    assert "a.xlsx/data, line 3, column 'depth'" in refusal(path, roles=ROLES)
+    assert_is_table(path)
+    assert "a.xlsx/data, line 3, column 'depth'" in refusal(path, roles=ROLES, decimal="point")
     assert_is_table(path, decimal="comma", separator=";", encoding="cp1252")
 
 

@@ -87,7 +87,11 @@ def find_dialect(table: str, head: Sequence[bytes], request: Request) -> Dialect
             del names[0]
     usual = [record.cells for record in sample if len(record.cells) == cells]
     filled = max(map(_filled_length, usual), default=0)
-    if names is not None and len(names) == filled - 1 and _has_row_names(sample, head):
+    if (
+        names is not None
+        and len(names) == filled - 1
+        and (_has_row_names(sample, head) or _begins_with_words(usual))
+    ):
         names.insert(0, "")
     width = filled if names is None else _filled_length(names)
     if names is not None and len(names) >= filled:
@@ -125,6 +129,11 @@ def _has_row_names(rows: Sequence[Record], head: Sequence[bytes]) -> bool:
     are_quoted = all(head[row.line - 1].startswith(b'"') for row in rows)
     are_counting = len(rows) > 2 and names == [str(number + 1) for number in range(len(rows))]
     return len(set(names)) == len(names) and (are_quoted or are_counting)
+
+
+def _begins_with_words(rows: Sequence[Sequence[str]]) -> bool:
+    """Whether only the first column has words, so that it is the one which a short header leaves out."""
+    return all(_is_word(row[0]) and not any(map(_is_word, row[1:_SAMPLED_CELLS])) for row in rows)
 
 
 def _filled_length(cells: Sequence[str]) -> int:

@@ -133,20 +133,10 @@ class _Delimited(TextTable):
         elif dialect.padded and b'"' in content:
             return None
         types = types | {str(at): pa.null() for at in range(dialect.width, dialect.cells)}
-        table = None
-        if self.request.surveyed is not None:
-            # Most of what is surveyed is plain numbers, which are their own codes.
-            plain = {
-                str(at): pa.float64()
-                for at in self.chosen.features
-                if at not in (self.columns.doubtful or ())
-            }
-            table = self._read_table(content, types | plain, ["", "NA"], ".") if plain else None
-        if table is None:
-            nulls = _ARROW_NULLS if dialect.width == dialect.cells else [""]
-            table = self._read_table(
-                content, types, nulls, self.notation.decimal if self.notation else _NO_DECIMAL_MARK
-            )
+        nulls = _ARROW_NULLS if dialect.width == dialect.cells else [""]
+        table = self._read_table(
+            content, types, nulls, self.notation.decimal if self.notation else _NO_DECIMAL_MARK
+        )
         if table is not None and dialect.padded:
             for at, name in enumerate(table.column_names):
                 if pa.types.is_string(types[name]):

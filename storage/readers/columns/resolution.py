@@ -1,0 +1,143 @@
+"""Resolves a training source's schema, and asks about all of its doubtful columns at once."""
+
+from collections.abc import Callable, Mapping
+
+from tileknn.errors import InputError
+from tileknn.marks import as_typed
+from tileknn.storage.layout import Layout
+from tileknn.storage.readers.columns.names import is_named_like_date, is_named_like_id
+from tileknn.storage.readers.columns.source_columns import NAMELESS, name_key
+from tileknn.storage.readers.columns.survey import Survey
+from tileknn.storage.readers.columns.verdicts import (
+    COPY_OF,
+    DATE,
+    FEW_VALUES,
+    FREE_TEXT,
+    MOST_VALUES_UNASKED,
+    NUMBER,
+    SurveyedColumn,
+)
+from tileknn.storage.readers.source import Request, Source
+from tileknn.storage.readers.values.numerals import is_inexact_integer
+from tileknn.storage.schema import DECLARED_CATEGORY, Schema, Verdict
+from tileknn.storage.wording import list_some
+
+
+def resolve_schema(
+    open_with: Callable[[Request], Source], request: Request, source: Source, parts: int
+) -> Schema:
+    """The schema of a training source of `parts` files, which was opened with what the user has declared."""
+    declared, layout = request.schema, source.layout
+    assert declared is not None
+    hints, named = layout.hints or {}, {at for at, values in layout.categories.items() if not values}
+    free = set() if layout.hints is None else set(range(layout.width))
+    texts = named | {at for at in free if _is_read_as_text(layout, at)}
+    survey = Survey(open_with, request, source, parts).run(texts, free - texts)
+    verdicts = {}
+    for at, facts in sorted(survey.columns.items()):
+        name = layout.name(at) if layout.feature_names else None
+        column = SurveyedColumn(name, hints.get(at), facts, survey.rows, survey.outcome, request)
+        if at in named:
+            verdicts[layout.name(at)] = column.as_category(DECLARED_CATEGORY.reason)
+        elif (verdict := _verdict(column, declared, is_alone=layout.width == 1)) != NUMBER:
+            verdicts[layout.name(at)] = verdict
+    if sum(one.kind == "left out" and not one.is_doubt for one in verdicts.values()) == layout.width:
+        verdicts = _with_a_feature(source, survey, verdicts, request)
+    # A dataset knows its own categories, which were not surveyed if the user has named them again.
+    verdicts = {name: one for name, one in declared.verdicts.items() if not named} | verdicts
+    if declared.purpose != "describe":
+        _ask(source, request, verdicts | _not_compared(layout, request))
+    matches_gaps = declared.purpose == "equal" and layout.hints is not None and "stored" not in hints.values()
+    return Schema(
+        verdicts, declared.purpose, matches_gaps and not (request.keep_missing or request.skip_bad_rows)
+    )
+
+
+def _is_read_as_text(layout: Layout, at: int) -> bool:
+    hint, name = (layout.hints or {}).get(at), layout.name(at)
+    if hint == "stored":
+        return at in layout.categories
+    return hint is not None or is_named_like_id(name) or is_named_like_date(name)
+
+
+def _verdict(column: SurveyedColumn, declared: Schema, *, is_alone: bool) -> Verdict:
+    reason = None if column.request.features is not None else column.reason_to_leave_out()
+    if is_alone and reason not in (FREE_TEXT, DATE):
+        reason = None
+    if reason is None:
+        verdict = NUMBER if column.hint == "stored" else column.as_feature(is_alone=is_alone)
+    else:
+        verdict = Verdict("left out", reason)
+    if declared.purpose == "equal" and (verdict.is_doubt or verdict.kind != "category"):
+        facts = column.facts
+        is_text = facts.words or facts.is_overfull or any(map(is_inexact_integer, facts.numbers))
+        return Verdict("key", "it is compared as text") if is_text and column.hint != "stored" else NUMBER
+    if reason is not None and declared.purpose == "near":
+        return Verdict("left out", f"is {reason}, which has no distance", is_doubt=True)
+    if reason is not None and declared.purpose == "import" and column.name is not None:
+        # A query may need as a category what these rows alone make look like something else.
+        most = MOST_VALUES_UNASKED if column.facts.words else FEW_VALUES * is_named_like_id(column.name)
+        return verdict._replace(values=column.values * (reason != DATE and len(column.values) <= most))
+    return verdict
+
+
+def _with_a_feature(
+    source: Source, survey: Survey, verdicts: Mapping[str, Verdict], request: Request
+) -> dict[str, Verdict]:
+    """Where every column would be left out, those that pair off with the outcome are features after all."""
+    layout, restored = source.layout, {}
+    for at, facts in survey.columns.items():
+        if verdicts[layout.name(at)].reason in COPY_OF.values():
+            column = SurveyedColumn(None, (layout.hints or {}).get(at), facts, survey.rows, None, request)
+            restored[layout.name(at)] = column.as_feature(is_alone=True)
+    if not restored:
+        reasons = layout.left_out | Schema(verdicts).left_out
+        found = list_some(f"{name!r} is {reason}" for name, reason in reasons.items())
+        raise InputError(
+            f"{source.name} has no column left to be a feature: {found}. Check `--separator`, or name the "
+            "columns to use all the same with `--features`."
+        )
+    return {**verdicts, **restored}
+
+
+def _not_compared(layout: Layout, request: Request) -> dict[str, Verdict]:
+    """For `dedup`: a doubt about each column that a dataset's import left out, and the user has not."""
+    assert request.schema is not None
+    is_one_vector = layout.feature_names is None and layout.positions is None
+    if (
+        not request.schema.compares_all
+        or request.features
+        or (request.schema.purpose == "near" and is_one_vector)
+    ):
+        return {}
+    return {
+        name: Verdict("left out", f"was left out by its import, as {reason}", is_doubt=True)
+        for name, reason in layout.left_out.items()
+        if reason != NAMELESS and name_key(name) not in map(name_key, request.drop)
+    }
+
+
+def _ask(source: Source, request: Request, verdicts: Mapping[str, Verdict]) -> None:
+    """Refuse a table that has doubtful columns, with the options that settle them all."""
+    if not (doubts := {name: one for name, one in verdicts.items() if one.is_doubt}):
+        return
+    assert request.schema is not None
+    numbers, categories, dropped = (
+        [name for name, one in doubts.items() if one.kind == kind]
+        for kind in ("number", "category", "left out")
+    )
+    declared = list(request.schema.categories)
+    categories[:0] = [name for name in declared if name_key(name) not in map(name_key, dropped)]
+    options = [f"`--categorical {as_typed(*categories)}`"] if categories and categories != declared else []
+    if numbers:  # Only naming it among the features says that a column is a number.
+        names, left_out = map(source.layout.name, range(source.layout.width)), Schema(verdicts).left_out
+        options.insert(0, f"`--features {as_typed(*(name for name in names if name not in left_out))}`")
+    elif dropped:
+        options.append(f"`--drop {as_typed(*request.drop, *dropped)}`")
+    found = " ".join(f"Column {name!r} {one.reason}." for name, one in doubts.items())
+    without = "without `--categorical` and " if declared and not categories else ""
+    mend = ", and take out of that list what only numbers the rows" if numbers else ""
+    raise InputError(
+        f"{source.name} has columns in doubt. {found} Mend the table, or run again {without}with "
+        f"{' '.join(options)}{mend}."
+    )
