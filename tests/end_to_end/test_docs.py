@@ -72,7 +72,7 @@ def test_examples_and_links(page, users_files, here):
         elif language == "sh" and "tileknn " in code:
             printed = run_shell(code)
         elif language == "text" and printed:
-            assert code in printed
+            assert code in re.sub(" +\n", "\n", printed)
         elif language == "cron":
             command = code.split(maxsplit=5)[5].replace("/opt/tileknn/bin", sysconfig.get_path("scripts"))
             runs = len(Path("job.log.jsonl").read_text().splitlines())
