@@ -8,6 +8,7 @@ from tileknn.storage.sparse_rows import FeatureRows
 
 _SAMPLED_VALUES = 2**16
 _LEAST_RATIO = 8
+_LEAST_WIDTH = 8  # In fewer features, a small batch may well have only small values.
 
 
 def range_mismatch(
@@ -16,7 +17,7 @@ def range_mismatch(
     """A clause that names the mistake, if the bytes are far larger than the floats. The new rows begin at
     `first_new`."""
     types = sorted([known.dtype, new.dtype], key=lambda dtype: dtype.itemsize)
-    if types[0].itemsize > 1 or types[1].kind != "f" or known.categories:
+    if types[0].itemsize > 1 or types[1].kind != "f" or known.categories or known.width < _LEAST_WIDTH:
         return None
     before, now = _largest(known_rows, 0), _largest(new_rows, first_new)
     bytes_reach, floats_reach = (before, now) if known.dtype.itemsize == 1 else (now, before)
