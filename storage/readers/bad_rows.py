@@ -100,7 +100,7 @@ class Screen:
             numbers, faults = parse_numbers(values.tolist(), notation, locate)
             for bad in faults:
                 if required or bad.status == NOT_A_NUMBER:
-                    self.add(bad)
+                    self.add(bad._replace(imputable=False))
             values = np.array(numbers)
         if role == "target":
             values = values.astype(np.float64)
@@ -139,9 +139,9 @@ class Screen:
         return batch
 
 
-def match_gaps(features: Array, categories: Collection[int]) -> Array:
-    """The same rows with one and the same number in each gap. A category has its own code for those."""
-    if not (gaps := np.isnan(features)).any():
+def match_gaps(features: Array, request: Request, categories: Collection[int]) -> Array:
+    """The same rows, with one number in each gap if gaps are to match. A category has its own code."""
+    if not (request.schema and request.schema.matches_gaps and (gaps := np.isnan(features)).any()):
         return features
     gaps[:, list(categories)] = False
     return np.where(gaps, features.dtype.type(_GAP), features)
@@ -157,20 +157,8 @@ def ways_out(*, imputable: bool) -> str:
     return f"Mend the row, {fill}or leave such rows out with `--bad-rows skip`."
 
 
-def parse_features(
-    cells: list[str], notation: Notation, locate: Locate, *, keep_missing: bool
-) -> tuple[list[float], Iterator[BadRow]]:
-    """Parse cells as `parse_numbers` does, where a missing number can be imputed."""
-    numbers, faults = parse_numbers(cells, notation, locate)
-    marked = (
-        bad._replace(imputable=bad.status != NOT_A_NUMBER and math.isnan(numbers[bad.position]))
-        for bad in faults
-    )
-    return numbers, (bad for bad in marked if not (bad.imputable and keep_missing))
-
-
 def parse_numbers(
-    cells: list[str], notation: Notation, locate: Locate
+    cells: list[str], notation: Notation, locate: Locate, keep_missing: bool = False
 ) -> tuple[list[float], Iterator[BadRow]]:
     """The numbers that the cells spell, NaN for the others; and the fault of each that is not finite."""
     joined, comma = "".join(cells), notation.decimal == ","
@@ -187,14 +175,15 @@ def parse_numbers(
     def fault(at: int) -> BadRow:
         word = cells[at].strip().lower()
         if word in MISSING_WORDS:
-            return BadRow(at, MISSING if word else EMPTY, locate(at))
+            return BadRow(at, MISSING if word else EMPTY, locate(at), imputable=True)
         if parsed[at] is not None:
-            return BadRow(at, NOT_FINITE, locate(at))
+            return BadRow(at, NOT_FINITE, locate(at), imputable=math.isnan(numbers[at]))
         hint = f", with {notation.decimal!r} as the `--decimal` mark" if is_number(word) else ""
         return BadRow(at, NOT_A_NUMBER, locate(at) + hint)
 
     numbers = [math.nan if number is None else float(number) for number in parsed]
-    return numbers, (fault(at) for at, number in enumerate(numbers) if not math.isfinite(number))
+    faults = (fault(at) for at, number in enumerate(numbers) if not math.isfinite(number))
+    return numbers, (bad for bad in faults if not (bad.imputable and keep_missing))
 
 
 def check_exact(rows: Matrix, name: str, start: int, columns: Sequence[int] | None = None) -> None:

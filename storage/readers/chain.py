@@ -92,8 +92,18 @@ class Chain(Source):
         return self._last_cut[1].opener(section._replace(part=0), memory, serial=serial)
 
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
+        """Yield batches of the common type, in pieces that take no more memory than those that were read."""
+        dtype = self.layout.dtype
         for batch in self.joined(self._batches_of_links()):
-            yield from self._promoted(batch)
+            features = batch.features
+            assert features is not None
+            if features.dtype == dtype:
+                yield batch
+                continue
+            step = max(1, len(features) * features.itemsize // (2 * dtype.itemsize))
+            for start in range(0, len(features), step):
+                wider = features[start : start + step].astype(dtype)
+                yield replace(batch.between(start, start + step), features=wider)
 
     def _batches_of_links(self) -> Iterator[Batch]:
         for position, link in enumerate(self._links):
@@ -117,18 +127,6 @@ class Chain(Source):
                         f"{_describe(values.dtype)} in {batch.source}. Save it with one type in all files."
                     )
             yield replace(batch, columns=columns)
-
-    def _promoted(self, batch: Batch) -> Iterator[Batch]:
-        """Convert a batch to the common type, in pieces that take no more memory than the batch did."""
-        features, dtype = batch.features, self.layout.dtype
-        assert features is not None
-        if features.dtype == dtype:
-            yield batch
-            return
-        step = max(1, len(features) * features.itemsize // (2 * dtype.itemsize))
-        for start in range(0, len(features), step):
-            wider = features[start : start + step].astype(dtype)
-            yield replace(batch.between(start, start + step), features=wider)
 
 
 def _open_like(link: Link, request: Request, first: Layout, first_name: str) -> Source:

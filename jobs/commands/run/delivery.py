@@ -18,7 +18,7 @@ from tileknn.jobs.settings.job_file import PLACEHOLDER, JobFile
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.summary import Summary
 from tileknn.storage.location import Location
-from tileknn.storage.readers.columns.folder_columns import folder_cells
+from tileknn.storage.readers.columns.source_columns import folder_cells
 from tileknn.storage.readers.files.listing import Listing
 from tileknn.storage.readers.files.paths import SeparateFile
 from tileknn.storage.readers.source import Request

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -50,17 +51,10 @@ class ChosenColumns:
         )
 
     @property
-    def dates(self) -> list[int]:
-        return [index for index, coding in self.codings.items() if coding == "date"]
-
-    @property
     def is_whole(self) -> bool:
         """Whether the features are all the columns, in their order."""
-        if len(self.features) != self.columns.count:
-            return False
-        return self.features == range(self.columns.count) or all(
-            at == index for index, at in enumerate(self.features)
-        )
+        every = range(self.columns.count)
+        return self.features == every or (len(self.features) == len(every) and self.features == list(every))
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -89,10 +83,9 @@ class ChosenColumns:
                 f"{like.width:,}. Check the path. Without names on both sides, columns are matched by "
                 "position: give the others a role (`--label`, `--id`) or leave them out with `--drop`."
             )
-        names = None
-        if columns.names is not None and list_width is None:
+        names, is_plain = None, list_width is None
+        if columns.names is not None and is_plain:
             names = (like and like.feature_names) or tuple(map(columns.name, self.features))
-        is_plain = list_width is None
         return Layout(
             width,
             dtype,
@@ -129,13 +122,20 @@ def resolve_columns(columns: SourceColumns, request: Request) -> ChosenColumns:
         left_out, spares = {}, set(map(like.name, like.categories))
         unused = [name for name, why in like.left_out.items() if why != NAMELESS and name not in spares]
     request = replace(request, drop=(*request.drop, *unused))
-    if like and like.feature_names and _matches_by_name(columns, like.feature_names):
-        features = _match_names(columns, like.feature_names, request)
+    trained = like.feature_names if like and columns.names is not None else None
+    # A table with a list column and no training name has its features in the list.
+    if trained and (not columns.lists or any(map(columns.has, trained))):
+        features = _match_names(columns, trained, request)
     elif listed := _listed_columns(columns, request, roles, guessed):
         features, guessed = listed
     else:
         unfit = _unfit_columns(columns, request)
-        features, guessed = _free_columns(columns, request, roles, guessed, unfit)
+        remaining = partial(_remaining_columns, columns, request, guessed=guessed, unfit=unfit)
+        # A column that `--keep` copies is a feature too, unless a query has it to spare.
+        not_kept = {role: at for role, at in roles.items() if not is_kept(role)}
+        features, guessed = remaining(not_kept)
+        if like and not_kept != roles and len(features) != like.width:
+            features, guessed = remaining(roles)
         features, ids = _one_list(columns, features, roles, request)
         dropped = set(map(columns.find, request.drop)) if unfit else set()
         left_out |= {at: reason for at, reason in unfit.items() if at not in dropped} | dict.fromkeys(ids, ID)
@@ -158,7 +158,9 @@ def resolve_columns(columns: SourceColumns, request: Request) -> ChosenColumns:
     names = {
         role: columns.name(at) if columns.names else str(request.roles[role]) for role, at in roles.items()
     }
-    count = like.source_columns if like else _count_for_positions(columns, request)
+    references = (*request.roles.values(), *(request.features or ()), *request.drop)
+    by_position = not like and any(columns.position(one) is not None for one in references)
+    count = columns.count if by_position else like.source_columns if like else None
     chosen = ChosenColumns(
         columns, features, roles, names, left_out, count, *_read_as_text(columns, request, features)
     )
@@ -241,11 +243,6 @@ def _check_ids_are_absent(columns: SourceColumns, request: Request, used: set[in
         )
 
 
-def _count_for_positions(columns: SourceColumns, request: Request) -> int | None:
-    references = (*request.roles.values(), *(request.features or ()), *request.drop)
-    return columns.count if any(columns.position(one) is not None for one in references) else None
-
-
 def _find_roles(columns: SourceColumns, request: Request) -> tuple[dict[str, int], dict[str, int]]:
     """The roles that are certain; and the optional ones that only a training column's position gives."""
     like, roles, guessed = request.like, {}, {}
@@ -272,11 +269,6 @@ def _check_references(columns: SourceColumns, request: Request) -> None:
     for reference in request.drop:
         if not names_are_the_querys or as_position(reference) is not None:
             columns.require(reference, "--drop")
-
-
-def _matches_by_name(columns: SourceColumns, wanted: Sequence[str]) -> bool:
-    """Whether to match by name. A table with a list column and no training name has its features there."""
-    return columns.names is not None and (not columns.lists or any(map(columns.has, wanted)))
 
 
 def _match_names(columns: SourceColumns, wanted: Sequence[str], request: Request) -> Sequence[int]:
@@ -341,21 +333,6 @@ def _unclear_positions(columns: SourceColumns) -> InputError:
         "those may mean other columns here. Give it the same columns in the same order, or only the "
         "features (with ids in a file of their own), or give both files a header."
     )
-
-
-def _free_columns(
-    columns: SourceColumns,
-    request: Request,
-    roles: dict[str, int],
-    guessed: dict[str, int],
-    unfit: Collection[int],
-) -> tuple[Sequence[int], dict[str, int]]:
-    """As `_remaining_columns`. One that `--keep` copies is among them, unless a query has it to spare."""
-    used = {role: at for role, at in roles.items() if not is_kept(role)}
-    features, there = _remaining_columns(columns, request, used, guessed, unfit)
-    if used != roles and request.like and len(features) != request.like.width:
-        return _remaining_columns(columns, request, roles, guessed, unfit)
-    return features, there
 
 
 def _remaining_columns(

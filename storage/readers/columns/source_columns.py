@@ -4,16 +4,18 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from urllib.parse import unquote
 
 from tileknn.errors import InputError
 from tileknn.storage.layout import Hint
-from tileknn.storage.location import redact
+from tileknn.storage.location import Location, redact
 from tileknn.storage.wording import list_some
 
 # What pandas calls a column that had no name, usually an index that it wrote itself.
 _NAMELESS = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__")
 NAMELESS = "nameless or a row index"
 IN_FOLDER_NAME = "in a folder's name"
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def name_key(name: object) -> str:
@@ -68,11 +70,6 @@ class SourceColumns:
         is_first = all(before in self.unfit for before in range(at))
         return at >= self.count or is_first or self.name(at).startswith(("__", "Unnamed: 0"))
 
-    def add_vectors(self, found: Collection[int]) -> None:
-        """Take these columns of text for lists of numbers, which they turn out to spell."""
-        self.lists = {*self.lists, *found}
-        self.non_numeric = {at: held for at, held in self.non_numeric.items() if at not in found}
-
     def name(self, at: int) -> str:
         """The name of a column, or else its position as text: what `find` takes for it."""
         if self.names and self.names[at]:
@@ -111,8 +108,7 @@ class SourceColumns:
         return position % self.count if -self.count <= position < self.count else None
 
     def has(self, reference: object) -> bool:
-        position = self.position(reference)
-        return self.named(reference) is not None if position is None else -self.count <= position < self.count
+        return self.find(reference) is not None
 
     def find(self, reference: object) -> int | None:
         position = self.position(reference)
@@ -125,3 +121,18 @@ class SourceColumns:
                 f"{self.source} has no column {redact(str(reference))!r} for `{option}`. {self.describe()}"
             )
         return at
+
+
+def is_partition(name: str) -> bool:
+    return name.find("=") > 0
+
+
+def folder_cells(file: Location | None, own_names: Sequence[str] | None = ()) -> dict[str, str]:
+    """The text of each column that folders such as `region=3/` just above a file give it, outermost first.
+    A column of its own wins, and a table without names gets none."""
+    found: dict[str, str] = {}
+    while file is not None and own_names is not None and is_partition((file := file.parent).name):
+        name, value = map(unquote, file.name.split("=", 1))
+        if name_key(name) not in map(name_key, [*own_names, *found]):
+            found = {name: "" if value == _HIVE_NULL else value} | found
+    return found

@@ -2,49 +2,45 @@
 of overwritten and deleted rows, and only a log says which are live."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 
 from tileknn.errors import InputError, RefusedError
 from tileknn.storage.location import Location
 
 LAKE_MARKS = frozenset({"_delta_log", "metadata"})  # The folders that may hold a log.
-# A partition, or the random prefix that Delta writes in place of one.
-_WITHIN_TABLE = re.compile(r".+=.*|[0-9A-Za-z]{2}|_change_data|_delta_log")
-_SAVING = "import {module}, pyarrow.dataset; pyarrow.dataset.write_dataset({rows}, 'live', format='parquet')"
+# A partition, or the random prefix that is written in place of one.
+_WITHIN_DELTA = r".+=.*|[0-9A-Za-z]{2}|_change_data|_delta_log"
+_WITHIN_ICEBERG = r".+=.*|[01]{4,8}|[\w-]{6}|[0-9a-f]{8}"
 
 
 def refuse_lake_tables(folders: Iterable[Location]) -> None:
     """Raise if one of these folders is a Delta or Iceberg table, or holds some of its data."""
     folders = list(dict.fromkeys(folders))
-    for root in dict.fromkeys(root for folder in folders for root in _possible_roots(folder)):
+    # Remote partitions are too many to ask.
+    for root in (
+        folder for folder in _climbed(folders, _WITHIN_DELTA) if "=" not in folder.name or folder.is_local
+    ):
         if _holds(root / "_delta_log", r"\d{20}\..+"):
             rows = f"deltalake.DeltaTable({str(root)!r}).to_pyarrow_dataset()"
-            raise _refusal(root, "a Delta", _SAVING.format(module="deltalake", rows=rows))
-    for root in dict.fromkeys(root for folder in folders for root in _above_data(folder)):
+            raise _refusal(root, "a Delta", "deltalake", rows)
+    for root in (folder.parent for folder in _climbed(folders, _WITHIN_ICEBERG) if folder.name == "data"):
         if versions := _holds(root / "metadata", r".+\.metadata\.json(\.gz)?"):
             newest = max(versions, key=lambda name: list(map(int, re.findall(r"\d+", name)[:1])))
             table = f"pyiceberg.table.StaticTable.from_metadata({str(root / 'metadata' / newest)!r})"
             rows = f"{table}.scan().to_arrow_batch_reader()"
-            raise _refusal(root, "an Iceberg", _SAVING.format(module="pyiceberg.table", rows=rows))
+            raise _refusal(root, "an Iceberg", "pyiceberg.table", rows)
 
 
-def _possible_roots(folder: Location) -> Iterator[Location]:
-    """The folders at or above this that may hold a Delta log. Remote partitions are too many to ask."""
-    for above in (folder, *folder.ancestors()):
-        if "=" not in above.name or above.is_local:
-            yield above
-        if not _WITHIN_TABLE.fullmatch(above.name):
-            return
-
-
-def _above_data(folder: Location) -> Iterator[Location]:
-    """The folder that may hold Iceberg's `metadata`: it is above `data`, its partitions and hash prefixes."""
-    for above in (folder, *folder.ancestors()):
-        if above.name == "data":
-            yield above.parent
-        if not re.fullmatch(r".+=.*|[01]{4,8}|[\w-]{6}|[0-9a-f]{8}", above.name):
-            return
+def _climbed(folders: Iterable[Location], within: str) -> list[Location]:
+    """These folders, and the parent of each whose name shows that it lies `within` a table, and so on up."""
+    found: dict[Location, None] = {}
+    for folder in folders:
+        for above in (folder, *folder.ancestors()):
+            found[above] = None
+            if not re.fullmatch(within, above.name):
+                break
+    return list(found)
 
 
 def _holds(folder: Location, pattern: str) -> list[str]:
@@ -53,8 +49,9 @@ def _holds(folder: Location, pattern: str) -> list[str]:
     return []
 
 
-def _refusal(root: Location, kind: str, code: str) -> InputError:
+def _refusal(root: Location, kind: str, module: str, rows: str) -> InputError:
+    saving = f"pyarrow.dataset.write_dataset({rows}, 'live', format='parquet')"
     return InputError(
         f"{root} is {kind} table, whose files also hold overwritten and deleted rows. Save its live rows as "
-        f'plain Parquet, in the folder live, with: python -c "{code}"'
+        f'plain Parquet, in the folder live, with: python -c "import {module}, pyarrow.dataset; {saving}"'
     )

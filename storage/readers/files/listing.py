@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import Any
 
 from tileknn.storage.location import Location
-from tileknn.storage.readers.columns.folder_columns import folder_cells
+from tileknn.storage.readers.columns.source_columns import folder_cells
 from tileknn.storage.readers.files.paths import FilePart, expand, role_parts
 from tileknn.storage.readers.formats import CIFAR, STORED, ZARR
 from tileknn.storage.readers.formats.in_memory import is_frame, is_instance

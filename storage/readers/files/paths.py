@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from tileknn.errors import InputError, RefusedError, TileknnError
 from tileknn.storage.location import Location
 from tileknn.storage.prefetch import map_ahead
-from tileknn.storage.readers.columns.folder_columns import is_partition
+from tileknn.storage.readers.columns.source_columns import is_partition
 from tileknn.storage.readers.content.compression import damaged
 from tileknn.storage.readers.files.lake_tables import LAKE_MARKS, refuse_lake_tables
 from tileknn.storage.readers.formats import (

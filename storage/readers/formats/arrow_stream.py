@@ -17,9 +17,9 @@ from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.axes import counting
 from tileknn.storage.readers.formats.in_memory import is_instance
-from tileknn.storage.readers.source import Batch, Request, Source
-from tileknn.storage.readers.tables.arrow_table import TypedTable, index_last, typed_categories
-from tileknn.storage.readers.tables.arrow_values import is_string
+from tileknn.storage.readers.source import Batch, Request
+from tileknn.storage.readers.tables.arrow_table import TypedSource
+from tileknn.storage.readers.tables.arrow_values import is_string, plain_values
 
 ARROW_DAMAGE = (pa.ArrowException, OSError, UnicodeDecodeError)  # How Arrow meets a damaged file.
 _PIECE_BYTES = 2**21
@@ -37,7 +37,9 @@ class ArrowFrame:
         if self._file is not None:
             weakref.finalize(self, self._file.close)
         schemas: list[pa.Schema] = []
-        for table in map(_plain_table, tables):
+        for given in tables:
+            columns = list(map(plain_column, given.columns))
+            table = pa.table(columns, given.column_names, metadata=given.schema.metadata)
             self.rows += table.num_rows
             if table.schema not in schemas:
                 schemas.append(table.schema)
@@ -105,22 +107,10 @@ def _tables(given: Any) -> Iterator[pa.Table]:
         yield from (pa.Table.from_batches([batch]) for batch in reader)
 
 
-def _plain_table(table: pa.Table) -> pa.Table:
-    return pa.table(
-        list(map(plain_column, table.columns)), table.column_names, metadata=table.schema.metadata
-    )
-
-
 def plain_column(column: Any) -> Any:
     """Decode a column of string views or a dictionary, a slice of which would still hold all its text."""
-    if pa.types.is_dictionary(kind := column.type):
-        column = column.cast(pa.dictionary(kind.index_type, _plain_type(kind)))
-    return column.cast(_plain_type(kind))
-
-
-def _plain_type(kind: pa.DataType) -> pa.DataType:
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    return pa.large_string() if pa.types.is_string_view(kind) else kind
+    is_shared = pa.types.is_dictionary(column.type) or pa.types.is_string_view(column.type)
+    return plain_values(column) if is_shared else column
 
 
 class RecordBatches(Protocol):
@@ -132,7 +122,7 @@ class RecordBatches(Protocol):
         """Yield these columns of each batch, as `plain_column` gives them."""
 
 
-class BatchSource(Source):
+class BatchSource(TypedSource):
     """The rows of record batches."""
 
     def __init__(
@@ -143,24 +133,12 @@ class BatchSource(Source):
         request: Request,
         location: Location | None = None,
     ) -> None:
-        self.name, self.rows, self._request = name, rows, request
-        self._read, schema = batches.read, batches.schema
-        self._order, index_columns = index_last(schema)
-        names = [schema.field(at).name for at in self._order]
-        self._types = [_plain_type(schema.field(at).type) for at in self._order]
-        self.table = TypedTable(
-            self.name,
-            None if names == counting(len(names)) else names,
-            index_columns,
-            self._types,
-            request,
-            first_values=self._first_values,
-            has_nulls=lambda at: any(values.null_count for (values,) in self._read([self._order[at]])),
-            categories=typed_categories(schema, self._order),
-            location=location,
-        )
-        self.layout, self.warnings = self.table.layout, self.table.chosen.warnings
-        self.gapped_roles = self.table.gapped_roles
+        self.rows, self._read, schema = rows, batches.read, batches.schema
+        is_named = schema.names != counting(len(schema))
+        super().__init__(name, schema, request, self._first_values, self._has_nulls, location, is_named)
+
+    def _has_nulls(self, at: int) -> bool:
+        return any(values.null_count for (values,) in self._read([self.order[at]]))
 
     def _head(self, field: int) -> Iterator[pa.Array]:
         """Pieces of a column, for a look at its first values."""
@@ -168,13 +146,13 @@ class BatchSource(Source):
 
     def _first_values(self, at: int) -> pa.Array:
         # Text is only asked whether it spells vectors, which is not worth a search of an empty column.
-        pieces = islice(filter(len, self._head(self._order[at])), 1 if is_string(self._types[at]) else None)
+        pieces = islice(filter(len, self._head(self.order[at])), 1 if is_string(self.types[at]) else None)
         filled = (values.drop_null()[:32] for values in pieces if values.null_count < len(values))
-        return next(filled, pa.nulls(0, self._types[at]))
+        return next(filled, pa.nulls(0, self.types[at]))
 
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
-        step, start = max(1, min(2**25, self._request.memory // 16) // self.table.row_bytes), 0
-        for whole in self._read([self._order[at] for at in self.table.used]):
+        step, start = max(1, min(2**25, self.request.memory // 16) // self.row_bytes), 0
+        for whole in self._read([self.order[at] for at in self.used]):
             for first in range(0, len(whole[0]), step):
-                yield self.table.convert([array.slice(first, step) for array in whole], start + first)
+                yield self.convert([array.slice(first, step) for array in whole], start + first)
             start += len(whole[0])

@@ -1,68 +1,66 @@
 """pandas frames, a slice at a time. pandas itself is never imported: whoever has a frame has it."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
 
 from tileknn.errors import InputError
-from tileknn.storage.readers.columns.source_columns import SourceColumns
-from tileknn.storage.readers.source import Batch, Request, Source
-from tileknn.storage.readers.tables.arrow_table import TypedTable
+from tileknn.storage.readers.source import Batch, Request
+from tileknn.storage.readers.tables.arrow_table import TypedSource
 from tileknn.storage.rows import ranges
 
 _TYPING_ROWS = 2**12
-_NOT_ARROW = (pa.ArrowException, OverflowError, TypeError)
+_MIXED_CATEGORY = pa.dictionary(pa.int32(), pa.large_string())
+_NOT_ARROW = (pa.ArrowException, OverflowError, TypeError, UnicodeError)
 
 
-class FrameSource(Source):
+class FrameSource(TypedSource):
     """The rows of a pandas frame."""
 
     def __init__(self, frame: Any, request: Request) -> None:
-        self.name, self.rows, self.request = "the data frame", len(frame), request
-        self.series = [series for _, series in frame.items()]
-        names: list[str] | None = None
-        # The numbers 0, 1, 2… that pandas gives to columns are no names.
-        if list(frame.columns) != list(range(len(self.series))):
-            names = [str(name) for name in frame.columns]
-            asked = {*map(str, request.roles.values()), *(request.features or ())}
-            for name in frame.index.names:
-                if name is not None and str(name) in asked and str(name) not in names:
-                    self.series.append(frame.index.get_level_values(name).to_series())
-                    names.append(str(name))
-        self._names = names
-        self.types = [_arrow_type(series) for series in self.series]
-        self.table = TypedTable(
-            self.name,
-            names,
-            len(self.series) - frame.shape[1],
-            [pa.large_string() if kind is None else kind for kind in self.types],
+        self.rows, self.series = len(frame), [series for _, series in frame.items()]
+        names = list(map(str, frame.columns))
+        asked = {*map(str, request.roles.values()), *(request.features or ())}
+        is_named = list(frame.columns) != list(range(len(names)))  # pandas' own 0, 1, 2… are no names.
+        for name in frame.index.names if is_named else ():
+            if name is not None and str(name) in asked and str(name) not in names:
+                self.series.append(frame.index.get_level_values(name).to_series())
+                names.append(str(name))
+        self._own_types = list(map(_arrow_type, self.series))
+        mixed = (
+            _MIXED_CATEGORY if one.dtype.name == "category" else pa.large_string() for one in self.series
+        )
+        types = [text if kind is None else kind for kind, text in zip(self._own_types, mixed, strict=True)]
+        note = {"pandas": json.dumps({"index_columns": names[frame.shape[1] :]})}
+        super().__init__(
+            "the data frame",
+            pa.schema(zip(names, types, strict=True), note),
             request,
             first_values=lambda at: self._slice(at, self.series[at].dropna().iloc[:32]),
             has_nulls=lambda at: bool(self.series[at].isna().any()),
-            categories={at for at, series in enumerate(self.series) if series.dtype.name == "category"},
+            is_named=is_named,
         )
-        self.layout, self.warnings = self.table.layout, self.table.chosen.warnings
 
     def _slice(self, at: int, series: Any) -> pa.Array:
         try:
-            if self.types[at] is None:
+            if self._own_types[at] is None:
                 cells = zip(series, series.isna(), strict=True)
                 return pa.array([None if absent else str(cell) for cell, absent in cells], pa.large_string())
-            values = pa.array(_dense(series), self.types[at], from_pandas=True)
-        except (*_NOT_ARROW, UnicodeError) as error:
-            # There is no `table` yet while it looks at the first values.
-            title = SourceColumns(self.name, len(self.series), self._names).title(at)
+            values = pa.array(_dense(series), self._own_types[at], from_pandas=True)
+        except _NOT_ARROW as error:
+            title = self.columns.title(at)
             raise InputError(
                 f"Column {title} of {self.name} cannot be read ({error}). Use `--drop`."
             ) from None
         return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
 
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
-        step = max(1, min(2**25, self.request.memory // 8) // self.table.row_bytes)
+        step = max(1, min(2**25, self.request.memory // 8) // self.row_bytes)
         for start, stop in ranges(0, self.estimate_rows(), step):
-            arrays = [self._slice(at, self.series[at].iloc[start:stop]) for at in self.table.used]
-            yield self.table.convert(arrays, start)
+            arrays = [self._slice(at, self.series[at].iloc[start:stop]) for at in self.used]
+            yield self.convert(arrays, start)
 
 
 def _dense(series: Any) -> Any:
@@ -78,5 +76,5 @@ def _arrow_type(series: Any) -> pa.DataType | None:
         kinds = {pa.array(part, from_pandas=True).type for part in slices}
         schemas = [pa.schema([("", kind)]) for kind in kinds]
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    except (*_NOT_ARROW, UnicodeError):
+    except _NOT_ARROW:
         return None

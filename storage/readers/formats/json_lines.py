@@ -16,8 +16,7 @@ from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.content.unread import JSON_DOCUMENT
 from tileknn.storage.readers.source import Batch, Request, Source
-from tileknn.storage.readers.tables.first_lines import read_head
-from tileknn.storage.readers.tables.text_file import Passage, Record, TextFile
+from tileknn.storage.readers.tables.text_file import Passage, Record, TextFile, read_head
 from tileknn.storage.readers.tables.text_table import TextTable
 from tileknn.storage.wording import list_some
 

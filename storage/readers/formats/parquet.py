@@ -18,8 +18,8 @@ from tileknn.storage.readers.arrays.raw_array import check_room
 from tileknn.storage.readers.content.compression import damaged, naming_damage
 from tileknn.storage.readers.formats.arrow_stream import ARROW_DAMAGE
 from tileknn.storage.readers.source import Batch, Request, Section, Source, section_row_bytes, section_rows
-from tileknn.storage.readers.tables.arrow_table import TypedTable, index_last, typed_categories
-from tileknn.storage.readers.tables.arrow_values import is_string, plain_type
+from tileknn.storage.readers.tables.arrow_table import TypedSource, index_last
+from tileknn.storage.readers.tables.arrow_values import is_string
 from tileknn.storage.readers.tables.vector_cells import is_spark_vector
 
 _BUFFER_BYTES = 2**16
@@ -43,36 +43,24 @@ def open_file(location: Location) -> Iterator[pq.ParquetFile]:
         )
 
 
-class ParquetSource(Source):
+class ParquetSource(TypedSource):
     """The rows of a Parquet file. Each row group is read in the fastest way that fits the memory."""
 
     def __init__(self, location: Location, request: Request) -> None:
-        self.name, self.location, self.request = str(location), location, request
+        self.location = location
         with open_file(self.location) as file:
             schema, self.rows = file.schema_arrow, file.metadata.num_rows
-            order, index_columns = index_last(schema)
-            self.fields = [schema.field(at) for at in order]
+            order, _ = index_last(schema)
             # Which of the columns of its name each one is. Arrow reads all of those or none.
             self.repeats = [schema.get_all_field_indices(schema.field(at).name).index(at) for at in order]
-            self.table = TypedTable(
-                self.name,
-                [field.name for field in self.fields],
-                index_columns,
-                [field.type for field in self.fields],
-                request,
-                first_values=lambda at: self._first_values(file, at),
-                has_nulls=lambda at: self._has_nulls(file, at),
-                categories=typed_categories(schema, order),
-                location=location,
-            )
+            first_values, has_nulls = partial(self._first_values, file), partial(self._has_nulls, file)
+            super().__init__(str(location), schema, request, first_values, has_nulls, location)
             groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
             self._starts = [0, *accumulate(group.num_rows for group in groups)]
             self._groups, self._first_row = range(len(groups)), 0  # Those that `batches` reads.
             self._footer_bytes = file.metadata.serialized_size
             largest = max(groups, key=lambda group: group.num_rows, default=None)
             self._group_bytes = 0 if largest is None else self._decoded_bytes(largest)[0]
-        self.layout, self.warnings = self.table.layout, self.table.chosen.warnings
-        self.gapped_roles = self.table.gapped_roles
 
     def _scan(
         self, file: pq.ParquetFile, groups: Sequence[int], columns: Sequence[int], rows: int
@@ -92,7 +80,7 @@ class ParquetSource(Source):
         found, filled = [pa.array([], self.fields[at].type)], 0
         scan = self._scan(file, range(file.num_row_groups), [at], 8)
         # Text is only asked whether it spells vectors, which is not worth a search of an empty column.
-        for (values,) in islice(scan, 128 if is_string(plain_type(self.fields[at].type)) else None):
+        for (values,) in islice(scan, 128 if is_string(self.types[at]) else None):
             if values.null_count < len(values):
                 found.append(values)
                 filled += len(values) - values.null_count
@@ -129,14 +117,11 @@ class ParquetSource(Source):
         return partial(copy.copy, narrowed)
 
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
-        read, convert = 0, self.table.convert
+        read = 0
         with open_file(self.location) as file:
             numbered = self._numbered(file)
-            for batch in (
-                starmap(convert, numbered)
-                if self.request.serial
-                else map_ahead(lambda item: convert(*item), numbered, threads=1)
-            ):
+            ahead = map_ahead(lambda item: self.convert(*item), numbered, threads=1)
+            for batch in starmap(self.convert, numbered) if self.request.serial else ahead:
                 read += batch.rows
                 yield batch
         if read != self.rows:
@@ -154,10 +139,9 @@ class ParquetSource(Source):
 
     def _decoded_bytes(self, metadata: pq.RowGroupMetaData) -> tuple[int, list[int]]:
         """The bytes that a row group takes in memory, and those of each of its columns."""
-        used = self.table.used
         # From the schema: asking for a column's own metadata makes Arrow abort if the footer is damaged.
-        widths = [_value_bytes(self.fields[at].type) for at in used]
-        lengths = [self.table.lengths.get(at) for at in used]
+        widths = [_value_bytes(self.fields[at].type) for at in self.used]
+        lengths = [self.lengths.get(at) for at in self.used]
         sizes = [
             metadata.num_rows * (length or 1) * ((width or _TEXT_BYTES) + _LEVEL_BYTES * bool(length))
             for width, length in zip(widths, lengths, strict=True)
@@ -167,9 +151,9 @@ class ParquetSource(Source):
         return sum(sizes) if is_exact else max(sum(sizes), metadata.total_byte_size), sizes
 
     def _read_group(self, file: pq.ParquetFile, group: int) -> Iterator[list[pa.Array]]:
-        used, memory, serial = self.table.used, self.request.memory, self.request.serial
+        used, memory, serial = self.used, self.request.memory, self.request.serial
         decoded, sizes = self._decoded_bytes(metadata := file.metadata.row_group(group))
-        row_bytes = max(self.table.row_bytes, decoded // max(1, metadata.num_rows))
+        row_bytes = max(self.row_bytes, decoded // max(1, metadata.num_rows))
         # Several batches are under way at once, each in Arrow's form and in ours.
         rows = max(1, min(max(2**23, len(used) * 2**15), memory // 24) // row_bytes)
         # The fastest way, a column to a thread. One group's last rows are converted while the next is read.
@@ -194,7 +178,7 @@ class ParquetSource(Source):
         )
 
     def _read_whole(self, file: pq.ParquetFile, group: int, column_bytes: int) -> pa.Table:
-        names = self._names(self.table.used)
+        names = self._names(self.used)
         if self.location.is_local and not self.request.serial:
             return file.read_row_group(group, names, use_threads=True)
         # Without threads, Arrow holds each column's pages until it has read the last column.
@@ -222,7 +206,7 @@ class ParquetSource(Source):
         while self.request.serial and len(set(figures)) == len(figures) < _MEASUREMENTS:
             figures.append(allocated())
         held = max(figures, key=lambda figure: (figures.count(figure), figure))
-        page = f"{self.name}: a page of column {self.table.columns.title(at)}"
+        page = f"{self.name}: a page of column {self.columns.title(at)}"
         check_room(page, held, self.request.memory, "write the file with smaller row groups")
         return max(held, 0) + _PAGE_BYTES
 

@@ -11,6 +11,7 @@ import weakref
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from functools import partial
 from itertools import islice
 from typing import IO, Any
 
@@ -40,8 +41,8 @@ class _WrittenSheet:
     def __init__(self, title: str, rest: str, notation: Notation, rows: Iterator[list[str]]) -> None:
         self.notation = notation
         self.title, self.rest = title, rest  # With what was left of the path after the sheet's name.
-        self._file, self._lock = tempfile.TemporaryFile(prefix="tileknn-"), threading.Lock()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        self.file, self.lock = tempfile.TemporaryFile(prefix="tileknn-"), threading.Lock()  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
         with tempfile.TemporaryFile("w+", encoding="utf-8", newline="", prefix="tileknn-") as uneven:
             writer, starts, stop = csv.writer(uneven), {False: set[int](), True: set[int]()}, 0
             for cells in rows:
@@ -51,19 +52,12 @@ class _WrittenSheet:
                 stop = max([stop, *(at + 1 for at in filled[-1:])])
             start = min(starts[True] or starts[False], default=0)  # A title may stand to the table's left.
             uneven.seek(0)
-            text = io.TextIOWrapper(self._file, "utf-8", newline="")
+            text = io.TextIOWrapper(self.file, "utf-8", newline="")
             writer = csv.writer(text, lineterminator="\n")
             for cells in csv.reader(uneven):
                 cells = cells[start:] or cells[-1:]
                 writer.writerow(cells and cells + [""] * (stop - start - len(cells)))
             self.size = text.detach().tell()
-
-    def pieces(self) -> Iterator[bytes]:
-        for start in range(0, self.size, PIECE_BYTES):
-            with self._lock:
-                self._file.seek(start)
-                piece = self._file.read(PIECE_BYTES)
-            yield piece
 
 
 # A job opens its input several times, and openpyxl is slow. The key holds the checksums of the content.
@@ -104,16 +98,21 @@ class SheetText(TextFile):
         return self._sheet.size
 
     def _pieces(self) -> Iterator[bytes]:
-        return self._sheet.pieces()
+        for start in range(0, self._sheet.size, PIECE_BYTES):
+            with self._sheet.lock:
+                self._sheet.file.seek(start)
+                piece = self._sheet.file.read(PIECE_BYTES)
+            yield piece
 
     def _write(self, file: IO[bytes], archive: zipfile.ZipFile, path: str, request: Request) -> _WrittenSheet:
-        held, row_bytes, memory = 0, _ROW_BYTES, request.memory
+        held, row_bytes = 0, _ROW_BYTES
         for member in archive.infolist():
             held += _TEXT_GROWTH * member.file_size * member.filename.lower().endswith("sharedstrings.xml")
             if "worksheets/" in member.filename:
                 with archive.open(member) as stream:
                     row_bytes = _SIZED_ROW_BYTES if stream.read(2**16).count(b' ht="') > 5 else row_bytes
-        self._check_memory(held, memory)
+        check_memory = partial(check_room, self.name, memory=request.memory, remedy="save the sheet as CSV")
+        check_memory(held)
         with closing(_load(file, with_formulas=False)) as book:
             sheet, rest = self._choose(book, path)
             # Only numbers that were typed as text have a decimal mark. The others are written with the same.
@@ -124,17 +123,14 @@ class SheetText(TextFile):
             def rows() -> Iterator[list[str]]:
                 has_blanks = False
                 for number, row in enumerate(_rows(sheet)):
-                    self._check_memory(held + number * row_bytes, memory)
+                    check_memory(held + number * row_bytes)
                     has_blanks = has_blanks or any(map(_is_blank, row))
                     yield [_spelled(cell.value, notation) for cell in row]
                 if has_blanks:
-                    self._check_memory(2 * (held + number * row_bytes), memory)
+                    check_memory(2 * (held + number * row_bytes))
                     self._refuse_uncomputed(file, sheet)
 
             return _WrittenSheet(sheet.title, rest, notation, rows())
-
-    def _check_memory(self, needed: int, memory: int) -> None:
-        check_room(str(self.location), needed, memory, "save the sheet as CSV")
 
     def _choose(self, book: Any, path: str) -> tuple[Any, str]:
         name, _, rest = path.partition("/")

@@ -24,8 +24,7 @@ from tileknn.storage.readers.formats.parquet import open_file
 from tileknn.storage.readers.source import Request
 from tileknn.storage.readers.tables.arrow_table import index_last
 from tileknn.storage.readers.tables.arrow_values import as_text, plain_values
-from tileknn.storage.readers.tables.first_lines import read_head
-from tileknn.storage.readers.tables.text_file import Record, TextFile
+from tileknn.storage.readers.tables.text_file import Record, TextFile, read_head
 from tileknn.storage.readers.tables.text_table import TextLines
 from tileknn.storage.readers.values.numerals import PLAIN
 from tileknn.storage.rows import Array
@@ -82,8 +81,7 @@ def open_delimited_column(text: TextFile, reference: str, role: str, request: Re
         head = list(islice(first, _HEAD_LINES))
     is_name = bool(reference) and as_position(reference) is None
     own = Request({role: reference} if is_name else {}, separator=text.separator or request.separator)
-    if (dialect := find_dialect(text.name, head, replace(own, header=is_name or request.header))) is None:
-        raise InputError(f"{text.name} is empty. Check the step that wrote it.")
+    dialect = find_dialect(text.name, head, replace(own, header=is_name or request.header))
     column = _CellColumn(lines := DelimitedLines(text, dialect, head), reference, request.option(role))
     if role == "target":
         column.notation = lines.notation(islice(column.records(), _HEAD_LINES), [column.at], request) or PLAIN

@@ -1,7 +1,7 @@
 """Tables whose columns have types (Parquet, pandas): from Arrow's record batches to ours."""
 
 import json
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,12 +20,11 @@ from tileknn.storage.readers.bad_rows import (
     Screen,
     inexact_integer,
     match_gaps,
-    parse_features,
+    parse_numbers,
 )
-from tileknn.storage.readers.columns.folder_columns import folder_cells
 from tileknn.storage.readers.columns.selection import resolve_columns
-from tileknn.storage.readers.columns.source_columns import SourceColumns
-from tileknn.storage.readers.source import Batch, Request
+from tileknn.storage.readers.columns.source_columns import SourceColumns, folder_cells
+from tileknn.storage.readers.source import Batch, Request, Source
 from tileknn.storage.readers.tables.arrow_values import (
     as_text,
     encode_column,
@@ -35,17 +34,16 @@ from tileknn.storage.readers.tables.arrow_values import (
     plain_values,
 )
 from tileknn.storage.readers.tables.vector_cells import (
-    find_vector_columns,
+    add_vector_columns,
     is_spark_vector,
     parse_vector,
     quick_vectors,
-    spark_lengths,
     spark_vectors,
-    text_lengths,
     usual_length,
+    vector_lengths,
     wrong_length,
 )
-from tileknn.storage.readers.values.numerals import PLAIN, find_notation
+from tileknn.storage.readers.values.numerals import PLAIN, named_notation
 from tileknn.storage.rows import Array
 from tileknn.storage.store.chunks import TEXT, row_bytes
 from tileknn.storage.wording import quoted
@@ -81,31 +79,34 @@ def index_last(schema: pa.Schema) -> tuple[list[int], int]:
     return sorted(range(len(schema)), key=is_index.__getitem__), sum(is_index)
 
 
-def typed_categories(schema: pa.Schema, order: Sequence[int]) -> set[int]:
+def _declared_categories(schema: pa.Schema, fields: Sequence[pa.Field]) -> set[int]:
     """Which of these fields are declared to be categories. Parquet keeps those of numbers only by a note."""
     noted = (one for one in _pandas_metadata(schema, "columns") if isinstance(one, dict))
     names = {one.get("field_name") for one in noted if one.get("pandas_type") == "categorical"}
-    fields = enumerate(map(schema.field, order))
-    return {at for at, field in fields if pa.types.is_dictionary(field.type) or field.name in names}
+    return {
+        at for at, field in enumerate(fields) if pa.types.is_dictionary(field.type) or field.name in names
+    }
 
 
-class TypedTable:
-    """A table whose columns have Arrow types: the columns to read, and their conversion to batches."""
+class TypedSource(Source):
+    """A table whose columns have Arrow types. A subclass reads the columns in `used`, for `convert`."""
 
     def __init__(
         self,
-        source: str,
-        names: Sequence[str] | None,
-        index_columns: int,
-        types: Sequence[pa.DataType],
+        name: str,
+        schema: pa.Schema,
         request: Request,
         first_values: Callable[[int], pa.Array],
         has_nulls: Callable[[int], bool],
-        categories: Collection[int],
         location: Location | None = None,
+        is_named: bool = True,
     ) -> None:
-        """Choose the columns. The last `index_columns` are a pandas index, and folders may add others."""
-        self.request, self.types = request, [plain_type(kind) for kind in types]
+        """Choose the columns, to which the folders above `location` may add others."""
+        self.order, index_columns = index_last(schema)
+        self.name, self.request, self.fields = name, request, list(map(schema.field, self.order))
+        names = [field.name for field in self.fields] if is_named else None
+        self.types = [plain_type(field.type) for field in self.fields]
+        categories = _declared_categories(schema, self.fields)
         lists = {at: plain_type(kind.value_type) for at, kind in enumerate(self.types) if is_list(kind)}
         lists |= {at: pa.float64() for at, kind in enumerate(self.types) if is_spark_vector(kind)}
         dtypes = [_number_dtype(lists.get(at, kind)) for at, kind in enumerate(self.types)]
@@ -116,8 +117,8 @@ class TypedTable:
         }
         empty = [at for at, kind in enumerate(self.types) if pa.types.is_null(kind)]
         self.columns = SourceColumns(
-            source,
-            len(types) - index_columns,
+            name,
+            len(schema) - index_columns,
             names,
             lists.keys() - non_numeric.keys(),
             non_numeric,
@@ -126,13 +127,12 @@ class TypedTable:
             },
             folder_cells=folder_cells(location, names),
         )
-        self.spelled = find_vector_columns(
+        self.spelled = add_vector_columns(
             self.columns,
             request,
             (at for at, kind in enumerate(self.types) if is_string(kind)),
             lambda at: plain_values(first_values(at)).drop_null()[:32].to_pylist(),
         )
-        self.columns.add_vectors(self.spelled)
         self.chosen = chosen = resolve_columns(self.columns, request)
         folders = self.columns.folder_cells
         self.types += [pa.string()] * len(folders)
@@ -147,12 +147,12 @@ class TypedTable:
             for at in chosen.features
             if at in lists or at in self.spelled
         }
-        self._orders = {at: _logical_order(types[at]) for at in self.lengths}
+        self._orders = {at: _logical_order(self.fields[at].type) for at in self.lengths}
         width = sum(self.lengths.get(at, 1) for at in chosen.features)
         dtype = np.result_type(*{dtypes[at] or np.dtype(np.float64) for at in chosen.features})
         if chosen.codings or (request.keep_missing and dtype.kind != "f"):
             dtype = np.dtype(np.float64)
-        self.layout = chosen.layout(dtype, request.like, width if self.lengths else None)
+        self.warnings = chosen.warnings
         # Whole numbers and truth values have no way to be empty, so with gaps that are allowed they are text.
         kinds = {role: self.types[at] for role, at in chosen.roles.items() if role != "target"}
         whole = {
@@ -163,10 +163,10 @@ class TypedTable:
         )
         self.text_roles = {role for role, kind in kinds.items() if not pa.types.is_floating(kind)} - whole
         self.text_roles |= self.gapped_roles
-        kept_types = {role: str(self.types[at]) for role, at in chosen.roles.items() if is_kept(role)}
-        kept_types = {role: kind for role, kind in kept_types.items() if chosen.roles[role] not in folders}
+        own_roles = {role: at for role, at in chosen.roles.items() if at not in folders}
+        kept_types = {role: str(self.types[at]) for role, at in own_roles.items() if is_kept(role)}
         self.layout = replace(
-            self.layout,
+            chosen.layout(dtype, request.like, width if self.lengths else None),
             kept_types=kept_types,
             untyped=chosen.roles.get("label") in folders,
             untyped_ids=chosen.roles.get("id") in folders,
@@ -178,19 +178,11 @@ class TypedTable:
         self.row_bytes += _BAD_ROW_BYTES * request.skip_bad_rows  # Every row may be one.
 
     def _list_length(self, at: int, first_values: Callable[[int], pa.Array]) -> int:
-        like, columns = self.request.like, self.columns
         if pa.types.is_fixed_size_list(self.types[at]) and self.types[at].list_size:
             return int(self.types[at].list_size)
-        if like and len(self.chosen.features) == 1:
+        if (like := self.request.like) and len(self.chosen.features) == 1:
             return like.width
-        values = plain_values(first_values(at))
-        if at in self.spelled:
-            lengths = text_lengths(values.drop_null().to_pylist())
-        elif is_spark_vector(self.types[at]):
-            lengths = spark_lengths(values)
-        else:
-            lengths = pc.list_value_length(values).drop_null().to_numpy()
-        return usual_length(columns, at, lengths)
+        return usual_length(self.columns, at, plain_values(first_values(at)).drop_null())
 
     def convert(self, arrays: Sequence[pa.Array], first_row: int) -> Batch:
         """Make a batch of `arrays`, which are the columns in `used`."""
@@ -200,8 +192,7 @@ class TypedTable:
         texts: dict[float, str] = {}
 
         def locate(at: int, row: int) -> str:
-            title = self.columns.title(at)
-            return f"{self.columns.source}, row {first_row + row} (counted from 0), column {title}"
+            return f"{self.name}, row {first_row + row} (counted from 0), column {self.columns.title(at)}"
 
         parts = [
             pa.array(encode_column(stored[at], self._coding(index, at), texts))
@@ -215,11 +206,11 @@ class TypedTable:
             table = pa.RecordBatch.from_arrays(parts, [""] * len(parts))
             features = table.to_tensor(row_major=True).to_numpy()
         owners = np.repeat(chosen.features, [self.lengths.get(at, 1) for at in chosen.features])
+        dates = [index for index, coding in chosen.codings.items() if coding == "date"]
         screen.check_features(
-            features, lambda row, index: locate(owners[index], row), None, chosen.categories, chosen.dates
+            features, lambda row, index: locate(owners[index], row), None, chosen.categories, dates
         )
-        if self.request.schema is not None and self.request.schema.matches_gaps:
-            features = match_gaps(features, chosen.categories)
+        features = match_gaps(features, self.request, chosen.categories)
         roles = {
             role: self._role(role, plain_values(stored[at]), partial(locate, at), screen)
             for role, at in chosen.roles.items()
@@ -236,7 +227,7 @@ class TypedTable:
         keeps, holds_lists = self.request.keep_missing, at in self.lengths
         gap = np.nan if keeps else 0
         if column.null_count and (holds_lists or not keeps):
-            screen.flag(_nulls(column), MISSING, locate, imputable=not holds_lists)
+            screen.flag(np.asarray(column.is_null()), MISSING, locate, imputable=not holds_lists)
         if at in self.columns.non_numeric or at in self._from_folders:
             return self._parsed(as_text(column).fill_null(""), locate, screen)
         if not holds_lists:
@@ -244,18 +235,17 @@ class TypedTable:
         length = self.lengths[at]
         if at in self.spelled:
             return self._parsed_vectors(column, length, locate, screen)
-        is_spark = is_spark_vector(column.type)
-        lengths = spark_lengths(column) if is_spark else pc.list_value_length(column).fill_null(-1).to_numpy()
+        lengths = vector_lengths(column)
         right = lengths == length
         screen.flag(~right, RAGGED, lambda row: wrong_length(locate(row), lengths[row], length))
-        if is_spark:
+        if is_spark_vector(column.type):
             matrix, broken = spark_vectors(column, length)
             screen.flag(broken, RAGGED, lambda row: f"{locate(row)} (indices that do not fit its size)")
             return matrix
         rows = np.flatnonzero(right)
         values = plain_values((column if right.all() else column.filter(right)).flatten())
         if values.null_count and not keeps:
-            holed = rows[np.flatnonzero(_nulls(values)) // length]
+            holed = rows[np.flatnonzero(np.asarray(values.is_null())) // length]
             screen.flag(np.isin(np.arange(len(column)), holed), MISSING, locate, imputable=True)
         numbers = _as_numbers(values, self.layout.dtype, lambda index: locate(rows[index // length]), gap)
         stored = numbers.to_numpy().reshape(-1, length)
@@ -270,29 +260,23 @@ class TypedTable:
         matrix = quick_vectors(column, length)
         for row in np.flatnonzero(~(np.abs(matrix) < MAX_EXACT_INTEGER).all(axis=1)).tolist():
             cell, keeps = column[row].as_py() or "", self.request.keep_missing
-            matrix[row], faults = parse_vector(cell, length, locate(row), keep_missing=keeps)
+            matrix[row], faults = parse_vector(cell, length, locate(row), keeps)
             if bad := next(faults, None):
                 screen.add(bad._replace(position=row))
         return matrix
 
     def _parsed(self, column: pa.Array, locate: Locate, screen: Screen) -> pa.Array:
         """Parse numbers that are stored as text."""
-        cells, notation = (
-            column.to_pylist(),
-            find_notation(self.columns.source, (), "", self.request) or PLAIN,
-        )
-        numbers, faults = parse_features(
-            cells,
-            notation,
-            lambda row: f"{locate(row)} ({quoted(cells[row])})",
-            keep_missing=self.request.keep_missing,
+        cells, notation = column.to_pylist(), named_notation(self.request) or PLAIN
+        numbers, faults = parse_numbers(
+            cells, notation, lambda row: f"{locate(row)} ({quoted(cells[row])})", self.request.keep_missing
         )
         for bad in faults:
             screen.add(bad)
         return pa.array(numbers, pa.float64())
 
     def _role(self, role: str, column: pa.Array, locate: Locate, screen: Screen) -> Array:
-        missing = _nulls(column) if column.null_count else None
+        missing = np.asarray(column.is_null()) if column.null_count else None
         if self.chosen.roles[role] in self._from_folders:  # Its text is read as a cell of CSV is.
             cells = column.to_numpy(zero_copy_only=False)
             cells = screen.without_markers(cells, locate) if role == "label" else cells
@@ -312,10 +296,6 @@ def _logical_order(kind: pa.DataType) -> Array | None:
     if not isinstance(kind, pa.FixedShapeTensorType) or not kind.permutation:
         return None
     return np.arange(kind.storage_type.list_size).reshape(kind.shape).transpose(kind.permutation).ravel()
-
-
-def _nulls(column: pa.Array) -> Array:
-    return np.asarray(column.is_null())
 
 
 def _as_numbers(values: pa.Array, dtype: np.dtype[Any], locate: Locate, gap: float = 0) -> pa.Array:

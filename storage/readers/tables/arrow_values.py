@@ -20,13 +20,17 @@ _OWN_CODE = r"^(0|-?[1-9][0-9]{0,14}|-?[1-9][0-9]{0,6}\.[0-9]{0,7}[1-9])$"  # Ju
 def plain_type(kind: pa.DataType) -> pa.DataType:
     if isinstance(kind, pa.BaseExtensionType) and is_list(kind.storage_type):  # A tensor.
         return plain_type(kind.storage_type)
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
     return plain_type(kind.value_type) if pa.types.is_dictionary(kind) else kind
 
 
 def plain_values(column: pa.Array) -> pa.Array:
-    if isinstance(column, pa.ExtensionArray) and is_list(column.storage.type):
-        return plain_values(column.storage)
-    return plain_values(column.dictionary_decode()) if isinstance(column, pa.DictionaryArray) else column
+    """The column in its `plain_type`."""
+    kind = plain_type(column.type)
+    if pa.types.is_dictionary(column.type):  # Arrow cannot decode one of string views.
+        column = column.cast(pa.dictionary(column.type.index_type, kind))
+    return column if column.type == kind else column.cast(kind)
 
 
 def is_list(kind: pa.DataType) -> bool:

@@ -4,20 +4,26 @@ import codecs
 import csv
 import re
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
 
 from tileknn.errors import InputError
 from tileknn.marks import as_typed
-from tileknn.storage.limits import MAX_LINE_BYTES
+from tileknn.storage.limits import MAX_FEATURES, MAX_LINE_BYTES
 from tileknn.storage.location import Location
+from tileknn.storage.readers.arrays.raw_array import TooLittleMemoryError
 from tileknn.storage.readers.content.compression import decompressed
 from tileknn.storage.readers.content.unread import refuse_binary
 from tileknn.storage.readers.source import Request
 from tileknn.storage.readers.values.numerals import Notation
 
 PIECE_BYTES = 2**18
+_HEAD_LINES, _HEAD_BYTES = 200, 2**17
+WIDE_COLUMNS = 10_000  # Past this, the time that Arrow spends on each outweighs its speed.
+_COLUMN_BYTES = 400  # A column's name and its cells in the first lines, as Python objects.
+BLANKS = b"\r\n\t ,;"
 _MARKED_ENCODINGS = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # Longer marks first.
 _SPACED_CELL = re.compile(r'"((?:[^"]|"")*+)"(?![^ ])|([^ ]+)')
 _OPEN_AT_LINE_END = re.compile(rb'"(?<![^\t\r\n]")(?:[^"\r\n]++|"")*+[\r\n]')
@@ -185,6 +191,27 @@ class TextFile:
             f"{self.location}, line {line}: a quoted cell is never closed, so the rows after it cannot be "
             'told apart. Close the quote; a quote inside a quoted cell is written twice ("").'
         )
+
+
+def read_head(text: TextFile, memory: int) -> tuple[list[bytes], float]:
+    """The first lines, and an estimate of the whole text's size in bytes."""
+    head: list[bytes] = []
+    filled = size = 0
+    with closing(text.lines()) as lines:
+        for line in lines:
+            cells = 1 + max(map(line.count, b",;\t| ")) if len(line) > WIDE_COLUMNS else 0
+            if cells > MAX_FEATURES + WIDE_COLUMNS:
+                raise InputError(
+                    f"{text.location}, line {len(head) + 1} has {cells:,} columns, and the limit is "
+                    f"{MAX_FEATURES:,} features."
+                )
+            if cells > WIDE_COLUMNS and cells * _COLUMN_BYTES > memory:
+                raise TooLittleMemoryError(str(text.location), cells * _COLUMN_BYTES, memory)
+            head.append(line)
+            filled, size = filled + bool(line.strip(BLANKS)), size + len(line)
+            if filled >= _HEAD_LINES or size > _HEAD_BYTES * (1 if filled > 8 else 8 if filled > 2 else 256):
+                return head, text.size()
+    return head, size
 
 
 def split_records(lines: Iterable[tuple[int, bytes]], separator: str, padded: bool) -> Iterator[Record]:

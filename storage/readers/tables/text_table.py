@@ -21,22 +21,19 @@ from tileknn.errors import InputError
 from tileknn.marks import as_typed
 from tileknn.storage.limits import MAX_EXACT_INTEGER
 from tileknn.storage.prefetch import map_ahead
-from tileknn.storage.readers.bad_rows import MISSING, NOT_A_DATE, RAGGED, Screen, match_gaps, parse_features
+from tileknn.storage.readers.bad_rows import MISSING, NOT_A_DATE, RAGGED, Screen, match_gaps, parse_numbers
 from tileknn.storage.readers.columns.categories import encode_cell
-from tileknn.storage.readers.columns.folder_columns import folder_cells
 from tileknn.storage.readers.columns.selection import resolve_columns
-from tileknn.storage.readers.columns.source_columns import SourceColumns
+from tileknn.storage.readers.columns.source_columns import SourceColumns, folder_cells
 from tileknn.storage.readers.source import BadRow, Batch, Request, Source
 from tileknn.storage.readers.tables.arrow_values import encode_column
-from tileknn.storage.readers.tables.first_lines import BLANKS, WIDE_COLUMNS
-from tileknn.storage.readers.tables.text_file import Passage, Record, TextFile
+from tileknn.storage.readers.tables.text_file import BLANKS, WIDE_COLUMNS, Passage, Record, TextFile
 from tileknn.storage.readers.tables.totals import ends_in_sums, names_a_total
 from tileknn.storage.readers.tables.vector_cells import (
-    find_vector_columns,
+    add_vector_columns,
     is_vector,
     parse_vector,
     quick_vectors,
-    text_lengths,
     usual_length,
 )
 from tileknn.storage.readers.values.numerals import (
@@ -55,12 +52,6 @@ _ROW_BYTES = 1024  # A row's texts, and its place if it is bad.
 _ARROW_COLUMN_BYTES = 2**14  # What it holds for each column of a passage, however short.
 _ONE_NUMBER_EACH = re.compile(r"[^][{}() ]*")
 _DIGITS = re.compile(r"[-+.,0-9eE ]+")
-
-
-def _vector_cells(cells: list[str]) -> list[int]:
-    if _ONE_NUMBER_EACH.fullmatch("".join(cells)):  # Most rows need no closer look.
-        return []
-    return [at for at, cell in enumerate(cells) if is_vector(cell, may_be_bare=True)]
 
 
 class TextLines(Protocol):
@@ -107,34 +98,33 @@ class TextTable(Source):
         def first_cells(at: int) -> list[str]:
             return [row.cells[at] for row in sample]
 
-        vectors = {at for row in sample[:32] for at in _vector_cells(row.cells[:width])}
+        # Most rows need no closer look.
+        spaced = [row.cells for row in sample[:32] if not _ONE_NUMBER_EACH.fullmatch("".join(row.cells))]
+        vectors = {at for cells in spaced for at in range(width) if is_vector(cells[at], may_be_bare=True)}
         candidates = vectors if sample else range(width)
-        self.columns.add_vectors(find_vector_columns(self.columns, request, candidates, first_cells))
+        add_vector_columns(self.columns, request, candidates, first_cells)
         self.chosen = chosen = resolve_columns(self.columns, request)
         self.lengths = {
             at: request.like.width
             if request.like and len(chosen.features) == 1
-            else usual_length(self.columns, at, text_lengths(first_cells(at)))
+            else usual_length(self.columns, at, pa.array(first_cells(at), pa.string()))
             for at in self.columns.lists
             if at in chosen.features
         }
-        joined = (
-            len(chosen.features) + sum(self.lengths.values()) - len(self.lengths) if self.lengths else None
-        )
+        # Where each feature begins in a row, and at last the row's width.
+        self._starts = np.cumsum([0, *(self.lengths.get(at, 1) for at in chosen.features)])
+        joined = int(self._starts[-1]) if self.lengths else None
         self.layout = replace(
             chosen.layout(np.dtype(np.float64), request.like, joined), untyped=True, untyped_ids=True
         )
-        self.warnings, self._row_width = chosen.warnings, joined or len(chosen.features)
+        self.warnings = chosen.warnings
         self.text_roles = {role: at for role, at in chosen.roles.items() if role != "target"}
-        self.number_indices = [
-            index for index in range(len(chosen.features)) if index not in chosen.categories
-        ]
-        self._plain_indices = [index for index in self.number_indices if index not in chosen.codings]
-        self.numbers = [chosen.features[index] for index in self._plain_indices]
-        self.numeric = [at for at in self.numbers if at not in self.lengths]
-        self.numeric += [at for role, at in chosen.roles.items() if role == "target"]
+        numbers = {index: at for index, at in enumerate(chosen.features) if index not in chosen.codings}
+        scalars = {index: at for index, at in numbers.items() if at not in self.lengths}
+        self._scalars, self._scalar_places = list(scalars.values()), self._starts[list(scalars)]
+        self.numeric = self._scalars + [at for role, at in chosen.roles.items() if role == "target"]
         if request.like and request.surveyed is None and sample and width <= WIDE_COLUMNS:
-            self._refuse_dates([at for at in self.numbers if at < width], sample)
+            self._refuse_dates([at for at in numbers.values() if at < width], sample)
         self.batch_rows = max(1, request.memory // 16 // (8 * self.layout.width + _ROW_BYTES))  # Row by row.
         self.arrow_fits = lines.cells <= min(WIDE_COLUMNS, request.memory // (3 * _ARROW_COLUMN_BYTES))
 
@@ -176,20 +166,15 @@ class TextTable(Source):
         last = None
         for passage, parsed in self._parsed_passages():
             for batch in self._finish(passage, parsed):
-                if self.request.schema is not None and self.request.schema.matches_gaps:
-                    assert isinstance(batch.features, np.ndarray)
-                    batch.features = match_gaps(batch.features, self.chosen.categories)
+                assert isinstance(batch.features, np.ndarray)
+                batch.features = match_gaps(batch.features, self.request, self.chosen.categories)
                 yield batch
             last = passage if passage.content.lstrip(BLANKS) else last
-        if last is not None:
-            self._refuse_totals(last)
-
-    def _refuse_totals(self, passage: Passage) -> None:
-        """Refuse a last line of totals. Only one with a word such as "total" costs a second pass."""
-        if not names_a_total(passage.content.rstrip(BLANKS).rpartition(b"\n")[2]):
+        # Only a last line with a word such as "total" costs a second pass.
+        if last is None or not names_a_total(last.content.rstrip(BLANKS).rpartition(b"\n")[2]):
             return
         again = (batch for parsed in self._parsed_passages() for batch in self._finish(*parsed))
-        if ends_in_sums(again, self._plain_indices):
+        if ends_in_sums(again, self._scalar_places.tolist()):
             raise InputError(
                 f"{self.name}: its last line holds the totals of the rows above it. Remove that line."
             )
@@ -271,7 +256,7 @@ class TextTable(Source):
         """Parse one row at a time, which is slow but knows each fault's line and column."""
         chosen, folders = self.chosen, list(self.columns.folder_cells.values())
         while True:
-            screen, features = Screen(self.request), np.zeros((self.batch_rows, self._row_width))
+            screen, features = Screen(self.request), np.zeros((self.batch_rows, self._starts[-1]))
             hashed: dict[float, str] = {}
             lines, texts = [], {role: list[str]() for role in chosen.roles}
             for row, record in enumerate(islice(records, self.batch_rows)):
@@ -305,41 +290,25 @@ class TextTable(Source):
         self, record: Record, notation: Notation, row: Array, texts: dict[float, str]
     ) -> BadRow | None:
         """Fill `row`, and add to `texts`. Gives the record's first fault."""
-        if self.lengths:
-            return self._parse_vectors(record, notation, row)
-        chosen, cells = self.chosen, [record.cells[at] for at in self.numbers]
-        locate = partial(self._locate_cell, record, self.numbers)
-        numbers, faults = parse_features(cells, notation, locate, keep_missing=self.request.keep_missing)
-        row[self._plain_indices if chosen.codings else slice(None)] = numbers
+        chosen, keeps = self.chosen, self.request.keep_missing
+        locate = partial(self._locate_cell, record, self._scalars)
+        numbers, faults = parse_numbers([record.cells[at] for at in self._scalars], notation, locate, keeps)
+        row[self._scalar_places if chosen.codings or self.lengths else slice(None)] = numbers
         fault = next(faults, None)
+        for at, length in self.lengths.items():
+            start, place = self._starts[chosen.features.index(at)], self._place(record.line, at, "")
+            row[start : start + length], faults = parse_vector(record.cells[at], length, place, keeps)
+            fault = fault or next(faults, None)
         for index, coding in chosen.codings.items():
             code, text = encode_cell(record.cells[chosen.features[index]], coding)
-            row[index] = code
+            row[self._starts[index]] = code
             if text is not None:
                 texts[code] = text
-            if coding == "date" and not (
-                math.isfinite(code) or (math.isnan(code) and self.request.keep_missing)
-            ):
+            if coding == "date" and (math.isinf(code) or (math.isnan(code) and not keeps)):
+                status = NOT_A_DATE if math.isinf(code) else MISSING
                 place = self._locate_cell(record, chosen.features, index)
-                fault = fault or BadRow(
-                    0, NOT_A_DATE if math.isinf(code) else MISSING, place, math.isnan(code)
-                )
+                fault = fault or BadRow(0, status, place, imputable=status == MISSING)
         return fault
-
-    def _parse_vectors(self, record: Record, notation: Notation, row: Array) -> BadRow | None:
-        start, keeps = 0, self.request.keep_missing
-        for at in self.numbers:
-            if at in self.lengths:
-                place = self._place(record.line, at, "")
-                numbers, faults = parse_vector(record.cells[at], self.lengths[at], place, keep_missing=keeps)
-            else:
-                locate = partial(self._locate_cell, record, [at])
-                numbers, faults = parse_features([record.cells[at]], notation, locate, keep_missing=keeps)
-            if fault := next(faults, None):
-                return fault
-            row[start : start + len(numbers)] = numbers
-            start += len(numbers)
-        return None
 
     def _locate_cell(self, record: Record, columns: Sequence[int], index: int) -> str:
         return self._place(record.line, columns[index], record.cells[columns[index]])
@@ -359,7 +328,7 @@ class TextTable(Source):
             # It may be a line with only separators.
             doubtful |= (missing if self.lengths else missing[:, own]).all(axis=1)
             if not self.request.keep_missing:
-                doubtful |= (missing if self.lengths else missing[:, self.number_indices]).any(axis=1)
+                doubtful |= np.delete(missing, list(self.chosen.categories), axis=1).any(axis=1)
         return np.asarray(doubtful)
 
     def _convert(self, table: pa.Table, typed: pa.Table) -> tuple[Batch, Array]:

@@ -11,9 +11,10 @@ import pyarrow.compute as pc
 
 from tileknn.errors import InputError
 from tileknn.storage.layout import is_kept
-from tileknn.storage.readers.bad_rows import MISSING, NOT_A_NUMBER, RAGGED, parse_features
+from tileknn.storage.readers.bad_rows import MISSING, NOT_A_NUMBER, RAGGED, parse_numbers
 from tileknn.storage.readers.columns.source_columns import SourceColumns, name_key
 from tileknn.storage.readers.source import BadRow, Request
+from tileknn.storage.readers.tables.arrow_values import is_string
 from tileknn.storage.readers.values.numerals import MISSING_WORDS, PLAIN, is_number, is_text
 from tileknn.storage.rows import Array
 from tileknn.storage.wording import quoted
@@ -48,22 +49,20 @@ def is_vector(cell: str, *, may_be_bare: bool = False) -> bool:
     return any(map(is_number, items)) and not any(map(is_text, items))
 
 
-def find_vector_columns(
+def add_vector_columns(
     columns: SourceColumns,
     request: Request,
     texts: Iterable[int],
     first_cells: Callable[[int], Sequence[str]],
 ) -> set[int]:
-    """Find which of the columns in `texts` hold vectors, and could be wanted for that."""
+    """Find which of the columns in `texts` hold vectors and could be wanted for that, and make them lists."""
     like, found, blank = request.like, set(), []
     trained = set(map(name_key, like.feature_names or ())) if like else set()
     if (like and like.categories) or not trained.isdisjoint(map(name_key, columns.names or ())):
         return set()
     taken = _keys([name for role, name in request.roles.items() if not is_kept(role)], request.drop)
-    categories, listed = (
-        _keys(request.schema.categories if request.schema else ()),
-        _keys(request.features or ()),
-    )
+    categories = _keys(request.schema.categories if request.schema else ())
+    listed = _keys(request.features or ())
     for at in texts:
         keys = {name_key(columns.name(at))} if columns.names else set()
         # A position among the training columns may mean another column of a query.
@@ -73,17 +72,19 @@ def find_vector_columns(
         cells = [cell for cell in first_cells(at)[:32] if cell.strip().lower() not in MISSING_WORDS]
         vectors = [cell for cell in cells if is_vector(cell, may_be_bare=True)]
         if vectors and 2 * len(vectors) >= len(cells):
-            _refuse_shortened(columns, at, vectors)
+            if any("..." in cell for cell in vectors):
+                raise InputError(
+                    f"{columns.source}: the vectors in column {columns.title(at)} were cut short with '...' "
+                    "when they were printed. Save them again as lists (`tolist()`), or as Parquet."
+                )
             found.add(at)
         elif not cells and (keys & listed or not listed):
             blank.append(at)
-    if (
-        like
-        and not (found or like.feature_names or columns.lists)
-        and columns.names
-        and columns.count < like.width
-    ):
-        return set(blank[-1:])  # A query without rows, whose columns are too few to be the features.
+    is_too_narrow = like and not like.feature_names and columns.names and columns.count < like.width
+    if is_too_narrow and not (found or columns.lists):
+        found.update(blank[-1:])  # A query without rows, whose columns are too few to be the features.
+    columns.lists = {*columns.lists, *found}
+    columns.non_numeric = {at: held for at, held in columns.non_numeric.items() if at not in found}
     return found
 
 
@@ -91,16 +92,9 @@ def _keys(*references: Iterable[object]) -> set[str]:
     return {name_key(one) for some in references for one in some if isinstance(one, str | int)}
 
 
-def _refuse_shortened(columns: SourceColumns, at: int, vectors: list[str]) -> None:
-    if any("..." in cell for cell in vectors):
-        raise InputError(
-            f"{columns.source}: the vectors in column {columns.title(at)} were cut short with '...' when "
-            "they were printed. Save them again as lists (`tolist()`), or as Parquet."
-        )
-
-
-def usual_length(columns: SourceColumns, at: int, lengths: Array) -> int:
+def usual_length(columns: SourceColumns, at: int, first_vectors: pa.Array) -> int:
     """The commonest of the first rows' lengths."""
+    lengths = vector_lengths(first_vectors)
     found, first, counts = np.unique(lengths[lengths > 0], return_index=True, return_counts=True)
     if not len(found):
         raise InputError(
@@ -114,19 +108,13 @@ def wrong_length(place: str, found: int, length: int) -> str:
     return f"{place} (a list of {found} where {length} are needed)"
 
 
-def text_lengths(cells: Iterable[str]) -> Array:
-    return np.array([len(_items(cell) or ()) for cell in cells], np.int64)
-
-
 def parse_vector(
-    cell: str, length: int, place: str, *, keep_missing: bool
+    cell: str, length: int, place: str, keep_missing: bool
 ) -> tuple[list[float], Iterator[BadRow]]:
-    """Parse the `length` numbers in one cell. Returns what `parse_features` does."""
+    """Parse the `length` numbers in one cell. Returns what `parse_numbers` does."""
     items = _items(cell)
     if items is not None and len(items) == length:
-        return parse_features(
-            items, PLAIN, lambda at: f"{place} ({quoted(items[at].strip())})", keep_missing=keep_missing
-        )
+        return parse_numbers(items, PLAIN, lambda at: f"{place} ({quoted(items[at].strip())})", keep_missing)
     if items is not None:
         fault = BadRow(0, RAGGED, wrong_length(place, len(items), length))
     elif cell.strip().lower() in MISSING_WORDS:
@@ -165,8 +153,12 @@ def _spark_field(column: pa.Array, name: str) -> pa.Array:
     return pc.struct_field(column, name).cast(kind)
 
 
-def spark_lengths(column: pa.Array) -> Array:
-    """The length of each of Spark's vectors, or -1 for a null. Type 1 is dense, and type 0 has a size."""
+def vector_lengths(column: pa.Array) -> Array:
+    """The length of each text, list or Spark's vector, or -1 for a null. Spark's type 1 is dense."""
+    if is_string(column.type):
+        return np.array([len(_items(cell) or ()) for cell in column.to_pylist()], np.int64)
+    if not is_spark_vector(column.type):
+        return np.asarray(pc.list_value_length(column).fill_null(-1))
     listed = pc.list_value_length(_spark_field(column, "values")).cast(pa.int64())
     is_dense = pc.equal(_spark_field(column, "type"), 1)
     return np.asarray(pc.if_else(is_dense, listed, _spark_field(column, "size")).fill_null(-1))
@@ -174,7 +166,7 @@ def spark_lengths(column: pa.Array) -> Array:
 
 def spark_vectors(column: pa.Array, length: int) -> tuple[Array, Array]:
     """A matrix of the vectors that have this length; and which rows' indices do not fit their values."""
-    right, matrix = spark_lengths(column) == length, np.zeros((len(column), length))
+    right, matrix = vector_lengths(column) == length, np.zeros((len(column), length))
     is_dense = np.asarray(_spark_field(column, "type").fill_null(0)) == 1
     indices, values = _spark_field(column, "indices"), _spark_field(column, "values")
     matrix[right & is_dense] = np.asarray(values.filter(right & is_dense).flatten()).reshape(-1, length)

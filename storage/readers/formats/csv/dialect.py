@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
-from typing import NamedTuple
 
 from tileknn.errors import InputError
 from tileknn.storage.readers.columns.source_columns import as_position, name_key
@@ -26,12 +25,6 @@ def _is_numeric(cell: str) -> bool:
 
 def _is_word(cell: str) -> bool:
     return is_text(cell) and not is_vector(cell)
-
-
-class _Score(NamedTuple):
-    headed: bool
-    digits: int
-    length: int
 
 
 @dataclass(frozen=True)
@@ -167,7 +160,7 @@ def _is_padded(records: Sequence[Record]) -> bool:
 def _find_separator(lines: Sequence[tuple[int, bytes]]) -> str:
     """Guess the separator: one that gives a header as wide as the rows, and of those the one that makes
     numbers of the most text. So 1,5;2,5 has two numbers, and not three cells."""
-    scores, fitting = {}, {}
+    scores, numeric, fitting = {}, {}, {}
     for separator in _SEPARATORS + " ":
         if any(separator.encode() in line for _, line in lines):
             records = _filled_records(lines, separator, padded=True)
@@ -176,18 +169,15 @@ def _find_separator(lines: Sequence[tuple[int, bytes]]) -> str:
             if length > 1:
                 digits = sum(len(cell) for row in rows[-20:] for cell in row if _is_numeric(cell))
                 headed = digits > 0 and not any(map(_is_numeric, rows[0]))
-                scores[separator], fitting[separator] = _Score(headed, digits, length), len(rows)
+                scores[separator] = headed, digits, length
+                numeric[separator], fitting[separator] = digits > 0, len(rows)
     # Spaces are in titles and in values such as `36 months` too, so they count only where nothing else
     # separates numbers, or splits more of the lines alike.
-    spaces = scores.pop(" ", None)
-    if spaces and any(is_vector(record.cells[0]) for record in _filled_records(lines, ",", padded=True)):
-        spaces = None
-    if (
-        spaces
-        and spaces.digits
-        and not any(scores[one].digits or fitting[one] > fitting[" "] for one in scores)
-    ):
-        return " "
+    splits_numbers = scores.pop(" ", None) and numeric[" "]
+    if splits_numbers and not any(numeric[one] or fitting[one] > fitting[" "] for one in scores):
+        in_vectors = any(is_vector(record.cells[0]) for record in _filled_records(lines, ",", padded=True))
+        if not in_vectors:
+            return " "
     return max(scores, key=scores.__getitem__, default=",")
 
 

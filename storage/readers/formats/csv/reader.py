@@ -14,13 +14,13 @@ from tileknn.storage.readers.content.unread import refuse_unread_text
 from tileknn.storage.readers.formats.csv.dialect import Dialect, find_dialect
 from tileknn.storage.readers.formats.json_lines import JsonTable, looks_like_json
 from tileknn.storage.readers.source import Batch, Request, Source
-from tileknn.storage.readers.tables.first_lines import read_head
 from tileknn.storage.readers.tables.text_file import (
     Passage,
     Record,
     TextFile,
     has_stray_quotes,
     is_row_a_line,
+    read_head,
     split_records,
 )
 from tileknn.storage.readers.tables.text_table import TextTable
@@ -47,15 +47,15 @@ def delimited_table(text: TextFile, request: Request) -> Source:
     except InputError:
         unnamed = {name: value for name, value in request.usual.items() if getattr(request, name) is None}
         dialect = find_dialect(text.name, head, request := replace(request, **unnamed))
-    if dialect and dialect.width:
-        return _Delimited(DelimitedLines(text, dialect, head), request, head, whole_bytes)
-    raise InputError(f"{text.name} is empty. Check the step that wrote it.")
+    return _Delimited(DelimitedLines(text, dialect, head), request, head, whole_bytes)
 
 
 class DelimitedLines:
     """The lines of a delimited file as cells, without its titles, its header and its empty lines."""
 
-    def __init__(self, text: TextFile, dialect: Dialect, head: Sequence[bytes]) -> None:
+    def __init__(self, text: TextFile, dialect: Dialect | None, head: Sequence[bytes]) -> None:
+        if dialect is None or not dialect.width:
+            raise InputError(f"{text.name} is empty. Check the step that wrote it.")
         self.text, self.dialect, self.start = text, dialect, sum(map(len, head[: dialect.skipped_lines]))
         self.names, self.width, self.cells = dialect.names, dialect.width, dialect.cells
         self.first_empty_line: int | None = None  # The first that holds separators and nothing else.
@@ -133,22 +133,8 @@ class _Delimited(TextTable):
         elif dialect.padded and b'"' in content:
             return None
         types = types | {str(at): pa.null() for at in range(dialect.width, dialect.cells)}
-        nulls = _ARROW_NULLS if dialect.width == dialect.cells else [""]
-        table = self._read_table(
-            content, types, nulls, self.notation.decimal if self.notation else _NO_DECIMAL_MARK
-        )
-        if table is not None and dialect.padded:
-            for at, name in enumerate(table.column_names):
-                if pa.types.is_string(types[name]):
-                    table = table.set_column(at, name, pc.utf8_ltrim(table[name], " "))
-        return table.drop_columns(list(map(str, range(dialect.width, dialect.cells)))) if table else None
-
-    def _read_table(
-        self, content: bytes, types: dict[str, pa.DataType], nulls: list[str], decimal: str
-    ) -> pa.Table | None:
-        dialect = self.dialect
         try:
-            return pyarrow.csv.read_csv(
+            table = pyarrow.csv.read_csv(
                 pa.BufferReader(content),
                 pyarrow.csv.ReadOptions(
                     use_threads=False,
@@ -159,10 +145,15 @@ class _Delimited(TextTable):
                 pyarrow.csv.ConvertOptions(
                     column_types=types,
                     include_columns=list(types),
-                    null_values=nulls,
-                    decimal_point=decimal,
+                    null_values=_ARROW_NULLS if dialect.width == dialect.cells else [""],
+                    decimal_point=self.notation.decimal if self.notation else _NO_DECIMAL_MARK,
                     check_utf8=False,
                 ),
             )
         except pa.ArrowInvalid:
             return None
+        if dialect.padded:
+            for at, name in enumerate(table.column_names):
+                if pa.types.is_string(types[name]):
+                    table = table.set_column(at, name, pc.utf8_ltrim(table[name], " "))
+        return table.drop_columns(list(map(str, range(dialect.width, dialect.cells)))) if table else None
