@@ -17,9 +17,10 @@ from tileknn.storage.readers.chain import Chain, ChainedArray, Link
 from tileknn.storage.readers.files.listing import Listing, is_arrow_frame, is_name, is_table, is_zarr
 from tileknn.storage.readers.files.paths import FilePart
 from tileknn.storage.readers.formats import DELIMITED, JSON_LINES, WORKBOOK
-from tileknn.storage.readers.formats.array_objects import from_array_object
-from tileknn.storage.readers.formats.in_memory import is_instance
+from tileknn.storage.readers.formats.anndata import AnnotatedData
+from tileknn.storage.readers.formats.in_memory import from_array_object, is_instance
 from tileknn.storage.readers.formats.stored import StoredSource
+from tileknn.storage.readers.formats.xarray import XarrayVariables
 from tileknn.storage.readers.roles.role_lookup import (
     find_beside,
     open_in_container,
@@ -41,25 +42,22 @@ class _Held(NamedTuple):
 def open_source(given: Any, request: Request) -> Source:
     """Open a path, URL, glob, folder, array or frame, or a list or `Listing` of them. Reads only headers."""
     listing = given if isinstance(given, Listing) else Listing.of(given, request)
-    try:
-        return _open_source(listing, request)
-    except TooLittleMemoryError as error:
-        first = short = error
     # The arrays share the memory, so only trying shows how much is enough for all of them.
-    least = request.memory
+    least, too_large = request.memory, None
     while True:
-        least += short.least - short.allowed + least // 64
         try:
-            _open_source(listing, replace(request, memory=least))
-        except TooLittleMemoryError as error:
-            short = error
+            source = _open_source(listing, replace(request, memory=least))
+        except TooLittleMemoryError as short:
+            least, too_large = least + short.least - short.allowed + least // 64, too_large or short.name
         else:
-            raise TooLittleMemoryError(first.name, least, request.memory) from None
+            if too_large:
+                raise TooLittleMemoryError(too_large, least, request.memory)
+            return source
 
 
 def _open_source(listing: Listing, request: Request) -> Source:
     parts, empty = without_empty_text(listing.parts)
-    first = _hold(parts[0], request, "the array")
+    first = parts[0] if is_table(parts[0]) else _open_container(parts[0], request, "the array")
     outside = dict(_outside_roles(first, listing, request))
     inside = replace(request, roles={role: one for role, one in request.roles.items() if role not in outside})
 
@@ -112,11 +110,6 @@ def _text_bytes(part: Any) -> Callable[[], int] | None:
     return part.location.size if is_text else None
 
 
-def _hold(part: Any, request: Request, name: str) -> Any:
-    """Open the container of an array. A table is returned as it is."""
-    return part if isinstance(part, _Held) or is_table(part) else _open_container(part, request, name)
-
-
 def _open_container(part: Any, request: Request, name: str) -> _Held:
     if isinstance(part, FilePart):
         try:
@@ -128,12 +121,8 @@ def _open_container(part: Any, request: Request, name: str) -> _Held:
 
         return _Held(*from_zarr_object(part, request))
     if is_instance(part, "xarray", "DataArray", "Dataset"):
-        from tileknn.storage.readers.formats.xarray import XarrayVariables
-
         return _Held(XarrayVariables(name, part))
     if is_instance(part, "anndata", "AnnData"):
-        from tileknn.storage.readers.formats.anndata import AnnotatedData
-
         return _Held(AnnotatedData(name, part))
     array = from_array_object(part, name)
     if not array.shape and not isinstance(part, np.ndarray) and not is_instance(part, "dask.array", "Array"):
@@ -147,24 +136,21 @@ def _open_container(part: Any, request: Request, name: str) -> _Held:
 def _open_part(part: Any, name: str, request: Request) -> Source:
     if isinstance(part, Store):
         return StoredSource(part, request)
-    source = _open_foreign(_hold(part, request, name), request)
-    source.layout = replace(source.layout, text_rule=request.text_rule)
-    return source
-
-
-def _open_foreign(part: Any, request: Request) -> Source:
-    if isinstance(part, _Held):
-        return open_in_container(part.container, part.inner, request)
-    if isinstance(part, FilePart):
-        source: Source = part.format.open(part.location, request, *filter(None, [part.inner]))
-        return source
-    if is_arrow_frame(part):
+    if not is_table(part):
+        held = part if isinstance(part, _Held) else _open_container(part, request, name)
+        source = open_in_container(held.container, held.inner, request)
+    elif isinstance(part, FilePart):
+        source = part.format.open(part.location, request, *filter(None, [part.inner]))
+    elif is_arrow_frame(part):
         from tileknn.storage.readers.formats.arrow_stream import BatchSource
 
-        return BatchSource("the data frame", part, part.rows, request)
-    from tileknn.storage.readers.formats.data_frame import FrameSource
+        source = BatchSource("the data frame", part, part.rows, request)
+    else:
+        from tileknn.storage.readers.formats.data_frame import FrameSource
 
-    return FrameSource(part, request)
+        source = FrameSource(part, request)
+    source.layout = replace(source.layout, text_rule=request.text_rule)
+    return source
 
 
 def _outside_roles(first: Any, listing: Listing, request: Request) -> Iterator[tuple[str, list[FilePart]]]:
@@ -183,9 +169,8 @@ def _role_column(
         return role_array(*_open_container(given, request, f"the {option[2:]} array"), option)
     if len(files) == 1:
         return open_role_file(files[0], role, request, rows, count_rows)
-    if (
-        files[0].format in (DELIMITED, WORKBOOK) and not files[0].inner
-    ):  # No count shows which of them have a header line.
+    # No count shows which of them have a header line.
+    if files[0].format in (DELIMITED, WORKBOOK) and not files[0].inner:
         raise InputError(
             f"`{option} {as_typed(redact(str(given)))}` names several text files. Join them into one."
         )

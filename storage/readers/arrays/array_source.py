@@ -55,8 +55,7 @@ class ArraySource(Source):
         self._categories = chosen.categories
         self._keeps_gaps = array.masked and (request.keep_missing or bool(chosen.categories))
         dtype = np.dtype(np.float64) if self._keeps_gaps else array.dtype.newbyteorder("=")
-        self.layout = chosen.layout(dtype, request.like)
-        self.layout = replace(self.layout, dimensions=array.dimensions)
+        self.layout = replace(chosen.layout(dtype, request.like), dimensions=array.dimensions)
         if is_matched and request.like:
             self.layout = replace(self.layout, image_shape=request.like.image_shape)
         elif len(array.shape) > 2:
@@ -115,17 +114,16 @@ class ArraySource(Source):
             if missing is not None and self._keeps_gaps:
                 features = np.where(missing, np.nan, features)
 
-        def locate(row: int, column: int) -> str:
-            return f"{self._array.place(start + row)}, column {column}"
+        def locate(row: int, at: int) -> str:
+            return f"{self._array.place(start + row)}, column {columns[at]}"
 
         screen, columns = Screen(self._request), self._picked or range(self._array.width)
-        screen.check_features(features, lambda row, at: locate(row, columns[at]), missing, self._categories)
+        screen.check_features(features, locate, missing, self._categories)
         check_exact(exact, self.name, start, columns)
         batch = Batch(features)
         for role, at in self._roles.items():
-            batch.columns[role] = read_role(
-                role, dense(rows.take([at], axis=1)), self._array, partial(locate, column=at), screen
-            )
+            values = dense(rows.take([at], axis=1))
+            batch.columns[role] = read_role(role, values, self._array, screen, start, f", column {at}")
         return screen.finish(batch)
 
 

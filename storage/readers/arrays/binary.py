@@ -25,16 +25,12 @@ Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
 def read_array(stream: IO[bytes], shape: tuple[int, ...] | int, dtype: DTypeLike, name: str) -> Array:
     values = np.empty(shape, dtype)
-    _fill(stream, values, name)
-    return values
-
-
-def _fill(stream: IO[bytes], values: Array, name: str) -> None:
     # A little at a time, because a decompressor holds a second copy of whatever it is asked for.
     content = values.reshape(-1).view(np.uint8)
     for start, stop in ranges(0, len(content), _READ_BYTES):
         if cast(io.BufferedIOBase, stream).readinto(content[start:stop].data) < stop - start:
             raise damaged(name, "it ends early")
+    return values
 
 
 @dataclass
@@ -110,7 +106,7 @@ class BinaryArray(RawArray):
                 stream = copy
             for start, stop in row_ranges:
                 columns = np.empty((self.width, stop - start), self.dtype)
-                for position, column in enumerate(columns):
+                for position in range(self.width):
                     stream.seek(self.offset + (position * self.shape[0] + start) * self.dtype.itemsize)
-                    _fill(stream, column, self.name)
+                    columns[position] = read_array(stream, stop - start, self.dtype, self.name)
                 yield columns.reshape(*self.shape[:0:-1], stop - start).T

@@ -3,9 +3,8 @@
 import itertools
 import math
 import tempfile
-from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 
@@ -24,8 +23,12 @@ class ChunkedArray(RawArray):
     overhead: int  # What reading a box takes besides its result.
     copies = 2  # The batch being read, and the one that the caller still holds.
 
-    @abstractmethod
-    def reader(self) -> AbstractContextManager[BoxReader]: ...
+    def read(self, box: Box) -> Array:
+        raise NotImplementedError
+
+    def reader(self) -> AbstractContextManager[BoxReader]:
+        """Open the array for a pass. One that needs no opening gives only `read`."""
+        return nullcontext(self.read)
 
     def chunk_ranges(self, axis: int, most: int = 1) -> Iterator[tuple[int, int]]:
         """Runs of whole chunks along one axis: each at most `most` long, or a single chunk."""

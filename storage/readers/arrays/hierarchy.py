@@ -20,15 +20,8 @@ from tileknn.storage.readers.arrays.sparse_array import COMPRESSED_ARRAYS, Compr
 from tileknn.storage.rows import Array
 
 # The attributes that change what the values mean.
-ATTRIBUTES: tuple[str, ...] = (
-    "encoding-type",
-    "shape",
-    "_index",
-    "categories",
-    "h5sparse_format",
-    "h5sparse_shape",
-)
-ATTRIBUTES += CF_ATTRIBUTES
+_ANNDATA_ATTRIBUTES = ("encoding-type", "shape", "_index", "categories", "h5sparse_format", "h5sparse_shape")
+ATTRIBUTES = (*_ANNDATA_ATTRIBUTES, *CF_ATTRIBUTES)
 _SPARSE = ("csr_matrix", "csc_matrix")
 _MOST_DEPTH = 8  # HDF5 links may form a cycle.
 
@@ -56,7 +49,7 @@ class Hierarchy(Container):
     """A container whose arrays lie in nested groups. A format gives `look_up` and `children`."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        super().__init__(name)
         self._entries: dict[str, ArrayOrGroup | None] = {}
         if self._is_anndata() and self._entry("X") is not None:
             self.main = "X"
@@ -116,7 +109,10 @@ class Hierarchy(Container):
         if entry.encoding == "categorical":
             return _categorical(name, self.named(f"{path}/codes"), self.named(f"{path}/categories"))
         if entry.encoding.startswith("nullable-"):
-            return _nullable(name, self.named(f"{path}/values"), self.named(f"{path}/mask"))
+            values, mask = self.named(f"{path}/values"), self.named(f"{path}/mask")
+            if values.shape != mask.shape:
+                raise InputError(f"{name} has a mask of another length than its values. Write it again.")
+            return DerivedArray(name, values.shape, values.dtype, [values, mask], _masked, masked=True)
         return None
 
     def role(self, path: str) -> RawArray | None:
@@ -192,12 +188,5 @@ def _categorical(name: str, codes: RawArray, categories: RawArray) -> RawArray:
     return DerivedArray(name, codes.shape, categories.dtype, [codes], look_up, masked=True, held_bytes=held)
 
 
-def _nullable(name: str, values: RawArray, mask: RawArray) -> RawArray:
-    """Join anndata's values and their mask into one masked array."""
-    if values.shape != mask.shape:
-        raise InputError(f"{name} has a mask of another length than its values. Write that store again.")
-
-    def join(start: int, batch: Array, missing: Array) -> Array:
-        return np.ma.MaskedArray(batch, missing)
-
-    return DerivedArray(name, values.shape, values.dtype, [values, mask], join, masked=True)
+def _masked(start: int, values: Array, missing: Array) -> Array:
+    return np.ma.MaskedArray(values, missing)

@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,6 +32,7 @@ class RawArray(ABC):
     notation: Notation = PLAIN  # How its texts spell numbers.
     dimensions: tuple[str, ...] | None = None  # The names of its axes.
     column_names: Sequence[str] | None = None  # Those of a flattened row's values.
+    held_bytes: int = 0  # What it keeps between batches.
 
     @property
     def width(self) -> int:
@@ -46,7 +48,7 @@ class RawArray(ABC):
 
     @property
     def least_memory(self) -> int:
-        return 4 * self.row_bytes
+        return 4 * self.row_bytes + self.held_bytes
 
     @abstractmethod
     def batches(self, memory: int) -> Iterator[Array]:
@@ -71,17 +73,19 @@ class RawArray(ABC):
         return max(1, min(memory // 4, BATCH_BYTES) // self.row_bytes)
 
 
-class Container(ABC):
-    """A file or store of arrays, which are found by path. A file of one array holds it at the empty path."""
+class Container:
+    """A file or store of arrays, which are found by path. A file of one array holds it at the empty path.
+    One that opens its arrays only when they are wanted gives its own `shapes` and `array`."""
 
-    name: str
-    main: str | None = None  # The features, where the format says which they are.
+    def __init__(self, name: str, arrays: Mapping[str, RawArray] = {}, main: str | None = None) -> None:
+        self.name, self.arrays = name, arrays
+        self.main = main  # The features, where the format says which they are.
 
-    @abstractmethod
-    def shapes(self) -> dict[str, tuple[int, ...]]: ...
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {path: array.shape for path, array in self.arrays.items()}
 
-    @abstractmethod
-    def array(self, path: str) -> RawArray | None: ...
+    def array(self, path: str) -> RawArray | None:
+        return self.arrays.get(path)
 
     def role(self, path: str) -> RawArray | None:
         """The array at `path` as labels, ids or the like, for which a count of days stands for a date."""
@@ -92,7 +96,8 @@ class Container(ABC):
         return self.named(path)
 
     def listing(self) -> str:
-        return list_some([f"{path} ({describe_shape(shape)})" for path, shape in self.shapes().items()])
+        listed = {path: f"{path} ({describe_shape(shape)})" for path, shape in self.shapes().items()}
+        return "one array, without a name" if list(listed) == [""] else list_some(listed.values())
 
     def named(self, path: str) -> RawArray:
         array = self.array(path)
@@ -107,26 +112,15 @@ class Container(ABC):
 class SingleArray(Container):
     """A file, or a Python object, that is one array."""
 
-    main = ""
-
     def __init__(self, array: RawArray) -> None:
-        self.name, self._array = array.name, array
-
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {"": self._array.shape}
-
-    def array(self, path: str) -> RawArray | None:
-        return None if path else self._array
-
-    def listing(self) -> str:
-        return "one array, without a name"
+        super().__init__(array.name, {"": array}, main="")
 
 
 class RowCursor:
     """A position in an array, from which its rows are taken in runs of any length, whatever its batches."""
 
     def __init__(self, array: RawArray, memory: int) -> None:
-        self._batches = array.batches(memory)
+        self.batches = array.batches(memory)
         self._join = np.ma.concatenate if array.masked else np.concatenate
         self._rest: Array = np.empty((0, *array.shape[1:]), array.dtype)
 
@@ -137,14 +131,17 @@ class RowCursor:
                 # A view would keep a third batch alive.
                 earlier.append(self._rest.copy())
                 count -= len(self._rest)
-            self._rest = next(self._batches)
+            self._rest = next(self.batches)
         last, self._rest = self._rest[:count], self._rest[count:]
         return self._join([*earlier, last]) if earlier else last
 
-    def finish(self) -> None:
-        """Let the array close its file."""
-        for _ in self._batches:
-            raise AssertionError("rows were left unread")
+
+@contextmanager
+def row_cursors(arrays: Iterable[RawArray], spare: int) -> Iterator[list[RowCursor]]:
+    """Give a cursor for each array, with `spare` bytes beyond its least. All rows must be taken."""
+    yield (cursors := [RowCursor(array, array.least_memory + spare) for array in arrays])
+    if any(True for cursor in cursors for _ in cursor.batches):  # This closes their files.
+        raise AssertionError("rows were left unread")
 
 
 @dataclass
@@ -157,20 +154,18 @@ class DerivedArray(RawArray):
     stored: Sequence[RawArray]
     derive: Callable[..., Array]  # Takes a batch's first row number, and that batch of each stored array.
     masked: bool = False
-    held_bytes: int = 0  # What `derive` keeps between batches.
+    held_bytes: int = 0
 
     @property
     def least_memory(self) -> int:
-        return sum(array.least_memory for array in self.stored) + super().least_memory + self.held_bytes
+        return sum(array.least_memory for array in self.stored) + super().least_memory
 
     def batches(self, memory: int) -> Iterator[Array]:
         spare = (memory - self.least_memory) // (len(self.stored) + 2)
-        cursors = [RowCursor(array, array.least_memory + spare) for array in self.stored]
         step = min(array.batch_rows(spare) for array in (self, *self.stored))
-        for start, stop in ranges(0, self.shape[0], step):
-            yield self.derive(start, *(cursor.take(stop - start) for cursor in cursors))
-        for cursor in cursors:
-            cursor.finish()
+        with row_cursors(self.stored, spare) as cursors:
+            for start, stop in ranges(0, self.shape[0], step):
+                yield self.derive(start, *(cursor.take(stop - start) for cursor in cursors))
 
     def cuts(self, rows: int) -> list[int]:
         return self.stored[0].cuts(rows) if len(self.stored) == 1 else []

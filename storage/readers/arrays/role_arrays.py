@@ -2,24 +2,27 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from tileknn.errors import InputError
 from tileknn.storage.layout import is_kept
-from tileknn.storage.readers.arrays.raw_array import RawArray, RowCursor, check_memory, describe_shape
-from tileknn.storage.readers.bad_rows import Locate, Screen
+from tileknn.storage.readers.arrays.raw_array import RawArray, check_memory, describe_shape, row_cursors
+from tileknn.storage.readers.bad_rows import Screen
 from tileknn.storage.readers.source import Batch, Request, Section, Source
-from tileknn.storage.rows import Array
+from tileknn.storage.rows import Array, ranges
 from tileknn.storage.wording import quoted
 
 _ROLE_BATCH_ROWS = 2**18
 _ROLE_ROW_BYTES = 512  # Text, in each of the forms that it passes through.
 
 
-def read_role(role: str, stored: Array, array: RawArray, locate: Locate, screen: Screen) -> Array:
+def read_role(role: str, stored: Array, array: RawArray, screen: Screen, start: int, at: str = "") -> Array:
     """Convert a batch of `array` to one role's values, and note their faults in `screen`."""
+
+    def locate(row: int) -> str:
+        return array.place(start + row) + at
+
     stored = stored.reshape(-1)
     values = np.asarray(stored)
     missing = np.ma.getmaskarray(stored) if array.masked else np.zeros(len(values), bool)
@@ -37,13 +40,9 @@ def read_role(role: str, stored: Array, array: RawArray, locate: Locate, screen:
 
 
 def _as_text(values: Array, missing: Array, name: str) -> Array:
-    if values.dtype.kind == "M":
-        values = values.astype(str)
-    text = np.empty(len(values), object)
+    listed = (values.astype(str) if values.dtype.kind == "M" else values).tolist()
     try:
-        text[:] = [
-            str(value, "utf-8") if isinstance(value, bytes) else str(value) for value in values.tolist()
-        ]
+        text = np.array([str(one, "utf-8") if isinstance(one, bytes) else str(one) for one in listed], object)
     except UnicodeDecodeError:
         raise InputError(f"{name} holds bytes that are not UTF-8 text. Save it as text or numbers.") from None
     text[missing] = ""
@@ -107,33 +106,26 @@ class WithColumns(Source):
         return self._with_roles(self._counted_batches(with_features))
 
     def _with_roles(self, batches: Iterable[tuple[Batch, int]]) -> Iterator[Batch]:
-        cursors = {
-            role: RowCursor(array, array.least_memory + self._request.memory // 32)
-            for role, array in self._columns.items()
-        }
         start = 0
-        for batch, count in batches:
-            self._check_lengths(start + count, complete=False)
-            screen = Screen(self._request)
-            for role, array in self._columns.items():
-                locate = partial(_locate, array, start)
-                batch.columns[role] = read_role(role, cursors[role].take(count), array, locate, screen)
-            start += count
-            # The features stay as they are, as they would if they were read in place.
-            yield replace(screen.finish(replace(batch, features=None)), features=batch.features)
-        self._check_lengths(start)
+        with row_cursors(self._columns.values(), self._request.memory // 32) as cursors:
+            for batch, count in batches:
+                self._check_lengths(start + count, complete=False)
+                screen = Screen(self._request)
+                for (role, array), cursor in zip(self._columns.items(), cursors, strict=True):
+                    batch.columns[role] = read_role(role, cursor.take(count), array, screen, start)
+                start += count
+                # The features stay as they are, as they would if they were read in place.
+                yield replace(screen.finish(replace(batch, features=None)), features=batch.features)
+            self._check_lengths(start)
         self.warn(*self._source.warnings)
-        for cursor in cursors.values():
-            cursor.finish()
 
     def _counted_batches(self, with_features: bool) -> Iterator[tuple[Batch, int]]:
         if with_features or self._source.layout.roles:
             for batch in self._source.batches(with_features=with_features):
                 yield batch, batch.rows
         else:
-            total, step = self.estimate_rows(), role_batch_rows(self._request.memory)
-            for start in range(0, total, step):
-                yield Batch(None), min(step, total - start)
+            for start, stop in ranges(0, self.estimate_rows(), role_batch_rows(self._request.memory)):
+                yield Batch(None), stop - start
 
     def _check_lengths(self, rows: int, *, complete: bool = True) -> None:
         for role, array in self._columns.items():
@@ -142,10 +134,6 @@ class WithColumns(Source):
                     f"{self.name} has {'' if complete else 'at least '}{rows:,} rows, but {array.name} has "
                     f"{array.shape[0]:,} values. `{self._request.option(role)}` needs one value a row."
                 )
-
-
-def _locate(array: RawArray, start: int, row: int) -> str:
-    return array.place(start + row)
 
 
 def role_batch_rows(memory: int) -> int:

@@ -10,12 +10,13 @@ import numpy as np
 
 from tileknn.errors import InputError
 from tileknn.storage.readers.arrays.binary import read_array
-from tileknn.storage.readers.arrays.raw_array import BATCH_BYTES, RawArray, RowCursor, TooLittleMemoryError
+from tileknn.storage.readers.arrays.raw_array import BATCH_BYTES, RawArray, TooLittleMemoryError, row_cursors
 from tileknn.storage.rows import Array, ranges
 from tileknn.storage.sparse_matrix import SparseMatrix, dense
 
 COMPRESSED_ARRAYS = ("data", "indices", "indptr")
 _ENTRY_BYTES = 128  # For each nonzero of a batch, in all the forms that it passes through.
+_CURSOR_BYTES = 32  # Of those, for reading one of its arrays.
 _LEAST_ENTRIES, _MOST_ENTRIES = 2**12, BATCH_BYTES // 16
 _MOST_ROWS = 2**18
 _MARKS_A_RUN = 2**10
@@ -26,11 +27,14 @@ Entries = tuple[Array, Array, Array]  # The rows, the columns and the values of 
 class SparseArray(RawArray):
     """A matrix whose nonzeros lie in flat arrays. As a role it is read like any other array."""
 
+    _places_an_entry = 1  # How many of the arrays of places are as long as the values.
+
     def __init__(self, name: str, shape: Any, values: RawArray, *places: RawArray) -> None:
         sizes = np.asarray(shape)
         if sizes.shape != (2,) or sizes.dtype.kind not in "iu" or sizes.min() < 0:
             raise malformed(name, f"its shape is {sizes.tolist()}, and not that of rows × features")
-        if any(len(one.shape) != 1 for one in (values, *places)) or places[0].shape != values.shape:
+        lengths = {one.shape for one in (values, *places[: self._places_an_entry])}
+        if any(len(one.shape) != 1 for one in (values, *places)) or len(lengths) > 1:
             raise malformed(name, "its arrays differ in length")
         if any(one.dtype.kind not in "iu" for one in places):
             raise malformed(name, "its positions are not whole numbers")
@@ -42,8 +46,8 @@ class SparseArray(RawArray):
         return sum(array.least_memory for array in self.stored) + 2 * _LEAST_ENTRIES * _ENTRY_BYTES
 
     @abstractmethod
-    def sparse_batches(self, memory: int) -> Iterator[SparseMatrix]:
-        """Yield consecutive sparse rows, as `batches` yields dense ones."""
+    def _entries(self, most: int) -> Iterator[Entries]:
+        """Yield the nonzeros in any order, `most` at a time."""
 
     def batches(self, memory: int) -> Iterator[Array]:
         for batch in self.sparse_batches(memory):
@@ -51,9 +55,6 @@ class SparseArray(RawArray):
 
     def _batch_entries(self, memory: int) -> int:
         return min(_LEAST_ENTRIES + max(0, memory - self.least_memory) // (2 * _ENTRY_BYTES), _MOST_ENTRIES)
-
-    def _cursor(self, array: RawArray, memory: int) -> RowCursor:
-        return RowCursor(array, array.least_memory + 32 * self._batch_entries(memory))
 
     def _check_room(self, entries: int, memory: int) -> None:
         """Refuse a batch that one long row has made too large for the memory."""
@@ -64,13 +65,13 @@ class SparseArray(RawArray):
         if len(places) and not 0 <= places.min() <= places.max() < self.shape[axis]:
             raise malformed(self.name, f"it has values outside its {('rows', 'columns')[axis]}")
 
-    def _sorted_by_row(self, unsorted: Iterator[Entries], memory: int) -> Iterator[SparseMatrix]:
-        """Make rows of entries in any order, by sorting runs of them into a file and merging those."""
+    def sparse_batches(self, memory: int) -> Iterator[SparseMatrix]:
+        """Yield consecutive sparse rows, by sorting runs of entries into a file and merging those."""
         entry = np.dtype([("row", np.int64), ("column", np.int32), ("value", self.dtype)])
         most = self._batch_entries(memory)
         with tempfile.TemporaryFile() as file:
             runs = _Runs(file, entry, max(1, most // _MARKS_A_RUN))
-            for rows, columns, values in unsorted:
+            for rows, columns, values in self._entries(most):
                 self._check_within(rows, 0)
                 self._check_within(columns, 1)
                 runs.add(np.rec.fromarrays([rows, columns, values], dtype=entry))
@@ -80,10 +81,6 @@ class SparseArray(RawArray):
                     starts = entries["row"].searchsorted(np.arange(first, last + 1))
                     own = entries[starts[0] : starts[-1]]
                     yield SparseMatrix.tidied(starts - starts[0], own["column"], own["value"], self.width)
-
-
-def not_a_matrix(name: str, dimensions: int) -> InputError:
-    return InputError(f"{name} is a sparse array of {dimensions} dimensions. Give rows × features.")
 
 
 def malformed(name: str, fault: str) -> InputError:
@@ -138,60 +135,49 @@ class CompressedArray(SparseArray):
 
     def sparse_batches(self, memory: int) -> Iterator[SparseMatrix]:
         if self._by_column:
-            yield from self._sorted_by_row(self._column_entries(memory), memory)
+            yield from super().sparse_batches(memory)
             return
-        values, columns = (self._cursor(array, memory) for array in self.stored[:2])
         most = self._batch_entries(memory)
-        for starts in self._starts(memory):
-            while len(starts) > 1:
-                rows = max(1, int(starts.searchsorted(starts[0] + most, "right")) - 1)
-                self._check_room(count := int(starts[rows] - starts[0]), memory)
-                self._check_within(own := columns.take(count), 1)
-                yield SparseMatrix.tidied(starts[: rows + 1] - starts[0], own, values.take(count), self.width)
-                starts = starts[rows:]
-        values.finish()
-        columns.finish()
+        with row_cursors(self.stored[:2], _CURSOR_BYTES * most) as (values, columns):
+            for starts in self._starts(most):
+                while len(starts) > 1:
+                    rows = max(1, int(starts.searchsorted(starts[0] + most, "right")) - 1)
+                    offsets, starts = starts[: rows + 1] - starts[0], starts[rows:]
+                    self._check_room(count := int(offsets[-1]), memory)
+                    self._check_within(own := columns.take(count), 1)
+                    yield SparseMatrix.tidied(offsets, own, values.take(count), self.width)
 
-    def _starts(self, memory: int) -> Iterator[Array]:
+    def _starts(self, most: int) -> Iterator[Array]:
         """Yield the indptr in pieces, of which each begins with the end of the one before."""
-        cursor, count = self._cursor(self.stored[2], memory), self.shape[self._by_column]
-        starts = cursor.take(1).astype(np.int64)
-        is_sound = starts[0] == 0
-        for first, last in ranges(0, count, min(self._batch_entries(memory), _MOST_ROWS)):
-            starts = np.concatenate([starts[-1:], cursor.take(last - first).astype(np.int64)])
-            if not (is_sound := is_sound and (np.diff(starts) >= 0).all() and starts[-1] <= self.nonzeros):
-                break
-            yield starts
-        if not is_sound or starts[-1] != self.nonzeros:
-            raise malformed(self.name, "its indptr does not rise from 0 to the number of its values")
-        cursor.finish()
+        refusal = malformed(self.name, "its indptr does not rise from 0 to the number of its values")
+        with row_cursors(self.stored[2:], _CURSOR_BYTES * most) as (cursor,):
+            if (starts := cursor.take(1).astype(np.int64))[0] != 0:
+                raise refusal
+            for first, last in ranges(0, self.shape[self._by_column], min(most, _MOST_ROWS)):
+                starts = np.concatenate([starts[-1:], cursor.take(last - first).astype(np.int64)])
+                if (np.diff(starts) < 0).any() or starts[-1] > self.nonzeros:
+                    raise refusal
+                yield starts
+            if starts[-1] != self.nonzeros:
+                raise refusal
 
-    def _column_entries(self, memory: int) -> Iterator[Entries]:
-        values, rows = (self._cursor(array, memory) for array in self.stored[:2])
+    def _entries(self, most: int) -> Iterator[Entries]:
         before = 0
-        for starts in self._starts(memory):
-            for first, last in ranges(int(starts[0]), int(starts[-1]), self._batch_entries(memory)):
-                columns = np.repeat(before + np.arange(len(starts) - 1), np.diff(starts.clip(first, last)))
-                yield rows.take(last - first), columns, values.take(last - first)
-            before += len(starts) - 1
-        values.finish()
-        rows.finish()
+        with row_cursors(self.stored[:2], _CURSOR_BYTES * most) as (values, rows):
+            for starts in self._starts(most):
+                for first, last in ranges(int(starts[0]), int(starts[-1]), most):
+                    counts = np.diff(starts.clip(first, last))
+                    columns = np.repeat(before + np.arange(len(counts)), counts)
+                    yield rows.take(last - first), columns, values.take(last - first)
+                before += len(starts) - 1
 
 
 class CoordinateArray(SparseArray):
     """A matrix in SciPy's COO form."""
 
-    def __init__(self, name: str, shape: Any, data: RawArray, rows: RawArray, columns: RawArray) -> None:
-        super().__init__(name, shape, data, rows, columns)
-        if rows.shape != columns.shape:
-            raise malformed(name, "its arrays differ in length")
+    _places_an_entry = 2
 
-    def sparse_batches(self, memory: int) -> Iterator[SparseMatrix]:
-        return self._sorted_by_row(self._entries(memory), memory)
-
-    def _entries(self, memory: int) -> Iterator[Entries]:
-        values, rows, columns = cursors = [self._cursor(array, memory) for array in self.stored]
-        for first, last in ranges(0, self.nonzeros, self._batch_entries(memory)):
-            yield rows.take(last - first), columns.take(last - first), values.take(last - first)
-        for cursor in cursors:
-            cursor.finish()
+    def _entries(self, most: int) -> Iterator[Entries]:
+        with row_cursors(self.stored, _CURSOR_BYTES * most) as (values, rows, columns):
+            for first, last in ranges(0, self.nonzeros, most):
+                yield rows.take(last - first), columns.take(last - first), values.take(last - first)

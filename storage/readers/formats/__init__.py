@@ -3,6 +3,7 @@
 import importlib
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, Any
 
 from tileknn.storage.location import Location
@@ -27,23 +28,17 @@ class InputFormat:
         return getattr(importlib.import_module(f"{__name__}.{module}"), function)(location, request, *sheet)
 
 
+_table = partial(InputFormat, holds_arrays=False)
 ZARR = InputFormat("Zarr", "zarr.ZarrHierarchy")
-STORED = InputFormat("tileknn", "", holds_arrays=False)  # Opened as soon as it is listed.
-DELIMITED = InputFormat("text", "csv.reader.open_delimited", r"\.(csv|tsv|txt)(\.\w+)?", holds_arrays=False)
-JSON_LINES = InputFormat(
-    "JSON Lines",
-    "json_lines.open_json_lines",
-    r"\.(jsonl|ndjson|json)(\.(gz|bz2|xz|zst|lz4|zip))?",
-    holds_arrays=False,
+STORED = _table("tileknn", "")  # Opened as soon as it is listed.
+DELIMITED = _table("text", "csv.reader.open_delimited", r"\.(csv|tsv|txt)(\.\w+)?")
+JSON_LINES = _table(
+    "JSON Lines", "json_lines.open_json_lines", r"\.(jsonl|ndjson|json)(\.(gz|bz2|xz|zst|lz4|zip))?"
 )
-WORKBOOK = InputFormat("Excel", "workbook.open_workbook", r"\.xls[xm]", holds_arrays=False)
-PARQUET = InputFormat("Parquet", "parquet.ParquetSource", r"\.(parquet|parq|pq)", b"PAR1", holds_arrays=False)
-ARROW = InputFormat(
-    "Arrow",
-    "arrow_file.ArrowSource",
-    r"\.(arrows?|feather|ipc)",
-    rb"ARROW1|\xff{4}.{3}\x00.\x00{3}",
-    holds_arrays=False,
+WORKBOOK = _table("Excel", "workbook.open_workbook", r"\.xls[xm]")
+PARQUET = _table("Parquet", "parquet.ParquetSource", r"\.(parquet|parq|pq)", b"PAR1")
+ARROW = _table(
+    "Arrow", "arrow_file.ArrowSource", r"\.(arrows?|feather|ipc)", rb"ARROW1|\xff{4}.{3}\x00.\x00{3}"
 )
 HDF5 = InputFormat("HDF5", "hdf5.Hdf5File", r"\.(h5|hdf5|h5ad)", b"\x89HDF\r\n\x1a\n")
 CIFAR = InputFormat(

@@ -2,16 +2,14 @@
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
-from tileknn.storage.readers.arrays.chunked import BoxReader, ChunkedArray
+from tileknn.storage.readers.arrays.chunked import Box, ChunkedArray
 from tileknn.storage.readers.arrays.hierarchy import ArrayOrGroup, Hierarchy, names_below
 from tileknn.storage.readers.arrays.raw_array import RawArray
 from tileknn.storage.readers.arrays.sparse_array import COMPRESSED_ARRAYS, CompressedArray
-from tileknn.storage.readers.formats.array_objects import from_array_object
-from tileknn.storage.readers.formats.in_memory import is_instance
+from tileknn.storage.readers.formats.in_memory import from_array_object, is_instance
 
 
 class AnnotatedData(Hierarchy):
@@ -60,5 +58,5 @@ class _Backed(ChunkedArray):
         self.chunks = values.chunks or (1, *(max(1, length) for length in values.shape[1:]))
         self.overhead = 2**20 + 3 * math.prod(self.chunks) * self.item_bytes
 
-    def reader(self) -> AbstractContextManager[BoxReader]:
-        return nullcontext(self._values.__getitem__)
+    def read(self, box: Box) -> Any:
+        return self._values[box]

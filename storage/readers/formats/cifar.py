@@ -28,31 +28,21 @@ class _PickledImages(RawArray):
 
     dtype = np.dtype(np.uint8)
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, memory: int) -> None:
         self.name, self.shape, self._location = str(location), (0, *_IMAGE_SHAPE), location
-        self._held_bytes = 3 * location.size()  # The file, the text that it is unpickled to, and its bytes.
-
-    @property
-    def least_memory(self) -> int:
-        return super().least_memory + self._held_bytes
+        self.held_bytes = 3 * location.size()  # The file, the text that it is unpickled to, and its bytes.
+        check_room(f"The pickle {location}", self.least_memory, memory, "use CIFAR-10's binary version")
+        self.labels = MemoryArray(f"{location}/labels", _read_batch(location)[1])
+        self.shape = (*self.labels.shape, *_IMAGE_SHAPE)
 
     def batches(self, memory: int) -> Iterator[Array]:
         pixels = _read_batch(self._location)[0].reshape(self.shape)
-        return MemoryArray(self.name, pixels).batches(memory - self._held_bytes)
+        return MemoryArray(self.name, pixels).batches(memory - self.held_bytes)
 
 
 class _CifarBatch(Container):
-    main = "data"
-
-    def __init__(self, location: Location, images: RawArray, labels: RawArray) -> None:
-        self.name, self._arrays = str(location), {"data": images, "labels": labels}
-        labels.class_names = _class_names(location)
-
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {path: array.shape for path, array in self._arrays.items()}
-
     def array(self, path: str) -> RawArray | None:
-        return self._arrays.get("labels" if path == "label" else path)
+        return super().array("labels" if path == "label" else path)
 
 
 def open_cifar(location: Location, request: Request) -> Container:
@@ -61,14 +51,20 @@ def open_cifar(location: Location, request: Request) -> Container:
             f"{location} holds only CIFAR-10's class names. Give the folder for the training batches, or one "
             "batch, such as test_batch."
         )
-    return _open_binary(location) if _is_binary(location) else _open_pickled(location, request)
+    if _is_binary(location):
+        images, labels = _open_binary(location)
+    else:
+        images = _PickledImages(location, request.memory)
+        labels = images.labels
+    labels.class_names = _class_names(location)
+    return _CifarBatch(str(location), {"data": images, "labels": labels}, main="data")
 
 
 def _is_binary(location: Location) -> bool:
     return location.name.lower().endswith(".bin")
 
 
-def _open_binary(location: Location) -> Container:
+def _open_binary(location: Location) -> tuple[RawArray, RawArray]:
     name, size = str(location), location.size()
     rows, rest = divmod(size, 1 + _PIXELS)
     if rest or not rows:
@@ -76,33 +72,24 @@ def _open_binary(location: Location) -> Container:
     records = BinaryArray(name, (rows, 1 + _PIXELS), np.dtype(np.uint8), location.open, 0)
 
     def labels(start: int, batch: Array) -> Array:
-        _check_labels(batch[:, 0], name, start)
-        return batch[:, 0]
+        return _checked_labels(batch[:, 0], name, start)
 
     def pixels(start: int, batch: Array) -> Array:
-        _check_labels(batch[:, 0], name, start)
+        _checked_labels(batch[:, 0], name, start)
         return batch[:, 1:].reshape(-1, *_IMAGE_SHAPE)
 
-    return _CifarBatch(
-        location,
+    return (
         DerivedArray(name, (rows, *_IMAGE_SHAPE), records.dtype, [records], pixels),
         DerivedArray(f"{name}/labels", (rows,), records.dtype, [records], labels),
     )
 
 
-def _check_labels(labels: Array, name: str, start: int) -> None:
+def _checked_labels(labels: Array, name: str, start: int) -> Array:
     if len(wrong := np.flatnonzero((labels < 0) | (labels >= _CLASSES))):
         raise damaged(
             name, f"row {start + wrong[0]} has the label {labels[wrong[0]]}, where CIFAR-10 has 0 to 9"
         )
-
-
-def _open_pickled(location: Location, request: Request) -> Container:
-    images = _PickledImages(location)
-    check_room(f"The pickle {location}", images.least_memory, request.memory, "use CIFAR-10's binary version")
-    labels = _read_batch(location)[1]
-    images.shape = (len(labels), *_IMAGE_SHAPE)
-    return _CifarBatch(location, images, MemoryArray(f"{location}/labels", labels))
+    return labels
 
 
 def _read_batch(location: Location) -> tuple[Array, Array]:
@@ -116,8 +103,7 @@ def _read_batch(location: Location) -> tuple[Array, Array]:
             f"{location} is no CIFAR-10 batch, with `data` of rows × {_PIXELS:,} bytes and a list of "
             "`labels`. tileknn reads no other pickle: save the arrays as .npy or .npz."
         ) from None
-    _check_labels(labels, str(location), 0)
-    return pixels, labels
+    return pixels, _checked_labels(labels, str(location), 0)
 
 
 def class_names_file(batch: Location) -> Location | None:
@@ -177,7 +163,9 @@ class _Unpickler(pickle.Unpickler):
 def _unpickle(location: Location) -> dict[str, Any]:
     content = location.read()
     try:
-        _check_claims(content)
+        for operation, argument, _ in pickletools.genops(content):
+            if operation.name.endswith(("PUT", "FRAME")) and int(argument or 0) > len(content):
+                raise ValueError  # The unpickler would allocate all that it claims.
         loaded = _Unpickler(io.BytesIO(content), encoding="latin-1").load()
         return {_text(key): value for key, value in loaded.items()} if isinstance(loaded, dict) else {}
     except InputError as error:
@@ -187,13 +175,6 @@ def _unpickle(location: Location) -> dict[str, Any]:
         ) from None
     except Exception:  # Unpickling can raise nearly anything.
         raise damaged(str(location), "it is not a whole pickle") from None
-
-
-def _check_claims(content: bytes) -> None:
-    """Refuse a pickle that claims more than it holds, since the unpickler would allocate all of that."""
-    for operation, argument, _ in pickletools.genops(content):
-        if operation.name.endswith(("PUT", "FRAME")) and int(argument or 0) > len(content):
-            raise ValueError
 
 
 def _text(value: str | bytes) -> str:

@@ -2,17 +2,15 @@
 
 import functools
 import math
+import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import dask
 import numpy as np
 
 from tileknn.errors import InputError
-from tileknn.storage.readers.arrays.chunked import Box, BoxReader, ChunkedArray
+from tileknn.storage.readers.arrays.chunked import Box, ChunkedArray
 from tileknn.storage.readers.arrays.raw_array import RawArray
-from tileknn.storage.readers.formats.in_memory import is_instance
 from tileknn.storage.rows import Array
 
 
@@ -37,13 +35,14 @@ class DaskArray(ChunkedArray):
     @functools.cached_property
     def _is_persisted(self) -> bool:
         layers = (layer for layer in self._array.dask.layers.values() if layer.is_materialized())
-        return any(is_instance(task, "distributed", "Future") for layer in layers for task in layer.values())
+        future = getattr(sys.modules.get("distributed"), "Future", ())
+        return any(isinstance(task, future) for layer in layers for task in layer.values())
 
     def cuts(self, rows: int) -> list[int]:
         return [start for start, _ in self.chunk_ranges(0, rows)]
 
     def between(self, start: int, stop: int) -> RawArray:
-        (culled,) = dask.optimize(self._array[start:stop])  # type: ignore[attr-defined,no-untyped-call]
+        (culled,) = sys.modules["dask"].optimize(self._array[start:stop])
         narrowed = DaskArray(self.name, culled)
         narrowed._first_row, narrowed._is_persisted = start, self._is_persisted
         return narrowed
@@ -58,10 +57,7 @@ class DaskArray(ChunkedArray):
         if stop > start:
             yield start, stop
 
-    def reader(self) -> AbstractContextManager[BoxReader]:
-        return nullcontext(self._compute)
-
-    def _compute(self, box: Box) -> Array:
+    def read(self, box: Box) -> Array:
         values = self._array[box].compute(scheduler=self._scheduler)
         if type(values) not in (np.ndarray, np.memmap):
             raise InputError(

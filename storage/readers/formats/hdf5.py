@@ -88,10 +88,8 @@ class _Dataset(ChunkedArray):
             self.overhead += 3 * self._chunk_bytes + touched * _BYTES_A_CHUNK
 
     def _check_written(self, dataset: Any) -> None:
-        if self._is_chunked:
-            expected, written = math.prod(self._chunk_counts), dataset.id.get_num_chunks()
-        else:
-            expected, written = 1, int(dataset.id.get_storage_size() > 0)
+        expected = math.prod(self._chunk_counts) if self._is_chunked else 1
+        written = dataset.id.get_num_chunks() if self._is_chunked else int(dataset.id.get_storage_size() > 0)
         if written < expected:
             raise DamagedChunkError(
                 f"{self.name} has {written:,} of its {expected:,} chunks; the rest were never written. "
@@ -123,7 +121,9 @@ class Hdf5File(Hierarchy):
             item = file.get(path or "/")
             if not isinstance(item, h5py.Group | h5py.Dataset):
                 return None
-            self._refuse_pandas(item)
+            for group in (item, item.parent):
+                if "pandas_type" in group.attrs:  # It has one array for each type, so that none is the table.
+                    raise PANDAS_HDF5.refusal(self._location, group.name)
             attributes = {key: _plain(item.attrs[key]) for key in ATTRIBUTES if key in item.attrs}
             if isinstance(item, h5py.Group):
                 return ArrayOrGroup(attributes)
@@ -134,12 +134,6 @@ class Hdf5File(Hierarchy):
                 attributes["_FillValue"] = mark
             open_array = partial(_Dataset, self._location, path, self._fill_missing)
             return ArrayOrGroup(attributes, item.shape, open_array, _dimensions(item))
-
-    def _refuse_pandas(self, item: Any) -> None:
-        """Refuse a pandas frame, whose columns lie in one array for each type, so that none is the table."""
-        for group in (item, item.parent):
-            if "pandas_type" in group.attrs:
-                raise PANDAS_HDF5.refusal(self._location, group.name)
 
     def children(self, path: str) -> list[str]:
         with _open(self._location) as file:

@@ -1,4 +1,4 @@
-"""What Python callers pass: NumPy arrays, SciPy matrices, lists and pandas series."""
+"""What Python callers pass: NumPy and Dask arrays, SciPy matrices, tensors, lists and pandas series."""
 
 import sys
 from collections.abc import Iterator
@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from tileknn.errors import InputError
+from tileknn.storage.readers.arrays.conventions import from_bfloat16
 from tileknn.storage.readers.arrays.raw_array import RawArray
-from tileknn.storage.readers.arrays.sparse_array import CompressedArray, not_a_matrix
+from tileknn.storage.readers.arrays.sparse_array import CompressedArray
 from tileknn.storage.readers.bad_rows import check_exact
+from tileknn.storage.readers.formats.dask_array import DaskArray
 from tileknn.storage.rows import Array, MemoryRows, Rows, ranges
 from tileknn.storage.sparse_matrix import COLUMN, START, SparseMatrix
 from tileknn.storage.sparse_rows import SparseRows
@@ -43,7 +45,7 @@ class ScipyMatrix(CompressedArray):
 
     def __init__(self, name: str, given: Any) -> None:
         if given.ndim != 2:
-            raise not_a_matrix(name, given.ndim)
+            raise InputError(f"{name} is a sparse array of {given.ndim} dimensions. Give rows × features.")
         rows = given.tocsr()
         # SciPy lets its arrays have spare room at their ends.
         self._arrays = rows.data[: rows.nnz], rows.indices[: rows.nnz], rows.indptr
@@ -82,6 +84,22 @@ def is_frame(value: object) -> bool:
         or is_instance(value, "pyarrow.dataset", "Dataset", "Scanner")
         or (hasattr(type(value), "__arrow_c_stream__") and not hasattr(type(value), "dtype"))
     )
+
+
+def from_array_object(given: Any, name: str) -> RawArray:
+    """Wrap a SciPy matrix, a tensor, a Dask array (which stays lazy), or anything that NumPy converts."""
+    if is_instance(given, "scipy.sparse", "sparray", "spmatrix"):
+        return ScipyMatrix(name, given)
+    if is_instance(given, "torch", "Tensor"):
+        torch = sys.modules["torch"]
+        if given.layout != torch.strided:
+            raise InputError(f"{name} is a sparse tensor. Pass it as a SciPy matrix, or pass `to_dense()`.")
+        tensor = given.detach().cpu()
+        if tensor.dtype == torch.bfloat16:
+            return from_bfloat16(MemoryArray(name, tensor.view(torch.int16).numpy()))
+        return MemoryArray(name, tensor.numpy())
+    array = DaskArray(name, given) if is_instance(given, "dask.array", "Array") else from_python(given, name)
+    return from_bfloat16(array) if array.dtype.name == "bfloat16" else array  # JAX's and TensorFlow's.
 
 
 def from_python(given: Any, name: str) -> MemoryArray:

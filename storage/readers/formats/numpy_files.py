@@ -5,7 +5,7 @@ import math
 import warnings
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import IO
 
@@ -20,7 +20,6 @@ from tileknn.storage.readers.arrays.sparse_array import (
     CompressedArray,
     CoordinateArray,
     malformed,
-    not_a_matrix,
 )
 from tileknn.storage.readers.content.compression import DAMAGE, damaged, naming_damage, open_decompressed
 from tileknn.storage.readers.content.unread import SPARSE_BLOCKS
@@ -33,8 +32,7 @@ _SPARSE_MEMBERS = {"data", "format", "shape"}  # What `scipy.sparse.save_npz` al
 
 
 def open_npy(location: Location, request: Request) -> Container:
-    array = _read_header(str(location), partial(open_decompressed, location))
-    _refuse_objects(array)
+    array = _without_objects(_read_header(str(location), partial(open_decompressed, location)))
     array.check_file(location)
     return SingleArray(array)
 
@@ -42,38 +40,37 @@ def open_npy(location: Location, request: Request) -> Container:
 def _read_header(name: str, opener: Opener) -> BinaryArray:
     with opener() as stream:
         head = io.BytesIO(stream.read(_HEADER_BYTES))
-    try:
+    with suppress(Exception):  # The header is Python source, and its parser has many exceptions.
         # NumPy warns of the headers that Python 2 wrote, and reads them well.
         with warnings.catch_warnings(action="ignore"):
             major, _ = npy_format.read_magic(head)
             read = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
             shape, fortran_order, dtype = read(head)
-    except Exception:  # The header is Python source, and its parser has many exceptions.
-        raise damaged(name, "it has no valid .npy header") from None
-    if min(shape, default=0) < 0 or dtype.subdtype or not dtype.itemsize:
-        raise damaged(name, "it has no valid .npy header")
-    return BinaryArray(name, shape, dtype, opener, head.tell(), fortran_order)
+        if min(shape, default=0) >= 0 and dtype.itemsize and not dtype.subdtype:
+            return BinaryArray(name, shape, dtype, opener, head.tell(), fortran_order)
+    raise damaged(name, "it has no valid .npy header")
 
 
-def _refuse_objects(array: BinaryArray) -> None:
+def _without_objects(array: BinaryArray) -> BinaryArray:
     if array.dtype.hasobject:
         raise InputError(
             f"{array.name} holds pickled Python objects, and loading those could run code. Save it again "
             "as numbers or as text, such as with `array.astype(str)`."
         )
+    return array
 
 
 class NpzArchive(Container):
     """The arrays of an .npz file."""
 
     def __init__(self, location: Location, request: Request) -> None:
-        self.name, self._location = str(location), location
+        super().__init__(str(location))
+        self._location = location
         with self._open() as archive:
             members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
         self._members = {member.filename.removesuffix(".npy"): member for member in members}
-        self._matrix: RawArray | None = None  # It stands at the empty path, and labels may lie beside it.
-        if self._members.keys() >= _SPARSE_MEMBERS:
-            self._matrix, self.main = self._sparse_matrix(), ""
+        if self._members.keys() >= _SPARSE_MEMBERS:  # Labels may lie beside the matrix.
+            self.arrays, self.main = {"": self._sparse_matrix()}, ""
 
     @contextmanager
     def _open(self) -> Iterator[zipfile.ZipFile]:
@@ -99,8 +96,7 @@ class NpzArchive(Container):
         return _read_header(f"{self.name}/{path}", partial(self._open_member, path))
 
     def _first_values(self, path: str) -> Array:
-        array = self._header(path)
-        _refuse_objects(array)
+        array = _without_objects(self._header(path))
         with array.open() as stream:
             stream.seek(array.offset)
             return read_array(stream, (min(math.prod(array.shape), 8),), array.dtype, array.name)
@@ -110,9 +106,8 @@ class NpzArchive(Container):
 
     def array(self, path: str) -> RawArray | None:
         if path not in self._members:
-            return None if path else self._matrix
-        array = self._header(path)
-        _refuse_objects(array)
+            return super().array(path)
+        array = _without_objects(self._header(path))
         array.check_size(self._members[path].file_size)
         return array
 
@@ -127,6 +122,4 @@ class NpzArchive(Container):
             return CoordinateArray(name, shape, *map(self.named, ("data", "row", "col")))
         if layout in ("bsr", "dia"):
             raise SPARSE_BLOCKS.refusal(self._location)
-        if shape.size != 2:
-            raise not_a_matrix(name, shape.size)
-        raise malformed(name, f"it is in the format {layout!r}")
+        raise malformed(name, f"it has {shape.size} dimensions, in the format {layout!r}")

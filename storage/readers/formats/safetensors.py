@@ -27,37 +27,34 @@ class SafetensorsFile(Container):
     """The tensors of a file, by name."""
 
     def __init__(self, location: Location, request: Request) -> None:
-        self.name, self._location = str(location), location
+        super().__init__(str(location))
         with location.open() as file:
             length = read_array(file, 1, "<u8", self.name).item()
             header = read_array(file, length if length <= _MOST_HEADER_BYTES else 0, "u1", self.name)
-        # The type and the shape of each, and where in the file it starts and stops.
-        self._tensors: dict[str, tuple[str, tuple[int, ...], int, int]] = {}
+        self._tensors: dict[str, tuple[str, int]] = {}  # The type of each, and where in the file it stops.
+        self.arrays: dict[str, BinaryArray] = {}
         try:
             for path, entry in json.loads(header.tobytes()).items():
                 if path != "__metadata__":
                     shape, (start, stop) = tuple(entry["shape"]), entry["data_offsets"]
                     if not all(type(count) is int and count >= 0 for count in (*shape, start, stop)):
                         raise ValueError
-                    self._tensors[path] = str(entry["dtype"]), shape, 8 + length + start, 8 + length + stop
+                    self._tensors[path] = (kind := str(entry["dtype"])), 8 + length + stop
+                    name, dtype = f"{self.name}/{path}", np.dtype(_DTYPES.get(kind, "V"))
+                    array = BinaryArray(name, shape, dtype, location.open, 8 + length + start)
+                    array.can_seek, array.ends_stream = not location.is_web, False
+                    self.arrays[path] = array
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise damaged(self.name, "it has no valid safetensors header") from None
         end = max((stop for *_, stop in self._tensors.values()), default=8 + length)
         if (size := location.size()) != end:
             raise damaged(self.name, f"its header promises {end:,} bytes, but it holds {size:,}")
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {path: shape for path, (_, shape, _, _) in self._tensors.items()}
-
     def array(self, path: str) -> RawArray | None:
         if path not in self._tensors:
             return None
-        name, (kind, shape, start, stop) = f"{self.name}/{path}", self._tensors[path]
+        array, (kind, stop) = self.arrays[path], self._tensors[path]
         if kind not in _DTYPES:
-            raise InputError(f"{name} holds {kind}, which tileknn does not read. Save it as float16.")
-        array = BinaryArray(
-            name, shape, np.dtype(_DTYPES[kind]), self._location.open, start, ends_stream=False
-        )
-        array.can_seek = not self._location.is_web
+            raise InputError(f"{array.name} holds {kind}, which tileknn does not read. Save it as float16.")
         array.check_size(stop)
         return from_bfloat16(array) if kind == "BF16" else array

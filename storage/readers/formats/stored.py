@@ -1,6 +1,6 @@
 """Our own dataset or model as a source, for when its columns are picked anew or it joins others."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -100,11 +100,7 @@ class StoredSource(Source):
         layout, whole = self._chosen.layout(stored.dtype, request.like), self._chosen.is_whole
         self._texts = hashed_texts(chain.from_iterable(stored.categories.values()))
         places = (self._chosen.whole or self._chosen).features
-        inherited = (
-            {index: stored.categories[at] for index, at in enumerate(places) if at in stored.categories}
-            if stored.categories
-            else {}
-        )
+        inherited = _renumbered(stored.categories, places)
         # Where the rows to match have numbers, a category's words are bad rows.
         self._not_categories = [
             index for index in inherited if request.like and index not in layout.categories
@@ -128,9 +124,7 @@ class StoredSource(Source):
             categories=categories,
             left_out={name: why for name, why in stored.left_out.items() if name not in used}
             | layout.left_out,
-            coded={index: stored.coded[at] for index, at in enumerate(places) if at in stored.coded}
-            if stored.coded
-            else {},
+            coded=_renumbered(stored.coded, places),
             # Another label or target may have a copy among the features.
             hints=dict.fromkeys(range(layout.width), "stored")
             if has_new_outcome and not was_chosen
@@ -211,6 +205,10 @@ class StoredSource(Source):
         if (values < 0).any():
             classes = np.append(classes.astype(object), np.array([None]))
         return classes[values]
+
+
+def _renumbered(facts: Mapping[int, Any], places: Iterable[int]) -> dict[int, Any]:
+    return {index: facts[at] for index, at in enumerate(places) if at in facts} if facts else {}
 
 
 def _with_stored_schema(request: Request, stored: Layout, imported: Mapping[str, Any]) -> Request:

@@ -5,8 +5,7 @@ from typing import Any
 
 from tileknn.storage.readers.arrays.hierarchy import ArrayOrGroup, Hierarchy
 from tileknn.storage.readers.arrays.raw_array import RawArray
-from tileknn.storage.readers.formats.array_objects import from_array_object
-from tileknn.storage.readers.formats.in_memory import from_python, is_instance
+from tileknn.storage.readers.formats.in_memory import from_array_object, from_python, is_instance
 
 
 class XarrayVariables(Hierarchy):

@@ -76,19 +76,15 @@ class ZarrHierarchy(Hierarchy):
         folder, names = self._root / path if path else self._root, []
         with suppress(RefusedError):
             names = folder.names()
-        if not names and not folder.is_local:
-            names = self._consolidated_names(path)
+        if not names and not folder.is_local:  # The server lists nothing, but consolidated metadata does.
+            v3 = (_read_json(self._root / "zarr.json") or {}).get("consolidated_metadata")
+            if not (consolidated := v3 or _read_json(self._root / ".zmetadata")):
+                raise InputError(
+                    f"The server does not list the arrays in {self.name}, or the one named is not there. "
+                    f"Name one that is, as in {self.name}/NAME, or consolidate the store's metadata."
+                )
+            names = names_below(path, consolidated.get("metadata", ()))
         return [name for name in names if name and name != "zarr.json" and not name.startswith(".")]
-
-    def _consolidated_names(self, path: str) -> list[str]:
-        """The names in a group by the consolidated metadata, for a server that lists nothing."""
-        v3 = (_read_json(self._root / "zarr.json") or {}).get("consolidated_metadata")
-        if not (consolidated := v3 or _read_json(self._root / ".zmetadata")):
-            raise InputError(
-                f"The server does not list the arrays in {self.name}, or the one named is not there. Name "
-                f"one that is, as in {self.name}/NAME, or consolidate the store's metadata."
-            )
-        return names_below(path, consolidated.get("metadata", ()))
 
 
 def _read_json(file: Location | StoreKey) -> dict[str, Any] | None:

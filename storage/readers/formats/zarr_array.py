@@ -16,7 +16,6 @@ import threading
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,7 +28,7 @@ from zarr.storage import FsspecStore, LocalStore, StorePath
 
 from tileknn.errors import DamagedChunkError, InputError, RunError
 from tileknn.storage.location import Location, with_retries
-from tileknn.storage.readers.arrays.chunked import Box, BoxReader, ChunkedArray
+from tileknn.storage.readers.arrays.chunked import Box, ChunkedArray
 from tileknn.storage.readers.bad_rows import check_exact
 from tileknn.storage.rows import Array, Rows, ranges
 
@@ -198,9 +197,6 @@ class ZarrArray(ChunkedArray):
             return None
         chunk_rows = max(1, min(self.chunks[0], self.shape[0]))
         return _ZarrRows(self, (self.shape[0], self.width), self.dtype, chunk_rows, self.overhead)
-
-    def reader(self) -> AbstractContextManager[BoxReader]:
-        return nullcontext(self.read)
 
     def read(self, box: Box) -> Array:
         result = np.empty([side.stop - side.start for side in box], self.dtype)

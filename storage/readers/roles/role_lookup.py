@@ -13,6 +13,7 @@ from tileknn.storage.readers.arrays.role_arrays import WithColumns, memory_for
 from tileknn.storage.readers.columns.source_columns import as_position, name_key
 from tileknn.storage.readers.files import paths
 from tileknn.storage.readers.formats import DELIMITED, STORED, WORKBOOK, ZARR
+from tileknn.storage.readers.roles.text_column import TextColumn
 from tileknn.storage.readers.source import Request, Source
 from tileknn.storage.readers.tables.text_file import TextFile
 from tileknn.storage.wording import suggestion
@@ -27,12 +28,11 @@ def open_in_container(container: Container, inner: str, request: Request) -> Sou
         array = find_beside(container, path, str(given))
         if array is None and (as_position(given) is not None or _has_column(features, given)):
             positions[role] = given
-        elif role not in request.optional:
-            if array is None:
-                raise _unknown_role(container, request.option(role), str(given))
-            columns[role] = array
         elif array is None:
-            continue
+            if role not in request.optional:
+                raise _unknown_role(container, request.option(role), str(given))
+        elif role not in request.optional:
+            columns[role] = array
         elif array.shape[:1] != features.shape[:1]:  # Training and query rows often share one file.
             warnings.append(f"{array.name} differs in length from {features.name}, so it is not its {role}.")
         elif _is_the_training_sets(container, path, str(given), array, request):
@@ -123,9 +123,13 @@ def open_role_file(
 ) -> RawArray:
     """Open one role's values in a file. `rows` and `count_rows` are those of `TextColumn.align`."""
     if part.format in (DELIMITED, WORKBOOK):
-        from tileknn.storage.readers.roles.text_column import TextColumn
+        if part.format == WORKBOOK:
+            from tileknn.storage.readers.formats.workbook import SheetText
 
-        text, column = _text_and_column(part, request)
+            text: TextFile = (sheet := SheetText(part.location, part.inner, request))
+            column = sheet.rest
+        else:
+            text, column = TextFile(part.location, request), part.inner
         if not column and not (lines := TextColumn(text, role, request)).has_columns:
             lines.align(rows, count_rows)
             return lines
@@ -138,15 +142,6 @@ def open_role_file(
         return open_column(part, role, request)
     container: Container = (ZARR if part.format == STORED else part.format).open(part.location, request)
     return role_array(container, part.inner, request.option(role))
-
-
-def _text_and_column(part: paths.FilePart, request: Request) -> tuple[TextFile, str]:
-    if part.format == DELIMITED:
-        return TextFile(part.location, request), part.inner
-    from tileknn.storage.readers.formats.workbook import SheetText
-
-    sheet = SheetText(part.location, part.inner, request)
-    return sheet, sheet.rest
 
 
 def role_array(container: Container, inner: str, option: str) -> RawArray:

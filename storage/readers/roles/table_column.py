@@ -125,6 +125,7 @@ class _ParquetColumn(_TypedColumn):
         with open_file(self._location) as file:
             schema = file.schema_arrow
         super().__init__(str(location), schema, reference, option)
+        self.held_bytes = min(_PAGES_BYTES, 4 * self.shape[0] * self.row_bytes)
 
     def _scan(self, rows: int) -> Iterator[pa.Array]:
         with open_file(self._location) as file:
@@ -134,24 +135,16 @@ class _ParquetColumn(_TypedColumn):
             for batch in file.iter_batches(rows, columns=[name], use_threads=False):
                 yield batch.column(batch.schema.get_all_field_indices(name)[repeat])
 
-    @property
-    def least_memory(self) -> int:
-        return super().least_memory + min(_PAGES_BYTES, 4 * self.shape[0] * self.row_bytes)
-
 
 class _ArrowColumn(_TypedColumn):
     def __init__(self, file: ArrowFile, reference: str, option: str) -> None:
-        self._file, self._held_bytes = file, 0
+        self._file = file
         super().__init__(str(file.location), file.schema, reference, option)
 
     def _scan(self, rows: int) -> Iterator[pa.Array]:
         for (values,) in self._file.read([self._at]):
-            self._held_bytes = max(self._held_bytes, 2 * values.get_total_buffer_size())
+            self.held_bytes = max(self.held_bytes, 2 * values.get_total_buffer_size())
             yield from (values.slice(start, rows) for start in range(0, len(values), rows))
-
-    @property
-    def least_memory(self) -> int:
-        return super().least_memory + self._held_bytes
 
 
 def open_column(part: FilePart, role: str, request: Request) -> RawArray:
