@@ -1,5 +1,6 @@
 """A table's schema says what becomes of each column, and why. It is resolved once, for the training rows."""
 
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -9,7 +10,18 @@ Kind = Literal["number", "category", "date", "key", "left out"]
 
 # What the rows are read for. To be imported, they also keep what a query may need. `dedup` leaves nothing
 # out unasked, whether it looks for rows that are equal or for near ones. A description asks nothing.
-Purpose = Literal["search", "import", "equal", "near", "describe"]
+# To validate is to search, with folds that follow a shared id.
+Purpose = Literal["search", "validate", "import", "equal", "near", "describe"]
+
+
+SHARED_ID = "an id that rows share"  # Why a column is left out. Stores keep these words.
+ID_WITH_FEW_VALUES = "it is an id with few values"  # Why one is a category, unless `--features` names it.
+
+
+def name_key(name: object) -> str:
+    """A column's name without what people vary by accident: spaces, letter case, Unicode form. Commas go
+    too, since a list of names cannot hold them."""
+    return "".join(unicodedata.normalize("NFC", str(name)).casefold().replace(",", " ").split())
 
 
 class Verdict(NamedTuple):
@@ -48,6 +60,10 @@ class Schema:
         return {
             name: one.values for name, one in self.verdicts.items() if one.kind == "category" or one.values
         }
+
+    @property
+    def declared_categories(self) -> list[str]:
+        return [name for name, one in self.verdicts.items() if one.reason == DECLARED_CATEGORY.reason]
 
     @property
     def left_out(self) -> dict[str, str]:

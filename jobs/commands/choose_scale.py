@@ -47,19 +47,28 @@ def with_chosen_scale(job: Job) -> Job:
 def _choose(job: Job) -> tuple[str, str]:
     default = job.settings.scale[0]
     other = "standard" if default == "none" else "none"
+    usual, rival = _paired_losses(job, default, other)
+    if len(usual) < _LEAST_ROWS:
+        return default, "it is the default, and the rows are too few to try another"
+    gains = usual - rival
+    standard_error = gains.std(ddof=1) / len(gains) ** 0.5
+    is_clear = gains.mean() > max(_STANDARD_ERRORS * standard_error, _LEAST_GAIN * usual.mean())
+    reason = (
+        f"{other} is {'' if is_clear else 'not '}clearly better than the default, {default}. "
+        f"On {len(usual):,} training rows, each predicted from the others, its "
+        f"{_in_words(job, rival.mean(), usual.mean())}"
+    )
+    return other if is_clear else default, reason
+
+
+def _paired_losses(job: Job, default: str, other: str) -> tuple[Array, Array]:
+    """The losses under each scaling, of the sampled rows that both can predict."""
     with suppress(InputError):  # The run itself reports what is wrong with the rows.
         if (sample := _sample(job)) is not None:
-            usual, rival = (_losses(job, sample, scale) for scale in (default, other))
-            usual, rival = (losses[~np.isnan(usual + rival)] for losses in (usual, rival))
-            if len(usual) >= _LEAST_ROWS:
-                gain, error = (usual - rival).mean(), (usual - rival).std(ddof=1) / len(usual) ** 0.5
-                is_clear = gain > max(_STANDARD_ERRORS * error, _LEAST_GAIN * usual.mean())
-                return (other if is_clear else default), (
-                    f"{other} is {'' if is_clear else 'not '}clearly better than the default, {default}. "
-                    f"On {len(usual):,} training rows, each predicted from the others, its "
-                    f"{_in_words(job, rival.mean(), usual.mean())}"
-                )
-    return default, "it is the default, and the rows are too few to try another"
+            usual, rival = _losses(job, sample, default), _losses(job, sample, other)
+            have_both = ~np.isnan(usual + rival)
+            return usual[have_both], rival[have_both]
+    return np.empty(0), np.empty(0)
 
 
 def _in_words(job: Job, rival: float, usual: float) -> str:
@@ -101,7 +110,8 @@ def _losses(job: Job, sample: Dataset, scale: str) -> Array:
     given = replace(given, inherited=frozenset({*options, "scale"}))
     store = MemoryFolder().make_store(sample.manifest(Origin(), {"rows": len(sample)}), sample.arrays())
     found = run_job(open_job("search", given, store), query_stages)
-    is_answered, known = found.indices[:, -1] >= 0, outcomes.at(np.arange(len(sample)))
+    is_answered = found.indices[:, -1] >= 0
+    known = outcomes.at(np.arange(len(sample)))
     counts = None if outcomes.classes is None else np.bincount(known)
     predictor = Predictor(outcomes, voting_of(settings, settings.weights[0], outcomes, counts))
     predicted = predictor.column("prediction", found.distances[is_answered], found.indices[is_answered])

@@ -29,6 +29,7 @@ from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.stages.outputs import output_stages, summarize_stage
 from tileknn.jobs.summary import PlanSummary, Summary, summary_of
 from tileknn.jobs.text import some_of
+from tileknn.storage.column_advice import FixedStore
 from tileknn.storage.layout import ROLES, Layout, widened
 from tileknn.storage.limits import MAX_CATEGORY_VALUES
 from tileknn.storage.location import Location, redact
@@ -208,7 +209,8 @@ def _request_to_extend(earlier: Store, settings: Settings, request: Request) -> 
             f"{earlier.location} was imported without `--{added.pop()}`, so appended rows cannot have it."
         )
     like = request_like(earlier, settings, request.memory)
-    return replace(like, roles={**layout.roles, **request.roles}, like=layout)
+    roles = {**layout.roles, **request.roles}
+    return replace(like, roles=roles, like=layout, like_store=FixedStore.at(earlier.kind, earlier.location))
 
 
 def _without_empty_globs(sources: Any) -> Any:

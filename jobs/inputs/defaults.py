@@ -9,7 +9,7 @@ from tileknn.jobs.inputs.input import Input, names_a_file
 from tileknn.jobs.settings.options import INPUT, MODEL, OPTIONS, Settings, options_of, role_text
 from tileknn.pipeline.predict.scores import CLASS_SCORES, TARGET_SCORES
 from tileknn.storage.layout import Layout
-from tileknn.storage.readers.columns.source_columns import name_key
+from tileknn.storage.schema import name_key
 from tileknn.storage.store.group import ResultStore, Store
 from tileknn.storage.store.manifest import VALUES_IN_MEMORY, ModelManifest, ResultManifest
 

@@ -29,8 +29,7 @@ from tileknn.jobs.text import some_of
 from tileknn.marks import as_typed
 from tileknn.pipeline.kernels.metric import METRICS
 from tileknn.storage.layout import ROLES, Layout
-from tileknn.storage.readers.columns.source_columns import name_key
-from tileknn.storage.readers.columns.verdicts import SHARED_ID
+from tileknn.storage.schema import SHARED_ID, name_key
 from tileknn.storage.store.group import ResultStore, Store
 from tileknn.storage.store.import_command import import_command
 from tileknn.storage.store.lists import is_flat
@@ -134,13 +133,12 @@ def open_job(command: JobName, given: Settings, train: Any, query: Any = None) -
 
 def _shared_id(settings: Settings, train: Input) -> str | None:
     """The column of ids that rows share, if `cv` has nothing else to make its folds by."""
-    dropped, store = set(map(name_key, settings.drop)), train.store
-    shared = [name for name, why in train.layout.left_out.items() if why == SHARED_ID]
-    shared = [name for name in shared if name_key(name) not in dropped]
+    dropped, left_out = set(map(name_key, settings.drop)), train.layout.left_out
+    shared = [name for name, why in left_out.items() if why == SHARED_ID and name_key(name) not in dropped]
     if not shared or fold_role(settings, train.layout) is not None:
         return None
-    if store is not None:
-        again = import_command(store, group=shared[0]) if store.kind == "dataset" else "use its files"
+    if train.store is not None:  # It may no longer hold the ids.
+        again = import_command(train.store, group=shared[0])
         raise InputError(
             f"Rows of {train.source.name} share the ids in {some_of(shared)}, which it has left out, so they "
             f"would straddle the folds. To allow that, use `--drop {as_typed(*settings.drop, *shared)}`. To "

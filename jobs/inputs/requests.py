@@ -7,12 +7,13 @@ from typing import Any
 from tileknn.jobs.inputs.defaults import COLUMN_OPTIONS, TEXT_OPTIONS, as_imported
 from tileknn.jobs.inputs.input import Input
 from tileknn.jobs.settings.options import Settings, role_text
+from tileknn.storage.column_advice import FixedStore
 from tileknn.storage.layout import ROLES, kept_roles, query_option
-from tileknn.storage.readers.columns.source_columns import as_position, name_key
+from tileknn.storage.readers.columns.source_columns import as_position
 from tileknn.storage.readers.files.listing import is_name
 from tileknn.storage.readers.formats.in_memory import is_instance
 from tileknn.storage.readers.source import Request
-from tileknn.storage.schema import DECLARED_CATEGORY, Purpose, Schema
+from tileknn.storage.schema import DECLARED_CATEGORY, Purpose, Schema, name_key
 from tileknn.storage.store.group import Store
 
 
@@ -41,7 +42,7 @@ def training_request(settings: Settings, memory: int, purpose: Purpose = "search
 
 def purpose_of(command: str, settings: Settings) -> Purpose:
     if command != "dedup":
-        return "search"
+        return "validate" if command == "cv" else "search"
     metric = settings.metrics[0].definition
     # Under these metrics and steps, rows that differ may be at distance 0.
     merges = metric.screens_rows or (metric.untransformed and not metric.compares_values)
@@ -69,7 +70,8 @@ def with_kept(request: Request, settings: Settings) -> Request:
 
 def query_request(settings: Settings, training: Input, outcome: str | None, memory: int) -> Request:
     """Ask for a query to be read as the training set was. It may have the same roles, and need have none."""
-    request = request_like(training.store, settings, memory)
+    store = training.store
+    request = request_like(store, settings, memory)
     named = {outcome or "": settings.truth, "id": settings.query_id, "group": settings.query_group}
     named = {role: value for role, value in named.items() if value is not None}
     inherited = {
@@ -81,6 +83,7 @@ def query_request(settings: Settings, training: Input, outcome: str | None, memo
         roles=inherited | named | kept_roles(settings.keep),
         optional=frozenset(inherited.keys() - named.keys()),
         like=training.layout,
+        like_store=FixedStore.at(store.kind, store.location) if store and store.kind == "model" else None,
         options={role: query_option(role) for role in named},
     )
 

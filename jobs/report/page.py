@@ -135,10 +135,10 @@ def _listed_settings(result: ResultStore) -> dict[str, str]:
 
 
 def _listed_features(result: ResultStore) -> dict[str, str]:
-    """Says which columns were categories or left out, and how gaps were filled."""
+    """Says which columns were categories, keys or left out, and how gaps were filled."""
     if not isinstance(features := result.manifest.summary.get("features"), dict):
         return {}
-    listed = {"categories": ", ".join(features["categories"])}
+    listed = {"categories": ", ".join(features["categories"]), "keys": ", ".join(features.get("keys", []))}
     listed["left out"] = ", ".join(f"{name} ({reason})" for name, reason in features["left_out"].items())
     if (impute := result.manifest.settings["impute"]) != "none":
         listed["impute"] = impute

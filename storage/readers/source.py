@@ -1,10 +1,11 @@
 """What every reader gives: a layout known up front, then batches of rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tileknn.storage.column_advice import FixedStore, dropping
 from tileknn.storage.layout import Coding, Layout, TextRule, is_kept
 from tileknn.storage.rows import Array, power_of_two_below
 from tileknn.storage.schema import Schema
@@ -30,6 +31,7 @@ class Request:
     drop_is_shared: bool = False
     # The layout to match: the training set's for a query, the dataset's for an append.
     like: Layout | None = None
+    like_store: FixedStore | None = None  # Where that layout comes from, if no option can change it.
     # What the user has declared, and then all verdicts. Without one, every column must be numbers.
     schema: Schema | None = None
     # For the survey: batches hold only these features, coded so or as numbers, and the label or target.
@@ -70,6 +72,13 @@ class Request:
     def option(self, role: str) -> str:
         """The option that named this role, for a message."""
         return "--keep" if is_kept(role) else self.options.get(role, f"--{role}")
+
+    def dropping(self, names: Iterable[str], categories: Iterable[str] = ()) -> str:
+        """For advice: how to leave `names` out of the training rows too, and to declare `categories`."""
+        given = (name for name in self.drop if not self.like or name not in self.like.left_out)
+        if self.like_store is not None:
+            return self.like_store.copy_without([*given, *names])
+        return dropping(self.schema or Schema(), [*given, *names], categories)
 
     def requires(self, role: str) -> bool:
         """Whether a row without this role's value is bad. A row needs no id, and a query no truth."""

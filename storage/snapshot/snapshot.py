@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from tileknn.storage.location import Location
-from tileknn.storage.readers.columns.source_columns import name_key
 from tileknn.storage.readers.files.listing import Listing
+from tileknn.storage.schema import name_key
 from tileknn.storage.snapshot.checked_rows import CheckedRows, RowsInFiles
 from tileknn.storage.snapshot.files import Files, identify, is_large, recall
 from tileknn.storage.sparse_rows import FeatureRows

@@ -47,7 +47,7 @@ def uses(line):
 
 def followed(line):
     """The command with the options that its refusal ends in, in place of any of the same names."""
-    advice = re.search(r"with (--.*?)(, and take out.*)?\.$", refusal(line))[1]
+    advice = re.search(r"with (--.*?)(, and take out.*| and no --categorical)?\.$", refusal(line))[1]
     options = dict(zip(words := shlex.split(advice), words[1:], strict=False))
     given = shlex.split(line)
     kept = [
@@ -179,6 +179,85 @@ def test_the_columns_that_a_query_lacks_are_named_for_dropping():
     saved(table(), name="q")
     line = f"predict {saved(table(note='checked', c=SHUFFLED))} q.csv --label y --drop c -o o.csv"
     assert summary(followed(line))["features"]["count"] == 2
+
+
+def advised(line):
+    """The command of its own that a refusal ends in."""
+    return refusal(line).rpartition(" tileknn ")[2].removesuffix(".")
+
+
+def test_naming_the_features_loses_no_category_and_no_group():
+    columns = {"age": ROW + 20, "store_id": SHUFFLED % 4, "customer_id": SHUFFLED // 2}
+    done = summary(followed(f"cv {saved(table(**columns))} --label y -k 1"))
+    assert done["features"]["numbers"] == ["a", "b", "age"] and done["features"]["categories"] == ["store_id"]
+    assert "--group customer_id" in followed("cv t.csv --label y")
+    assert "--group" not in followed("search t.csv --label y -o o.csv")
+
+
+def test_a_declared_category_can_be_dropped_as_advised():
+    saved(table(size=ROW % 2, shop=ROW % 3, c=SHUFFLED))
+    saved(table(size=ROW % 2), name="q")
+    line = "predict t.csv q.csv --label y --drop c -o o.csv --categorical"
+    assert summary(followed(f"{line} size,shop"))["features"]["categories"] == ["size"]
+    assert refusal(f"{line} shop").endswith("with --drop c,shop and no --categorical.")
+
+
+def test_a_store_is_rid_of_a_column_as_advised():
+    saved(table(shop=ROW % 3, c=SHUFFLED))
+    saved(table(), name="q")
+    options = "t.csv --label y --drop c --categorical shop"
+    cli(f"import {options} -o 'my data.zarr'")
+    assert summary(followed("predict 'my data.zarr' q.csv -o a.csv"))["features"]["count"] == 2
+    cli(advised("import q.csv --append -o 'my data.zarr'"))
+    assert summary("import q.csv --append -o NEW.zarr")["rows"] == 2 * ROWS
+    cli(f"fit {options} -k 3 -o model.zarr")
+    cli(advised("predict model.zarr q.csv -o b.csv") + " --overwrite")
+    cli("predict NEW.zarr q.csv -o b.csv")
+    cli("predict t.csv q.csv --label y --features a,b -k 3 --scale standard -o c.csv")
+    assert Path("b.csv").read_text() == Path("c.csv").read_text()
+
+
+@pytest.mark.parametrize("option", ["--features a,b,day", "--time day"])
+def test_a_column_that_the_import_left_out_is_brought_back_as_advised(option):
+    days = pd.date_range("2024-01-01", periods=ROWS).astype(str)
+    cli(f"import {saved(table(day=days, c=SHUFFLED))} --label y --drop c -o d.zarr")
+    line = f"cv d.zarr -k 1 {option}"
+    cli(advised(line))
+    assert summary(line)["features"]["count"] == 2 + option.startswith("--features")
+
+
+def test_advice_to_import_again_spares_a_model():
+    cli(f"fit {saved(table(customer_id=SHUFFLED // 2))} --label y -o m.zarr")
+    cli(advised("cv m.zarr"))
+    assert [summary(f"info {name}.zarr")["kind"] for name in ("m", "NEW")] == ["model", "dataset"]
+    cli("cv NEW.zarr -k 1")
+
+
+def test_advice_in_python_runs_too():
+    model = tileknn.fit(table(c=SHUFFLED), label="y")
+    with pytest.raises(tileknn.InputError, match=re.escape('tileknn.fit(model, drop=["c"])')):
+        tileknn.predict(model, table())
+    assert tileknn.predict(tileknn.fit(model, drop=["c"]), table()).summary["features"]["count"] == 2
+    cli(f"import {saved(table(customer_id=SHUFFLED // 2))} --label y -o d.zarr")
+    with pytest.raises(tileknn.InputError, match=r"t.csv --label y --group customer_id -o \S+ --overwrite$"):
+        tileknn.cross_validate("d.zarr")
+
+
+def test_cv_warns_of_an_id_with_few_values():
+    line = f"cv {saved(table(patient_id=SHUFFLED % 12))} --label y -k 1"
+    assert any("--group patient_id" in one for one in summary(line)["warnings"])
+    for option in ("--group", "--categorical"):
+        assert not any("patient_id" in one for one in summary(f"{line} {option} patient_id")["warnings"])
+
+
+def test_training_rows_that_are_only_a_header_get_the_blame():
+    saved(table(day="2024-01-01"), name="q")
+    assert "t.csv has no usable rows" in refusal(f"search {saved(table(0, day=''))} q.csv -o o.csv")
+
+
+def test_a_report_lists_the_keys():
+    cli(f"dedup {saved(table(remark=[f'said {row}' for row in ROW]))} -o o.csv --report o.html")
+    assert "<dt>keys</dt><dd>remark</dd>" in Path("o.html").read_text()
 
 
 def nearest_value(train, query, form="csv", **options):

@@ -23,6 +23,7 @@ def released(request, here):
 
 
 of_version_1 = pytest.mark.parametrize("released", ARCHIVES[:1], indirect=True, ids=["format-1"])
+of_version_2 = pytest.mark.parametrize("released", ARCHIVES[1:2], indirect=True, ids=["format-2"])
 
 
 def arrays(path):
@@ -108,6 +109,25 @@ def test_an_append_keeps_whole_chunks_and_is_not_repeated(released):
     np.save("new.npy", np.array([[1, 2]], np.uint8))
     cli("import new.npy --append -o grown.zarr")
     assert np.array_equal(arrays("grown.zarr")["features"], np.vstack([before, [[1, 2]]]))
+
+
+@of_version_2
+@pytest.mark.parametrize("copy", ["", "fit mixed-model.zarr", "import mixed-model.zarr"])
+def test_a_stores_categories_are_still_compared_by_value(released, copy):
+    rows, store = pd.read_csv("query.csv"), "copy.zarr" if copy else "mixed-model.zarr"
+    rows.assign(site=rows["site"].map("0{}.00".format)).to_csv("respelled.csv", index=False)
+    if copy:
+        cli(f"{copy} -o {store}")
+    plain = summary(f"search {store} query.csv --impute median -o query.zarr")
+    respelled = summary(f"search {store} respelled.csv --impute median -o respelled.zarr")
+    assert chunks("respelled.zarr") == chunks("query.zarr")
+    assert respelled["features"] == plain["features"] and "site" in plain["features"]["categories"]
+    if copy.startswith("import"):
+        for name in ("query", "respelled"):
+            cli(f"import {name}.csv --append -o {store}")
+        features = arrays(store)["features"][-2 * len(rows) :]
+        np.testing.assert_array_equal(*np.split(features, 2))
+    assert summary(f"info {store} --verify")["format_version"] == 2
 
 
 def test_a_finished_job_stays_finished_or_is_refused_if_it_is_of_format_1(released):

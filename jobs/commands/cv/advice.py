@@ -6,12 +6,15 @@ import numpy as np
 
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.text import some_of
+from tileknn.marks import as_typed
 from tileknn.pipeline.kernels.distance import pairwise
 from tileknn.pipeline.outcomes import Outcomes
 from tileknn.pipeline.prepare.profile import Profile
 from tileknn.pipeline.query_rows import spread_sample
 from tileknn.pipeline.validate.folds import Folds
 from tileknn.pipeline.view import View
+from tileknn.storage.readers.columns.names import is_named_like_id
+from tileknn.storage.schema import name_key
 from tileknn.storage.store.findings import SettingScore
 
 _IMBALANCE = 5
@@ -36,6 +39,7 @@ def advise(evidence: Evidence) -> list[str]:
         _edge_of_grid,
         _unheeded_role,
         _shared_ids,
+        _ids_among_features,
         _rare_classes,
         _duplicates,
         _imbalance,
@@ -71,6 +75,19 @@ def _shared_ids(evidence: Evidence) -> str | None:
         ids = "an `--id`" if by == "id" else f"the id in column {settings.group!r}"
         return f"Rows that share {ids} were kept in one fold."
     return None
+
+
+def _ids_among_features(evidence: Evidence) -> str | None:
+    """An id with few values is a category, which suits shops. With patients, it gives the answer away."""
+    layout, declared = evidence.space.dataset.layout, set(map(name_key, evidence.settings.categorical))
+    guessed = [name for name in map(layout.name, layout.categories) if name_key(name) not in declared]
+    ids = [name for name in guessed if is_named_like_id(name) and name not in layout.left_out]
+    if not ids or evidence.folds.scheme.by or evidence.settings.features:
+        return None
+    return (
+        f"Column {ids[0]!r} is an id with few values, so it is a category, and rows that share one straddle "
+        f"the folds. If new rows will have other ids, use `--group {as_typed(ids[0])}`."
+    )
 
 
 def _rare_classes(evidence: Evidence) -> str | None:

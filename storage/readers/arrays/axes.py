@@ -10,7 +10,7 @@ import numpy as np
 from tileknn.storage.layout import Layout
 from tileknn.storage.limits import MAX_FEATURES
 from tileknn.storage.readers.arrays.raw_array import RawArray
-from tileknn.storage.readers.columns.source_columns import name_key
+from tileknn.storage.schema import name_key
 from tileknn.storage.store.labels import label_text
 
 CELLS_BY_GENES = ("obs", "var")  # The axes of anndata's `X`.

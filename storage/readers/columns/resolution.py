@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 
 from tileknn.errors import InputError
-from tileknn.marks import as_typed
+from tileknn.storage.column_advice import naming_the_features
 from tileknn.storage.layout import Layout
 from tileknn.storage.readers.columns.names import is_named_like_date, is_named_like_id
-from tileknn.storage.readers.columns.source_columns import NAMELESS, name_key
+from tileknn.storage.readers.columns.source_columns import NAMELESS
 from tileknn.storage.readers.columns.survey import Survey
 from tileknn.storage.readers.columns.verdicts import (
     COPY_OF,
@@ -19,7 +19,7 @@ from tileknn.storage.readers.columns.verdicts import (
 )
 from tileknn.storage.readers.source import Request, Source
 from tileknn.storage.readers.values.numerals import is_inexact_integer
-from tileknn.storage.schema import DECLARED_CATEGORY, Schema, Verdict
+from tileknn.storage.schema import DECLARED_CATEGORY, Schema, Verdict, name_key
 from tileknn.storage.wording import list_some
 
 
@@ -33,6 +33,8 @@ def resolve_schema(
     free = set() if layout.hints is None else set(range(layout.width))
     texts = named | {at for at in free if _is_read_as_text(layout, at)}
     survey = Survey(open_with, request, source, parts).run(texts, free - texts)
+    if free and not survey.rows and declared.purpose == "search":  # Or else the query would get the blame.
+        raise InputError(f"{source.name} has no usable rows. Check the step that wrote it.")
     verdicts = {}
     for at, facts in sorted(survey.columns.items()):
         name = layout.name(at) if layout.feature_names else None
@@ -46,7 +48,7 @@ def resolve_schema(
     # A dataset knows its own categories, which were not surveyed if the user has named them again.
     verdicts = {name: one for name, one in declared.verdicts.items() if not named} | verdicts
     if declared.purpose != "describe":
-        _ask(source, request, verdicts | _not_compared(layout, request))
+        _ask(source, request, Schema(verdicts | _not_compared(layout, request), declared.purpose))
     matches_gaps = declared.purpose == "equal" and layout.hints is not None and "stored" not in hints.values()
     return Schema(
         verdicts, declared.purpose, matches_gaps and not (request.keep_missing or request.skip_bad_rows)
@@ -117,27 +119,16 @@ def _not_compared(layout: Layout, request: Request) -> dict[str, Verdict]:
     }
 
 
-def _ask(source: Source, request: Request, verdicts: Mapping[str, Verdict]) -> None:
+def _ask(source: Source, request: Request, schema: Schema) -> None:
     """Refuse a table that has doubtful columns, with the options that settle them all."""
-    if not (doubts := {name: one for name, one in verdicts.items() if one.is_doubt}):
+    if not (doubts := {name: one for name, one in schema.verdicts.items() if one.is_doubt}):
         return
-    assert request.schema is not None
-    numbers, categories, dropped = (
-        [name for name, one in doubts.items() if one.kind == kind]
-        for kind in ("number", "category", "left out")
-    )
-    declared = list(request.schema.categories)
-    categories[:0] = [name for name in declared if name_key(name) not in map(name_key, dropped)]
-    options = [f"`--categorical {as_typed(*categories)}`"] if categories and categories != declared else []
-    if numbers:  # Only naming it among the features says that a column is a number.
-        names, left_out = map(source.layout.name, range(source.layout.width)), Schema(verdicts).left_out
-        options.insert(0, f"`--features {as_typed(*(name for name in names if name not in left_out))}`")
-    elif dropped:
-        options.append(f"`--drop {as_typed(*request.drop, *dropped)}`")
+    categories = [name for name, one in doubts.items() if one.kind == "category"]
+    if any(one.kind == "number" for one in doubts.values()):
+        options = naming_the_features(schema, source.layout, categories)
+    else:
+        options = request.dropping((name for name in doubts if name not in categories), categories)
     found = " ".join(f"Column {name!r} {one.reason}." for name, one in doubts.items())
-    without = "without `--categorical` and " if declared and not categories else ""
-    mend = ", and take out of that list what only numbers the rows" if numbers else ""
     raise InputError(
-        f"{source.name} has columns in doubt. {found} Mend the table, or run again {without}with "
-        f"{' '.join(options)}{mend}."
+        f"{source.name} has columns in doubt. {found} Mend the table, or run again with {options}."
     )

@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 
 from tileknn.errors import InputError
-from tileknn.marks import as_typed, in_quotes
+from tileknn.marks import in_quotes
 from tileknn.storage.layout import Coding, Hint, Layout, is_kept
 from tileknn.storage.limits import MAX_FEATURES
 from tileknn.storage.readers.columns.names import is_named_like_id
-from tileknn.storage.readers.columns.source_columns import NAMELESS, SourceColumns, as_position, name_key
+from tileknn.storage.readers.columns.source_columns import NAMELESS, SourceColumns, as_position
 from tileknn.storage.readers.columns.verdicts import ID
 from tileknn.storage.readers.source import Request
-from tileknn.storage.schema import Schema
+from tileknn.storage.schema import Schema, name_key
 from tileknn.storage.wording import list_some
 
 
@@ -150,7 +150,7 @@ def resolve_columns(columns: SourceColumns, request: Request) -> ChosenColumns:
         at = columns.at(position)
         if at is not None and at not in certain and at not in features:
             roles[role] = at
-    _check_choice(columns, features, roles, reads_text=request.schema is not None)
+    _check_choice(columns, features, roles, request)
     if request.expects_ids and "id" not in roles:
         _check_ids_are_absent(columns, request, {*features, *roles.values()})
     used = {at for role, at in roles.items() if not is_kept(role)}
@@ -172,16 +172,14 @@ def _unfit_columns(columns: SourceColumns, request: Request) -> dict[int, str]:
     if request.like is not None or request.schema is None:
         return columns.unfit
     compares_all = request.schema.purpose == "equal" or (request.schema.compares_all and not columns.lists)
-    named = set(map(name_key, request.schema.categories))
-    return {
-        at: reason
-        for at, reason in columns.unfit.items()
-        if (
-            columns.is_row_index(at) or columns.lists
-            if reason == NAMELESS
-            else not compares_all and name_key(columns.name(at)) not in named
-        )
-    }
+    categories = set(map(name_key, request.schema.categories))
+
+    def stays_out(at: int) -> bool:
+        if at in columns.folder_cells:
+            return not compares_all and name_key(columns.name(at)) not in categories
+        return columns.is_row_index(at) or bool(columns.lists)  # Any other nameless column is a doubt.
+
+    return {at: reason for at, reason in columns.unfit.items() if stays_out(at)}
 
 
 def _read_as_text(
@@ -285,9 +283,7 @@ def _match_names(columns: SourceColumns, wanted: Sequence[str], request: Request
                 "shared ones, `train[:, train.var_names.isin(query.var_names)]`. If they were measured and "
                 'never seen, add them as zeros with `anndata.concat([query, train[:0]], join="outer")`.'
             )
-        assert request.like is not None
-        given = [name for name in request.drop if name not in request.like.left_out]
-        drop = f", or leave them out of the training rows with `--drop {as_typed(*given, *lacking)}`"
+        drop = f", or leave them out of the training rows with {request.dropping(lacking)}"
         raise InputError(
             f"{columns.source} lacks the training column{'s' * (len(missing) > 1)} {list_some(missing)}. "
             f"{columns.describe()} Add or rename columns{drop * (len(lacking) < min(len(wanted), 100))}."
@@ -404,7 +400,7 @@ def _one_list(
 
 
 def _check_choice(
-    columns: SourceColumns, features: Sequence[int], roles: dict[str, int], *, reads_text: bool
+    columns: SourceColumns, features: Sequence[int], roles: dict[str, int], request: Request
 ) -> None:
     source, held = columns.source, columns.non_numeric
     for role, at in roles.items():
@@ -426,13 +422,13 @@ def _check_choice(
         ((name, count),) = Counter(map(columns.name, features)).most_common(1)
         if count > 1:
             columns.named(name)  # Which refuses namesakes.
-    if reads_text and not any(at in features for at in columns.lists):
+    if request.schema is not None and not any(at in features for at in columns.lists):
         return
     if text := [at for at in features if at in held] if held else []:
         found = list_some(f"{columns.title(at)} ({held[at]})" for at in text)
         raise InputError(
             f"{source}: features must be numbers, and "
             + (f"column {found} is not. " if len(text) == 1 else f"columns {found} are not. ")
-            + f"Leave them out with `--drop {in_quotes(*map(columns.name, text[:20]))}`, choose columns with "
+            + f"Leave them out with {request.dropping(map(columns.name, text[:100]))}, choose columns with "
             "`--features`, or give one a role with `--label` or `--id`."
         )

@@ -1,7 +1,6 @@
 """A source's columns, and how a name or a position finds one."""
 
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from urllib.parse import unquote
@@ -9,6 +8,7 @@ from urllib.parse import unquote
 from tileknn.errors import InputError
 from tileknn.storage.layout import Hint
 from tileknn.storage.location import Location, redact
+from tileknn.storage.schema import name_key
 from tileknn.storage.wording import list_some
 
 # What pandas calls a column that had no name, usually an index that it wrote itself.
@@ -16,12 +16,6 @@ _NAMELESS = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_i
 NAMELESS = "nameless or a row index"
 IN_FOLDER_NAME = "in a folder's name"
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
-
-
-def name_key(name: object) -> str:
-    """A column's name without what people vary by accident: spaces, letter case, Unicode form. Commas go
-    too, since a list of names cannot hold them."""
-    return "".join(unicodedata.normalize("NFC", str(name)).casefold().replace(",", " ").split())
 
 
 def as_position(reference: object) -> int | None:

@@ -12,12 +12,11 @@ from tileknn.storage.readers.columns.survey import STRAY_WORDS, ColumnFacts
 from tileknn.storage.readers.source import Request
 from tileknn.storage.readers.values.numerals import ZERO_PADDED
 from tileknn.storage.readers.values.times import days_since_1970, is_date
-from tileknn.storage.schema import Kind, Verdict
+from tileknn.storage.schema import ID_WITH_FEW_VALUES, SHARED_ID, Kind, Verdict
 from tileknn.storage.wording import quoted
 
 # Why a column is left out. Stores keep these words.
-ID, SHARED_ID, COUNTER = "named like an id", "an id that rows share", "a row counter"
-FREE_TEXT, DATE = "free text", "a date"
+ID, COUNTER, FREE_TEXT, DATE = "named like an id", "a row counter", "free text", "a date"
 COPY_OF = {"label": "the label under another name", "target": "the target under another name"}
 
 LEAST_ROWS = 10  # In fewer, a pattern may well be chance.
@@ -133,7 +132,7 @@ class SurveyedColumn:
         if is_named_like_date(self._name):
             return _doubt("left out", "is named like a date, but holds numbers")
         if is_named_like_id(self._name) and self._is_whole() and self._distinct > 2:
-            return self.as_category("it is an id with few values")
+            return self.as_category(ID_WITH_FEW_VALUES)
         return NUMBER
 
     def as_category(self, reason: str) -> Verdict:

@@ -15,15 +15,10 @@ from tileknn.storage.readers.arrays.axes import CELLS_BY_GENES
 from tileknn.storage.readers.bad_rows import MISSING, NOT_A_NUMBER, Screen
 from tileknn.storage.readers.columns.categories import category_text, hashed_texts
 from tileknn.storage.readers.columns.selection import resolve_columns
-from tileknn.storage.readers.columns.source_columns import (
-    IN_FOLDER_NAME,
-    SourceColumns,
-    as_position,
-    name_key,
-)
+from tileknn.storage.readers.columns.source_columns import IN_FOLDER_NAME, SourceColumns, as_position
 from tileknn.storage.readers.source import BadRow, Batch, Request, Source
 from tileknn.storage.rows import Array
-from tileknn.storage.schema import DECLARED_CATEGORY, Verdict
+from tileknn.storage.schema import DECLARED_CATEGORY, Verdict, name_key
 from tileknn.storage.sparse_matrix import dense
 from tileknn.storage.sparse_rows import ranges_to_read
 from tileknn.storage.store.dataset import Dataset
@@ -52,20 +47,30 @@ class _StoredColumns(SourceColumns):
         if self._were_moved:  # The same position would mean one column here, and another in a query file.
             raise InputError(
                 f"The import of {self.source} took columns out, so the position {position} is ambiguous. "
-                "Give a name, or import again with this option."
+                f"Give a name, or give this option to: {self.import_again()}"
             )
         return super().at(position)
 
-    def import_again(self, **options: str) -> str:
+    def require(self, reference: object, option: str) -> int:
+        lost = [name for name in self.not_imported if name_key(name) == name_key(reference)]
+        if not lost or self.has(reference) or option[2:] not in (*ROLES, "features"):
+            return super().require(reference, option)
+        used = (name for name in map(self.name, range(self.count)) if name not in self.not_imported)
+        again = self.import_again(**{option[2:]: (*used, lost[0]) if option == "--features" else lost[0]})
+        raise InputError(
+            f"{self.source} has no column {lost[0]!r} for `{option}`: it was left out, as "
+            f"{self.not_imported[lost[0]]}. To keep it: {again}"
+        )
+
+    def import_again(self, **options: str | tuple[str, ...]) -> str:
         return import_command(self._store, **options)
 
     def describe(self) -> str:
         held = ", ".join(f"`--{role} {as_typed(name)}`" for role, name in self._roles.items())
         left_out = list_some(f"{name!r} ({reason})" for name, reason in self.not_imported.items())
         held = held or "no `--label`, `--target`, `--id` or `--group`"
-        return f"{super().describe()} It was imported with {held}." + (
-            f" The import left out {left_out}: to keep one, import with `--features`." if left_out else ""
-        )
+        left_out = left_out and f" The import left out {left_out}."
+        return f"{super().describe()} It was imported with {held}.{left_out}"
 
 
 class StoredSource(Source):
@@ -90,9 +95,9 @@ class StoredSource(Source):
                 others[role] = name
         # What the import did is not done a second time.
         features = None if list(request.features or ()) == imported.get("features") else request.features
-        drop = () if list(request.drop) == imported.get("drop") else request.drop
         absent = set(map(name_key, stored.left_out)) - set(map(name_key, map(stored.name, stored.categories)))
-        drop = tuple(name for name in drop if name_key(name) not in absent)
+        absent |= set(map(name_key, imported.get("drop") or ()))
+        drop = tuple(name for name in request.drop if name_key(name) not in absent)
         request = _with_stored_schema(
             replace(request, roles=others, features=features, drop=drop), stored, imported
         )

@@ -21,12 +21,13 @@ from openpyxl.cell.read_only import ReadOnlyCell
 from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.raw_array import check_room
-from tileknn.storage.readers.columns.source_columns import as_position, name_key
+from tileknn.storage.readers.columns.source_columns import as_position
 from tileknn.storage.readers.content.compression import naming_damage
 from tileknn.storage.readers.formats.csv.reader import delimited_table
 from tileknn.storage.readers.source import Request, Source
 from tileknn.storage.readers.tables.text_file import PIECE_BYTES, TextFile
 from tileknn.storage.readers.values.numerals import PLAIN, Notation, find_notation, named_notation
+from tileknn.storage.schema import name_key
 from tileknn.storage.wording import list_some
 
 # What openpyxl holds: every text of the workbook, and something of each row that it has passed.

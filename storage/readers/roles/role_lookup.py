@@ -10,12 +10,13 @@ from tileknn.storage.location import Location, redact
 from tileknn.storage.readers.arrays.array_source import ArraySource
 from tileknn.storage.readers.arrays.raw_array import Container, RawArray
 from tileknn.storage.readers.arrays.role_arrays import WithColumns, memory_for
-from tileknn.storage.readers.columns.source_columns import as_position, name_key
+from tileknn.storage.readers.columns.source_columns import as_position
 from tileknn.storage.readers.files import paths
 from tileknn.storage.readers.formats import DELIMITED, STORED, WORKBOOK, ZARR
 from tileknn.storage.readers.roles.text_column import TextColumn
 from tileknn.storage.readers.source import Request, Source
 from tileknn.storage.readers.tables.text_file import TextFile
+from tileknn.storage.schema import name_key
 from tileknn.storage.wording import suggestion
 
 

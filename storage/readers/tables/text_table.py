@@ -18,7 +18,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tileknn.errors import InputError
-from tileknn.marks import as_typed
 from tileknn.storage.limits import MAX_EXACT_INTEGER
 from tileknn.storage.prefetch import map_ahead
 from tileknn.storage.readers.bad_rows import MISSING, NOT_A_DATE, RAGGED, Screen, match_gaps, parse_numbers
@@ -138,7 +137,7 @@ class TextTable(Source):
             raise InputError(
                 f"Column {self.columns.title(dated[0])} has dates in {self.name}, but numbers in the rows "
                 "that it must match. Write it alike in both, or leave it out of the training rows with "
-                f"`--drop {as_typed(*self.request.drop, *map(self.columns.name, dated))}`."
+                f"{self.request.dropping(map(self.columns.name, dated))}."
             )
 
     def estimate_rows(self) -> int:

@@ -12,11 +12,12 @@ import pyarrow.compute as pc
 from tileknn.errors import InputError
 from tileknn.storage.layout import is_kept
 from tileknn.storage.readers.bad_rows import MISSING, NOT_A_NUMBER, RAGGED, parse_numbers
-from tileknn.storage.readers.columns.source_columns import SourceColumns, name_key
+from tileknn.storage.readers.columns.source_columns import SourceColumns
 from tileknn.storage.readers.source import BadRow, Request
 from tileknn.storage.readers.tables.arrow_values import is_string
 from tileknn.storage.readers.values.numerals import MISSING_WORDS, PLAIN, is_number, is_text
 from tileknn.storage.rows import Array
+from tileknn.storage.schema import name_key
 from tileknn.storage.wording import quoted
 
 _WRAPPING = "[]{}() \t\r\n"

@@ -37,7 +37,7 @@ def test_features_and_drop_choose_columns(tmp_path):
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
-        ("a,note\n1,x\n", {}, r"'note' \(text such as 'x' on line 2\).*`--drop \"note\"`.*`--features`"),
+        ("a,note\n1,x\n", {}, r"'note' \(text such as 'x' on line 2\).*`--drop note`.*`--features`"),
         ("a,day\n1,2020_01\n", {}, "'day'"),
         ("a,b\n1,x\n", {"roles": {"target": "b"}}, "For classes, use `--label`"),
         ("a,b\n1,2\n", {"roles": {"label": "c"}}, "no column 'c' for `--label`. Its columns are 'a', 'b'"),
