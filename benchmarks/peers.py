@@ -16,13 +16,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.spatial import cKDTree
 
 Array = NDArray[Any]
 Search = Callable[[Array], Array]
 Settings = dict[str, Any]
 
 _POWERS = {"euclidean": 2, "cosine": 2, "manhattan": 1, "chebyshev": np.inf}
-_WARM_UP_ROWS = 20_000
+_WARM_UP_ROWS = _CHECKED_ROWS = 20_000
 
 
 def _faiss(faiss: Any, train: Array, metric: str, k: int, cores: int) -> Search:
@@ -77,6 +78,12 @@ def _tree(spatial: Any, train: Array, metric: str, k: int, cores: int, **setting
     return lambda queries: tree.query(queries, k, p=_POWERS[metric], workers=cores)[1]
 
 
+def _pykdtree(kdtree: Any, train: Array, metric: str, k: int, cores: int, **settings: Any) -> Search:
+    """For euclidean only. It takes every core that the process may use."""
+    tree = kdtree.KDTree(train, **settings)
+    return lambda queries: tree.query(queries, k)[1].astype(np.int64)
+
+
 class Peer(NamedTuple):
     """Another library's search. It is timed with the fastest of its `settings`."""
 
@@ -87,11 +94,14 @@ class Peer(NamedTuple):
     exact: bool = True
     # Whether it can be timed on some of the queries.
     divisible: bool = True
+    # Whether its queries are put in a tree's order first, which makes a self-search several times faster.
+    in_tree_order: bool = False
 
 
 _BRUTE = ({"algorithm": "brute"},)
 _SCIKIT_TREES = tuple({"algorithm": "kd_tree", "leaf_size": size} for size in (10, 30, 100))
 _BALL_TREES = tuple({"leaf_size": size} for size in (10, 30, 100))
+_PYKDTREES = tuple({"leafsize": size} for size in (8, 16, 32, 64))
 _SCIPY_TREES = tuple(
     {"leafsize": size, "balanced_tree": balanced, "compact_nodes": compact}
     for size in (16, 48)
@@ -106,6 +116,7 @@ PEERS = {
     "KDTree": Peer("sklearn.neighbors", _scikit, _SCIKIT_TREES, np.float64),
     "BallTree": Peer("sklearn.neighbors", _ball_tree, _BALL_TREES, np.float64),
     "cKDTree": Peer("scipy.spatial", _tree, _SCIPY_TREES, np.float64),
+    "pykdtree": Peer("pykdtree.kdtree", _pykdtree, _PYKDTREES, np.float64, in_tree_order=True),
     "HNSW": Peer("faiss", _hnsw, exact=False),
     "PyNNDescent": Peer("pynndescent", _descent, exact=False, divisible=False),
 }
@@ -147,9 +158,12 @@ def main(name: str, folder: Path, metric: str, k: int, cores: int) -> None:
     if not peer.exact:  # These are timed once, and PyNNDescent has to compile first.
         peer.build(module, train[:_WARM_UP_ROWS].copy(), *arguments)(queries[:1])
     prepare = partial(peer.build, module, train, *arguments)
-    settings = _fastest(prepare, peer.settings, queries)
+    timed = queries[cKDTree(queries).indices] if peer.in_tree_order else queries  # Off the clock too.
+    settings = _fastest(prepare, peer.settings, timed)
     for line in sys.stdin:
-        *seconds, found = _run(partial(prepare, **settings), queries[: int(line)])
+        *seconds, found = _run(partial(prepare, **settings), timed[: int(line)])
+        if peer.in_tree_order:  # The answers are checked in the rows' own order.
+            found = prepare(**settings)(queries[: min(int(line), _CHECKED_ROWS)])
         np.save(folder / f"{name}.npy", _others(found) if self_search else found)
         print(json.dumps(seconds), flush=True)
 

@@ -250,7 +250,7 @@ _SORTED = _series(_time_sorted, 100_000, 10_000, 16)
 
 # Rows with structure, where most pairs need never be looked at.
 SKIPPING = (
-    Workload("points", "Uniform float64", points, 2, peers=("cKDTree", RELEASE, *_APPROXIMATE)),
+    Workload("points", "Uniform float64", points, 2, peers=("pykdtree", RELEASE, *_APPROXIMATE)),
     Workload("sorted-manhattan", "Sorted by time", _SORTED, 0.5, metric="manhattan", peers=_TREES),
     Workload("sorted-chebyshev", "Sorted by time", _SORTED, 0.5, metric="chebyshev", peers=_TREES),
     Workload("sorted", "Sorted by time", _series(_time_sorted, 500_000, 100_000, 12), 1, peers=_TREES),

@@ -53,8 +53,8 @@ def test_skipping_checks_every_kind_of_peer(tmp_path):
     printed = skipping("--only", only, "--without", "HNSW,PyNNDescent", "--json", figures)
     report = json.loads(figures.read_text())
     points, series, fitted = report["rows"]
-    assert points["shape"] == [80_000, 80_000, 3] and points["peers"]["cKDTree"]["target"] == 2
-    assert points["peers"]["cKDTree"]["recall"] == 1
+    assert points["shape"] == [80_000, 80_000, 3] and points["peers"]["pykdtree"]["target"] == 2
+    assert points["peers"]["pykdtree"]["recall"] == 1
     assert series["peers"]["KDTree"]["recall"] > 0.95 and series["peers"]["cKDTree"]["recall"] > 0.95
     assert fitted["fit"]["bytes"] > 400_000 * 3 * 4
     assert [size["rows"] for size in report["growth"]["sizes"]] == [20_000, 200_000]
