@@ -16,9 +16,10 @@ TextRule = Literal["clean", "na_is_text", "as_typed"]
 #   label  As typed, like a label in a text file: `1.10` is not `1.1`, and `NA` is missing.
 #   text   The same, but `NA` is a value.
 #   value  Numbers by their value, and more words for missing. Stores of format version 2 have this.
+#   exact  Just as it is, spaces and all. `dedup` compares typed columns so.
 #   key    As a label, and then made small, since it stands among the numbers.
 #   date   The days since 1970, or infinity for what is no date.
-Coding = Literal["label", "text", "value", "key", "date"]
+Coding = Literal["label", "text", "exact", "value", "key", "date"]
 
 # What a table's types or first rows show of a feature that may be no plain number: that it may hold text,
 # that it is a typed category, that it has no name, or that an import has settled its kind.
@@ -59,6 +60,8 @@ class Layout:
     # The columns that are no features though nobody said so, and why. A dataset may hold some as spares.
     left_out: dict[str, str] = field(default_factory=dict)
     hints: Mapping[int, Hint] | None = None  # For the survey, while a table is open.
+    # The same, for columns with an id's name that are no features and have no role.
+    unused_ids: tuple[str, ...] = field(default=(), compare=False)
     row_nonzeros: int | None = None  # If the features are sparse: about how many a row has.
 
     def name(self, index: int) -> str:

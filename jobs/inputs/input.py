@@ -119,7 +119,7 @@ class Input:
         """Open the source by its schema, which for training rows must first be resolved."""
         request, open_with = self.request, functools.partial(open_source, self.listing)
         source, declared = open_with(request), request.schema
-        is_plain = source.layout.hints is None and not source.layout.left_out
+        is_plain = source.layout.hints is None and not (source.layout.left_out or source.layout.unused_ids)
         if declared is None or request.like is not None or (is_plain and not declared.verdicts):
             return source, declared
         resolve = functools.partial(resolve_schema, open_with, request, source, len(self.listing.parts))

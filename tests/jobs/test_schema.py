@@ -317,6 +317,17 @@ def test_dedup_at_radius_0_is_pandas_duplicated(rows, form):
         assert found.keep.tolist() == (~frame.duplicated(columns)).tolist()
 
 
+@pytest.mark.parametrize("name", ["word", "word_id"])
+def test_dedup_compares_typed_text_just_as_it_is(name):
+    words = ["x", "x ", "true", "True", "1", "NA", None, "\u00e9", "e\u0301"]
+    frame = pd.DataFrame({name: words + [f"w{n}" for n in range(20 * (name != "word"))], "amount": 1.5})
+    Path("parts").mkdir()
+    for part in "ab":
+        saved(frame, "parquet", name=f"parts/{part}")
+    for source in (pd.concat([frame, frame], ignore_index=True), "parts"):
+        assert tileknn.dedup(source).keep.tolist() == [True] * len(frame) + [False] * len(frame)
+
+
 def test_dedup_leaves_out_nothing_but_a_row_index():
     frame = table(no=ROW + 1).assign(a=ROW % 2, b=1.5, y="x")
     frame.to_csv("t.csv")
@@ -359,6 +370,22 @@ def test_rows_that_share_an_id_stay_in_one_fold(options):
     grouped = summary(f"{line} {options.replace('--id', '--group') or '--group customer_id'}")
     assert found["results"] == grouped["results"] and found["best"]["mean"] < 0.7
     assert any("kept in one fold" in warning for warning in found["warnings"])
+
+
+@pytest.mark.parametrize("form", ["csv", "parquet"])
+@pytest.mark.parametrize("options", ["--features a,b,c", "--drop a,b,c", "--features v"])
+def test_shared_ids_are_followed_beside_named_features_and_vectors(form, options):
+    frame = panel(row_id=np.arange(600))
+    path = saved(frame.assign(v=frame[list("abc")].to_numpy().tolist()), form)
+    line = f"cv {path} --label y -k 1 --weights uniform --scale none {options}"
+    found = summary(line)
+    assert (
+        found["results"] == summary(f"{line} --group customer_id")["results"] and found["best"]["mean"] < 0.7
+    )
+    cli(f"import {path} --label y {options} -o t.zarr")
+    cli(refusal("cv t.zarr").partition(": tileknn ")[2])
+    assert summary("cv t.zarr -k 1")["best"]["mean"] < 0.7
+    assert summary(f"predict t.zarr {path} -k 1 -o o.csv")["scores"]["accuracy"] == 1
 
 
 def test_shared_ids_that_cannot_be_followed_are_asked_about():

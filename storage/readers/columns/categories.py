@@ -33,6 +33,8 @@ def encode_cell(cell: str, coding: Coding) -> tuple[float, str | None]:
 
 
 def _encode(cell: str, coding: Coding) -> tuple[float, str | None]:
+    if coding == "exact":
+        return _code(cell)
     text = clean_label(cell)
     if coding == "date":
         return math.nan if text.lower() in MISSING_WORDS | _MISSING else days_since_1970(text), None

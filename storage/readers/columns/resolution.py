@@ -1,6 +1,7 @@
 """Resolves a training source's schema, and asks about all of its doubtful columns at once."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from tileknn.errors import InputError
 from tileknn.storage.column_advice import naming_the_features
@@ -19,7 +20,7 @@ from tileknn.storage.readers.columns.verdicts import (
 )
 from tileknn.storage.readers.source import Request, Source
 from tileknn.storage.readers.values.numerals import is_inexact_integer
-from tileknn.storage.schema import DECLARED_CATEGORY, Schema, Verdict, name_key
+from tileknn.storage.schema import DECLARED_CATEGORY, SHARED_ID, Schema, Verdict, name_key
 from tileknn.storage.wording import list_some
 
 
@@ -47,12 +48,29 @@ def resolve_schema(
         verdicts = _with_a_feature(source, survey, verdicts, request)
     # A dataset knows its own categories, which were not surveyed if the user has named them again.
     verdicts = {name: one for name, one in declared.verdicts.items() if not named} | verdicts
+    verdicts |= _shared_ids(open_with, request, layout, parts)
     if declared.purpose != "describe":
         _ask(source, request, Schema(verdicts | _not_compared(layout, request), declared.purpose))
     matches_gaps = declared.purpose == "equal" and layout.hints is not None and "stored" not in hints.values()
     return Schema(
         verdicts, declared.purpose, matches_gaps and not (request.keep_missing or request.skip_bad_rows)
     )
+
+
+def _shared_ids(
+    open_with: Callable[[Request], Source], request: Request, layout: Layout, parts: int
+) -> dict[str, Verdict]:
+    """The ids that rows share, beside named features or a vector. The folds of `cv` must follow them too."""
+    if not layout.unused_ids:
+        return {}
+    request = replace(request, roles={}, features=layout.unused_ids, schema=Schema(purpose="describe"))
+    survey = Survey(open_with, request, open_with(request), parts).run(range(len(layout.unused_ids)), ())
+    names = {layout.unused_ids[at]: facts for at, facts in survey.columns.items()}
+    return {
+        name: Verdict("left out", SHARED_ID)
+        for name, facts in names.items()
+        if SurveyedColumn(name, None, facts, survey.rows, None, request).reason_to_leave_out() == SHARED_ID
+    }
 
 
 def _is_read_as_text(layout: Layout, at: int) -> bool:

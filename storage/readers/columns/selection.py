@@ -21,7 +21,7 @@ from tileknn.storage.readers.columns.names import is_named_like_id
 from tileknn.storage.readers.columns.source_columns import NAMELESS, SourceColumns, as_position
 from tileknn.storage.readers.columns.verdicts import ID
 from tileknn.storage.readers.source import Request
-from tileknn.storage.schema import Schema, name_key
+from tileknn.storage.schema import SHARED_ID, Schema, name_key
 from tileknn.storage.wording import list_some
 
 
@@ -37,6 +37,7 @@ class ChosenColumns:
     source_columns: int | None  # As in `Layout`.
     categories: Mapping[int, tuple[str, ...]]  # By index among `features`, as in `Layout`.
     codings: Mapping[int, Coding]  # The same for all features that are read as text.
+    unused_ids: tuple[str, ...] = ()  # As in `Layout`.
     whole: "ChosenColumns | None" = None  # The choice of which this is the part that a survey reads.
 
     def narrowed(self, codings: Mapping[int, Coding | None]) -> "ChosenColumns":
@@ -98,6 +99,7 @@ class ChosenColumns:
             categories_by_value=like is not None and like.categories_by_value,
             coded={index: one for index, one in self.codings.items() if one == "date" or one == "key"},
             hints=self._hints() if is_plain else None,
+            unused_ids=self.unused_ids,
         )
 
     def _hints(self) -> dict[int, Hint] | None:
@@ -115,7 +117,9 @@ def resolve_columns(columns: SourceColumns, request: Request) -> ChosenColumns:
     roles, guessed = _find_roles(columns, request)
     if like is None:
         _check_references(columns, request)
-        unasked = {} if request.features else schema.left_out
+        unasked = {
+            name: why for name, why in schema.left_out.items() if why == SHARED_ID or not request.features
+        }
         left_out = {columns.require(name, "--drop"): reason for name, reason in unasked.items()}
         unused = [name for name in unasked if name not in schema.categories]
     else:
@@ -164,6 +168,10 @@ def resolve_columns(columns: SourceColumns, request: Request) -> ChosenColumns:
     chosen = ChosenColumns(
         columns, features, roles, names, left_out, count, *_read_as_text(columns, request, features)
     )
+    if like is None and columns.hints is not None and schema.purpose in ("validate", "import"):
+        taken = {*features, *used, *columns.lists, *map(columns.find, request.drop)}
+        unused_ids = (columns.name(at) for at in range(columns.count) if at not in taken)
+        chosen = replace(chosen, unused_ids=tuple(filter(is_named_like_id, unused_ids)))
     return chosen if request.surveyed is None else chosen.narrowed(request.surveyed)
 
 

@@ -22,6 +22,7 @@ from tileknn.storage.readers.bad_rows import (
     match_gaps,
     parse_numbers,
 )
+from tileknn.storage.readers.columns.categories import KEY_FACTOR
 from tileknn.storage.readers.columns.selection import resolve_columns
 from tileknn.storage.readers.columns.source_columns import SourceColumns, folder_cells
 from tileknn.storage.readers.source import Batch, Request, Source
@@ -195,7 +196,7 @@ class TypedSource(Source):
             return f"{self.name}, row {first_row + row} (counted from 0), column {self.columns.title(at)}"
 
         parts = [
-            pa.array(encode_column(stored[at], self._coding(index, at), texts))
+            pa.array(self._codes(at, stored[at], chosen.codings[index], texts))
             if index in chosen.codings
             else self._feature(at, plain_values(stored[at]), partial(locate, at), screen)
             for index, at in enumerate(chosen.features)
@@ -217,10 +218,14 @@ class TypedSource(Source):
         }
         return screen.finish(Batch(features, roles, texts=texts))
 
-    def _coding(self, index: int, at: int) -> Coding:
+    def _codes(self, at: int, column: pa.Array, coding: Coding, texts: dict[float, str]) -> Array:
         """A typed column has nulls for its gaps, so there `NA` is a value, as it is a label."""
-        coding = self.chosen.codings[index]
-        return "text" if coding == "label" and at not in self._from_folders else coding
+        if at in self._from_folders or coding in ("date", "value"):
+            return encode_column(column, coding, texts)
+        if coding == "key":
+            return encode_column(column, "exact", {}) * KEY_FACTOR
+        is_exact = self.request.schema is not None and self.request.schema.purpose == "equal"
+        return encode_column(column, "exact" if is_exact else "text", texts)
 
     def _feature(self, at: int, column: pa.Array, locate: Locate, screen: Screen) -> Any:
         """A column of numbers as an Arrow array, or one of lists as a matrix. Gaps become zeros or NaN."""
