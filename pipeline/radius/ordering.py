@@ -11,30 +11,38 @@ from tileknn.pipeline.kernels.running_pairs import Pairs
 from tileknn.pipeline.query_rows import spread_sample
 from tileknn.pipeline.radius.tiles import PAIR_COLUMNS
 from tileknn.pipeline.shuffle.costs import PAIR_BYTES, SIZES
-from tileknn.storage.rows import Array
+from tileknn.storage.rows import Array, ranges
 from tileknn.storage.workspace.checkpoints import Range
 from tileknn.storage.workspace.folder import Folder
-from tileknn.storage.workspace.spill import RecordType, Spill
+from tileknn.storage.workspace.spill import Batch, RecordType, Spill
 
 # Gives the same pairs each time, about a piece's worth at once.
 PairReader = Callable[[], Iterable[Pairs]]
 
 _RECORDS = RecordType({"query": PAIR_COLUMNS["index"], **PAIR_COLUMNS})
 _SAMPLED_A_SLICE = 16
+_KEYED_AT_ONCE = 2**16
 
 
 def in_order(read: PairReader, folder: Folder) -> Iterator[Pairs]:
     """The pairs in order, a batch at a time. `folder` is used only if they are too many for memory."""
-    most, held, count = SIZES.piece_bytes // PAIR_BYTES, list[Pairs](), 0
-    for pairs in read():
-        count += len(pairs.queries)
-        held = [*held, pairs] if count <= most else []
+    most = SIZES.piece_bytes // PAIR_BYTES
+    count, held = _count(read, most)
     if count > most:
         yield from _by_slices(read, count, min(math.ceil(2 * count / most), SIZES.most_slices), folder)
     elif count:
         pairs, held = _joined(held), []
         pairs = pairs.take(_order(pairs))
-        yield pairs.take(np.append(True, (np.diff(pairs.queries) != 0) | (np.diff(pairs.indices) != 0)))
+        yield pairs.take(np.append(True, ~(_repeats(pairs.queries) & _repeats(pairs.indices))))
+
+
+def _count(read: PairReader, most: int) -> tuple[int, list[Pairs]]:
+    """The number of pairs, and the pairs themselves if there are no more than `most`."""
+    count, held = 0, list[Pairs]()
+    for pairs in read():
+        count += len(pairs.queries)
+        held = [*held, pairs] if count <= most else []
+    return count, held
 
 
 def _by_slices(read: PairReader, count: int, slices: int, folder: Folder) -> Iterator[Pairs]:
@@ -45,19 +53,19 @@ def _by_slices(read: PairReader, count: int, slices: int, folder: Folder) -> Ite
     edges = sample.take(_order(sample)[np.arange(1, slices) * len(sample.queries) // slices])
     name = uuid.uuid4().hex  # A second copy of this task must not remove the first's.
     spill = Spill(folder / name, _RECORDS, Range(0, slices), 1, SIZES.piece_bytes)
-    with spill.writing("all", pieces := list[str]()) as add:
-        for pairs in read():
-            add(
-                _RECORDS.batch(
-                    _slices_of(pairs, edges),
-                    query=pairs.queries,
-                    index=pairs.indices,
-                    distance=pairs.distances,
-                )
-            )
+    pieces = spill.write("all", _keyed(read, edges))
     for number in range(slices):
         yield from in_order(bind(_read_slice, spill, pieces, number), folder)
     folder.remove(name)
+
+
+def _keyed(read: PairReader, edges: Pairs) -> Iterator[Batch]:
+    """The pairs as records, keyed by their slices. Finding those takes several times their own memory."""
+    for pairs in read():
+        for start, stop in ranges(0, len(pairs.queries), _KEYED_AT_ONCE):
+            some = pairs.take(slice(start, stop))
+            keys = _slices_of(some, edges)
+            yield _RECORDS.batch(keys, query=some.queries, index=some.indices, distance=some.distances)
 
 
 def _slices_of(pairs: Pairs, edges: Pairs) -> Array:
@@ -80,12 +88,15 @@ def _joined(batches: list[Pairs]) -> Pairs:
 def _order(pairs: Pairs) -> Array:
     """The stable order by query, distance and row. Ties are few, so this beats one sort by all three."""
     order = np.argsort(pairs.distances)
-    queries = pairs.queries[order] - pairs.queries.min()
-    order = order[np.argsort(queries.astype(np.min_scalar_type(queries.max())), kind="stable")]
-    queries, distances = pairs.queries[order], pairs.distances[order]
-    follows_tie = np.append(False, (queries[1:] == queries[:-1]) & (distances[1:] == distances[:-1]))
-    tied = np.flatnonzero(follows_tie | np.append(follows_tie[1:], False))
-    order[tied] = order[tied][
-        np.lexsort((order[tied], pairs.indices[order[tied]], np.cumsum(~follows_tie[tied])))
-    ]
+    queries = (pairs.queries - pairs.queries.min()).astype(np.min_scalar_type(np.ptp(pairs.queries)))
+    order = order[np.argsort(queries[order], kind="stable")]
+    follows_tie = np.append(False, _repeats(queries[order]) & _repeats(pairs.distances[order]))
+    is_tied = follows_tie | np.append(follows_tie[1:], False)
+    tied = order[is_tied]
+    order[is_tied] = tied[np.lexsort((tied, pairs.indices[tied], np.cumsum(~follows_tie[is_tied])))]
     return order
+
+
+def _repeats(values: Array) -> Array:
+    """Whether each value after the first equals the one before it."""
+    return np.asarray(values[1:] == values[:-1])

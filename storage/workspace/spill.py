@@ -128,6 +128,9 @@ class Spill:
             if waiting:
                 batch, waiting[:], waiting_bytes = joined(waiting, self.records), [], 0
                 pieces.append(self._write_piece(name, batch))
+                del batch
+                # Arrow would keep what it has freed until several more pieces are written.
+                pa.default_memory_pool().release_unused()
 
         def add(batch: Batch) -> None:
             nonlocal waiting_bytes
