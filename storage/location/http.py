@@ -22,6 +22,11 @@ _MOST_REDIRECTS = 10
 _OPEN_CONNECTIONS = 32
 _RANGE = re.compile(r"bytes (\d+|\*)(?:-\d+)?/(\d+)")
 _ABSENT, _DENIED, _PASSING, _PAST_THE_END = (404, 410), (401, 403), (408, 425, 429), 416
+_SEEN_ENDS: set[int] = set()  # A hash of the URL and the length, for each body that ended by hanging up.
+
+
+class UnconfirmedEndError(ConnectionError):
+    """A server hung up where it never has before. Only another answer shows whether that was the end."""
 
 
 class Answer:
@@ -47,8 +52,10 @@ class Answer:
 
     def _request(self, url: str, headers: dict[str, str]) -> None:
         self._response = response = _get(url, {"Accept-Encoding": "identity", **headers})
-        self._body = cast(IO[bytes], response)
+        self._body, self._url, self._received = cast(IO[bytes], response), url, 0
         self._encoding = response.headers.get("Content-Encoding", "").lower().replace("identity", "")
+        is_chunked = "chunked" in response.headers.get("Transfer-Encoding", "").lower()
+        self._marks_end = is_chunked or bool(self._encoding) or response.length_remaining is not None
         tag = response.headers.get("ETag", "")
         self.tag = "" if tag.startswith("W/") else tag  # A weak one may stay the same while the bytes change.
         self.stamp = self.tag or response.headers.get("Last-Modified", "")
@@ -74,6 +81,11 @@ class Answer:
         while left and (piece := self._body.read(min(left, 2**26))):
             pieces.append(piece)
             left -= len(piece)
+        self._received += sum(map(len, pieces))
+        is_unsure = left and not self._marks_end and not self.is_range
+        if is_unsure and (end := hash((self._url, self._received))) not in _SEEN_ENDS:
+            _SEEN_ENDS.add(end)
+            raise UnconfirmedEndError("the server hangs up at another place each time")
         return b"".join(pieces)
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ import xxhash
 
 from tileknn.errors import InputChangedError, InputError, SetupError
 from tileknn.storage.location.entry import FileEntry, Kind
-from tileknn.storage.location.http import Answer
+from tileknn.storage.location.http import Answer, UnconfirmedEndError
 from tileknn.storage.location.ranged_file import open_by_ranges
 from tileknn.storage.location.retries import redact, with_retries
 
@@ -48,7 +48,7 @@ class WebPath:
             with closing(Answer(self.url, start, stop)) as answer:
                 return use(answer)
 
-        return with_retries(request, self)
+        return _confirmed(request, self)
 
     def _headers(self) -> Answer:
         return self._get(lambda answer: answer, 0, 1)
@@ -126,6 +126,18 @@ class WebPath:
     create = write = write_if = copy_to = remove_file = remove = _refuse
 
 
+def _confirmed(request: Callable[[], T], path: WebPath) -> T:
+    """Make a request with retries. The second answer that confirms a body's end needs no wait."""
+
+    def twice_if_unsure() -> T:
+        try:
+            return request()
+        except UnconfirmedEndError:
+            return request()
+
+    return with_retries(twice_if_unsure, path)
+
+
 class _Links(HTMLParser):
     def __init__(self) -> None:
         super().__init__()
@@ -187,7 +199,7 @@ class _Download(io.RawIOBase):
             self._coming = coming
             return piece
 
-        piece = with_retries(request, self._path)
+        piece = _confirmed(request, self._path)
         if self._copy is not None:
             self._copy.seek(self._received)
             self._copy.write(piece)

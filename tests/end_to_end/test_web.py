@@ -260,6 +260,17 @@ def test_a_download_that_starts_again_must_be_the_same_file(here):
             file.seek(0), file.read()
 
 
+@pytest.mark.parametrize("cut_request", range(4))
+def test_a_body_without_a_length_ends_where_two_answers_do(here, cut_request):
+    Path(f"{cut_request}.csv").write_bytes(content := b"1,2\n" * 1000)
+    with serving(here, "closes") as server:
+        server.fault = lambda *_: "cut" if len(server.requests) == cut_request + 1 else None
+        location = Location(f"{server.url}/{cut_request}.csv")
+        with location.open() as file:
+            assert file.read() == content
+        assert location.read() == content and len(server.requests) > cut_request
+
+
 def test_a_cut_shows_in_gzip_even_without_a_length(site):
     with serving(site, "gzip closes") as server, pytest.raises(RunError, match="ended before"):
         server.fault = lambda *_: "cut"
