@@ -3,20 +3,23 @@
 import csv
 import datetime
 import io
+import re
 import shlex
 import tempfile
 import threading
 import warnings
 import weakref
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from itertools import islice
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import openpyxl
 from openpyxl.cell.read_only import ReadOnlyCell
+from openpyxl.utils import range_boundaries
+from openpyxl.utils.escape import unescape
 
 from tileknn.errors import InputError
 from tileknn.storage.location import Location
@@ -34,6 +37,20 @@ from tileknn.storage.wording import list_some
 _TEXT_GROWTH, _ROW_BYTES, _SIZED_ROW_BYTES = 8, 128, 768
 _MOST_CACHED = 4
 _FIRST_ROWS = 200
+_MERGE_BYTES = 256
+_FORMULA = re.compile(rb"<(?:\w+:)?f[\s/>]")
+_MERGE = re.compile(rb"<(?:\w+:)?mergeCell\s[^>]*?ref=.([A-Z]+\d+:[A-Z]+\d+)")
+_NOT_CALCULATED = re.compile(rb"fullCalcOnLoad=.(1|true)")
+_ESCAPED_CONTROL = re.compile(r"(?<!_x005F)_x00[01][0-9A-Fa-f]_")  # Such as a carriage return.
+
+
+class _Markup(NamedTuple):
+    """What a sheet's XML shows, and openpyxl would tell only by holding all its cells."""
+
+    has_formulas: bool
+    merged: dict[
+        int, list[tuple[int, int]]
+    ]  # By the row where cells merged downward begin: column, last row.
 
 
 class _WrittenSheet:
@@ -121,17 +138,23 @@ class SheetText(TextFile):
             with suppress(InputError):
                 notation = find_notation("", enumerate(_first_texts(sheet)), "", request) or PLAIN
 
+            markup = _read_markup(sheet)
+            held += _MERGE_BYTES * sum(map(len, markup.merged.values()))
+            # A program that cannot calculate saves no value or a 0, and asks Excel to calculate.
+            indexes = (archive.read(name) for name in archive.namelist() if name.endswith("workbook.xml"))
+            lacks_value = _is_blank_or_zero if any(map(_NOT_CALCULATED.search, indexes)) else _is_blank
+
             def rows() -> Iterator[list[str]]:
-                has_blanks = False
+                is_suspect = False
                 for number, row in enumerate(_rows(sheet)):
                     check_memory(held + number * row_bytes)
-                    has_blanks = has_blanks or any(map(_is_blank, row))
+                    is_suspect = is_suspect or (markup.has_formulas and any(map(lacks_value, row)))
                     yield [_spelled(cell.value, notation) for cell in row]
-                if has_blanks:
+                if is_suspect:
                     check_memory(2 * (held + number * row_bytes))
-                    self._refuse_uncomputed(file, sheet)
+                    self._refuse_uncomputed(file, sheet, lacks_value)
 
-            return _WrittenSheet(sheet.title, rest, notation, rows())
+            return _WrittenSheet(sheet.title, rest, notation, _unmerged(rows(), markup))
 
     def _choose(self, book: Any, path: str) -> tuple[Any, str]:
         name, _, rest = path.partition("/")
@@ -152,15 +175,16 @@ class SheetText(TextFile):
             )
         return (filled or book.worksheets)[0], path
 
-    def _refuse_uncomputed(self, file: IO[bytes], sheet: Any) -> None:
-        """Refuse formulas that Excel has never computed, whose cells would look empty."""
+    def _refuse_uncomputed(self, file: IO[bytes], sheet: Any, lacks_value: Callable[[Any], bool]) -> None:
+        """Refuse formulas that Excel has never computed, whose cells would look empty or zero."""
         with closing(_load(file, with_formulas=True)) as book:
             for values, formulas in zip(_rows(sheet), _rows(book[sheet.title]), strict=True):
                 for cell, formula in zip(values, formulas, strict=True):
-                    if _is_blank(cell) and formula.data_type == "f":
+                    if lacks_value(cell) and formula.data_type == "f":
                         raise InputError(
                             f"{self.location}/{sheet.title}: the formula in {cell.coordinate} has never been "
-                            "computed. Open the workbook in Excel or LibreOffice, and save it again."
+                            "computed. Open the workbook in Excel or LibreOffice, recalculate it all "
+                            "(Ctrl+Alt+F9, or in LibreOffice Ctrl+Shift+F9), and save it again."
                         )
 
 
@@ -173,10 +197,33 @@ def _rows(sheet: Any) -> Iterator[tuple[Any, ...]]:
     yield from sheet.iter_rows()
 
 
+def _read_markup(sheet: Any) -> _Markup:
+    has_formulas, merged, rest = False, dict[int, list[tuple[int, int]]](), b""
+    with sheet._get_source() as stream:
+        while piece := stream.read(PIECE_BYTES):
+            tags, end, rest = (rest + piece).rpartition(b">")
+            has_formulas = has_formulas or _FORMULA.search(tags + end) is not None
+            for cells in _MERGE.findall(tags) if b"mergeCell" in tags else ():
+                left, top, _, bottom = range_boundaries(cells.decode())
+                merged.setdefault(top, []).append((left - 1, bottom))
+    return _Markup(has_formulas, merged)
+
+
+def _unmerged(rows: Iterator[list[str]], markup: _Markup) -> Iterator[list[str]]:
+    """Repeat a merged cell in each of its rows, unless that has nothing else, as below a tall header."""
+    above: dict[int, tuple[str, int]] = {}  # By column, a merged cell's text and its last row.
+    for number, cells in enumerate(rows, 1):
+        above = {at: one for at, one in above.items() if number <= one[1]}
+        for at, (text, _) in above.items() if above and any(map(str.strip, cells)) else ():
+            cells += [""] * (at + 1 - len(cells))
+            cells[at] = text
+        above |= {at: (cells[at], last) for at, last in markup.merged.get(number, ()) if at < len(cells)}
+        yield cells
+
+
 def _first_texts(sheet: Any) -> list[str]:
-    return [
-        cell.value for row in islice(_rows(sheet), _FIRST_ROWS) for cell in row if isinstance(cell.value, str)
-    ]
+    values = (cell.value for row in islice(_rows(sheet), _FIRST_ROWS) for cell in row)
+    return [_spelled(value, PLAIN) for value in values if isinstance(value, str)]
 
 
 def _spelled(value: Any, notation: Notation) -> str:
@@ -184,13 +231,19 @@ def _spelled(value: Any, notation: Notation) -> str:
         return repr(value).replace(".", notation.decimal)
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
-    # A line break would make the lines' numbers differ from the rows'.
-    return "" if value is None else " ".join(str(value).splitlines())
+    text = "" if value is None else str(value)
+    if "_x00" in text:
+        text = _ESCAPED_CONTROL.sub(lambda found: unescape(found[0]), text)
+    return " ".join(text.splitlines())  # A line break would make the lines' numbers differ from the rows'.
 
 
 def _is_blank(cell: Any) -> bool:
     """Whether a cell is in the file, but has no value."""
     return isinstance(cell, ReadOnlyCell) and cell.value is None and cell.data_type == "n"
+
+
+def _is_blank_or_zero(cell: Any) -> bool:
+    return _is_blank(cell) or (cell.data_type == "n" and cell.value == 0)
 
 
 def open_workbook(location: Location, request: Request, sheet: str = "") -> Source:

@@ -105,6 +105,32 @@ def test_formulas_and_a_wrong_stated_size():
     assert read("a.xlsx").features.tolist() == [[1, 2], [3, 4]]
 
 
+def test_the_zero_of_a_program_that_cannot_calculate():
+    saved(data=[["a", "b"], [0, 2], [3, "=A3-3"]])
+    assert read(saved("b.xlsx", data=[["a"], [0], [3]])).features.tolist() == [[0], [3]]
+    rewrite("a.xlsx", b"</f>", b"</f><v>0</v>")
+    assert "the formula in B3 has never been computed" in refusal("a.xlsx")
+    rewrite("a.xlsx", b'fullCalcOnLoad="1"', b"")  # As Excel saves it.
+    assert read("a.xlsx").features.tolist() == [[0, 2], [3, 0]]
+
+
+def test_a_merged_cell_belongs_to_each_of_its_rows():
+    book = openpyxl.Workbook()
+    for row in [["Survey"], ["a", "site", "kind"], [], [1, "x", "p"], [2], [3, None, "q"], [4, "y"]]:
+        book.active.append(row)
+    for cells in ("A1:C1", "A2:A3", "B2:B3", "C2:C3", "B4:B6", "C4:C5", "C6:C7"):
+        book.active.merge_cells(cells)
+    book.save("a.xlsx")
+    found = read("a.xlsx", roles={"group": "site", "label": "kind"})
+    assert found.columns == {"group": list("xxxy"), "label": list("ppqq")}
+
+
+def test_escaped_line_breaks_are_line_breaks():
+    labels = ["a_x000D_\nb", "a_x000D_b", "a_x0020_b"]
+    found = read(saved(data=[["x", "kind"], *([1, one] for one in labels)]), roles={"label": "kind"})
+    assert found.columns["label"] == ["a b", "a b", "a_x0020_b"]
+
+
 def test_what_cannot_be_read_is_named():
     assert "is empty" in refusal(saved())
     content = Path(saved(data=[[str(row), row] for row in range(500)])).read_bytes()
