@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from tileknn.errors import InputError, RefusedError
-from tileknn.jobs.cluster.resources import stream_memory
+from tileknn.jobs.cluster.resources import naming_the_ceiling, stream_memory
 from tileknn.jobs.findings.features import describe_schema
 from tileknn.jobs.inputs.input import Input
 from tileknn.jobs.inputs.requests import training_request
@@ -21,8 +21,8 @@ from tileknn.storage.sparse_rows import SparseRows
 from tileknn.storage.store.chunks import TEXT
 from tileknn.storage.store.group import Store, open_store
 from tileknn.storage.store.manifest import DatasetManifest, Manifest
+from tileknn.storage.store.parts import holds_parts, not_as_written, refuse_incomplete
 from tileknn.storage.workspace.output import Output
-from tileknn.storage.workspace.parts import UNFINISHED
 
 
 def info(path: str, options: Mapping[str, Any], *, verify: bool) -> Info:
@@ -34,14 +34,18 @@ def info(path: str, options: Mapping[str, Any], *, verify: bool) -> Info:
     with suppress(RefusedError):  # Access may end at the file itself.
         is_parts = not location.is_web and location.is_folder()
         output = Output.at(location, is_store=False, is_parts=is_parts)
-        trace = location / UNFINISHED if is_parts else output.workspace
-        if (is_parts or not location.exists()) and trace.exists():
+        if is_parts:
+            refuse_incomplete(location)
+        elif not location.exists() and output.workspace.exists():
             raise InputError(
                 f"{location} is unfinished. If no run is writing it, the same command resumes it."
             )
         if (manifest := output.manifest()) is not None:  # Finding it has checked the whole file.
             return summary | _of_manifest(manifest, settings)
-    return summary | _of_source(path, settings, verify=verify)
+        if verify and is_parts and holds_parts(location):
+            raise not_as_written(location, "a part was altered or added")
+    with naming_the_ceiling(settings):
+        return summary | _of_source(path, settings, verify=verify)
 
 
 def _of_manifest(manifest: Manifest, settings: Settings) -> Info:

@@ -20,9 +20,9 @@ from tileknn.storage.rows import Array
 from tileknn.storage.store.group import ResultStore, Store
 from tileknn.storage.store.lists import is_flat
 from tileknn.storage.store.manifest import ExportManifest, Manifest
+from tileknn.storage.store.parts import table_names
 from tileknn.storage.workspace.folder import Folder
 from tileknn.storage.workspace.output import Claim, Output
-from tileknn.storage.workspace.parts import table_names
 from tileknn.storage.writers.export import SEPARATORS, SUFFIXES, TABLE_SUFFIXES, write_export
 from tileknn.storage.writers.sizes import shown_columns
 

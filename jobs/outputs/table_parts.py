@@ -10,9 +10,9 @@ from tileknn.pipeline.engine.engine import Engine
 from tileknn.storage.rows import ranges
 from tileknn.storage.store.group import ResultStore
 from tileknn.storage.store.manifest import ExportManifest
+from tileknn.storage.store.parts import file_digest, part_name
 from tileknn.storage.workspace.folder import DiskFolder, Folder
 from tileknn.storage.workspace.output import Claim
-from tileknn.storage.workspace.parts import file_digest, part_name
 from tileknn.storage.writers.sizes import TableShape, writer_bytes
 
 _LEAST_TASK_BYTES = 2**26

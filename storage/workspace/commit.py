@@ -44,8 +44,8 @@ from tileknn.storage.store.metadata import (
     read_version,
     root_document,
 )
+from tileknn.storage.store.parts import PART_NAME, PARTS_RECORD, UNFINISHED, is_file_of_parts
 from tileknn.storage.workspace.lock import Lock
-from tileknn.storage.workspace.parts import PART_NAME, PARTS_RECORD, UNFINISHED, is_file_of_parts
 
 Item = TypeVar("Item")
 

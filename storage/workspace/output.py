@@ -28,10 +28,7 @@ from tileknn.storage.location import Location
 from tileknn.storage.store.group import open_store
 from tileknn.storage.store.manifest import Manifest, check_version, digest_of, manifest_from_json
 from tileknn.storage.store.metadata import is_our_file, read_manifest
-from tileknn.storage.workspace.commit import Commit, has_unfinished_commit
-from tileknn.storage.workspace.folder import DiskFolder
-from tileknn.storage.workspace.lock import Lock, locked
-from tileknn.storage.workspace.parts import (
+from tileknn.storage.store.parts import (
     UNFINISHED,
     file_digest,
     holds_parts,
@@ -39,6 +36,9 @@ from tileknn.storage.workspace.parts import (
     parts_entry,
     table_names,
 )
+from tileknn.storage.workspace.commit import Commit, has_unfinished_commit
+from tileknn.storage.workspace.folder import DiskFolder
+from tileknn.storage.workspace.lock import Lock, locked
 
 Written = TypeVar("Written", bound=Manifest)
 

@@ -99,3 +99,26 @@ def test_what_is_not_ours_is_never_replaced():
 def test_an_inbox_cannot_have_parts():
     Path("job.toml").write_text('train = "rows.csv"\nquery = "in/*.csv"\noutput = "out/{stem}.parquet/"\n')
     assert "folder of parts" in refusal("run job.toml")
+
+
+def test_a_folder_that_lacks_a_part_is_never_read():
+    cli(f"{SEARCH} -o out.parquet/")
+    cli("import out.parquet/part-00000.parquet --features distance -o a.zarr")
+    Path("out.parquet/part-00001.parquet").unlink()
+    for line in (
+        "info out.parquet",
+        "info out.parquet --verify",
+        "import out.parquet --features distance -o b.zarr",
+        "import out.parquet --features distance --append -o a.zarr",
+        "search out.parquet/part-*.parquet --features distance -o b.zarr",
+    ):
+        assert "it lacks part-00001.parquet" in refusal(line)
+    assert summary("info out.parquet/part-00000.parquet --features distance --verify")["verified"]
+    Path("out.parquet/_tileknn.json").unlink()
+    assert summary("info out.parquet --features distance --verify")["verified"]
+
+
+def test_a_folder_with_another_part_is_not_verified():
+    cli(f"{SEARCH} -o out.parquet/")
+    Path("out.parquet/part-00001.parquet").write_bytes(Path("out.parquet/part-00000.parquet").read_bytes())
+    assert "a part was altered or added" in refusal("info out.parquet --verify")

@@ -28,6 +28,7 @@ from tileknn.storage.readers.formats import (
     format_by_name,
 )
 from tileknn.storage.store.metadata import read_manifest
+from tileknn.storage.store.parts import PART_NAME, refuse_incomplete
 from tileknn.storage.wording import list_some, suggestion
 
 # Hidden files, the markers and checksums of Spark and Hadoop, and what Windows, Office and fsck leave.
@@ -69,6 +70,10 @@ def find(location: Location) -> list[FilePart]:
     parts = _find_matches(location) if is_pattern else _find_exactly(location)
     if is_pattern or not location.is_web:  # A link to one file says nothing of what lies beside it.
         refuse_lake_tables(part.location.parent for part in parts if part.format == PARQUET)
+    if [part.location for part in parts] != [location]:  # One part that is named may well be meant alone.
+        ours = (part.location for part in parts if PART_NAME.fullmatch(part.location.name))
+        for folder in dict.fromkeys(file.parent for file in ours):
+            refuse_incomplete(folder)
     return parts
 
 
@@ -137,6 +142,8 @@ def _separate(location: Location) -> list[SeparateFile]:
         names = []
         if not location.is_web and not _is_zarr(location):
             names = [name for name in location.names() if not _IGNORED.fullmatch(name)]
+        if any(map(PART_NAME.fullmatch, names)):
+            refuse_incomplete(location)
         inside = [found for name in _natural(names) for found in _or_itself(location / name)]
         return inside or [SeparateFile(location, location)]
     if location.exists():

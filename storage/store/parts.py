@@ -12,8 +12,10 @@ from typing import Any
 
 import xxhash
 
+from tileknn.errors import InputError
 from tileknn.storage.location import PARTIAL_SUFFIX, Location
 from tileknn.storage.prefetch import map_ahead
+from tileknn.storage.wording import list_some
 
 PARTS_RECORD, UNFINISHED = "_tileknn.json", "UNFINISHED.parquet"
 PART_NAME = re.compile(r"part-\d{5,}\.parquet")
@@ -37,6 +39,27 @@ def holds_parts(folder: Location) -> bool:
 def table_names(folder: Location) -> list[str]:
     """What a reader of Parquet takes for the table."""
     return [name for name in folder.names() if not name.startswith((".", "_"))]
+
+
+def refuse_incomplete(folder: Location) -> None:
+    """Raise if tileknn wrote this folder, and some of its parts are not there."""
+    if (folder / UNFINISHED).is_visible():
+        raise InputError(f"{folder} is unfinished. If no run is writing it, the same command resumes it.")
+    if not (folder / PARTS_RECORD).is_visible():
+        return
+    try:
+        written = dict(json.loads((folder / PARTS_RECORD).read())["parts"])
+    except (ValueError, KeyError, TypeError):
+        raise not_as_written(folder, f"its {PARTS_RECORD} cannot be read") from None
+    if lost := sorted(written.keys() - set(folder.names())):
+        raise not_as_written(folder, f"it lacks {list_some(lost)}")
+
+
+def not_as_written(folder: Location, fault: str) -> InputError:
+    return InputError(
+        f"{folder} is not as tileknn wrote it: {fault}. Copy or make the folder again, or to read it as it "
+        f"is, delete its {PARTS_RECORD}."
+    )
 
 
 def parts_entry(folder: Location) -> dict[str, Any] | None:
