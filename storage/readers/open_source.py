@@ -11,7 +11,13 @@ import numpy as np
 from tileknn.errors import InputError
 from tileknn.marks import as_typed
 from tileknn.storage.location import Location, redact
-from tileknn.storage.readers.arrays.raw_array import Container, RawArray, SingleArray, TooLittleMemoryError
+from tileknn.storage.readers.arrays.raw_array import (
+    Container,
+    RawArray,
+    SingleArray,
+    TooLittleMemoryError,
+    WideLineError,
+)
 from tileknn.storage.readers.arrays.role_arrays import WithColumns, memory_for
 from tileknn.storage.readers.chain import Chain, ChainedArray, Link
 from tileknn.storage.readers.files.listing import Listing, is_arrow_frame, is_name, is_table, is_zarr
@@ -47,6 +53,8 @@ def open_source(given: Any, request: Request) -> Source:
     while True:
         try:
             source = _open_source(listing, replace(request, memory=least))
+        except WideLineError:
+            raise
         except TooLittleMemoryError as short:
             least, too_large = least + short.least - short.allowed + least // 64, too_large or short.name
         else:
@@ -97,11 +105,18 @@ def _open_source(listing: Listing, request: Request) -> Source:
 
 
 def without_empty_text(parts: list[Any]) -> tuple[list[Any], list[str]]:
-    """The parts without text files of zero bytes, which Spark writes; and the names of those."""
+    """The parts without the text files of zero bytes that Spark has vouched for; and the names of those."""
     empty = [len(parts) > 1 and (size := _text_bytes(part)) is not None and not size() for part in parts]
     if all(empty):
         return parts, []
-    names = [str(part.location) for part in compress(parts, empty)]
+    files = [part.location for part in compress(parts, empty)]
+    finished = {one for one in {file.parent for file in files} if (one / "_SUCCESS").is_visible()}
+    if lost := [str(file) for file in files if file.parent not in finished]:
+        raise InputError(
+            f"Some files have zero bytes, as after a failed copy: {list_some(lost)}. Get them again, or "
+            "remove them if they have no rows."
+        )
+    names = list(map(str, files))
     return [part for part, is_empty in zip(parts, empty, strict=True) if not is_empty], names
 
 

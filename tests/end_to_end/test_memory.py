@@ -1,6 +1,7 @@
 """`--memory` is a ceiling on the peak that the kernel reports."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -60,6 +61,25 @@ def test_a_store_in_tall_column_chunks():
         <= 6e8
     )
     assert zarr.open_array("out.zarr/indices", mode="r")[:, 0].tolist() == [5, 599_999]
+
+
+@pytest.mark.slow
+def test_very_many_equal_rows():
+    np.save("rows.npy", np.ones((4000, 4), np.float32))
+    within_the_least("search rows.npy --radius 0 -o out.zarr")
+
+
+@pytest.mark.parametrize(
+    ("line", "width"),
+    [('{"v":[%s]}\n', 200_000), ("%s\n", 100_000)],
+)
+@pytest.mark.slow
+def test_wide_lines_are_refused_at_once_with_a_ceiling_that_works(line, width):
+    Path("rows").mkdir()
+    for name in "ab":
+        rows = np.random.default_rng(0).random((2, width)).round(6).tolist()
+        Path(f"rows/{name}.txt").write_text("".join(line % ",".join(map(str, row)) for row in rows))
+    within_the_least("import rows -o out.zarr")
 
 
 def test_long_ids():

@@ -126,7 +126,7 @@ def test_a_label_file_is_never_taken_for_the_querys_truth():
 
 def test_an_empty_part_among_others_is_passed_over_by_name():
     write_table("parts/part-1.csv", x=[1, 2], y=[3, 4])
-    for name in ("part-0.csv", "part-2.csv"):
+    for name in ("part-0.csv", "part-2.csv", "_SUCCESS"):
         Path("parts", name).touch()
     done = summary("import parts -o data.zarr")
     assert done["rows"] == 2 and "part-0.csv" in done["warnings"][0] and "part-2.csv" in done["warnings"][0]

@@ -58,6 +58,7 @@ def text_files():
     with open("days/2.csv", "a") as file:
         file.write('\n,,,,\n7,1,2,red,"two\nlines"\n8,1\n9,oops,2,red,k0\n')
     Path("days/1b.csv").touch()
+    Path("days/_SUCCESS").touch()
     Path("days/3.csv.gz").write_bytes(gzip.compress(Path("days/3.csv").read_bytes()))
     os.remove("days/3.csv")
     return "days", TABLE | {"bad_rows": "skip"}

@@ -190,6 +190,10 @@ class TooLittleMemoryError(InputError):
         return type(self), (self.name, self.least, self.allowed)
 
 
+class WideLineError(TooLittleMemoryError):
+    """A line needs too much memory. To try it with more would break the ceiling."""
+
+
 def check_memory(array: RawArray, memory: int, besides: int) -> None:
     """Refuse an array that cannot be read while `besides` bytes of the memory are taken."""
     if array.least_memory + besides > memory:

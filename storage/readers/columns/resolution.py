@@ -23,6 +23,8 @@ from tileknn.storage.readers.values.numerals import is_inexact_integer
 from tileknn.storage.schema import DECLARED_CATEGORY, SHARED_ID, Schema, Verdict, name_key
 from tileknn.storage.wording import list_some
 
+_EDGE_COLUMNS = 5000
+
 
 def resolve_schema(
     open_with: Callable[[Request], Source], request: Request, source: Source, parts: int
@@ -33,7 +35,9 @@ def resolve_schema(
     hints, named = layout.hints or {}, {at for at, values in layout.categories.items() if not values}
     free = set() if layout.hints is None else set(range(layout.width))
     texts = named | {at for at in free if _is_read_as_text(layout, at)}
-    survey = Survey(open_with, request, source, parts).run(texts, free - texts)
+    # To follow a million columns would take gigabytes, and counters and copies stand at a table's edges.
+    numbers = {at for at in free - texts if min(at, layout.width - 1 - at) < _EDGE_COLUMNS}
+    survey = Survey(open_with, request, source, parts).run(texts, numbers)
     if free and not survey.rows and declared.purpose == "search":  # Or else the query would get the blame.
         raise InputError(f"{source.name} has no usable rows. Check the step that wrote it.")
     verdicts = {}

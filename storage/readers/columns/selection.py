@@ -176,14 +176,14 @@ def resolve_columns(columns: SourceColumns, request: Request) -> ChosenColumns:
 
 
 def _unfit_columns(columns: SourceColumns, request: Request) -> dict[int, str]:
-    """The row indexes and the columns in folders' names. Those often say only when rows were saved."""
+    """The row indexes, tags, and the columns in folders' names, which often say only when rows were saved."""
     if request.like is not None or request.schema is None:
         return columns.unfit
     compares_all = request.schema.purpose == "equal" or (request.schema.compares_all and not columns.lists)
     categories = set(map(name_key, request.schema.categories))
 
     def stays_out(at: int) -> bool:
-        if at in columns.folder_cells:
+        if columns.unfit[at] != NAMELESS:
             return not compares_all and name_key(columns.name(at)) not in categories
         return columns.is_row_index(at) or bool(columns.lists)  # Any other nameless column is a doubt.
 

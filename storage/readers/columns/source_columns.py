@@ -15,6 +15,7 @@ from tileknn.storage.wording import list_some
 _NAMELESS = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__")
 NAMELESS = "nameless or a row index"
 IN_FOLDER_NAME = "in a folder's name"
+TAGS = "a list, but not of numbers"
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -61,7 +62,7 @@ class SourceColumns:
 
     def is_row_index(self, at: int) -> bool:
         """Whether a nameless column stands where programs write their index, or is named as they do."""
-        is_first = all(before in self.unfit for before in range(at))
+        is_first = all(self.unfit.get(before) == NAMELESS for before in range(at))
         return at >= self.count or is_first or self.name(at).startswith(("__", "Unnamed: 0"))
 
     def name(self, at: int) -> str:

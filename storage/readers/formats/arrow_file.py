@@ -12,7 +12,7 @@ import pyarrow as pa
 from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.raw_array import check_room
-from tileknn.storage.readers.content.compression import naming_damage
+from tileknn.storage.readers.content.compression import damaged, naming_damage
 from tileknn.storage.readers.formats.arrow_stream import ARROW_DAMAGE, BatchSource, plain_column
 from tileknn.storage.readers.source import STREAM_BYTES, Request, Section
 
@@ -75,6 +75,9 @@ class ArrowFile:
                     "being written. Get it again. If it is whole, save it with "
                     "`pyarrow.feather.write_feather(pyarrow.ipc.open_stream(path).read_all(), new_path)`."
                 )
+            # Arrow takes any four zeros for that mark.
+            if self.batch_count is None and (left := self.size - reads.tell()):
+                raise damaged(str(self.location), f"its stream ends {left:,} bytes before the file does")
 
     def count_from_headers(self) -> int | None:
         if self.batch_count is None or not self.location.is_local:

@@ -109,8 +109,9 @@ def _tables(given: Any) -> Iterator[pa.Table]:
 
 def plain_column(column: Any) -> Any:
     """Decode a column of string views or a dictionary, a slice of which would still hold all its text."""
-    is_shared = pa.types.is_dictionary(column.type) or pa.types.is_string_view(column.type)
-    return plain_values(column) if is_shared else column
+    is_shared = isinstance(column.type, pa.DictionaryType | pa.RunEndEncodedType)
+    is_view = pa.types.is_string_view(column.type) or pa.types.is_binary_view(column.type)
+    return plain_values(column) if is_shared or is_view else column
 
 
 class RecordBatches(Protocol):
@@ -138,7 +139,7 @@ class BatchSource(TypedSource):
         super().__init__(name, schema, request, self._first_values, self._has_nulls, location, is_named)
 
     def _has_nulls(self, at: int) -> bool:
-        return any(values.null_count for (values,) in self._read([self.order[at]]))
+        return any(self.with_gaps(at, values).null_count for (values,) in self._read([self.order[at]]))
 
     def _head(self, field: int) -> Iterator[pa.Array]:
         """Pieces of a column, for a look at its first values."""

@@ -144,7 +144,8 @@ class JsonTable(TextTable):
 
     def __init__(self, text: TextFile, request: Request, head: Sequence[bytes], size: float) -> None:
         lines = JsonLines(text, head)
-        super().__init__(lines, request, head, list(lines.records(enumerate(head, 1))), size)
+        lists = [at for at, key in enumerate(lines.keys) if lines.types[key] == {list}]
+        super().__init__(lines, request, head, list(lines.records(enumerate(head, 1))), size, lists)
 
     def count_rows(self) -> int:
         passages = self.lines.passages(2**20)

@@ -90,7 +90,8 @@ class ParquetSource(TypedSource):
 
     def _has_nulls(self, file: pq.ParquetFile, at: int) -> bool:
         scan = self._scan(file, range(file.num_row_groups), [at], 2**18)
-        return bool(self.fields[at].nullable) and any(values.null_count for (values,) in scan)
+        gaps = (self.with_gaps(at, values).null_count for (values,) in scan)
+        return bool(self.fields[at].nullable) and any(gaps)
 
     def sections(self) -> list[Section]:
         """Cut the file into sections of whole row groups."""

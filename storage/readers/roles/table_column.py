@@ -23,7 +23,13 @@ from tileknn.storage.readers.formats.json_lines import JsonLines
 from tileknn.storage.readers.formats.parquet import open_file
 from tileknn.storage.readers.source import Request
 from tileknn.storage.readers.tables.arrow_table import index_last
-from tileknn.storage.readers.tables.arrow_values import as_text, plain_values
+from tileknn.storage.readers.tables.arrow_values import (
+    as_text,
+    class_labels,
+    known_classes,
+    plain_type,
+    plain_values,
+)
 from tileknn.storage.readers.tables.text_file import Record, TextFile, read_head
 from tileknn.storage.readers.tables.text_table import TextLines
 from tileknn.storage.readers.values.numerals import PLAIN
@@ -97,22 +103,25 @@ class _TypedColumn(RawArray):
         columns = SourceColumns(table, len(names) - index_columns, names)
         self._at = order[_choose(columns, reference, option)]
         self._field = schema.field(self._at)
-        self.name, kind = f"{table}/{self._field.name}", self._field.type
-        kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+        self.name, kind = f"{table}/{self._field.name}", plain_type(self._field.type)
         if pa.types.is_nested(kind):
             raise InputError(f"`{option}` takes one value a row, but {self.name} holds {kind}.")
         is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
         self._type = kind if is_number else pa.large_string()
         self.dtype = np.asarray(pa.array([], self._type)).dtype
-        counts = [(len(values), values.null_count) for values in self._scan(2**14)]
+        self._holds_classes = self._field.name in class_labels(schema) and option != "--keep"
+        counts = [(len(values), values.null_count) for values in self._values(2**14)]
         self.shape, self.masked = (sum(rows for rows, _ in counts),), any(nulls for _, nulls in counts)
 
     @abstractmethod
     def _scan(self, rows: int) -> Iterator[pa.Array]: ...
 
+    def _values(self, rows: int) -> Iterator[pa.Array]:
+        return map(known_classes, self._scan(rows)) if self._holds_classes else self._scan(rows)
+
     def batches(self, memory: int) -> Iterator[Array]:
         gap = pa.scalar("" if self.dtype.hasobject else 0).cast(self._type)
-        for values in self._scan(self.batch_rows(memory - self.least_memory)):
+        for values in self._values(self.batch_rows(memory - self.least_memory)):
             if self.dtype.hasobject:
                 values = as_text(plain_values(values))
             filled = np.asarray(values.cast(self._type).fill_null(gap))

@@ -1,6 +1,7 @@
 """Tables whose columns have types (Parquet, pandas): from Arrow's record batches to ours."""
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -24,22 +25,27 @@ from tileknn.storage.readers.bad_rows import (
 )
 from tileknn.storage.readers.columns.categories import KEY_FACTOR
 from tileknn.storage.readers.columns.selection import resolve_columns
-from tileknn.storage.readers.columns.source_columns import SourceColumns, folder_cells
+from tileknn.storage.readers.columns.source_columns import TAGS, SourceColumns, folder_cells
 from tileknn.storage.readers.source import Batch, Request, Source
 from tileknn.storage.readers.tables.arrow_values import (
     as_text,
+    class_labels,
     encode_column,
     is_list,
     is_string,
+    item_type,
+    known_classes,
     plain_type,
     plain_values,
 )
 from tileknn.storage.readers.tables.vector_cells import (
     add_vector_columns,
+    inner_shape,
     is_spark_vector,
     parse_vector,
     quick_vectors,
     spark_vectors,
+    uneven_rows,
     usual_length,
     vector_lengths,
     wrong_length,
@@ -107,12 +113,14 @@ class TypedSource(Source):
         self.name, self.request, self.fields = name, request, list(map(schema.field, self.order))
         names = [field.name for field in self.fields] if is_named else None
         self.types = [plain_type(field.type) for field in self.fields]
-        categories = _declared_categories(schema, self.fields)
-        lists = {at: plain_type(kind.value_type) for at, kind in enumerate(self.types) if is_list(kind)}
+        labels = class_labels(schema)
+        self._class_labels = {at for at, field in enumerate(self.fields) if field.name in labels}
+        categories = _declared_categories(schema, self.fields) | self._class_labels
+        lists = {at: item_type(kind) for at, kind in enumerate(self.types) if is_list(kind)}
         lists |= {at: pa.float64() for at, kind in enumerate(self.types) if is_spark_vector(kind)}
         dtypes = [_number_dtype(lists.get(at, kind)) for at, kind in enumerate(self.types)]
         non_numeric = {
-            at: "text" if "string" in str(kind) else f"values of type {kind}"
+            at: "text" if is_string(kind) else f"values of type {kind}"
             for at, kind in enumerate(self.types)
             if dtypes[at] is None
         }
@@ -128,6 +136,7 @@ class TypedSource(Source):
             },
             folder_cells=folder_cells(location, names),
         )
+        self.columns.unfit |= dict.fromkeys(lists.keys() & non_numeric.keys(), TAGS)
         self.spelled = add_vector_columns(
             self.columns,
             request,
@@ -143,11 +152,13 @@ class TypedSource(Source):
             at for at in dict.fromkeys([*chosen.features, *chosen.roles.values()]) if at not in folders
         ] or [0]
         self._from_folders = [at for at in folders if at in chosen.features or at in chosen.roles.values()]
-        self.lengths = {
-            at: self._list_length(at, first_values)
-            for at in chosen.features
-            if at in lists or at in self.spelled
+        vectors = [at for at in chosen.features if at in self.columns.lists]
+        self._inner_shapes = {
+            at: inner_shape(self.columns, at, plain_values(first_values(at)))
+            for at in vectors
+            if is_list(self.types[at]) and is_list(plain_type(self.types[at].value_type))
         }
+        self.lengths = {at: self._list_length(at, first_values) for at in vectors}
         self._orders = {at: _logical_order(self.fields[at].type) for at in self.lengths}
         width = sum(self.lengths.get(at, 1) for at in chosen.features)
         dtype = np.result_type(*{dtypes[at] or np.dtype(np.float64) for at in chosen.features})
@@ -179,11 +190,16 @@ class TypedSource(Source):
         self.row_bytes += _BAD_ROW_BYTES * request.skip_bad_rows  # Every row may be one.
 
     def _list_length(self, at: int, first_values: Callable[[int], pa.Array]) -> int:
+        inner = math.prod(self._inner_shapes.get(at, ()))
         if pa.types.is_fixed_size_list(self.types[at]) and self.types[at].list_size:
-            return int(self.types[at].list_size)
+            return int(self.types[at].list_size * inner)
         if (like := self.request.like) and len(self.chosen.features) == 1:
             return like.width
-        return usual_length(self.columns, at, plain_values(first_values(at)).drop_null())
+        return usual_length(self.columns, at, plain_values(first_values(at)).drop_null()) * inner
+
+    def with_gaps(self, at: int, column: pa.Array) -> pa.Array:
+        """A role's column with a null wherever it has no value."""
+        return known_classes(column) if at in self._class_labels else column
 
     def convert(self, arrays: Sequence[pa.Array], first_row: int) -> Batch:
         """Make a batch of `arrays`, which are the columns in `used`."""
@@ -240,15 +256,19 @@ class TypedSource(Source):
         length = self.lengths[at]
         if at in self.spelled:
             return self._parsed_vectors(column, length, locate, screen)
-        lengths = vector_lengths(column)
-        right = lengths == length
+        shape = self._inner_shapes.get(at, ())
+        lengths, uneven = vector_lengths(column) * math.prod(shape), uneven_rows(column, shape)
+        right = (lengths == length) & ~uneven
+        screen.flag(uneven, RAGGED, lambda row: f"{locate(row)} (inner lists of another length)")
         screen.flag(~right, RAGGED, lambda row: wrong_length(locate(row), lengths[row], length))
         if is_spark_vector(column.type):
             matrix, broken = spark_vectors(column, length)
             screen.flag(broken, RAGGED, lambda row: f"{locate(row)} (indices that do not fit its size)")
             return matrix
         rows = np.flatnonzero(right)
-        values = plain_values((column if right.all() else column.filter(right)).flatten())
+        values = column if right.all() else column.filter(right)
+        while is_list(values.type):
+            values = plain_values(values.flatten())
         if values.null_count and not keeps:
             holed = rows[np.flatnonzero(np.asarray(values.is_null())) // length]
             screen.flag(np.isin(np.arange(len(column)), holed), MISSING, locate, imputable=True)
@@ -281,6 +301,7 @@ class TypedSource(Source):
         return pa.array(numbers, pa.float64())
 
     def _role(self, role: str, column: pa.Array, locate: Locate, screen: Screen) -> Array:
+        column = column if is_kept(role) else self.with_gaps(self.chosen.roles[role], column)
         missing = np.asarray(column.is_null()) if column.null_count else None
         if self.chosen.roles[role] in self._from_folders:  # Its text is read as a cell of CSV is.
             cells = column.to_numpy(zero_copy_only=False)

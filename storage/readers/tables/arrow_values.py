@@ -1,5 +1,6 @@
 """An Arrow column of any type as plain values, as text, or as the codes of a category."""
 
+import json
 from contextlib import suppress
 
 import numpy as np
@@ -11,6 +12,8 @@ from tileknn.storage.limits import MAX_EXACT_INTEGER
 from tileknn.storage.readers.columns.categories import KEY_FACTOR, encode_cell
 from tileknn.storage.rows import Array
 
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+_WITHOUT_VIEWS = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
 _FEW_TEXTS = 256  # Python encodes so many faster than Arrow sets out.
 # With either decimal mark, but not where a comma may set off thousands.
 _ANY_NUMBER = r"^ *-?[0-9]{1,15}((\.[0-9]+|,([0-9]{1,2}|[0-9]{4,}))(e-[0-9]+)?)? *$"
@@ -18,27 +21,53 @@ _OWN_CODE = r"^(0|-?[1-9][0-9]{0,14}|-?[1-9][0-9]{0,6}\.[0-9]{0,7}[1-9])$"  # Ju
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
+    """The type that holds the same values, and that all of Arrow's functions take."""
     if isinstance(kind, pa.BaseExtensionType) and is_list(kind.storage_type):  # A tensor.
-        return plain_type(kind.storage_type)
-    if pa.types.is_string_view(kind):
-        return pa.large_string()
-    return plain_type(kind.value_type) if pa.types.is_dictionary(kind) else kind
+        return kind.storage_type
+    if pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
+        return plain_type(kind.value_type)
+    if pa.types.is_decimal32(kind) or pa.types.is_decimal64(kind):
+        return pa.decimal128(kind.precision, kind.scale)
+    return _WITHOUT_VIEWS.get(kind.id, kind)
 
 
 def plain_values(column: pa.Array) -> pa.Array:
     """The column in its `plain_type`."""
     kind = plain_type(column.type)
+    if pa.types.is_run_end_encoded(column.type):
+        return plain_values(pc.run_end_decode(column))
     if pa.types.is_dictionary(column.type):  # Arrow cannot decode one of string views.
         column = column.cast(pa.dictionary(column.type.index_type, kind))
     return column if column.type == kind else column.cast(kind)
 
 
 def is_list(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+    return isinstance(kind, _LISTS)
+
+
+def item_type(kind: pa.DataType) -> pa.DataType:
+    """The plain type of what a list holds, or its innermost lists."""
+    kind = plain_type(kind)
+    return item_type(kind.value_type) if is_list(kind) else kind
 
 
 def is_string(kind: pa.DataType) -> bool:
     return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+
+
+def class_labels(schema: pa.Schema) -> set[str]:
+    """The names of the columns that Hugging Face declares to hold the numbers of classes."""
+    try:
+        features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"].items()
+        return {name for name, one in features if isinstance(one, dict) and one.get("_type") == "ClassLabel"}
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return set()
+
+
+def known_classes(labels: pa.Array) -> pa.Array:
+    """One of those columns, with a null for each -1, by which it marks a row without a label."""
+    is_signed = pa.types.is_signed_integer(labels.type)
+    return pc.if_else(pc.equal(labels, -1), None, labels) if is_signed else labels
 
 
 def encode_column(column: pa.Array, coding: Coding, texts: dict[float, str]) -> Array:

@@ -13,8 +13,8 @@ from tileknn.errors import InputError
 from tileknn.marks import as_typed
 from tileknn.storage.limits import MAX_FEATURES, MAX_LINE_BYTES
 from tileknn.storage.location import Location
-from tileknn.storage.readers.arrays.raw_array import TooLittleMemoryError
-from tileknn.storage.readers.content.compression import decompressed
+from tileknn.storage.readers.arrays.raw_array import WideLineError
+from tileknn.storage.readers.content.compression import damaged, decompressed
 from tileknn.storage.readers.content.unread import refuse_binary
 from tileknn.storage.readers.source import Request
 from tileknn.storage.readers.values.numerals import Notation
@@ -22,8 +22,11 @@ from tileknn.storage.readers.values.numerals import Notation
 PIECE_BYTES = 2**18
 _HEAD_LINES, _HEAD_BYTES = 200, 2**17
 WIDE_COLUMNS = 10_000  # Past this, the time that Arrow spends on each outweighs its speed.
-_COLUMN_BYTES = 400  # A column's name and its cells in the first lines, as Python objects.
+# What a cell of a wide line takes as Python objects, in all the tables that a job has open: as a column,
+# as a column whose name each line repeats, and as one number of a vector.
+_COLUMN_BYTES, _KEY_BYTES, _ITEM_BYTES = 1100, 2200, 600
 BLANKS = b"\r\n\t ,;"
+_UNWRITTEN = bytes(64)  # How a file ends that got its size, but not all of its content.
 _MARKED_ENCODINGS = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # Longer marks first.
 _SPACED_CELL = re.compile(r'"((?:[^"]|"")*+)"(?![^ ])|([^ ]+)')
 _OPEN_AT_LINE_END = re.compile(rb'"(?<![^\t\r\n]")(?:[^"\r\n]++|"")*+[\r\n]')
@@ -58,6 +61,7 @@ class TextFile:
 
     def __init__(self, location: Location, request: Request) -> None:
         self.location, self.name, self._named = location, str(location), request.encoding
+        self._memory = request.memory
         self._expansion = 1.0  # Bytes of text for each stored byte, as far as the file has been read.
         try:
             "".encode(self._named or "utf-8")
@@ -82,6 +86,7 @@ class TextFile:
                 refuse_binary(self.location, raw)
             encoding = marked or self._named or self._remembered or "utf-8"
             decoder, line, size = codecs.getincrementaldecoder(encoding)(), 1, 0
+            tail = b""
             while True:
                 if encoding == self._remembered:
                     self._refuse_utf8(raw)
@@ -90,8 +95,11 @@ class TextFile:
                     piece = (text if size else text.removeprefix("\ufeff")).encode()
                 except UnicodeError as error:
                     raise self._undecodable(error, encoding, line) from None
+                if not raw and tail == _UNWRITTEN:
+                    raise damaged(str(self.location), "its last bytes are all zeros")
                 if not raw:
                     return
+                tail = (tail + piece[-len(_UNWRITTEN) :])[-len(_UNWRITTEN) :]
                 line, size = line + (_count(piece, "\n") or _count(piece, "\r")), size + len(piece)
                 self._expansion = size / stored.tell()
                 yield piece
@@ -129,6 +137,10 @@ class TextFile:
     def passages(self, size: int, separator: str, padded: bool, start: int, line: int) -> Iterator[Passage]:
         """Passages of about `size` bytes, from byte `start` of the text on, which begins line `line`."""
         for passage in self._cut(size, separator, padded, start, line):
+            if len(passage.content) > size + PIECE_BYTES:  # Only a long line makes it so.
+                is_json = separator == " " and passage.content.startswith((b"{", b"["))
+                marks = b"," if is_json else separator.encode()
+                _check_widths(self.name, passage.numbered_lines(), marks, self._memory)
             if separator == "\t" and _OPEN_AT_LINE_END.search(passage.content):
                 self._refuse_swallowed_rows(passage, padded)
             yield passage
@@ -197,21 +209,33 @@ def read_head(text: TextFile, memory: int) -> tuple[list[bytes], float]:
     """The first lines, and an estimate of the whole text's size in bytes."""
     head: list[bytes] = []
     filled = size = 0
+    is_whole = True
     with closing(text.lines()) as lines:
         for line in lines:
-            cells = 1 + max(map(line.count, b",;\t| ")) if len(line) > WIDE_COLUMNS else 0
-            if cells > MAX_FEATURES + WIDE_COLUMNS:
-                raise InputError(
-                    f"{text.location}, line {len(head) + 1} has {cells:,} columns, and the limit is "
-                    f"{MAX_FEATURES:,} features."
-                )
-            if cells > WIDE_COLUMNS and cells * _COLUMN_BYTES > memory:
-                raise TooLittleMemoryError(str(text.location), cells * _COLUMN_BYTES, memory)
             head.append(line)
             filled, size = filled + bool(line.strip(BLANKS)), size + len(line)
             if filled >= _HEAD_LINES or size > _HEAD_BYTES * (1 if filled > 8 else 8 if filled > 2 else 256):
-                return head, text.size()
-    return head, size
+                is_whole = False
+                break
+    _check_widths(text.name, enumerate(head, 1), b",;\t| ", memory)
+    return head, size if is_whole else text.size()
+
+
+def _check_widths(name: str, lines: Iterable[tuple[int, bytes]], separators: bytes, memory: int) -> None:
+    """Refuse lines that have too many cells, before anything splits them."""
+    needed = 0
+    for number, line in lines:
+        cells = 1 + max(map(line.count, separators)) if len(line) > WIDE_COLUMNS else 0
+        if cells > MAX_FEATURES + WIDE_COLUMNS:
+            raise InputError(
+                f"{name}, line {number} has {cells:,} columns, and the limit is {MAX_FEATURES:,} features."
+            )
+        if cells > WIDE_COLUMNS:
+            has_vectors = 0 < line.lstrip().count(b"[", 1) < cells // 100
+            each = _ITEM_BYTES if has_vectors else _KEY_BYTES if line.startswith(b"{") else _COLUMN_BYTES
+            needed = max(needed, cells * each)
+    if needed > memory:
+        raise WideLineError(name, needed, memory)
 
 
 def split_records(lines: Iterable[tuple[int, bytes]], separator: str, padded: bool) -> Iterator[Record]:

@@ -23,11 +23,11 @@ from tileknn.storage.prefetch import map_ahead
 from tileknn.storage.readers.bad_rows import MISSING, NOT_A_DATE, RAGGED, Screen, match_gaps, parse_numbers
 from tileknn.storage.readers.columns.categories import encode_cell
 from tileknn.storage.readers.columns.selection import resolve_columns
-from tileknn.storage.readers.columns.source_columns import SourceColumns, folder_cells
+from tileknn.storage.readers.columns.source_columns import TAGS, SourceColumns, folder_cells
 from tileknn.storage.readers.source import BadRow, Batch, Request, Source
 from tileknn.storage.readers.tables.arrow_values import encode_column
 from tileknn.storage.readers.tables.text_file import BLANKS, WIDE_COLUMNS, Passage, Record, TextFile
-from tileknn.storage.readers.tables.totals import ends_in_sums, names_a_total
+from tileknn.storage.readers.tables.totals import LastRows, ends_in_sums, names_a_total
 from tileknn.storage.readers.tables.vector_cells import (
     add_vector_columns,
     is_vector,
@@ -76,9 +76,16 @@ class TextTable(Source):
     notation: Notation | None = PLAIN  # None until a number with a decimal mark is met.
 
     def __init__(
-        self, lines: TextLines, request: Request, head: Sequence[bytes], rows: Sequence[Record], size: float
+        self,
+        lines: TextLines,
+        request: Request,
+        head: Sequence[bytes],
+        rows: Sequence[Record],
+        size: float,
+        lists: Iterable[int] = (),
     ) -> None:
-        """Choose the columns by the first `rows`, which are those in `head`. The text has `size` bytes."""
+        """Choose the columns by the first `rows`, which are those in `head`. The text has `size` bytes.
+        `lists` are the columns that the format itself shows to hold lists."""
         text, names, width = lines.text, lines.names, lines.width
         self.name, self.lines, self.request = text.name, lines, request
         self.row_bytes = max(1, sum(map(len, head)) - lines.start) / max(1, len(rows))
@@ -102,6 +109,7 @@ class TextTable(Source):
         vectors = {at for cells in spaced for at in range(width) if is_vector(cells[at], may_be_bare=True)}
         candidates = vectors if sample else range(width)
         add_vector_columns(self.columns, request, candidates, first_cells)
+        self.columns.unfit |= {at: TAGS for at in lists if at not in self.columns.lists}
         self.chosen = chosen = resolve_columns(self.columns, request)
         self.lengths = {
             at: request.like.width
@@ -118,12 +126,13 @@ class TextTable(Source):
         )
         self.warnings = chosen.warnings
         self.text_roles = {role: at for role, at in chosen.roles.items() if role != "target"}
-        numbers = {index: at for index, at in enumerate(chosen.features) if index not in chosen.codings}
-        scalars = {index: at for index, at in numbers.items() if at not in self.lengths}
-        self._scalars, self._scalar_places = list(scalars.values()), self._starts[list(scalars)]
+        numbers = [index for index in range(len(chosen.features)) if index not in chosen.codings]
+        scalars = [index for index in numbers if chosen.features[index] not in self.lengths]
+        self._scalars = [chosen.features[index] for index in scalars]
+        self._scalar_places = self._starts[scalars]
         self.numeric = self._scalars + [at for role, at in chosen.roles.items() if role == "target"]
         if request.like and request.surveyed is None and sample and width <= WIDE_COLUMNS:
-            self._refuse_dates([at for at in numbers.values() if at < width], sample)
+            self._refuse_dates([at for index in numbers if (at := chosen.features[index]) < width], sample)
         self.batch_rows = max(1, request.memory // 16 // (8 * self.layout.width + _ROW_BYTES))  # Row by row.
         self.arrow_fits = lines.cells <= min(WIDE_COLUMNS, request.memory // (3 * _ARROW_COLUMN_BYTES))
 
@@ -162,21 +171,23 @@ class TextTable(Source):
         return examples, doubtful
 
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
-        last = None
+        end, last = LastRows(self._scalar_places), b""
         for passage, parsed in self._parsed_passages():
             for batch in self._finish(passage, parsed):
                 assert isinstance(batch.features, np.ndarray)
+                end.add(batch.features)
                 batch.features = match_gaps(batch.features, self.request, self.chosen.categories)
                 yield batch
-            last = passage if passage.content.lstrip(BLANKS) else last
-        # Only a last line with a word such as "total" costs a second pass.
-        if last is None or not names_a_total(last.content.rstrip(BLANKS).rpartition(b"\n")[2]):
-            return
-        again = (batch for parsed in self._parsed_passages() for batch in self._finish(*parsed))
-        if ends_in_sums(again, self._scalar_places.tolist()):
-            raise InputError(
-                f"{self.name}: its last line holds the totals of the rows above it. Remove that line."
-            )
+            last = passage.content if passage.content.lstrip(BLANKS) else last
+        is_named = names_a_total(last.rstrip(BLANKS).rpartition(b"\n")[2])
+        # Only a last line that looks like totals costs a second pass. A survey's few columns prove less.
+        if is_named or (self.request.surveyed is None and end.stands_out()):
+            again = (batch for parsed in self._parsed_passages() for batch in self._finish(*parsed))
+            if ends_in_sums(again, self._scalar_places, is_named=is_named):
+                raise InputError(
+                    f"{self.name}: its last line holds the totals of the rows above it. Remove that line, or "
+                    "move it up if it is a row like the others."
+                )
 
     def _parsed_passages(self) -> Iterator[tuple[Passage, tuple[Batch, Array] | None]]:
         memory = self.request.memory

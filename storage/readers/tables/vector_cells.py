@@ -14,7 +14,7 @@ from tileknn.storage.layout import is_kept
 from tileknn.storage.readers.bad_rows import MISSING, NOT_A_NUMBER, RAGGED, parse_numbers
 from tileknn.storage.readers.columns.source_columns import SourceColumns
 from tileknn.storage.readers.source import BadRow, Request
-from tileknn.storage.readers.tables.arrow_values import is_string
+from tileknn.storage.readers.tables.arrow_values import is_list, is_string, plain_type, plain_values
 from tileknn.storage.readers.values.numerals import MISSING_WORDS, PLAIN, is_number, is_text
 from tileknn.storage.rows import Array
 from tileknn.storage.schema import name_key
@@ -103,6 +103,23 @@ def usual_length(columns: SourceColumns, at: int, first_vectors: pa.Array) -> in
             "in it, so the number of features is unknown. Choose another column with `--features`."
         )
     return int(found[np.lexsort((first, -counts))[0]])
+
+
+def inner_shape(columns: SourceColumns, at: int, first_vectors: pa.Array) -> tuple[int, ...]:
+    """The usual length of the lists within lists, at each depth."""
+    if not is_list(first_vectors.type) or not is_list(plain_type(first_vectors.type.value_type)):
+        return ()
+    inner = plain_values(first_vectors.flatten())
+    return usual_length(columns, at, inner) if len(inner) else 1, *inner_shape(columns, at, inner)
+
+
+def uneven_rows(column: pa.Array, shape: tuple[int, ...]) -> Array:
+    """Which rows hold a list that departs from this inner shape."""
+    uneven, owners = np.zeros(len(column), bool), np.arange(len(column))
+    for length in shape:
+        owners, column = owners.repeat(np.maximum(vector_lengths(column), 0)), plain_values(column.flatten())
+        uneven[owners[vector_lengths(column) != length]] = True
+    return uneven
 
 
 def wrong_length(place: str, found: int, length: int) -> str:

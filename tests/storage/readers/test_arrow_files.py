@@ -112,3 +112,10 @@ def test_hugging_faces_folders():
     assert read("saved/t*").features.ravel().tolist() == [4, 1, 2, 3]
     Path("saved/train/data-00001-of-00002.arrow").unlink()
     assert "lacks data-00001-of-00002.arrow" in refusal_on_opening("saved/train")
+
+
+def test_a_stream_that_stops_before_its_file_does():
+    whole = Path(write("a.arrow", pa.table({"x": np.arange(1.0, 7)}))).read_bytes()
+    for changed in (*(whole[:-lost] + bytes(lost) for lost in range(8, 400, 8)), whole + whole):
+        Path("a.arrow").write_bytes(changed)
+        assert "cut off" in refusal("a.arrow")

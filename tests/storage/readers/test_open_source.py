@@ -13,6 +13,7 @@ import zarr
 from fsspec.implementations.memory import MemoryFileSystem
 
 from tests.storage.readers.array_helpers import assert_rows, counting, read, refusal, refusal_on_opening
+from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.files.listing import Listing
 from tileknn.storage.readers.open_source import open_source
@@ -34,7 +35,9 @@ def first_column(given, **request):
 def test_an_array_is_used_where_it_is_and_loads_no_heavy_library():
     script = """
 import sys, numpy
+from tileknn.errors import InputError
 from tileknn.storage.readers.open_source import open_source
+from tileknn.errors import InputError
 from tileknn.storage.readers.source import Request
 images = numpy.zeros((4, 3, 2))
 rows = open_source(images, Request({"label": [1, 2, 3, 4]})).in_place
@@ -206,6 +209,22 @@ def test_parquet_folders_include_sub_folders_in_natural_order(tmp_path):
         pandas.DataFrame({"a": [value]}).to_parquet(tmp_path / f"day={day}/part-{part}.parquet")
     (tmp_path / "_SUCCESS").touch()
     assert first_column(tmp_path) == [0.5, 2**24 + 1, 0.1]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "csv.gz"])
+def test_a_file_of_zero_bytes_is_lost_unless_spark_finished_its_folder(tmp_path, suffix):
+    (tmp_path / f"1.{suffix}").write_text('{"a": 1}' if suffix == "jsonl" else "a\n1\n")
+    (tmp_path / f"2.{suffix}").touch()
+    for given in (tmp_path, tmp_path / f"*.{suffix}"):
+        assert f"zero bytes, as after a failed copy: {tmp_path}/2.{suffix}" in refusal_on_opening(given)
+    (tmp_path / "_SUCCESS").touch()
+    assert first_column(tmp_path) == [1]
+
+
+def test_text_that_ends_in_zeros_is_no_bad_row_to_skip(tmp_path):
+    (tmp_path / "a.csv").write_bytes(b"a,b\n" + b"1,2\n" * 2000 + bytes(4096))
+    with pytest.raises(InputError, match="its last bytes are all zeros"):
+        read(tmp_path / "a.csv", skip_bad_rows=True)
 
 
 def test_later_tables_are_matched_to_the_first_by_name(tmp_path):

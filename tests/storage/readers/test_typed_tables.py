@@ -134,7 +134,7 @@ def test_a_list_joins_other_columns_only_when_asked(read):
     [
         ({"a": [1], "note": ["x"]}, r"'note' \(text\).*--drop"),
         ({"a": [1], "day": [datetime.date(2024, 5, 1)]}, "'day'"),
-        ({"a": [[[1, 2]]]}, "'a' .values of type list"),
+        ({"a": [{"b": 1}]}, "'a' .values of type struct"),
         ({"a": [1, -(2**53) - 1]}, "row 1 .*would be rounded"),
         ({"a": [[1, 2], [3, 2**53 + 1]]}, "row 1 .*would be rounded"),
         ({"a": [[], None]}, "no list with a number"),

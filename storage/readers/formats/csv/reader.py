@@ -47,7 +47,9 @@ def delimited_table(text: TextFile, request: Request) -> Source:
     except InputError:
         unnamed = {name: value for name, value in request.usual.items() if getattr(request, name) is None}
         dialect = find_dialect(text.name, head, request := replace(request, **unnamed))
-    return _Delimited(DelimitedLines(text, dialect, head), request, head, whole_bytes)
+    lines = DelimitedLines(text, dialect, head)
+    assert dialect is not None
+    return _Delimited(lines, request, head, dialect.sample, whole_bytes)
 
 
 class DelimitedLines:
@@ -56,7 +58,8 @@ class DelimitedLines:
     def __init__(self, text: TextFile, dialect: Dialect | None, head: Sequence[bytes]) -> None:
         if dialect is None or not dialect.width:
             raise InputError(f"{text.name} is empty. Check the step that wrote it.")
-        self.text, self.dialect, self.start = text, dialect, sum(map(len, head[: dialect.skipped_lines]))
+        self.dialect = replace(dialect, sample=[])  # A wide table's first rows are too large to keep.
+        self.text, self.start = text, sum(map(len, head[: dialect.skipped_lines]))
         self.names, self.width, self.cells = dialect.names, dialect.width, dialect.cells
         self.first_empty_line: int | None = None  # The first that holds separators and nothing else.
 
@@ -90,12 +93,14 @@ class DelimitedLines:
 class _Delimited(TextTable):
     lines: DelimitedLines
 
-    def __init__(self, lines: DelimitedLines, request: Request, head: list[bytes], size: float) -> None:
+    def __init__(
+        self, lines: DelimitedLines, request: Request, head: list[bytes], rows: list[Record], size: float
+    ) -> None:
         self.dialect = dialect = lines.dialect
-        super().__init__(lines, request, head, dialect.sample, size)
+        super().__init__(lines, request, head, rows, size)
         self.warnings = dialect.warnings + self.warnings
         is_plain = dialect.separator in ", " or not self.numeric
-        self.notation = lines.notation(dialect.sample, self.numeric, request) or (PLAIN if is_plain else None)
+        self.notation = lines.notation(rows, self.numeric, request) or (PLAIN if is_plain else None)
         self.began_undecided = self.notation is None
 
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
