@@ -57,7 +57,4 @@ def naming_the_ceiling(settings: Settings) -> Iterator[None]:
         # The reader may have had only a share of the memory.
         needed = -(-error.least * stream_memory(settings) // error.allowed)
         least = _whole_machine(settings).setting_for(spare_for_stream(needed))
-        raise SetupError(
-            f"{error.name} is stored in chunks or rows too large for the memory ceiling. Save it in smaller "
-            f"chunks if it has any, or use at least {least}."
-        ) from None
+        raise SetupError(f"{error.fault}. Use at least {least}, or {error.advice}.") from None

@@ -16,7 +16,6 @@ from tileknn.storage.readers.arrays.raw_array import (
     RawArray,
     SingleArray,
     TooLittleMemoryError,
-    WideLineError,
 )
 from tileknn.storage.readers.arrays.role_arrays import WithColumns, memory_for
 from tileknn.storage.readers.chain import Chain, ChainedArray, Link
@@ -53,9 +52,9 @@ def open_source(given: Any, request: Request) -> Source:
     while True:
         try:
             source = _open_source(listing, replace(request, memory=least))
-        except WideLineError:
-            raise
         except TooLittleMemoryError as short:
+            if short.remedy:  # To try with more would read it whole, and so break the ceiling.
+                raise
             least, too_large = least + short.least - short.allowed + least // 64, too_large or short.name
         else:
             if too_large:

@@ -82,6 +82,14 @@ def test_wide_lines_are_refused_at_once_with_a_ceiling_that_works(line, width):
     within_the_least("import rows -o out.zarr")
 
 
+@pytest.mark.slow
+def test_what_is_only_read_whole_is_refused_with_a_ceiling_that_works():
+    rows = pd.DataFrame(np.random.default_rng(0).random((400_000, 20))).add_prefix("c")
+    rows.to_feather("rows.arrow", chunksize=len(rows), compression="uncompressed")
+    assert "smaller batches" in refusal("import rows.arrow -o out.zarr --memory 1MB")
+    within_the_least("import rows.arrow -o out.zarr")
+
+
 def test_long_ids():
     ids = [f"{row:02000}" for row in range(30_000)]
     pd.DataFrame({"id": ids, "x": np.arange(30_000.0)}).to_parquet("rows.parquet")

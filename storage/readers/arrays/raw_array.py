@@ -176,22 +176,21 @@ class DerivedArray(RawArray):
 
 
 class TooLittleMemoryError(InputError):
-    """An array cannot be read within the memory. `least` and `allowed` are values of `Request.memory`."""
+    """A source cannot be read within the memory. `least` and `allowed` are values of `Request.memory`."""
 
-    def __init__(self, name: str, least: int, allowed: int) -> None:
+    def __init__(self, name: str, least: int, allowed: int, remedy: str | None = None) -> None:
+        """`remedy` says how to save it instead, if it is something that is only read whole."""
+        cause = "can only be read whole, and is" if remedy else "is stored in chunks or rows"
+        self.fault = f"{name} {cause} too large for the memory ceiling"
+        self.advice = remedy or "save it in smaller chunks if it has any"
         super().__init__(
-            f"{name} is stored in chunks or rows too large for the memory ceiling: reading it takes at least "
-            f"{_describe_bytes(least)}, and `--memory` leaves {_describe_bytes(allowed)} for reading. Raise "
-            "`--memory`, or save the array in smaller chunks."
+            f"{self.fault}: reading it takes at least {_describe_bytes(least)}, and `--memory` leaves "
+            f"{_describe_bytes(allowed)} for reading. Raise `--memory`, or {self.advice}."
         )
-        self.name, self.least, self.allowed = name, least, allowed
+        self.name, self.least, self.allowed, self.remedy = name, least, allowed, remedy
 
-    def __reduce__(self) -> tuple[type, tuple[str, int, int]]:
-        return type(self), (self.name, self.least, self.allowed)
-
-
-class WideLineError(TooLittleMemoryError):
-    """A line needs too much memory. To try it with more would break the ceiling."""
+    def __reduce__(self) -> tuple[type, tuple[str, int, int, str | None]]:
+        return type(self), (self.name, self.least, self.allowed, self.remedy)
 
 
 def check_memory(array: RawArray, memory: int, besides: int) -> None:
@@ -203,10 +202,7 @@ def check_memory(array: RawArray, memory: int, besides: int) -> None:
 def check_room(subject: str, needed: int, memory: int, remedy: str) -> None:
     """Refuse what a library reads only whole, if that takes more than the memory."""
     if needed > memory:
-        raise InputError(
-            f"{subject} can only be read whole, which takes at least {_describe_bytes(needed)}, and "
-            f"`--memory` leaves {_describe_bytes(memory)} for reading. Raise `--memory`, or {remedy}."
-        )
+        raise TooLittleMemoryError(subject, needed, memory, remedy)
 
 
 def describe_shape(shape: tuple[int, ...]) -> str:

@@ -25,14 +25,15 @@ class _Reads:
     """A file that refuses a read too large for the memory, and notes whether one met its end."""
 
     closed = met_end = False
+    last_size = 0
 
     def __init__(self, file: IO[bytes], owner: "ArrowFile") -> None:
         self._file, self._owner, self.seek, self.tell = file, owner, file.seek, file.tell
 
     def read(self, size: int = -1) -> bytes:
         size = min(size, self._owner.size - self._file.tell())  # A damaged file may ask for any number.
+        self.last_size, self.met_end = size, size <= 0
         self._owner.check_memory(size)
-        self.met_end = size <= 0
         return self._file.read(max(0, size))
 
 
@@ -57,7 +58,11 @@ class ArrowFile:
             file.seek(0)
             reads = _Reads(file, self)
             options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
-            yield opener(pa.PythonFile(reads, "r"), options=options), reads
+            try:
+                yield opener(pa.PythonFile(reads, "r"), options=options), reads
+            except OSError:  # Arrow makes one of our refusal too, which would pass for damage.
+                self.check_memory(reads.last_size)
+                raise
 
     def read(self, fields: Sequence[int]) -> Iterator[list[pa.Array]]:
         stored = sorted(set(fields))

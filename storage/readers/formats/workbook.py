@@ -12,7 +12,6 @@ import weakref
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from functools import partial
 from itertools import islice
 from typing import IO, Any, NamedTuple
 
@@ -23,7 +22,7 @@ from openpyxl.utils.escape import unescape
 
 from tileknn.errors import InputError
 from tileknn.storage.location import Location
-from tileknn.storage.readers.arrays.raw_array import check_room
+from tileknn.storage.readers.arrays.raw_array import TooLittleMemoryError
 from tileknn.storage.readers.columns.source_columns import as_position
 from tileknn.storage.readers.content.compression import naming_damage
 from tileknn.storage.readers.formats.csv.reader import delimited_table
@@ -34,6 +33,7 @@ from tileknn.storage.schema import name_key
 from tileknn.storage.wording import list_some
 
 # What openpyxl holds: every text of the workbook, and something of each row that it has passed.
+_MOST_ROWS = 2**20
 _TEXT_GROWTH, _ROW_BYTES, _SIZED_ROW_BYTES = 8, 128, 768
 _MOST_CACHED = 4
 _FIRST_ROWS = 200
@@ -129,8 +129,14 @@ class SheetText(TextFile):
             if "worksheets/" in member.filename:
                 with archive.open(member) as stream:
                     row_bytes = _SIZED_ROW_BYTES if stream.read(2**16).count(b' ht="') > 5 else row_bytes
-        check_memory = partial(check_room, self.name, memory=request.memory, remedy="save the sheet as CSV")
-        check_memory(held)
+
+        def check_memory(rows: int, copies: int = 1) -> None:
+            """The refusal asks for what the longest sheet would need, since this one's end is not known."""
+            if copies * (held + rows * row_bytes) > request.memory:
+                most = 2 * (held + max(rows, _MOST_ROWS) * row_bytes)
+                raise TooLittleMemoryError(self.name, most, request.memory, "save the sheet as CSV")
+
+        check_memory(0)
         with closing(_load(file, with_formulas=False)) as book:
             sheet, rest = self._choose(book, path)
             # Only numbers that were typed as text have a decimal mark. The others are written with the same.
@@ -147,11 +153,11 @@ class SheetText(TextFile):
             def rows() -> Iterator[list[str]]:
                 is_suspect = False
                 for number, row in enumerate(_rows(sheet)):
-                    check_memory(held + number * row_bytes)
+                    check_memory(number)
                     is_suspect = is_suspect or (markup.has_formulas and any(map(lacks_value, row)))
                     yield [_spelled(cell.value, notation) for cell in row]
                 if is_suspect:
-                    check_memory(2 * (held + number * row_bytes))
+                    check_memory(number, copies=2)
                     self._refuse_uncomputed(file, sheet, lacks_value)
 
             return _WrittenSheet(sheet.title, rest, notation, _unmerged(rows(), markup))

@@ -13,7 +13,7 @@ from tileknn.errors import InputError
 from tileknn.marks import as_typed
 from tileknn.storage.limits import MAX_FEATURES, MAX_LINE_BYTES
 from tileknn.storage.location import Location
-from tileknn.storage.readers.arrays.raw_array import WideLineError
+from tileknn.storage.readers.arrays.raw_array import check_room
 from tileknn.storage.readers.content.compression import damaged, decompressed
 from tileknn.storage.readers.content.unread import refuse_binary
 from tileknn.storage.readers.source import Request
@@ -234,8 +234,7 @@ def _check_widths(name: str, lines: Iterable[tuple[int, bytes]], separators: byt
             has_vectors = 0 < line.lstrip().count(b"[", 1) < cells // 100
             each = _ITEM_BYTES if has_vectors else _KEY_BYTES if line.startswith(b"{") else _COLUMN_BYTES
             needed = max(needed, cells * each)
-    if needed > memory:
-        raise WideLineError(name, needed, memory)
+    check_room(f"A line of {name}", needed, memory, "save the rows as an array")
 
 
 def split_records(lines: Iterable[tuple[int, bytes]], separator: str, padded: bool) -> Iterator[Record]:

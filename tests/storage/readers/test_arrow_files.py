@@ -90,7 +90,8 @@ def test_a_stream_without_its_end_is_told_how_to_go_on():
 @pytest.mark.parametrize("compression", [None, "lz4"])
 def test_a_batch_too_large_is_refused(compression):
     table = pa.table({"a": np.zeros(2**17)})
-    assert "smaller batches" in refusal(write("a.arrow", table, "file", None, compression), memory=2**20)
+    message = refusal(write("a.arrow", table, "file", None, compression), memory=2**20)
+    assert "smaller batches" in message and "damaged" not in message
     assert len(read(write("a.arrow", table, "file", 1000, compression), memory=2**20).features) == 2**17
 
 

@@ -15,7 +15,7 @@ import tileknn
 from tests.storage.readers.array_helpers import read, refusal, seeded
 from tests.storage.readers.test_unread_formats import convert
 from tileknn.errors import InputError
-from tileknn.storage.readers.arrays.raw_array import WideLineError
+from tileknn.storage.readers.arrays.raw_array import TooLittleMemoryError
 from tileknn.storage.readers.formats import json_lines
 from tileknn.storage.readers.open_source import open_source
 from tileknn.storage.readers.source import Request
@@ -172,7 +172,7 @@ def test_a_line_too_wide_for_the_memory_is_never_parsed(tmp_path, lines_above):
     (tmp_path / "a.jsonl").write_text('{"v":[1,2]}\n' * lines_above + '{"v":[' + "1," * 900_000 + "1]}\n")
     tracemalloc.start()
     try:
-        with pytest.raises(WideLineError, match=r"takes at least 5\d\d MB"):
+        with pytest.raises(TooLittleMemoryError, match=r"takes at least 5\d\d MB"):
             list(open_source(tmp_path / "a.jsonl", Request(memory=2**25, skip_bad_rows=True)).batches())
         assert tracemalloc.get_traced_memory()[1] < 2**25
     finally:
