@@ -35,14 +35,24 @@ from tileknn.jobs.settings.spelling import for_estimator, spelling
 from tileknn.pipeline.outcomes import Outcomes
 from tileknn.pipeline.predict.result_rows import Predictor
 from tileknn.pipeline.predict.vote import Voting
-from tileknn.storage.readers.formats.in_memory import is_instance
+from tileknn.storage.readers.formats.in_memory import has_mask, is_frame, is_instance
+from tileknn.storage.readers.open_source import load_array
 from tileknn.storage.readers.source import Request
 from tileknn.storage.rows import Array, MemoryRows
 
 
 def _is_source(X: Any) -> bool:
     """Whether `X` must bypass scikit-learn's checks, which would load it whole or lose its gene names."""
-    return is_lazy(X) or is_instance(X, "anndata", "AnnData")
+    # An HDF5 array is loaded, since its file may be closed before the estimator is done with it.
+    return (is_lazy(X) and not is_instance(X, "h5py", "Dataset")) or is_instance(X, "anndata", "AnnData")
+
+
+def _loaded(values: Any, name: str) -> Any:
+    """Load an array whose mask or attributes scikit-learn's checks would drop."""
+    if not (has_mask(values) or (is_lazy(values) and not is_frame(values))):
+        return values
+    with _as_parameters(()):
+        return load_array(values, name)
 
 
 def _as_parameters(options: Iterable[str]) -> AbstractContextManager[None]:
@@ -84,7 +94,7 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
             Settings.parse("search", options)
             source = Input(X, Request(), "train").source if _is_source(X) else None
         if source is None:
-            self._training = validate_data(self, X, accept_sparse="csr")
+            self._training = validate_data(self, _loaded(X, "X"), accept_sparse="csr")
             self.n_samples_fit_ = self._training.shape[0]
             return self
         # Its values are checked as they are read.
@@ -94,7 +104,9 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
         return self
 
     def _search(self, X: Any, options: dict[str, Any]) -> Result:
-        query = X if X is None or _is_source(X) else validate_data(self, X, reset=False, accept_sparse="csr")
+        query = X
+        if X is not None and not _is_source(X):
+            query = validate_data(self, _loaded(X, "X"), reset=False, accept_sparse="csr")
         with _as_parameters(options):
             return perform(
                 "search", self._training, query, options, returns_arrays=True, every_column=True, radians=True
@@ -214,7 +226,7 @@ class _Voters(MultiOutputMixin, _Neighbors):  # type: ignore[misc]
         if y is None:
             raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         super().fit(X)
-        values: Array = check_array(y[...] if is_lazy(y) else y, ensure_2d=False, dtype=dtype, input_name="y")
+        values: Array = check_array(_loaded(y, "y"), ensure_2d=False, dtype=dtype, input_name="y")
         if len(values) != self.n_samples_fit_:
             raise InputError(
                 f"X and y have inconsistent numbers of samples: {self.n_samples_fit_} and {len(values)}."

@@ -49,6 +49,8 @@ class Layout:
     kept_types: Mapping[str, str] = field(default_factory=dict)  # By role, as Arrow spells them. Not stored.
     text_rule: TextRule = "clean"
     array_path: str = ""  # The features' path, where they are one array of a container.
+    vector_columns: tuple[str, ...] = ()  # The features' columns in a table, where one holds a vector a row.
+    features_were_named: bool = False  # Whether the user chose that array or those columns.
     dimensions: tuple[str, ...] | None = None  # The names of that array's axes, the rows' first.
     source_columns: int | None = None  # How many the source had, where options gave positions among them.
     positions: tuple[int, ...] | None = None  # The features' among the source's columns, if not 0, 1, 2…
@@ -73,6 +75,11 @@ class Layout:
     def title(self, index: int) -> str:
         """A feature's name as a message gives it."""
         return repr(self.name(index)) if self.feature_names else self.name(index)
+
+    @property
+    def vector_names(self) -> tuple[str, ...]:
+        """What the source calls the features as a whole: the path of an array, or the columns of a vector."""
+        return (self.array_path,) if self.array_path else self.vector_columns
 
     @property
     def is_sparse(self) -> bool:

@@ -43,10 +43,12 @@ def source_files(source: Input, request: Request) -> list[SourceFile]:
     if source.paths is None or None in places:
         return []
     paths = list(filter(None, places))[: len(listing.parts)]
+    layout = source.request.like or source.layout
+    implied = layout.array_path if layout.features_were_named else ""  # For a file that names no array.
 
     def fingerprint(content: str, parts: list[Any]) -> str:
         """A digest of the content, and of which array or sheet is meant."""
-        arrays = [[part.inner, request.features] for part in parts if not is_table(part)]
+        arrays = [[part.inner or implied, request.features] for part in parts if not is_table(part)]
         sheets = [
             part.inner for part in parts if isinstance(part, FilePart) and is_table(part) and part.inner
         ]

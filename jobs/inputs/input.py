@@ -44,7 +44,7 @@ def is_lazy(given: Any) -> bool:
     """Whether `given` is an array that may be larger than memory."""
     if is_instance(given, "anndata", "AnnData"):
         return bool(given.isbacked) or (not given.is_view and is_lazy(given.X))
-    return type(given).__module__.partition(".")[0] in ("dask", "xarray", "zarr")
+    return type(given).__module__.partition(".")[0] in ("dask", "h5py", "xarray", "zarr")
 
 
 def _is_path(given: Any) -> bool:

@@ -33,6 +33,7 @@ from tileknn.storage.readers.roles.role_lookup import (
     role_array,
 )
 from tileknn.storage.readers.source import Request, Source
+from tileknn.storage.rows import Array
 from tileknn.storage.store.group import Store
 from tileknn.storage.wording import list_some
 
@@ -134,7 +135,11 @@ def _open_container(part: Any, request: Request, name: str) -> _Held:
         from tileknn.storage.readers.formats.zarr import from_zarr_object
 
         return _Held(*from_zarr_object(part, request))
-    if is_instance(part, "xarray", "DataArray", "Dataset"):
+    if is_instance(part, "h5py", "Dataset", "Group") and not (part and part.name is None):
+        from tileknn.storage.readers.formats.hdf5 import Hdf5File, OpenFile
+
+        return _Held(Hdf5File(OpenFile(part, name), request), part.name.strip("/"))
+    if is_instance(part, "xarray", "DataArray", "Dataset", "Variable"):
         return _Held(XarrayVariables(name, part))
     if is_instance(part, "anndata", "AnnData"):
         return _Held(AnnotatedData(name, part))
@@ -145,6 +150,15 @@ def _open_container(part: Any, request: Request, name: str) -> _Held:
             "a SciPy matrix, an AnnData, or a data frame."
         )
     return _Held(SingleArray(array))
+
+
+def load_array(given: Any, name: str) -> Array:
+    """Load a caller's array as its mask or its attributes mean it, and refuse a missing value."""
+    container, inner = _open_container(given, Request(fill_missing_chunks=True), name)
+    values = container.named(inner).whole()
+    if len(gaps := np.argwhere(np.ma.getmask(values))):
+        raise InputError(f"{name}, row {gaps[0, 0]}: missing value. Fill it in, or leave the row out.")
+    return np.asarray(values)
 
 
 def _open_part(part: Any, name: str, request: Request) -> Source:

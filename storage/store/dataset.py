@@ -30,6 +30,7 @@ _ARRAY_NAMES = {
 _LAYOUT_FIELDS = (
     *("feature_names", "image_shape", "roles", "class_names", "untyped", "text_rule"),
     *("array_path", "dimensions", "source_columns", "positions", "left_out"),
+    *("vector_columns", "features_were_named"),
 )
 _DATASET_FIELDS = ("statuses", "skipped", "skipped_places", "longest_text")
 
@@ -91,6 +92,7 @@ class Dataset:
         if isinstance(features, SparseRows):
             sparse = SparseShape(width=features.width, longest=features.longest)
         by_value = layout.categories_by_value or not layout.categories
+        is_later = not by_value or layout.coded or layout.vector_columns or layout.features_were_named
         return DatasetManifest(
             **vars(origin),
             kind="dataset",
@@ -100,7 +102,7 @@ class Dataset:
             sparse=sparse,
             categories_by_value=by_value,
             coded={str(index): kind for index, kind in layout.coded.items()},
-            format_version=USUAL_VERSION if by_value and not layout.coded else FORMAT_VERSION,
+            format_version=FORMAT_VERSION if is_later else USUAL_VERSION,
             **_fields(layout, _LAYOUT_FIELDS),
             **_fields(self, _DATASET_FIELDS),
         )

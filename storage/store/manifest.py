@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # `--help` needs this module, and no NumPy.
 
 # A store has the lowest version that describes it, so that as many releases as possible can read it.
 USUAL_VERSION, FORMAT_VERSION = 2, 3
+_VERSION_3_FIELDS = ("categories_by_value", "coded", "vector_columns", "features_were_named")
 VALUES_IN_MEMORY = "(values)"  # Stands for a role that was given as the values themselves.
 
 Record = TypeVar("Record")
@@ -166,9 +167,11 @@ class DatasetManifest(Manifest):
     # Only format version 3 has these.
     categories_by_value: bool = True
     coded: Mapping[str, Literal["date", "key"]] = field(default_factory=dict)  # By the feature's index.
+    vector_columns: tuple[str, ...] = ()
+    features_were_named: bool = False
 
     def to_json(self) -> dict[str, Any]:
-        later = ("categories_by_value", "coded") if self.format_version < 3 else ()
+        later = _VERSION_3_FIELDS if self.format_version < 3 else ()
         return {name: value for name, value in super().to_json().items() if name not in later}
 
     @property

@@ -51,7 +51,7 @@ def coordinate_names(coordinate: RawArray | None, length: int) -> list[str] | No
     kinds = "OSUT" if length == 1 else "OSUTiuf"  # Zarr stores no chunk for a lone 0.
     if coordinate.dtype.kind not in kinds or (len(coordinate.shape) > 1 and not is_spelled):
         return None
-    values = np.concatenate(list(coordinate.batches(coordinate.least_memory + 2**24)))
+    values = np.asarray(coordinate.whole())
     if values.dtype.kind == "f":  # By their shortest spelling, so that float32's 0.1 is float64's.
         values = values.astype(str).astype(np.float64)
     listed = list(map(b"".join, values.tolist())) if is_spelled else values.tolist()

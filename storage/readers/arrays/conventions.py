@@ -48,9 +48,7 @@ def unpacked(array: RawArray, attributes: Mapping[str, Any]) -> RawArray:
         marks = [*_numbers(attributes, "_FillValue"), *_numbers(attributes, "missing_value")]
         (scale,) = _numbers(attributes, "scale_factor") or [1]
         (offset,) = _numbers(attributes, "add_offset") or [0]
-        valid = _numbers(attributes, "valid_range")
-        lows = valid[:1] or _numbers(attributes, "valid_min")
-        highs = valid[1:] or _numbers(attributes, "valid_max")
+        lows, highs = _limits(attributes)
     except (ValueError, TypeError):
         raise InputError(
             f"{array.name} has a scale_factor, add_offset, _FillValue, missing_value or valid_range that is "
@@ -77,6 +75,30 @@ def unpacked(array: RawArray, attributes: Mapping[str, Any]) -> RawArray:
         return array
     dtype = np.dtype(np.float64) if is_scaled else array.dtype
     return DerivedArray(array.name, array.shape, dtype, [array], unpack, masked=is_masked)
+
+
+def as_decoded(attributes: Mapping[str, Any], encoding: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes of an xarray variable, such that they hold for its values in memory. `encoding` is what
+    xarray has undone on reading them, and does again on saving."""
+    if not encoding.keys() & {"scale_factor", "add_offset"}:
+        return {key: encoding[key] for key in ("_FillValue", "missing_value") if key in encoding} | {
+            **attributes
+        }
+    scale, offset = encoding.get("scale_factor", 1), encoding.get("add_offset", 0)
+    lows, highs = _limits(attributes)
+    is_whole = np.dtype(encoding.get("dtype", float)).kind != "f"
+    if not (is_whole and any(isinstance(one, float) for one in lows + highs)):  # They are of stored values.
+        slack = 0.5 * is_whole  # So that rounding moves no value beyond its limit.
+        lows = [(low - slack) * scale + offset for low in lows]
+        highs = [(high + slack) * scale + offset for high in highs]
+        lows, highs = (highs, lows) if scale < 0 else (lows, highs)
+    return {**attributes, "valid_range": (), "valid_min": lows, "valid_max": highs}
+
+
+def _limits(attributes: Mapping[str, Any]) -> tuple[list[int | float], list[int | float]]:
+    """The least and the greatest valid value, each in a list that is empty if there is none."""
+    valid = _numbers(attributes, "valid_range")
+    return valid[:1] or _numbers(attributes, "valid_min"), valid[1:] or _numbers(attributes, "valid_max")
 
 
 def _numbers(attributes: Mapping[str, Any], key: str) -> list[int | float]:

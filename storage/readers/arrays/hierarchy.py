@@ -12,17 +12,27 @@ import numpy as np
 from tileknn.errors import InputError
 from tileknn.storage.layout import Layout
 from tileknn.storage.limits import MAX_FEATURES
+from tileknn.storage.location import Location
+from tileknn.storage.readers.arrays.anndata_layout import (
+    ANNDATA_ATTRIBUTES,
+    NULLABLE,
+    NUMBERED,
+    SPARSE,
+    as_names,
+    is_known,
+    kind_and_version,
+    unknown_encoding,
+)
 from tileknn.storage.readers.arrays.axes import CELLS_BY_GENES, axis_order, column_names, coordinate_names
 from tileknn.storage.readers.arrays.chunked import ChunkedArray, Transposed
 from tileknn.storage.readers.arrays.conventions import CF_ATTRIBUTES, as_times, counts_time, unpacked
 from tileknn.storage.readers.arrays.raw_array import Container, DerivedArray, RawArray
 from tileknn.storage.readers.arrays.sparse_array import COMPRESSED_ARRAYS, CompressedArray
+from tileknn.storage.readers.bad_rows import check_exact
+from tileknn.storage.readers.content.unread import OLD_ANNDATA
 from tileknn.storage.rows import Array
 
-# The attributes that change what the values mean.
-_ANNDATA_ATTRIBUTES = ("encoding-type", "shape", "_index", "categories", "h5sparse_format", "h5sparse_shape")
-ATTRIBUTES = (*_ANNDATA_ATTRIBUTES, *CF_ATTRIBUTES)
-_SPARSE = ("csr_matrix", "csc_matrix")
+ATTRIBUTES = (*ANNDATA_ATTRIBUTES, *CF_ATTRIBUTES)  # Those that change what the values mean.
 _MOST_DEPTH = 8  # HDF5 links may form a cycle.
 
 
@@ -36,9 +46,7 @@ class ArrayOrGroup(NamedTuple):
 
     @property
     def encoding(self) -> str:
-        if "h5sparse_format" in self.attributes:  # Before anndata 0.7.
-            return f"{self.attributes['h5sparse_format']}_matrix"
-        return str(self.attributes.get("encoding-type", ""))
+        return kind_and_version(self.attributes)[0]
 
     @property
     def sparse_shape(self) -> Any:
@@ -46,83 +54,154 @@ class ArrayOrGroup(NamedTuple):
 
 
 class Hierarchy(Container):
-    """A container whose arrays lie in nested groups. A format gives `look_up` and `children`."""
+    """A container whose arrays lie in nested groups. A format gives `look_up` and `children`.
+
+    anndata may store a member under a number. So a `path` is what users say, and a `key` is where that lies.
+    """
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._entries: dict[str, ArrayOrGroup | None] = {}
+        self._numbered: dict[str, dict[str, str]] = {}
         if self._is_anndata() and self._entry("X") is not None:
             self.main = "X"
 
     def _is_anndata(self) -> bool:
         """Whether anndata wrote this hierarchy. Before version 0.8, it marked only its tables."""
-        if (root := self._entry("")) is None or root.shape is not None:
+        if (root := self._known("")) is None or root.shape is not None:
             return False
         if root.encoding:
             return root.encoding == "anndata"
-        return (table := self._entry("obs")) is not None and table.encoding == "dataframe"
+        if self._encoding("obs") == "rec-array" == self._encoding("var"):
+            raise OLD_ANNDATA.refusal(Location.of(self.name))
+        return self._encoding("obs") == "dataframe"
 
     @abstractmethod
-    def look_up(self, path: str) -> ArrayOrGroup | None: ...
+    def look_up(self, key: str) -> ArrayOrGroup | None: ...
 
     @abstractmethod
-    def children(self, path: str) -> list[str]: ...
+    def children(self, key: str) -> list[str]: ...
 
-    def _entry(self, path: str) -> ArrayOrGroup | None:
-        if path not in self._entries:
-            self._entries[path] = self.look_up(path)
-        return self._entries[path]
+    def _entry(self, key: str) -> ArrayOrGroup | None:
+        if key not in self._entries:
+            self._entries[key] = self.look_up(key)
+        return self._entries[key]
+
+    def _encoding(self, key: str) -> str:
+        return "" if (entry := self._entry(key)) is None else entry.encoding
+
+    def _known(self, key: str | None) -> ArrayOrGroup | None:
+        """The entry, to be read. One of an unknown kind or version could mean anything, and is refused."""
+        entry = None if key is None else self._entry(key)
+        if entry is not None and not is_known(entry.attributes):
+            raise unknown_encoding(entry.attributes, self.name, key or "")
+        return entry
+
+    def _numbered_members(self, group: str) -> dict[str, str] | None:
+        """The members' keys by name, if the group stores them by number."""
+        entry = self._known(group)
+        if entry is None or (numbering := NUMBERED.get(kind_and_version(entry.attributes))) is None:
+            return None
+        if group not in self._numbered:
+            if (names := entry.attributes.get(numbering.attribute)) is None:
+                names = self._part(group, numbering.array, f"{self.name}/{group}").whole()
+            self._numbered[group] = {
+                name or "_index": posixpath.join(group, f"{numbering.prefix}{number}")
+                for number, name in enumerate(as_names(names))
+            }
+        return self._numbered[group]
+
+    def _index(self, table: str) -> str | None:
+        """The key of a data frame's index, if it has one."""
+        attributes = {} if (entry := self._known(table)) is None else entry.attributes
+        if "df:index" in attributes:
+            return posixpath.join(table, f"column_{attributes['df:index']}")
+        return posixpath.join(table, str(attributes["_index"])) if "_index" in attributes else None
+
+    def _key(self, path: str, group: str = "") -> str | None:
+        """The key of what is at `path` below the key `group`. None if nothing can be."""
+        if not path:
+            return group
+        members, (name, _, rest) = self._numbered_members(group), path.partition("/")
+        if members is not None and path in members:  # Such a name may hold a slash.
+            return members[path]
+        key = posixpath.join(group, name) if members is None else members.get(name)
+        if path in ("_index", f"{posixpath.basename(group)}_names") and not (key and self._entry(key)):
+            return self._index(group)
+        return None if key is None else self._key(rest, key)
+
+    def _frame_columns(self, key: str) -> dict[str, str]:
+        """The keys of a data frame's columns by name, if it is one matrix, as those in `obsm` are."""
+        entry = self._entry(key)
+        if entry is None or entry.encoding != "dataframe" or posixpath.basename(key) in ("obs", "var"):
+            return {}
+        listed = as_names(entry.attributes.get("column-order", ()))
+        members = self._numbered_members(key) or {name: posixpath.join(key, name) for name in listed}
+        return {name: one for name, one in members.items() if name in listed or one != self._index(key)}
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return dict(self._walk(""))
+        return dict(self._walk("", ""))
 
-    def _walk(self, path: str) -> Iterator[tuple[str, tuple[int, ...]]]:
-        entry = self._entry(path)
+    def _walk(self, path: str, key: str) -> Iterator[tuple[str, tuple[int, ...]]]:
+        entry = self._entry(key)
         if entry is None:
             return
-        if entry.shape is not None:
-            yield path, entry.shape
-        elif entry.encoding in _SPARSE:
-            yield path, tuple(map(int, entry.sparse_shape))
-        elif entry.encoding == "categorical" or entry.encoding.startswith("nullable-"):
-            inner = "codes" if entry.encoding == "categorical" else "values"
-            yield from ((path, shape) for _, shape in self._walk(f"{path}/{inner}"))
-        elif path.count("/") < _MOST_DEPTH:
-            for child in self.children(path):
-                yield from self._walk(f"{path}/{child}".lstrip("/"))
+        if entry.shape is not None or entry.encoding in SPARSE or not is_known(entry.attributes):
+            yield path, tuple(map(int, entry.sparse_shape)) if entry.shape is None else entry.shape
+        elif entry.encoding in ("categorical", *NULLABLE):
+            yield from self._walk(path, f"{key}/{'values' if entry.encoding in NULLABLE else 'codes'}")
+        elif columns := list(self._frame_columns(key).values()):
+            yield from ((path, (*shape, len(columns))) for _, shape in self._walk(path, columns[0]))
+        elif key.count("/") < _MOST_DEPTH:
+            if (members := self._numbered_members(key)) is None:
+                members = {child: posixpath.join(key, child) for child in self.children(key)}
+            for name, member in members.items():
+                yield from self._walk(posixpath.join(path, name), member)
 
     def array(self, path: str) -> RawArray | None:
-        entry = self._entry(path)
+        key = self._key(path)
+        return None if key is None else self._decoded(key, f"{self.name}/{path}".rstrip("/"))
+
+    def _part(self, group: str, member: str, name: str) -> RawArray:
+        """One of the arrays that anndata makes an element of."""
+        if (array := self._decoded(posixpath.join(group, member), f"{name}/{member}")) is None:
+            raise InputError(f"{name} lacks its array '{member}'. Write it again.")
+        return array
+
+    def _decoded(self, key: str, name: str) -> RawArray | None:
+        entry = self._known(key)
         if entry is None:
             return None
-        name = f"{self.name}/{path}"
         if entry.open is not None:
-            group, column = posixpath.split(path)
-            earlier = posixpath.join(group, "__categories", column)  # Where anndata 0.7 kept them.
-            if "categories" in entry.attributes and self._entry(earlier) is not None:
-                return _categorical(name, entry.open(), self.named(earlier))
-            return unpacked(entry.open(), entry.attributes)
-        if entry.encoding in _SPARSE:
-            data, indices, indptr = (self.named(f"{path}/{one}") for one in COMPRESSED_ARRAYS)
+            stored, (group, column) = entry.open(), posixpath.split(key)
+            stored.name, earlier = name, f"__categories/{column}"  # Where anndata 0.7 kept them.
+            if "categories" in entry.attributes and self._entry(posixpath.join(group, earlier)) is not None:
+                return _categorical(name, stored, self._part(group, earlier, posixpath.dirname(name)))
+            return unpacked(stored, entry.attributes)
+        if entry.encoding in SPARSE:
+            data, indices, indptr = (self._part(key, one, name) for one in COMPRESSED_ARRAYS)
             by_column = entry.encoding == "csc_matrix"
             return CompressedArray(name, entry.sparse_shape, data, indices, indptr, by_column=by_column)
         if entry.encoding == "categorical":
-            return _categorical(name, self.named(f"{path}/codes"), self.named(f"{path}/categories"))
-        if entry.encoding.startswith("nullable-"):
-            values, mask = self.named(f"{path}/values"), self.named(f"{path}/mask")
+            return _categorical(name, self._part(key, "codes", name), self._part(key, "categories", name))
+        if entry.encoding in NULLABLE:
+            values, mask = self._part(key, "values", name), self._part(key, "mask", name)
             if values.shape != mask.shape:
                 raise InputError(f"{name} has a mask of another length than its values. Write it again.")
             return DerivedArray(name, values.shape, values.dtype, [values, mask], _masked, masked=True)
+        if columns := self._frame_columns(key):
+            members = {title: one.removeprefix(f"{key}/") for title, one in columns.items()}
+            return _side_by_side(name, {title: self._part(key, one, name) for title, one in members.items()})
         return None
 
     def role(self, path: str) -> RawArray | None:
-        array, entry = self.array(path), self._entry(path)
+        array, entry = self.array(path), self._known(self._key(path))
         if array and entry and array.dtype.kind in "iuf" and counts_time(entry.attributes):
             return as_times(array, entry.attributes)
         return array
 
     def features(self, path: str, like: Layout | None) -> RawArray:
-        array, entry = self.named(path), self._entry(path)
+        array, entry = self.named(path), self._known(self._key(path))
         if entry is None or len(shape := array.shape) < 2:
             return array
         if len(shape) == 2 and (index := self._var_index(path)) is not None:
@@ -150,12 +229,10 @@ class Hierarchy(Container):
 
     def _var_index(self, path: str) -> RawArray | None:
         """The array of anndata's `var_names`, if `path` is its `X` or a layer."""
-        found = re.fullmatch(r"(.*?/)??(layers/[^/]+|X)", path)
-        group = f"{found[1] or ''}var" if found else ""
-        entry = self._entry(group) if found else None
-        if entry is None or "_index" not in entry.attributes:
-            return None
-        return self.array(f"{group}/{entry.attributes['_index']}")
+        found = re.fullmatch(r"(.*?/)??(layers/.+|X)", path)
+        table = self._key(f"{found[1] or ''}var") if found else None
+        index = self._index(table) if table else None
+        return self._decoded(index, f"{self.name}/{index}") if index else None
 
     def coordinate(self, path: str, dimension: str) -> RawArray | None:
         """The values along a dimension of the array at `path`, unless they are times."""
@@ -178,7 +255,7 @@ def _categorical(name: str, codes: RawArray, categories: RawArray) -> RawArray:
 
     @cache
     def known() -> Array:  # The last entry is what -1 picks.
-        return np.concatenate([*categories.batches(held), np.zeros(1, categories.dtype)])
+        return np.concatenate([categories.whole(), np.zeros(1, categories.dtype)])
 
     def look_up(start: int, batch: Array) -> Array:
         if batch.min() < -1 or batch.max() >= categories.shape[0]:
@@ -190,3 +267,24 @@ def _categorical(name: str, codes: RawArray, categories: RawArray) -> RawArray:
 
 def _masked(start: int, values: Array, missing: Array) -> Array:
     return np.ma.MaskedArray(values, missing)
+
+
+def _side_by_side(name: str, columns: Mapping[str, RawArray]) -> RawArray:
+    """Join the columns of a data frame into one matrix, which has their names."""
+    arrays = list(columns.values())
+    for title, array in columns.items():
+        if array.dtype.kind not in "biuf" or array.shape != arrays[0].shape[:1]:
+            raise InputError(
+                f"{name} is a data frame, and its column {title!r} is not one number a row. Save the frame "
+                "without it."
+            )
+    dtype, masked = np.result_type(*{array.dtype for array in arrays}), any(array.masked for array in arrays)
+
+    def join(start: int, *batches: Array) -> Array:
+        for at, batch in enumerate(batches):  # Beside floats, a large integer would be rounded unseen.
+            check_exact(np.ma.filled(batch, 0)[:, None], name, start, [at])
+        return np.ma.column_stack(batches) if masked else np.column_stack(batches)
+
+    joined = DerivedArray(name, (*arrays[0].shape, len(arrays)), dtype, arrays, join, masked)
+    joined.dimensions, joined.column_names = ("obs", "column"), list(columns)
+    return joined

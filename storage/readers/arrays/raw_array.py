@@ -54,6 +54,12 @@ class RawArray(ABC):
     def batches(self, memory: int) -> Iterator[Array]:
         """Yield consecutive rows, within `memory` even while the caller still holds the batch before."""
 
+    def whole(self) -> Array:
+        """All the rows at once, for an array that is known to be small."""
+        batches = list(self.batches(self.least_memory + BATCH_BYTES)) or [np.empty(self.shape, self.dtype)]
+        join: Callable[..., Array] = np.ma.concatenate if self.masked else np.concatenate
+        return join(batches)
+
     def in_place(self, memory: int) -> FeatureRows | None:
         """The flattened rows, if they can be read by range as they are."""
         return None

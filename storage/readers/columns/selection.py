@@ -39,6 +39,8 @@ class ChosenColumns:
     codings: Mapping[int, Coding]  # The same for all features that are read as text.
     unused_ids: tuple[str, ...] = ()  # As in `Layout`.
     whole: "ChosenColumns | None" = None  # The choice of which this is the part that a survey reads.
+    were_named: bool = False  # Whether `--features` chose them.
+    other_vector: tuple[str, ...] = ()  # The warning, if their vector is not named as the training rows' was.
 
     def narrowed(self, codings: Mapping[int, Coding | None]) -> "ChosenColumns":
         coded = {index: coding for index, coding in enumerate(codings.values()) if coding is not None}
@@ -61,7 +63,7 @@ class ChosenColumns:
     def warnings(self) -> tuple[str, ...]:
         columns = self.columns
         nameless = [at for at, reason in self.left_out.items() if reason == NAMELESS]
-        return tuple(
+        return self.other_vector + tuple(
             f"{columns.source}: column {columns.title(at)} is {NAMELESS}, so it is no feature. "
             f"To use it for ids, pass `--id {in_quotes(columns.name(at))}`."
             for at in nameless[:3]
@@ -87,11 +89,14 @@ class ChosenColumns:
         names, is_plain = None, list_width is None
         if columns.names is not None and is_plain:
             names = (like and like.feature_names) or tuple(map(columns.name, self.features))
+        vectors = tuple(map(columns.name, self.features)) if columns.names and not is_plain else ()
         return Layout(
             width,
             dtype,
             names,
             roles=self.role_names,
+            vector_columns=vectors,
+            features_were_named=self.were_named and bool(vectors),
             source_columns=self.source_columns,
             positions=tuple(self.features) if is_plain and names is None and not self.is_whole else None,
             categories=self.categories,
@@ -130,6 +135,8 @@ def resolve_columns(columns: SourceColumns, request: Request) -> ChosenColumns:
     # A table with a list column and no training name has its features in the list.
     if trained and (not columns.lists or any(map(columns.has, trained))):
         features = _match_names(columns, trained, request)
+    elif vector := _trained_vector(columns, like):
+        features = vector
     elif listed := _listed_columns(columns, request, roles, guessed):
         features, guessed = listed
     else:
@@ -143,6 +150,8 @@ def resolve_columns(columns: SourceColumns, request: Request) -> ChosenColumns:
         features, ids = _one_list(columns, features, roles, request)
         dropped = set(map(columns.find, request.drop)) if unfit else set()
         left_out |= {at: reason for at, reason in unfit.items() if at not in dropped} | dict.fromkeys(ids, ID)
+    has_vector = columns.names is not None and any(at in features for at in columns.lists)
+    other_vector = check_vector(columns.source, [*map(columns.name, features)] if has_vector else [], like)
     # An optional role that falls on a feature is one that this query lacks. Only an id can be both.
     roles = {
         role: at
@@ -172,7 +181,32 @@ def resolve_columns(columns: SourceColumns, request: Request) -> ChosenColumns:
         taken = {*features, *used, *columns.lists, *map(columns.find, request.drop)}
         unused_ids = (columns.name(at) for at in range(columns.count) if at not in taken)
         chosen = replace(chosen, unused_ids=tuple(filter(is_named_like_id, unused_ids)))
+    chosen = replace(chosen, were_named=bool(request.features), other_vector=other_vector)
     return chosen if request.surveyed is None else chosen.narrowed(request.surveyed)
+
+
+def _trained_vector(columns: SourceColumns, like: Layout | None) -> list[int]:
+    """The columns that are named as the training rows' vector was, if all are there."""
+    found = [columns.named(name) for name in like.vector_names] if like and columns.lists else []
+    present = [at for at in found if at is not None]
+    return present if present == found and any(at in columns.lists for at in present) else []
+
+
+def check_vector(
+    source: str, names: Sequence[str], like: Layout | None, *, is_column: bool = True
+) -> tuple[str, ...]:
+    """Compare what a source calls its vector with what the rows to match do. Another name gives a warning,
+    or an error where the user chose the column: another embedding may well have the same length."""
+    trained = like.vector_names if like and names else ()
+    if not like or not trained or list(map(name_key, names)) == list(map(name_key, trained)):
+        return ()
+    fault = (
+        f"{source} has {list_some(map(repr, names))}, but the rows that it must match were read from "
+        f"{list_some(map(repr, trained))}."
+    )
+    if is_column and like.vector_columns and like.features_were_named:
+        raise InputError(f"{fault} If they mean the same, rename the column.")
+    return (f"{fault} They are taken to mean the same.",)
 
 
 def _unfit_columns(columns: SourceColumns, request: Request) -> dict[int, str]:

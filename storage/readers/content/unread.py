@@ -16,6 +16,7 @@ class UnreadFormat(NamedTuple):
     code: str  # With {given} and {saved} for the two paths, and {key} for a table within the file.
     suffix: str  # Of what it saves.
     magic: bytes = b"(?!)"  # A pattern for the start of the content.
+    note: str = ""  # A sentence and a space, for what the code does not settle.
 
     def refusal(self, location: Location, key: str = "") -> InputError:
         given = str(location) if location.is_local else location.name
@@ -27,12 +28,12 @@ class UnreadFormat(NamedTuple):
         typed = shlex.quote(code) if re.search(r'["$`\\!]', code) else f'"{code}"'
         step = "Convert" if location.is_local else "Download it, and convert"
         return InputError(
-            f"{location} is {self.title}, which tileknn does not read. {step} it to {saved} with: "
-            f"python -c {typed}"
+            f"{location} is {self.title}, which tileknn does not read. {self.note}"
+            f"{step} it to {saved} with: python -c {typed}"
         )
 
 
-_BINARY = (
+_BY_MAGIC = (
     UnreadFormat(
         "a MATLAB 7.3 file",
         "import h5py, numpy; numpy.savez({saved}, **{{name: values[()].T for name, values in "
@@ -63,6 +64,51 @@ _BINARY = (
         ".zarr",
         rb"CDF[\x01\x02\x05][\x00\xff]",
     ),
+    UnreadFormat(
+        "a Matrix Market file",
+        "import scipy.io, scipy.sparse; "
+        "scipy.sparse.save_npz({saved}, scipy.sparse.csr_array(scipy.io.mmread({given})))",
+        ".npz",
+        rb"(?i)%%MatrixMarket\s",
+        "If its rows are genes, as Cell Ranger's are, read its folder with scanpy's `read_10x_mtx` instead. ",
+    ),
+)
+_READ_ANNDATA = (
+    "import anndata, os; (anndata.read_zarr if os.path.isdir({given}) else anndata.read_h5ad)({given})"
+)
+OLD_ANNDATA = UnreadFormat(
+    "in anndata's layout from before 0.7", _READ_ANNDATA + ".write_h5ad({saved})", ".h5ad"
+)
+LATER_ANNDATA = UnreadFormat(
+    "in a later layout of anndata's",
+    _READ_ANNDATA + ".write_h5ad({saved}, compat='0.14')",
+    ".h5ad",
+    note="Upgrade tileknn, or use the anndata that wrote it. ",
+)
+CELL_RANGER = UnreadFormat(
+    "a Cell Ranger matrix",
+    "import anndata, h5py, scipy.sparse; group = h5py.File({given})[{key}]; "
+    "arrays = tuple(group[name][:] for name in ('data', 'indices', 'indptr')); "
+    "cells = anndata.AnnData(scipy.sparse.csr_matrix(arrays, tuple(group['shape'])[::-1])); "
+    "cells.obs_names = group['barcodes'].asstr()[:]; "
+    "cells.var_names = group['features/name' if 'features' in group else 'gene_names'].asstr()[:]; "
+    "cells.write_h5ad({saved})",
+    ".h5ad",
+)
+FILTERED_HDF5 = UnreadFormat(
+    "compressed by an HDF5 filter that is not installed",
+    "import h5py, hdf5plugin; old = h5py.File({given}); new = h5py.File({saved}, 'w'); "
+    "new.attrs.update(old.attrs); old.visititems(lambda name, one: (new.create_group(name) if "
+    "isinstance(one, h5py.Group) else new.create_dataset(name, data=one[()], dtype=one.dtype))"
+    ".attrs.update(one.attrs)); new.close()",
+    ".h5",
+    note="The package hdf5plugin has the usual filters. ",
+)
+# A copy by h5py would lose the links to the coordinates.
+FILTERED_NETCDF = FILTERED_HDF5._replace(
+    code="import hdf5plugin, xarray; xarray.open_datatree({given}, engine='h5netcdf')"
+    ".map_over_datasets(xarray.Dataset.drop_encoding).to_netcdf({saved}, engine='h5netcdf')",
+    suffix=".nc",
 )
 PANDAS_HDF5 = UnreadFormat(
     "a table in pandas' own HDF5 layout",
@@ -100,7 +146,7 @@ _CONTROLS = frozenset(range(32)) - frozenset(b"\t\n\v\f\r\x1a\x1b")
 
 
 def refuse_unread_binary(location: Location, head: bytes) -> None:
-    for kind in _BINARY:
+    for kind in _BY_MAGIC:
         if re.match(kind.magic, head, re.DOTALL):
             raise kind.refusal(location)
 

@@ -100,7 +100,10 @@ def _parts(given: Any) -> list[Any]:
 def _is_whole_source(item: Any) -> bool:
     """Whether an item of a list is a source of its own, and not one row of a nested list."""
     is_container = (
-        is_zarr(item) or is_instance(item, "xarray", "Dataset") or is_instance(item, "anndata", "AnnData")
+        is_zarr(item)
+        or is_instance(item, "xarray", "Dataset")
+        or is_instance(item, "anndata", "AnnData")
+        or is_instance(item, "h5py", "Group")
     )
     return isinstance(item, (*_PATH, Store)) or is_container or is_frame(item) or getattr(item, "ndim", 0) > 1
 

@@ -16,24 +16,27 @@ class AnnotatedData(Hierarchy):
     """The arrays of an AnnData object. Each is fetched only when it is wanted, since a view copies it."""
 
     def __init__(self, name: str, given: Any) -> None:
-        self._getters: dict[str, Callable[[], Any]] = {"X": lambda: given.X}
-        for group in ("layers", "obsm", "obs"):
+        self._getters: dict[str, Callable[[], Any]] = {}
+        self._getters |= {key: partial(getattr, given, key) for key in ("X", "obs", "var")}
+        for group in ("layers", "obsm"):
             held = getattr(given, group)
             self._getters |= {
                 f"{group}/{key}": partial(held.__getitem__, key) for key in held if key is not None
             }
-        for index in {"_index", given.obs_names.name or "_index"}:
-            self._getters.setdefault(f"obs/{index}", lambda: given.obs_names)
-        self._getters["var/_index"] = lambda: given.var_names
         if given.raw is not None:
-            self._getters |= {"raw/X": lambda: given.raw.X, "raw/var/_index": lambda: given.raw.var_names}
+            self._getters |= {"raw/X": lambda: given.raw.X, "raw/var": lambda: given.raw.var}
         super().__init__(name)
 
     def look_up(self, path: str) -> ArrayOrGroup | None:
-        if path in self._getters and (values := self._getters[path]()) is not None:
+        if path not in self._getters or (values := self._getters[path]()) is None:
+            return ArrayOrGroup({} if path else {"encoding-type": "anndata"}) if self.children(path) else None
+        if not hasattr(values, "columns"):
             return ArrayOrGroup({}, values.shape, partial(self._open, path, values))
-        attributes = {"_index": "_index"} if path else {"encoding-type": "anndata"}
-        return ArrayOrGroup(attributes) if self.children(path) else None
+        # A data frame is a group, whose members are looked up after it.
+        index, columns = str(values.index.name or "_index"), list(values.columns)
+        self._getters[f"{path}/{index}"] = lambda: values.index
+        self._getters |= {f"{path}/{key}": partial(values.__getitem__, key) for key in columns}
+        return ArrayOrGroup({"encoding-type": "dataframe", "_index": index, "column-order": columns})
 
     def children(self, path: str) -> list[str]:
         return names_below(path, self._getters)

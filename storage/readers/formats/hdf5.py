@@ -15,13 +15,14 @@ from tileknn.errors import DamagedChunkError, InputError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.chunked import BoxReader, ChunkedArray
 from tileknn.storage.readers.arrays.hierarchy import ATTRIBUTES, ArrayOrGroup, Hierarchy
-from tileknn.storage.readers.content.unread import PANDAS_HDF5
+from tileknn.storage.readers.content.unread import CELL_RANGER, FILTERED_HDF5, FILTERED_NETCDF, PANDAS_HDF5
 from tileknn.storage.readers.source import Request
 from tileknn.storage.rows import ranges
 
 _LIBRARY_BYTES = 2**20  # Buffers for conversion, and the index of the chunks.
 _MOST_CHUNKS_A_READ = 256  # HDF5 keeps several kilobytes for each chunk that a read touches.
 _BYTES_A_CHUNK = 2**13
+_CELL_RANGER_ARRAYS = ("barcodes", "data", "indices", "indptr", "shape")
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"  # It marks a dataset without values.
 # netCDF's default fill values. Bytes have one too, but by convention it is a value like any other.
 _NETCDF_FILLS: dict[str, float] = {"i2": 1 - 2**15, "u2": 2**16 - 1, "i4": 1 - 2**31, "u4": 2**32 - 1}
@@ -45,11 +46,26 @@ class _RemoteFile:
                 gc.enable()
 
 
+class OpenFile:
+    """Stands in for a `Location` where the caller has the file open, and may have changed it since."""
+
+    def __init__(self, given: Any, name: str) -> None:
+        if not given:
+            raise InputError(f"The HDF5 file of {name} is closed. Keep it open, or pass its path.")
+        self.file, self._name = given.file, str(given.file.filename)
+
+    def __str__(self) -> str:
+        return self._name
+
+
 @contextmanager
-def _open(location: Location, cache_bytes: int = 0) -> Iterator[Any]:
+def _open(location: Location | OpenFile, cache_bytes: int = 0) -> Iterator[Any]:
     """Open the file for one read. Nothing stays open between reads, so a source needs no closing."""
     try:
         with ExitStack() as stack:
+            if isinstance(location, OpenFile):
+                yield location.file
+                return
             file = location.url if location.is_local else _RemoteFile(stack.enter_context(location.open()))
             yield stack.enter_context(h5py.File(file, "r", rdcc_nbytes=cache_bytes))
     except InputError:
@@ -62,7 +78,7 @@ def _open(location: Location, cache_bytes: int = 0) -> Iterator[Any]:
 
 
 class _Dataset(ChunkedArray):
-    def __init__(self, location: Location, path: str, fill_missing: bool) -> None:
+    def __init__(self, location: Location | OpenFile, path: str, fill_missing: bool) -> None:
         self._location, self._path, self.name = location, path, f"{location}/{path}"
         with _open(location) as file:
             dataset = file[path]
@@ -77,6 +93,7 @@ class _Dataset(ChunkedArray):
                 raise InputError(f"{self.name} keeps its values in other files. Name those files instead.")
             if dataset.dtype.hasobject and h5py.check_string_dtype(dataset.dtype) is None:
                 raise InputError(f"{self.name} holds lists or references. Save it as a plain array.")
+            _check_filters(dataset, str(location))
             if dataset.size and not fill_missing:
                 self._check_written(dataset)
         self._chunk_bytes = math.prod(self.chunks) * self.item_bytes
@@ -112,7 +129,7 @@ class _Dataset(ChunkedArray):
 class Hdf5File(Hierarchy):
     """The groups and arrays of an HDF5 file."""
 
-    def __init__(self, location: Location, request: Request) -> None:
+    def __init__(self, location: Location | OpenFile, request: Request) -> None:
         self._location, self._fill_missing = location, request.fill_missing_chunks
         super().__init__(str(location))
 
@@ -121,16 +138,19 @@ class Hdf5File(Hierarchy):
             item = file.get(path or "/")
             if not isinstance(item, h5py.Group | h5py.Dataset):
                 return None
-            for group in (item, item.parent):
-                if "pandas_type" in group.attrs:  # It has one array for each type, so that none is the table.
-                    raise PANDAS_HDF5.refusal(self._location, group.name)
+            if "pandas_type" in item.attrs:  # It has one array for each type, so that none is the table.
+                raise PANDAS_HDF5.refusal(Location.of(self.name), item.name)
+            if isinstance(item, h5py.Group) and all(name in item for name in _CELL_RANGER_ARRAYS):
+                raise CELL_RANGER.refusal(Location.of(self.name), item.name)
             attributes = {key: _plain(item.attrs[key]) for key in ATTRIBUTES if key in item.attrs}
             if isinstance(item, h5py.Group):
                 return ArrayOrGroup(attributes)
             # HDF5's "empty" dataset has no shape, and is no array.
             if item.shape is None or str(_plain(item.attrs.get("NAME"))).startswith(_BARE_DIMENSION):
                 return None
-            if "_FillValue" not in attributes and (mark := _default_fill(item)) is not None:
+            if item.dtype.names:
+                attributes.setdefault("encoding-type", "rec-array")
+            if "_FillValue" not in attributes and (mark := _default_fill(item, self.name)) is not None:
                 attributes["_FillValue"] = mark
             open_array = partial(_Dataset, self._location, path, self._fill_missing)
             return ArrayOrGroup(attributes, item.shape, open_array, _dimensions(item))
@@ -140,14 +160,28 @@ class Hdf5File(Hierarchy):
             return [name for name in file[path or "/"] if isinstance(name, str)]
 
 
-def _default_fill(dataset: Any) -> float | None:
+def _check_filters(dataset: Any, file: str) -> None:
+    """Refuse an array that needs a plugin, for lack of which HDF5 would call it damaged."""
+    settings = dataset.id.get_create_plist()
+    for number, *_ in map(settings.get_filter, range(settings.get_nfilters())):
+        if not h5py.h5z.filter_avail(number):
+            kind = FILTERED_NETCDF if _is_variable(dataset) else FILTERED_HDF5
+            raise kind._replace(title=f"{kind.title} (number {number})").refusal(Location.of(file))
+
+
+def _is_variable(dataset: Any) -> bool:
+    """Whether netCDF wrote this array."""
+    return "DIMENSION_LIST" in dataset.attrs or "_Netcdf4Dimid" in dataset.attrs
+
+
+def _default_fill(dataset: Any, file: str) -> float | None:
     """What netCDF puts where a variable that has no mark of its own was never written."""
     mark = _NETCDF_FILLS.get(dataset.dtype.str[1:])
-    is_variable = "DIMENSION_LIST" in dataset.attrs or "_Netcdf4Dimid" in dataset.attrs
-    if mark is None or not is_variable or dataset.fillvalue != mark:
+    if mark is None or not _is_variable(dataset) or dataset.fillvalue != mark:
         return None
     if dataset.ndim != 1:
         return mark
+    _check_filters(dataset, file)
     # Whole numbers that may have gaps become text as ids or truth, so only real gaps count.
     pieces = (dataset[start:stop] for start, stop in ranges(0, len(dataset), 2**17))
     return mark if any((piece == mark).any() for piece in pieces) else None

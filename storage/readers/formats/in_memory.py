@@ -104,12 +104,13 @@ def from_array_object(given: Any, name: str) -> RawArray:
 
 def from_python(given: Any, name: str) -> MemoryArray:
     """Wrap anything that NumPy can convert to an array, with no value changed on the way."""
-    missing = np.ma.getmaskarray(given) if is_instance(given, "numpy.ma", "MaskedArray") else None
     try:
         if is_instance(getattr(given, "dtype", None), "pandas.api.extensions", "ExtensionDtype"):
             # Left to itself, pandas rounds integers to floats where one is missing.
             given = given.astype(object)
-        values = np.asarray(given)
+        converted = np.ma.array(given) if has_mask(given) else np.asanyarray(given)
+        missing = np.ma.getmaskarray(converted) if has_mask(converted) else None
+        values = np.asarray(converted)
         if isinstance(given, list | tuple) and (values.dtype.kind == "U" or _may_be_rounded(values)):
             # NumPy turns a NaN among text into "nan", and large integers into floats.
             values = np.array(given, dtype=object)
@@ -120,6 +121,12 @@ def from_python(given: Any, name: str) -> MemoryArray:
     if values.dtype == object and values.ndim:
         return _from_objects(values, missing, name)
     return MemoryArray(name, values, missing)
+
+
+def has_mask(given: Any) -> bool:
+    """Whether it is a masked array, or a list of such rows, whose masks `numpy.asarray` would drop."""
+    kinds = set(map(type, given)) if isinstance(given, list | tuple) else {type(given)}
+    return any(issubclass(kind, np.ma.MaskedArray) for kind in kinds)
 
 
 def _may_be_rounded(values: Array) -> bool:

@@ -26,6 +26,7 @@ from tileknn.storage.readers.content.unread import SPARSE_BLOCKS
 from tileknn.storage.readers.source import Request
 from tileknn.storage.rows import Array
 
+_VERSIONS = ((1, 0), (2, 0), (3, 0))
 _HEADER_BYTES = 2**14  # NumPy itself refuses a header of over 10,000.
 _ZIP_DAMAGE = (*DAMAGE, UnicodeDecodeError, OverflowError)  # These two come of an altered name or offset.
 _SPARSE_MEMBERS = {"data", "format", "shape"}  # What `scipy.sparse.save_npz` always writes.
@@ -40,6 +41,12 @@ def open_npy(location: Location, request: Request) -> Container:
 def _read_header(name: str, opener: Opener) -> BinaryArray:
     with opener() as stream:
         head = io.BytesIO(stream.read(_HEADER_BYTES))
+    magic, version = head.getvalue()[:6], tuple(head.getvalue()[6:8])
+    if magic == npy_format.MAGIC_PREFIX and len(version) == 2 and version not in _VERSIONS:
+        raise InputError(
+            f"{name} has version {version[0]}.{version[1]} of the .npy format, and tileknn reads 1.0 to "
+            "3.0. Unless it is damaged, save it with `numpy.lib.format.write_array(file, array, (2, 0))`."
+        )
     with suppress(Exception):  # The header is Python source, and its parser has many exceptions.
         # NumPy warns of the headers that Python 2 wrote, and reads them well.
         with warnings.catch_warnings(action="ignore"):

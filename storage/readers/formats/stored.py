@@ -14,7 +14,7 @@ from tileknn.storage.layout import ROLES, Layout
 from tileknn.storage.readers.arrays.axes import CELLS_BY_GENES
 from tileknn.storage.readers.bad_rows import MISSING, NOT_A_NUMBER, Screen
 from tileknn.storage.readers.columns.categories import category_text, hashed_texts
-from tileknn.storage.readers.columns.selection import resolve_columns
+from tileknn.storage.readers.columns.selection import check_vector, resolve_columns
 from tileknn.storage.readers.columns.source_columns import IN_FOLDER_NAME, SourceColumns, as_position
 from tileknn.storage.readers.source import BadRow, Batch, Request, Source
 from tileknn.storage.rows import Array
@@ -85,6 +85,10 @@ class StoredSource(Source):
         self.dataset = Dataset.from_store(store, self.name)
         self.rows, stored, imported = len(self.dataset), self.dataset.layout, store.settings
         columns = _StoredColumns(self.name, stored, store)
+        if not stored.features_were_named:
+            self.warnings = check_vector(
+                self.name, stored.vector_names, request.like, is_column=not stored.array_path
+            )
         has_none_to_spare = request.like is not None and request.like.width == stored.width
         self._stored_roles, others = {role: role for role in stored.roles}, {}
         for role, name in request.roles.items():

@@ -34,12 +34,17 @@ class ZarrHierarchy(Hierarchy):
     def look_up(self, path: str) -> ArrayOrGroup | None:
         folder = self._root / path if path else self._root
         if (metadata := _read_json(folder / "zarr.json")) is not None:
+            _check_kind(folder, metadata, 3)
             attributes = dict(metadata.get("attributes") or {})
             if metadata.get("node_type") != "array":
                 return ArrayOrGroup(attributes)
         elif (metadata := _read_json(folder / ".zarray")) is not None:
+            _check_kind(folder, metadata, 2)
             attributes = _read_json(folder / ".zattrs") or {}
-        elif _read_json(folder / ".zgroup") is not None:
+            if isinstance(metadata.get("dtype"), list):
+                attributes.setdefault("encoding-type", "rec-array")
+        elif (metadata := _read_json(folder / ".zgroup")) is not None:
+            _check_kind(folder, metadata, 2)
             return ArrayOrGroup(_read_json(folder / ".zattrs") or {})
         else:
             return None
@@ -85,6 +90,15 @@ class ZarrHierarchy(Hierarchy):
                 )
             names = names_below(path, consolidated.get("metadata", ()))
         return [name for name in names if name and name != "zarr.json" and not name.startswith(".")]
+
+
+def _check_kind(folder: Location | StoreKey, metadata: dict[str, Any], version: int) -> None:
+    stated, kind = metadata.get("zarr_format", version), metadata.get("node_type", "group")
+    if stated != version or kind not in ("array", "group"):
+        raise InputError(
+            f"{folder} has the zarr_format {stated!r} and the node_type {kind!r}, which tileknn does not "
+            "read. Upgrade tileknn, or save it as a Zarr array of format 2 or 3."
+        )
 
 
 def _read_json(file: Location | StoreKey) -> dict[str, Any] | None:

@@ -1,15 +1,18 @@
 """Finding the arrays that a request names: the features, and each role's."""
 
+import posixpath
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
 from tileknn.errors import InputError
 from tileknn.marks import as_typed
-from tileknn.storage.layout import query_option
+from tileknn.storage.layout import Layout, query_option
 from tileknn.storage.location import Location, redact
 from tileknn.storage.readers.arrays.array_source import ArraySource
 from tileknn.storage.readers.arrays.raw_array import Container, RawArray
 from tileknn.storage.readers.arrays.role_arrays import WithColumns, memory_for
+from tileknn.storage.readers.columns.selection import check_vector
 from tileknn.storage.readers.columns.source_columns import as_position
 from tileknn.storage.readers.files import paths
 from tileknn.storage.readers.formats import DELIMITED, STORED, WORKBOOK, ZARR
@@ -22,9 +25,10 @@ from tileknn.storage.wording import suggestion
 
 def open_in_container(container: Container, inner: str, request: Request) -> Source:
     """Open the features in a container, with the roles that are its arrays or the features' columns."""
-    path, request = _features_path(container, inner, request)
+    named, request = _named_path(container, inner, request)
+    path, warnings = (named, []) if named is not None else _unnamed_path(container, inner, request)
     features = container.features(path, request.like)
-    columns, positions, warnings = {}, {}, []
+    columns, positions = {}, {}
     for role, given in request.roles.items():
         array = find_beside(container, path, str(given))
         if array is None and (as_position(given) is not None or _has_column(features, given)):
@@ -45,7 +49,8 @@ def open_in_container(container: Container, inner: str, request: Request) -> Sou
             columns[role] = array
     memory = request.memory - memory_for(columns, request.memory)
     source: Source = ArraySource(features, replace(request, roles=positions, memory=memory))
-    source.warnings, source.layout = tuple(warnings), replace(source.layout, array_path=path)
+    source.warnings = tuple(warnings)
+    source.layout = replace(source.layout, array_path=path, features_were_named=bool(named))
     names = {role: str(request.roles[role]) for role in columns}
     return WithColumns(source, columns, names, request) if columns else source
 
@@ -74,23 +79,61 @@ def find_beside(container: Container, features_path: str, name: str) -> RawArray
     return next(filter(None, map(container.role, [*beside, f"obs/{name}"])), None)
 
 
-def _features_path(container: Container, inner: str, request: Request) -> tuple[str, Request]:
-    """The path of the features in a container; and the request, without `--features` if that named them."""
+def _named_path(container: Container, inner: str, request: Request) -> tuple[str | None, Request]:
+    """The path of the features if the user has named them, for these rows or for those that they must match;
+    and the request, without `--features` if that did."""
     if container.array(inner) is not None:
         return inner, request
-    prefix = f"{inner}/" if inner else ""
+    prefix, like = f"{inner}/" if inner else "", request.like
     if request.features and len(request.features) == 1:
-        named = prefix + str(request.features[0]).strip("/")
-        # A query's only array may go by another name, but anndata's `X` is no stand-in for a layer.
-        is_needed = request.like is None or container.main is not None
-        if is_needed and container.main and container.array(named) is None and not inner:
-            is_needed = not _has_column(container.features(container.main, None), request.features[0])
-        if container.array(named) is not None or (is_needed and as_position(request.features[0]) is None):
-            return named, replace(request, features=None)
+        (given,), main = request.features, None if inner else container.main
+        path = prefix + str(given).strip("/")
+        if container.array(path) is not None:
+            return path, replace(request, features=None)
+        # A store of an earlier release shows only by this option that its array was chosen.
+        is_needed = like is None or (container.main and not like.features_were_named)
+        if (
+            is_needed
+            and as_position(given) is None
+            and not (main and _has_column(container.features(main, None), given))
+        ):
+            return path, request  # Opening it names the typo.
+    if like is None or not like.features_were_named or len(like.vector_names) != 1:
+        return None, request
+    if (trained := _trained_path(container, inner, like)) is None:
+        other = _default_path(container, inner, request)
+        if container.array(other) is not None:
+            raise InputError(
+                f"{container.name} holds no array '{prefix}{like.vector_names[0]}', which the rows that it "
+                f"must match were read from. It holds: {container.listing()}. If another means the same, "
+                f"name it, as in {container.name}/{other}."
+            )
+    return trained, request
+
+
+def _unnamed_path(container: Container, inner: str, request: Request) -> tuple[str, list[str]]:
+    """The path of the features that nobody has named; and a warning if the rows to match had another."""
+    if request.like and (trained := _trained_path(container, inner, request.like)):
+        return trained, []
+    path = _default_path(container, inner, request)
+    return path, list(check_vector(container.name, [path] if path else [], request.like, is_column=False))
+
+
+def _trained_path(container: Container, inner: str, like: Layout) -> str | None:
+    """The path of the array that is named as that of the rows to match was, whatever group held that."""
+    if len(like.vector_names) != 1:
+        return None
+    (trained,) = like.vector_names
+    own_name = re.sub(r"^(?:[^/]+/)*?((?:layers|obsm|raw)/.+|[^/]+)$", r"\1", trained)
+    paths = (posixpath.join(inner, one) for one in (trained, own_name))
+    return next((path for path in paths if container.array(path) is not None), None)
+
+
+def _default_path(container: Container, inner: str, request: Request) -> str:
     if not inner and container.main is not None:
-        return container.main, request
-    taken = {prefix + str(given) for given in request.roles.values()}
-    return _only_choice(container, inner, taken, "--features NAME", wide=True), request
+        return container.main
+    taken = {posixpath.join(inner, str(given)) for given in request.roles.values()}
+    return _only_choice(container, inner, taken, "--features NAME", wide=True)
 
 
 def _only_choice(container: Container, inner: str, taken: set[str], option: str, *, wide: bool) -> str:
