@@ -10,7 +10,7 @@ import tempfile
 import time
 import uuid
 import warnings
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any
 import dask.config
 from dask.task_spec import Task
 from distributed import Client, Future, KilledWorker, LocalCluster, SchedulerPlugin, Security
+from distributed.scheduler import NoWorkerError
 
 from tileknn.errors import RunError, SetupError, TileknnError
 from tileknn.jobs.cluster.shared_state import Packed, SharedState
@@ -103,7 +104,7 @@ class Cluster:
         self._free = FreeThreads()
         self._sent: dict[Attempt, _Sent] = {}
         self._probes: set[Future[Any]] = set()
-        self._demand: list[Future[Any]] = []
+        self._demand: deque[Future[Any]] = deque()
         # Dask's event loop leaves here what is to be done on the job's own thread.
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._heard: dict[str, tuple[float, float]] = {}  # The last heartbeat, and when we learnt of it.
@@ -140,9 +141,9 @@ class Cluster:
             state = " that are not paused or closing" if listed else ""
             if waited > most:
                 raise _NoWorkers(f"The cluster has had no workers{state} for {most:g} s (`--worker-wait`).")
+            self.want_more(True)
             if waited >= told * _REMINDER_SECONDS:
                 told += 1
-                self.want_more(True)
                 if self._local_ceiling is None:
                     warn(f"Waiting for the cluster's workers{state}, for up to {most - waited:.0f} s more.")
             time.sleep(0.2)
@@ -234,7 +235,7 @@ class Cluster:
         self._free.give_back(attempt.worker)
         if isinstance(value, bytes):
             attempt.result, attempt.result_bytes = pickle.loads(value), len(value)
-        elif isinstance(value, KilledWorker | CancelledError | asyncio.CancelledError):
+        elif isinstance(value, KilledWorker | NoWorkerError | CancelledError | asyncio.CancelledError):
             attempt.error = RunError(f"The cluster lost a task: {value}")
         elif isinstance(value, ImportError) and "tileknn" in str(value):
             attempt.error = SetupError(
@@ -293,10 +294,14 @@ class Cluster:
         """Ask an adaptive cluster to grow, or stop asking. It grows by the tasks that wait in its scheduler,
         and ours wait in the client. So tasks that no worker can run stand in for them."""
         threads = 0 if self._capacity is None else self._capacity.processes * self._capacity.threads
-        if not is_wanted:
-            while self._demand:
-                self._demand.pop().release()
-        elif self._local_ceiling is None and (more := demand_tasks(threads) - len(self._demand)) > 0:
+        # Where Dask has a `no-workers-timeout`, it fails them after that time, the oldest first.
+        while self._demand and (not is_wanted or self._demand[0].done()):
+            self._demand.popleft().release()
+        if (
+            is_wanted
+            and self._local_ceiling is None
+            and (more := demand_tasks(threads) - len(self._demand)) > 0
+        ):
             keys = [f"demand-{uuid.uuid4().hex}" for _ in range(more)]
             self._demand += self._client.map(int, range(more), key=keys, resources={"tileknn-demand": 1})
 

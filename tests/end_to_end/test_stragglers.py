@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import dask.config
 import numpy as np
 import psutil
 import pytest
@@ -220,6 +221,19 @@ def test_a_cluster_that_is_all_frozen_is_named_and_waited_for(
     assert list(engine.map([int], 1)) == [0]
     waker.join()
     assert any(f"Worker {address}" in caplog.text for address in three[1])
+
+
+def test_the_demand_outlasts_dasks_timeout_for_tasks_without_workers(here):
+    with (
+        dask.config.set({"distributed.scheduler.no-workers-timeout": "100ms"}),
+        cluster.local_cluster(0) as empty,
+        Client(empty, set_as_default=False) as client,
+    ):
+        with pytest.raises(tileknn.TileknnError, match="no workers"):
+            tileknn.search(np.eye(8), client=client, scratch=here, worker_wait=1.5)
+        events = [event for _, event in client.get_events("scheduler")]
+    timeouts = [event for event in events if event.get("action") == "no-workers-timeout-exceeded"]
+    assert len(timeouts) > 1  # Each is of a demand that was sent anew.
 
 
 def test_an_adaptive_cluster_grows_from_nothing_and_shrinks_again(job, here, engine_on, caplog):
