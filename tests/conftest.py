@@ -19,6 +19,7 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="dummy-secret",
     AWS_DEFAULT_REGION="us-east-1",
     AWS_EC2_METADATA_DISABLED="true",
+    AZURE_STORAGE_CONNECTION_STRING="AccountName=dummy;AccountKey=ZHVtbXk=;BlobEndpoint=http://127.0.0.1:9/dummy",
     no_proxy="127.0.0.1",
 )
 

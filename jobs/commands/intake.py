@@ -1,6 +1,7 @@
 """Which of an import's files a dataset has taken in already, and which are new to it."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any, BinaryIO, NamedTuple, cast
@@ -30,6 +31,7 @@ class SourceFile(NamedTuple):
     paths: list[Location]
     locations: list[Location]  # All that is read for it.
     fingerprint: str
+    by_etags: str  # Its fingerprint in release 0.2.0, which knew a remote file by its size and ETag.
 
     @property
     def name(self) -> str:
@@ -54,14 +56,21 @@ def source_files(source: Input, request: Request) -> list[SourceFile]:
         ]
         return digest_of([content, arrays, *sheets])
 
+    def source_file(paths: list[Location], locations: list[Location], content: str, part: Any) -> SourceFile:
+        """The file that is this one part, or without a part the whole source."""
+        earlier = source.snapshot.digest(None if part is None else [part], by_etags=True) or content
+        parts = listing.parts if part is None else [part]
+        return SourceFile(paths, locations, fingerprint(content, parts), fingerprint(earlier, parts))
+
     if len(paths) == 1 or any(listing.role_parts.values()):
-        return [SourceFile(paths, source.locations, fingerprint(source.fingerprint, listing.parts))]
+        return [source_file(paths, source.locations, source.fingerprint, None)]
     source.snapshot.identify(remember=False)
     return [
-        SourceFile(
+        source_file(
             [path],
             list(listing.files_of(part)) or [path],
-            fingerprint(source.snapshot.digest([part]) or Input(path, request, "source").fingerprint, [part]),
+            source.snapshot.digest([part]) or Input(path, request, "source").fingerprint,
+            part,
         )
         for part, path in zip(listing.parts, paths, strict=True)
     ]
@@ -87,6 +96,7 @@ class Intake:
         taken, seen = self._manifest.taken_in, set(self._manifest.taken_in)
         in_order, present = sorted(taken.values(), key=lambda one: one["stop"]), {one.name for one in files}
         self._by_path = {one["path"]: one for one in in_order}
+        self._records = Counter((one["path"], one["start"]) for one in in_order)
         self._moved = {Location.of(one["path"]).name: one for one in in_order if one["path"] not in present}
         unseen = [file for file in files if file.fingerprint not in taken]
         was_whole_import = bool(unseen) and self._is_in_sources(files)
@@ -98,6 +108,10 @@ class Intake:
                 if was_whole_import or self._is_in_sources([file]) or self._is_among_untracked_rows(file):
                     self.known[file.fingerprint] = TakenFile(
                         path=file.name, start=0, stop=self._manifest.untracked_rows
+                    )
+                elif (earlier := self._taken_by_etags(file)) is not None:
+                    self.known[file.fingerprint] = TakenFile(
+                        path=file.name, start=earlier["start"], stop=earlier["stop"]
                     )
                 else:
                     self._check_not_changed(file)
@@ -125,6 +139,16 @@ class Intake:
             return True
         self._warn_of(file, overlap)
         return False
+
+    def _taken_by_etags(self, file: SourceFile) -> TakenFile | None:
+        """The record of release 0.2.0 that has the file's ETags, if the rows from then bear that out."""
+        if (earlier := self._manifest.taken_in.get(file.by_etags)) is None:
+            return None
+        # Once a file has a record of today's kind too, another fingerprint means other content.
+        if self._records[file.name, earlier["start"]] > (earlier["path"] == file.name):
+            return None
+        rows, with_roles = (earlier["start"], earlier["stop"]), bool(self._manifest.roles)
+        return earlier if self._overlap(file, *rows, with_roles=with_roles).is_whole else None
 
     def _check_not_changed(self, file: SourceFile) -> None:
         """Refuse a file that has grown or been mended, which would be doubled. New rows may reuse a name."""

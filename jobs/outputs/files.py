@@ -44,6 +44,7 @@ def output_at(path: str, command: str) -> Output:
     named = Location.of(path)
     asks_for_store = ".zarr" in _SUFFIXES[command] and named.url.lower().endswith(".zarr")
     is_store = command in ("import", "fit") or asks_for_store
+    named.check_writable()
     return Output.at(named, is_store=is_store, is_parts=command in _TABLE_COMMANDS and names_parts(path))
 
 

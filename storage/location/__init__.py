@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import os
 import posixpath
 from collections.abc import Iterator, Mapping
@@ -22,9 +24,17 @@ from tileknn.storage.location.remote import RemotePath
 from tileknn.storage.location.retries import redact, with_retries
 
 if TYPE_CHECKING:
-    from tileknn.storage.location.web import WebPath
+    from tileknn.storage.location.web import Held, WebPath
 
 __all__ = ["PARTIAL_SUFFIX", "FileEntry", "Location", "redact", "with_retries"]
+
+_READ_AT_ONCE = 2**22
+
+
+@functools.lru_cache(maxsize=256)
+def _proven_tags(url: str) -> list[tuple[int, str]]:
+    """The size and ETag of this file when that was last found to be its MD5, if ever."""
+    return []
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,6 +44,10 @@ class Location:
 
     url: str
     options: Mapping[str, Any] = field(default_factory=dict, compare=False)  # For fsspec's driver.
+    _held: list[Held] = field(default_factory=list, init=False, compare=False)  # At most one: see `hold`.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Location, (self.url, self.options)
 
     @staticmethod
     def of(path: str | os.PathLike[str] | Location) -> Location:
@@ -117,7 +131,7 @@ class Location:
         if self.is_web:
             from tileknn.storage.location.web import WebPath  # Other jobs are spared an HTTP client.
 
-            return WebPath(self.url)
+            return WebPath(self.url, *self._held)
         return LocalPath(self.url) if self.is_local else RemotePath(self.url, self.options)
 
     def exists(self) -> bool:
@@ -140,6 +154,31 @@ class Location:
 
     def entry(self) -> FileEntry:
         return self._backend.entry()
+
+    def hold(self) -> FileEntry:
+        """The entry of a file that is about to be read many times. Of one on the web, this object keeps a few
+        megabytes from now on, so the caller must compare `entry()` with this one after it has read."""
+        if isinstance(backend := self._backend, LocalPath | RemotePath):
+            return backend.entry()
+        self._held[:] = [backend.hold()]
+        return backend.entry_of(self._held[0].first)
+
+    def content_tag(self, entry: FileEntry) -> str:
+        """The MD5 of this file's bytes, spelled as S3's ETag. `entry` is what the store has just said of it.
+        The file is read, unless that ETag has been seen to be its MD5."""
+        proven = _proven_tags(self.url)
+        if (entry.size, entry.stamp) in proven:
+            return entry.stamp
+        digest = hashlib.md5(usedforsecurity=False)
+        if entry.size <= _READ_AT_ONCE:
+            digest.update(self.read())
+        else:
+            with self.open() as file:
+                while content := file.read(_READ_AT_ONCE):
+                    digest.update(content)
+        if (tag := f'"{digest.hexdigest()}"') == entry.stamp:
+            proven[:] = [(entry.size, tag)]
+        return tag
 
     def files(self) -> Iterator[FileEntry]:
         """This file, or every file below this folder, in a fixed order."""
@@ -166,6 +205,10 @@ class Location:
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
         return self._backend.read(start, stop)
 
+    def check_writable(self) -> None:
+        """Refuse a kind of URL that is only read."""
+        self._backend.check_writable()
+
     def create(self) -> BinaryIO:
         """Open a stream to write to. Unlike `write`, it may leave half a file."""
         with changing(self.url):
@@ -178,7 +221,8 @@ class Location:
             self._backend.write(*buffers)
 
     def write_if(self, content: bytes, stamp: str | None) -> bool:
-        """Write the file only if it is absent (None), or on S3 only if it still has this stamp."""
+        """Write the file only if it is absent (None), or in an object store only if it still has this stamp.
+        Raises `NotImplementedError` where the store cannot look and write in one step."""
         return self._backend.write_if(content, stamp)
 
     def copy_to(self, target: Location) -> None:
@@ -200,7 +244,7 @@ class Location:
             self._backend.remove_file()
 
     def remove_if(self, stamp: str) -> None:
-        """Remove this file of an object store. On S3, only if it still has this stamp."""
+        """Remove this file of an object store. On S3 and Azure, only if it still has this stamp."""
         with suppress(FileNotFoundError):
             RemotePath(self.url, self.options).remove_if(stamp)
 

@@ -3,11 +3,13 @@
 Nothing sends HEAD: some servers forbid it, and a presigned URL is signed for GET alone.
 """
 
+import email.utils
 import functools
 import gzip
 import re
 import ssl
 import urllib.request
+from contextlib import suppress
 from typing import IO, cast
 from urllib.parse import unquote, urljoin
 
@@ -15,13 +17,14 @@ import fsspec.config
 import urllib3
 
 from tileknn.errors import RefusedError, SetupError
+from tileknn.storage.location.failures import DENIED, Failure, StatusError
 from tileknn.storage.location.retries import redact
 
 _TIMEOUT = urllib3.Timeout(connect=15, read=60)
 _MOST_REDIRECTS = 10
 _OPEN_CONNECTIONS = 32
 _RANGE = re.compile(r"bytes (\d+|\*)(?:-\d+)?/(\d+)")
-_ABSENT, _DENIED, _PASSING, _PAST_THE_END = (404, 410), (401, 403), (408, 425, 429), 416
+_ABSENT, _PAST_THE_END = (404, 410), 416
 _SEEN_ENDS: set[int] = set()  # A hash of the URL and the length, for each body that ended by hanging up.
 
 
@@ -58,7 +61,10 @@ class Answer:
         self._marks_end = is_chunked or bool(self._encoding) or response.length_remaining is not None
         tag = response.headers.get("ETag", "")
         self.tag = "" if tag.startswith("W/") else tag  # A weak one may stay the same while the bytes change.
-        self.stamp = self.tag or response.headers.get("Last-Modified", "")
+        written = response.headers.get("Last-Modified", "")
+        self.stamp, self.written_seconds = self.tag or written, 0
+        with suppress(ValueError):
+            self.written_seconds = int(email.utils.parsedate_to_datetime(written).timestamp())
         self.is_html = "html" in response.headers.get("Content-Type", "")
         try:
             _check_status(response, url)
@@ -96,13 +102,13 @@ def _check_status(response: urllib3.BaseHTTPResponse, url: str) -> None:
     status, answer = response.status, f"the server answers {response.status} {response.reason}"
     if status in _ABSENT:
         raise FileNotFoundError
-    if status in _DENIED:
+    if status in DENIED:
         raise RefusedError(
             f"{redact(url)}: access denied ({answer}). Check the credentials, and that a signed URL is whole "
             "and has not expired. Some servers also say this of a file that is not there."
         )
-    if status >= 500 or status in _PASSING:
-        raise ConnectionError(answer)
+    if status >= 400 and not Failure(status).is_lasting:
+        raise StatusError(answer, status, response.headers)
     if status >= 300 and status != _PAST_THE_END:
         raise RefusedError(f"{redact(url)}: {answer}. Check the URL, and that its signature has not expired.")
 

@@ -22,6 +22,9 @@ class LocalPath:
 
     path: str
 
+    def check_writable(self) -> None:
+        """Only an attempt shows whether a disk may be written."""
+
     def kind(self) -> Kind | None:
         if os.path.isdir(self.path):
             return "folder"

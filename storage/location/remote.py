@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import errno
-import functools
 import posixpath
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar, cast
 
 from tileknn.errors import InputError
+from tileknn.storage.location.drivers import Driver, driver_for
 from tileknn.storage.location.entry import FileEntry, Kind
+from tileknn.storage.location.failures import failure_of
 from tileknn.storage.location.ranged_file import open_by_ranges
 from tileknn.storage.location.retries import redact, with_retries
 from tileknn.storage.prefetch import map_ahead
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
 T = TypeVar("T")
+
+_PAST_THE_END = 416
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,21 +35,52 @@ class RemotePath:
     def __str__(self) -> str:
         return redact(self.url)
 
+    @property
+    def _scheme(self) -> str:
+        return self.url.partition("://")[0].lower()
+
+    @property
+    def _driver(self) -> Driver:
+        return driver_for(self._scheme)
+
+    def check_writable(self) -> None:
+        if not self._driver.can_write:
+            raise InputError(
+                f"Cannot write {self}: tileknn writes nothing to {self._scheme}://. Use a path or an "
+                "s3:// URL, and copy the output from there."
+            )
+
     def filesystem(self) -> tuple[AbstractFileSystem, str]:
+        """The driver's file system, and the path in it. Some drivers connect as they are made."""
         from fsspec.core import url_to_fs
 
+        if not self._driver.can_read:
+            raise InputError(
+                f"{self}: tileknn does not read {self._scheme}://. Download the files, or mount the server "
+                "as a folder."
+            )
         try:
             filesystem, path = url_to_fs(self.url, **{**self.options, "use_listings_cache": False})
-        except (ImportError, ValueError) as error:
+        except (ImportError, ValueError, TypeError) as error:
+            advice = f"Check the URL and its driver's settings, and that {self._driver.install} is installed."
             raise InputError(
-                f"{self}: cannot open this kind of URL ({redact(str(error))}). "
-                "Install its fsspec driver; for s3:// that is tileknn's `s3` extra."
+                f"{self}: cannot open this kind of URL ({redact(str(error))}). {advice}"
             ) from None
         return filesystem, path
 
     def remotely(self, action: Callable[[AbstractFileSystem, str], T]) -> T:
         """Run `action(filesystem, path)`, again after a passing failure."""
-        return with_retries(functools.partial(action, *self.filesystem()), self)
+        return with_retries(lambda: action(*self.filesystem()), self)
+
+    def _conditionally(self, action: Callable[[AbstractFileSystem, str], bool]) -> bool | None:
+        """Run one of the driver's conditional requests. None if this store has no such request."""
+
+        def attempt(filesystem: AbstractFileSystem, path: str) -> bool | None:
+            with suppress(NotImplementedError):
+                return action(filesystem, path)
+            return None
+
+        return self.remotely(attempt)
 
     def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
         return self.remotely(
@@ -83,7 +117,15 @@ class RemotePath:
         return open_by_ranges(self.read, self.entry().size, str(self))
 
     def read(self, start: int, stop: int | None) -> bytes:
-        return bytes(self._call("cat_file", start=start or None, end=stop))
+        def get(filesystem: AbstractFileSystem, path: str) -> bytes:
+            try:
+                return bytes(filesystem.cat_file(path, start=start or None, end=stop))
+            except Exception as error:
+                if failure_of(error).status != _PAST_THE_END:
+                    raise
+                return b""
+
+        return self.remotely(get)
 
     def create(self) -> BinaryIO:
         return cast(BinaryIO, self._call("open", "wb", block_size=2**24))
@@ -92,28 +134,20 @@ class RemotePath:
         self._call("pipe_file", b"".join(buffers))
 
     def write_if(self, content: bytes, stamp: str | None) -> bool:
-        def put(filesystem: AbstractFileSystem, path: str) -> int | None:
-            """Write, and return the number of an error that no retry would mend, if there is one."""
-            unchanged = {"IfMatch": stamp} if "s3" in filesystem.protocol else {}
-            try:
-                filesystem.pipe_file(path, content, **({"mode": "create"} if stamp is None else unchanged))
-            except OSError as error:
-                if isinstance(error, FileExistsError) or (stamp and isinstance(error, FileNotFoundError)):
-                    return errno.EINVAL
-                if error.errno not in (errno.EINVAL, errno.ENOSYS):  # s3fs's for HTTP's 412 and 501.
-                    raise
-                return error.errno
-            return None
+        def put(filesystem: AbstractFileSystem, path: str) -> bool:
+            if stamp is None:
+                return self._driver.create(filesystem, path, content)
+            return self._driver.replace(filesystem, path, content, stamp)
 
-        refusal = self.remotely(put)
-        if refusal == errno.ENOSYS:
+        if (is_written := self._conditionally(put)) is None:
             raise NotImplementedError("conditional writes")
         with suppress(FileNotFoundError):  # A first try may have got through, and only its answer been lost.
-            return refusal is None or self.read(0, None) == content
+            return is_written or self.read(0, None) == content
         return False
 
     def copy_to(self, target: str) -> None:
-        self._call("cp_file", replace(self, url=target).filesystem()[1])
+        target_path = replace(self, url=target).remotely(lambda _, path: path)
+        self.remotely(lambda filesystem, path: self._driver.copy(filesystem, path, target_path))
 
     def remove_file(self) -> None:
         # fsspec's `rm` would take `[`, `*` and `?` for wildcards.
@@ -121,20 +155,8 @@ class RemotePath:
             self._call("rm_file")
 
     def remove_if(self, stamp: str) -> None:
-        def delete(filesystem: AbstractFileSystem, path: str) -> None:
-            if "s3" in filesystem.protocol:
-                bucket, key, _ = filesystem.split_path(path)
-                try:
-                    filesystem.call_s3("delete_object", Bucket=bucket, Key=key, IfMatch=stamp)
-                    return
-                except OSError as error:
-                    if error.errno == errno.EINVAL:
-                        return
-                    if error.errno != errno.ENOSYS:
-                        raise
-            filesystem.rm_file(path)
-
-        self.remotely(delete)
+        if self._conditionally(lambda filesystem, path: self._driver.remove(filesystem, path, stamp)) is None:
+            self.remove_file()
 
     def remove(self) -> None:
         files = [replace(self, url=f"{self.url}/{one.name}") if one.name else self for one in self.files()]
@@ -144,6 +166,9 @@ class RemotePath:
 def _entry(details: Mapping[str, Any], name: str) -> FileEntry:
     tag = details.get("ETag") or details.get("etag")
     if tag:
-        return FileEntry(name, details["size"] or 0, str(tag), is_tagged=True)
+        written = details.get("LastModified") or details.get("last_modified") or details.get("mtime")
+        # A listing may give fractions of a second, which a look at one file does not.
+        seconds = int(written.timestamp()) if isinstance(written, datetime) else 0
+        return FileEntry(name, details["size"] or 0, str(tag), is_tagged=True, changed_ns=seconds * 10**9)
     times = ("mtime", "LastModified", "last_modified", "modify", "modificationTime", "created")
     return FileEntry(name, details["size"] or 0, str(next(filter(None, map(details.get, times)), "")))

@@ -1,8 +1,9 @@
-"""Where the disks of Windows and macOS differ from those of Linux, and what evens that out."""
+"""Where shared volumes, Windows and macOS differ from a disk of Linux, and what evens that out."""
 
 import errno
 import os
 import re
+import shutil
 import sys
 import time
 import unicodedata
@@ -16,10 +17,23 @@ T = TypeVar("T")
 
 WINDOWS, MACOS = sys.platform == "win32", sys.platform == "darwin"
 
+# How file systems say that they lack a call. 524 is the kernel's own ENOTSUPP, which Cray's DVS lets out.
+UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, 524)
+
 _DRIVE = re.compile(r"/?([A-Za-z]:[/\\].*)")  # A file URL has a slash before it.
 _WAITS = tuple(0.01 * 2**attempt for attempt in range(9))  # Five seconds in all.
 _F_FULLFSYNC = 51
 _SYNCS_AT_ONCE = 8  # Those that wait together share one commit of the journal.
+_OWN_DISKS = (
+    "apfs bcachefs btrfs exfat ext2 ext3 ext4 f2fs hfs jfs ntfs3 overlay ramfs tmpfs ufs vfat xfs zfs"
+)
+# The file systems whose `flock` holds on every machine, each with the mount options that spoil this.
+_LOCKING: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(_OWN_DISKS.split(), ()),
+    **dict.fromkeys(("nfs", "nfs4"), ("nolock", "local_lock=all", "local_lock=flock")),
+    "lustre": ("localflock", "noflock"),
+    "ceph": (),
+}
 
 
 def is_path(text: str) -> bool:
@@ -53,6 +67,33 @@ def _caseless(path: str) -> str:
 def change_time(status: os.stat_result) -> int:
     """A file's change time in nanoseconds. It is 0 on Windows, which gives the time of creation instead."""
     return 0 if WINDOWS else status.st_ctime_ns
+
+
+def locks_everywhere(path: str) -> bool:
+    """Whether `flock` at this path is known to keep out other machines too. Several shared file systems
+    grant it on every node at once, and no call tells."""
+    import psutil
+
+    real = f"{os.path.realpath(path)}/"
+    try:
+        mounts = psutil.disk_partitions(all=True)
+    except OSError:
+        return False
+    above = [mount for mount in mounts if real.startswith(f"{mount.mountpoint.rstrip('/')}/")]
+    # Of two mounts at one place, the later hides the earlier.
+    mount = max(reversed(above), key=lambda mount: len(mount.mountpoint), default=None)
+    if mount is None or mount.fstype not in _LOCKING:
+        return False
+    return set(mount.opts.split(",")).isdisjoint(_LOCKING[mount.fstype])
+
+
+def copy_mode(source: str, target: str) -> None:
+    """Give `target` the permissions of `source`, unless the volume sets them itself, as an SMB share does."""
+    try:
+        shutil.copymode(source, target)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, *UNSUPPORTED):
+            raise
 
 
 def open_to_read(path: str) -> BinaryIO:
@@ -92,7 +133,7 @@ def _sync(path: str, *, flushes_drive: bool = False) -> None:
             if flushes_drive:
                 _flush_drive(descriptor)
         except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some shares cannot.
+            if error.errno not in UNSUPPORTED:  # Some shares cannot.
                 raise
         finally:
             os.close(descriptor)

@@ -7,7 +7,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from html.parser import HTMLParser
 from itertools import count, islice
 from typing import IO, Any, BinaryIO, NoReturn, TypeVar
@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 _PIECE_BYTES = 2**18
 _SMALL_BYTES = 2**23  # Worth downloading again for a range that the server will not send alone.
+_HELD_BYTES = 2**22  # Of one file.
 _PAGE = re.compile(rb"<!doctype html|<html", re.IGNORECASE)
 # The parameters with which S3, CloudFront, Google and Azure sign a URL.
 _SIGNING = re.compile(
@@ -34,11 +35,21 @@ _SIGNING = re.compile(
 )
 
 
+@dataclass
+class Held:
+    """What has come of one version of a file: all of a small one, or the first short ranges of a large one.
+    Some readers open a file dozens of times, and some servers allow few requests a minute."""
+
+    first: Answer
+    ranges: dict[tuple[int, int], bytes] = field(default_factory=dict)
+
+
 @dataclass(frozen=True, repr=False)
 class WebPath:
     """An http:// or https:// URL. A page counts as a folder, and its links as names."""
 
     url: str
+    held: Held | None = None
 
     def __str__(self) -> str:
         return redact(self.url)
@@ -60,12 +71,18 @@ class WebPath:
             return None
         return "folder" if is_page else "file"
 
+    def hold(self) -> Held:
+        return Held(self._headers())
+
     def entry(self) -> FileEntry:
-        answer = self._headers()
+        return self.entry_of(self._headers())
+
+    def entry_of(self, answer: Answer) -> FileEntry:
         # A query may choose among files that share a path and an ETag, and it is never recorded.
         parameters = parse_qsl(urlsplit(self.url).query, keep_blank_values=True)
         is_tagged = bool(answer.tag) and all(_SIGNING.fullmatch(name) for name, _ in parameters)
-        return FileEntry("", answer.size or 0, answer.stamp, is_tagged)
+        changed_ns = answer.written_seconds * 10**9 if is_tagged else 0
+        return FileEntry("", answer.size or 0, answer.stamp, is_tagged, changed_ns=changed_ns)
 
     def files(self) -> Iterator[FileEntry]:
         yield self.entry()
@@ -83,13 +100,40 @@ class WebPath:
         return list(names)
 
     def open(self) -> BinaryIO:
-        first = self._headers()
+        if (whole := self._held_whole()) is not None:
+            return io.BufferedReader(io.BytesIO(whole))
+        first = self._headers() if self.held is None else self.held.first
         if not first.is_range or first.size is None:
             return io.BufferedReader(_Download(self, first.size))
-        return open_by_ranges(lambda start, stop: self._read_range(start, stop, first), first.size, str(self))
+        return open_by_ranges(lambda start, stop: self._held_range(start, stop, first), first.size, str(self))
 
     def read(self, start: int, stop: int | None) -> bytes:
+        if (whole := self._held_whole()) is not None:
+            return whole[start:stop]
         return self._get(Answer.read) if (start, stop) == (0, None) else self._read_range(start, stop)
+
+    def _held_whole(self) -> bytes | None:
+        """The bytes of a small file that is held, which the first call fetches."""
+        if self.held is None or not (size := self.held.first.size) or size > _HELD_BYTES:
+            return None
+        if (0, size) not in self.held.ranges:
+            content, stamp = self._get(lambda answer: (answer.read(size + 1), answer.stamp))
+            if len(content) < size and stamp == self.held.first.stamp:  # It may have been cut unseen.
+                content = self._read_range(0, size, self.held.first)
+            if (len(content), stamp) != (size, self.held.first.stamp):
+                raise InputChangedError(self)
+            self.held.ranges[0, size] = content
+        return self.held.ranges[0, size]
+
+    def _held_range(self, start: int, stop: int, first: Answer) -> bytes:
+        # Without an ETag, only reading the file twice shows that it is of one version.
+        if self.held is None or not first.tag or stop - start > 2 * _PIECE_BYTES:
+            return self._read_range(start, stop, first)
+        if (content := self.held.ranges.get((start, stop))) is None:
+            content = self._read_range(start, stop, first)
+            if sum(map(len, list(self.held.ranges.values()))) < _HELD_BYTES:
+                self.held.ranges[start, stop] = content
+        return content
 
     def _read_range(self, start: int, stop: int | None, first: Answer | None = None) -> bytes:
         """Read a range by as many requests as it takes. They must agree with `first`, an earlier answer."""
@@ -123,7 +167,7 @@ class WebPath:
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise InputError(f"Cannot write {self}: a web URL can only be read. Use a path or an s3:// URL.")
 
-    create = write = write_if = copy_to = remove_file = remove = _refuse
+    check_writable = create = write = write_if = copy_to = remove_file = remove = _refuse
 
 
 def _confirmed(request: Callable[[], T], path: WebPath) -> T:

@@ -12,6 +12,7 @@ from tileknn.errors import InputChangedError, RefusedError
 from tileknn.storage.location import FileEntry, Location
 from tileknn.storage.prefetch import map_ahead
 from tileknn.storage.snapshot.index import DigestIndex
+from tileknn.storage.snapshot.remote import LARGEST_READ, remote_digest
 from tileknn.storage.store.manifest import digest_of
 
 # Beyond this another program's Zarr store is too large to read twice, and is known by its stamps.
@@ -25,20 +26,21 @@ _THREADS = min(4, os.cpu_count() or 1)
 class Files:
     """A file, or the files of another program's Zarr store, as they were when this was made."""
 
-    def __init__(self, location: Location, *, is_folder: bool) -> None:
+    def __init__(self, location: Location, *, is_folder: bool, hold: bool = False) -> None:
+        """List them. With `hold`, a file on the web is not fetched anew each time that it is opened."""
         self.location, self._is_folder = location, is_folder
         try:
-            self.entries = self._list()
+            self.entries = self._list(hold=hold)
         except RefusedError:  # A store that may be read but not listed is known by its rows.
             if not is_folder:
                 raise
             self.entries = []
         self.digest: str | None = None  # Until `identify` finds it.
 
-    def _list(self) -> list[FileEntry]:
+    def _list(self, *, hold: bool = False) -> list[FileEntry]:
         try:
             if not self._is_folder:
-                return [self.location.entry()]
+                return [self.location.hold() if hold else self.location.entry()]
             return [] if self.location.is_web else list(self.location.files())
         except (FileNotFoundError, NotADirectoryError):
             raise InputChangedError(self.location) from None
@@ -49,11 +51,13 @@ class Files:
         for a store, which may be too large for anything better."""
         if self.location.is_local or not self.entries:
             return bool(self.entries)
+        if self.location.is_web and self.cost > LARGEST_READ and not self.entries[0].changed_ns:
+            return False  # Its ETag would be all that it is known by.
         return all(entry.is_tagged or (entry.stamp and self._is_folder) for entry in self.entries)
 
     @property
     def cost(self) -> int:
-        return sum(entry.size + _OPENING_BYTES for entry in self.entries)
+        return _cost(self.entries)
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle it without the listing, which may be long."""
@@ -61,7 +65,10 @@ class Files:
 
     @functools.cached_property
     def is_hashed(self) -> bool:
-        return self.location.is_local and not (self._is_folder and self.cost > _LARGEST_HASHED_STORE)
+        """Whether finding its digest takes reading, and so can tell a new stamp from new content."""
+        if not self.location.is_local:
+            return all(entry.is_tagged for entry in self.entries)
+        return not (self._is_folder and self.cost > _LARGEST_HASHED_STORE)
 
     @property
     def may_be_remembered(self) -> bool:
@@ -70,9 +77,14 @@ class Files:
         return not self.is_hashed or all(entry.changed_ns for entry in self.entries)
 
     def stamp_digest(self) -> str:
-        # An object store's ETag follows the content. Any other stamp may be shared by two different files.
-        by_content = not self.location.is_web and all(entry.is_tagged for entry in self.entries)
-        return digest_of([None if by_content else str(self.location), _written(self.entries)])
+        return digest_of([str(self.location), [entry[:3] for entry in self.entries]])
+
+    def etag_digest(self) -> str | None:
+        """What release 0.2.0 knew these files by, where that was their ETags."""
+        if not self.entries or not all(entry.is_tagged for entry in self.entries):
+            return self.digest
+        url = str(self.location) if self.location.is_web else None
+        return digest_of([url, [entry[:3] for entry in self.entries]])
 
     def confirm(self, *, just_read: bool) -> None:
         """Raise unless the content is still the same. If it was `just_read`, it must not have been written
@@ -86,9 +98,22 @@ class Files:
         self.entries = now
 
 
-def _written(entries: Iterable[FileEntry]) -> list[tuple[str, int, str]]:
-    """The fields of the entries that a write changes, and `chmod` and `cp -p` do not."""
-    return [(entry.name, entry.size, entry.stamp) for entry in entries]
+def _cost(entries: Iterable[FileEntry]) -> int:
+    return sum(entry.size + _OPENING_BYTES for entry in entries)
+
+
+def _written(entries: Iterable[FileEntry]) -> list[tuple[object, ...]]:
+    """The fields of the entries that a write changes, and `chmod` and `cp -p` do not. Beside an ETag that
+    need not follow the bytes, the time counts too."""
+    return [
+        (
+            entry.name,
+            entry.size,
+            entry.stamp,
+            entry.is_tagged and not entry.has_digest_tag and entry.changed_ns,
+        )
+        for entry in entries
+    ]
 
 
 def is_large(inputs: Iterable[Files]) -> bool:
@@ -130,6 +155,19 @@ def _wait_for_the_clock(entries: Iterable[FileEntry]) -> None:
 
 
 def _hash(inputs: Sequence[tuple[Location, list[FileEntry]]]) -> list[str]:
+    def hash_remote(one: tuple[Location, list[FileEntry]]) -> str:
+        try:
+            return remote_digest(*one, is_small=_cost(one[1]) <= LARGEST_READ)
+        except FileNotFoundError:
+            raise InputChangedError(one[0]) from None
+
+    local = iter(_hash_local([one for one in inputs if one[0].is_local]))
+    others = [one for one in inputs if not one[0].is_local]
+    remote = iter(list(map_ahead(hash_remote, others, _THREADS) if others[1:] else map(hash_remote, others)))
+    return [next(local if location.is_local else remote) for location, _ in inputs]
+
+
+def _hash_local(inputs: Sequence[tuple[Location, list[FileEntry]]]) -> list[str]:
     def segments() -> Iterator[tuple[int, Location, int, int]]:
         for number, (location, entries) in enumerate(inputs):
             for entry in entries:
@@ -165,7 +203,7 @@ def format_1_fingerprint(locations: Iterable[Location]) -> tuple[str, bool]:
     digest = xxhash.xxh3_128()
     for location in locations:
         entries = list(location.files())
-        is_small = sum(entry.size + _OPENING_BYTES for entry in entries) <= _SMALL_BYTES
+        is_small = _cost(entries) <= _SMALL_BYTES
         if is_small and (location.is_local or not all(entry.stamp for entry in entries)):
             for entry in entries:
                 digest.update(repr((entry.name, entry.size)).encode())

@@ -38,6 +38,11 @@ def keep_note(key: Any, value: Any) -> None:
             Location.of(file).write(json.dumps(value).encode())
 
 
+def _folder(location: Location) -> str:
+    """The folder as it prints: a URL's signature changes from job to job."""
+    return str(location.parent)
+
+
 class DigestIndex:
     """The remembered digests: one note of them for each folder of inputs."""
 
@@ -46,18 +51,19 @@ class DigestIndex:
         self._new: dict[str, dict[str, list[str]]] = defaultdict(dict)
 
     def get(self, location: Location, stamps: str) -> str | None:
-        known = self._entries(location.parent.url).get(location.name)
+        known = self._entries(_folder(location)).get(location.name)
         return known[1] if known and known[0] == stamps else None
 
     def put(self, location: Location, stamps: str, digest: str) -> None:
-        self._new[location.parent.url][location.name] = [stamps, digest]
+        self._new[_folder(location)][location.name] = [stamps, digest]
 
     def save(self) -> None:
         """Write the new digests, and forget files that are gone and notes that are old."""
         with suppress(OSError):
             for folder, new in self._new.items():
-                present = set(os.listdir(folder))
-                known = {name: one for name, one in self._entries(folder).items() if name in present}
+                known = self._entries(folder)
+                if Location(folder).is_local:
+                    known = {name: known[name] for name in os.listdir(folder) if name in known}
                 keep_note(folder, known | new)
             for file in _file("").parent.iterdir() if self._new else ():
                 if file.stat().st_mtime < time.time() - _LIFE_SECONDS:

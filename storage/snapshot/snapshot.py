@@ -12,6 +12,8 @@ from tileknn.storage.sparse_rows import FeatureRows
 from tileknn.storage.store.group import Store, content_digest
 from tileknn.storage.store.manifest import digest_of
 
+_HELD_FILES = 4  # Each takes a few megabytes.
+
 
 class Snapshot:
     """The stamps of all that a listing names. Take it before any of that is read."""
@@ -19,7 +21,8 @@ class Snapshot:
     def __init__(self, listing: Listing) -> None:
         self._listing, self._columns = listing, frozenset[str]()
         self._files = {
-            location: Files(location, is_folder=is_folder) for location, is_folder in listing.files().items()
+            location: Files(location, is_folder=is_folder, hold=number < _HELD_FILES)
+            for number, (location, is_folder) in enumerate(listing.files().items())
         }
 
     @property
@@ -49,16 +52,19 @@ class Snapshot:
             return None
         return digest_of([digest, list(map(self._listing.folder_cells_of, self._listing.parts))])
 
-    def digest(self, parts: list[Any] | None = None, columns: frozenset[str] | None = None) -> str | None:
-        """The digest of these parts or of all, once identified. None if one can be known only by its rows."""
+    def digest(
+        self, parts: list[Any] | None = None, columns: frozenset[str] | None = None, *, by_etags: bool = False
+    ) -> str | None:
+        """The digest of these parts or of all, once identified. None if one can be known only by its rows.
+        With `by_etags`, it is the digest that release 0.2.0 gave."""
         digests: list[Any] = []
         columns = self._columns if columns is None else columns
         for part in parts or self._listing.all_parts():
             if isinstance(part, Store) and part.location is not None:
                 digests.append(content_digest(part))
             else:
-                files = self._listing.files_of(part)
-                digests += [self._files[location].digest for location in files] if files else [None]
+                files = [self._files[location] for location in self._listing.files_of(part)]
+                digests += [one.etag_digest() if by_etags else one.digest for one in files] or [None]
                 cells = {name_key(name): cell for name, cell in self._listing.folder_cells_of(part).items()}
                 digests += [cell for cell in cells.items() if cell[0] in columns]
         return None if None in digests else digest_of(digests)

@@ -56,7 +56,7 @@ def root_stamp(location: Location) -> object:
     """A value that changes with every commit to the store. None if there is no store."""
     try:
         entry = (location / METADATA).entry()
-        return entry if location.is_local or entry.is_tagged else zlib.crc32((location / METADATA).read())
+        return entry if location.is_local else (location / METADATA).content_tag(entry)
     except (FileNotFoundError, NotADirectoryError):
         return None
 

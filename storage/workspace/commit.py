@@ -22,7 +22,6 @@ import itertools
 import json
 import os
 import re
-import shutil
 import sys
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -32,7 +31,7 @@ from typing import Any, TypeVar
 
 from tileknn.errors import InputError, TileknnError
 from tileknn.storage.location import PARTIAL_SUFFIX, Location
-from tileknn.storage.location.systems import sync
+from tileknn.storage.location.systems import copy_mode, sync
 from tileknn.storage.prefetch import map_ahead
 from tileknn.storage.store.chunks import ChunkedRows
 from tileknn.storage.store.manifest import Manifest
@@ -52,6 +51,7 @@ Item = TypeVar("Item")
 # In the workspace: a commit's own folder, and its note of the arrays that it may leave untidy.
 _TRANSIT, _INTENT = re.compile(r"transit-[0-9a-f]{32}"), re.compile(r"intent-[0-9a-f]{32}")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_NO_JSON = (json.JSONDecodeError, UnicodeError)  # A server's refusal is a `ValueError` too.
 _REQUESTS_AT_ONCE = 8
 _FILES_A_CONFIRMATION = 256
 
@@ -87,7 +87,7 @@ class Commit:
             return
         _sync([built])
         if place.exists():
-            shutil.copymode(place.url, built.url)
+            copy_mode(place.url, built.url)
         built.move_to(place)
         _sync([place.parent])
 
@@ -133,7 +133,7 @@ class Commit:
         partials = filter(is_file_of_parts, filter(PARTIAL_SUFFIX.search, names))
         self._each(Location.remove_file, [self._place / name for name in partials])
         if UNFINISHED in names:
-            with suppress(FileNotFoundError, ValueError, KeyError), self.transit():
+            with suppress(FileNotFoundError, KeyError, *_NO_JSON), self.transit():
                 self._settle_parts()
 
     def extend_with(self, built: Location) -> None:
@@ -152,7 +152,7 @@ class Commit:
         self._each(Location.remove, leftovers)
         touched: set[str] = set()
         for intent in intents:
-            with suppress(FileNotFoundError, ValueError):
+            with suppress(FileNotFoundError, *_NO_JSON):
                 touched.update(json.loads(intent.read()))
         manifest = read_manifest(self._place) if is_store else None
         if touched or (manifest is not None and manifest.unsettled):
@@ -186,7 +186,7 @@ class Commit:
         if not is_taken:
             moving.move_to(place)
         else:
-            shutil.copymode(place.url, moving.url)
+            copy_mode(place.url, moving.url)
             if not _exchange(moving, place):
                 moving.move_to(built)  # So that it outlasts a kill.
                 return False

@@ -1,4 +1,4 @@
-"""One run at a time in a workspace: by the kernel's lock where there is one, and elsewhere by a lease."""
+"""One run at a time in a workspace: by the kernel's lock where that holds, and elsewhere by a lease."""
 
 import errno
 import json
@@ -16,13 +16,13 @@ from typing import Any
 
 import psutil
 
-from tileknn.errors import OutputLockedError, TileknnError
-from tileknn.storage.location import Location
+from tileknn.errors import InputError, OutputLockedError, RunError, TileknnError
+from tileknn.storage.location import Location, systems
 
 LEASE_SECONDS = 60.0
 _RENEWALS_IN_A_LEASE = 6
 _LOCK, _LEASE = "lock", "lease-"
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
+_NO_LOCKS = (errno.ENOLCK, *systems.UNSUPPORTED)
 
 
 def is_lock_file(name: str) -> bool:
@@ -33,6 +33,7 @@ def is_lock_file(name: str) -> bool:
 def locked(workspace: Location, subject: object, *, private: bool = False) -> Iterator["Lock"]:
     """Make the workspace and hold it. It is removed afterwards, if nothing has been left in it."""
     lock = None
+    workspace.check_writable()
     try:
         yield (lock := _take(workspace, subject, private))
     finally:
@@ -48,8 +49,12 @@ def _take(workspace: Location, subject: object, private: bool) -> "Lock":
         workspace.make_folder(private=private)
         try:
             return _kernel_lock(workspace, subject) or _Lease(workspace, subject)
-        except FileNotFoundError:  # The last holder has just removed the folder.
-            if not workspace.is_local or workspace.is_folder():
+        except FileNotFoundError:
+            if not workspace.is_local:
+                raise InputError(
+                    f"Cannot write {subject}: its bucket or folder does not exist. Create that first."
+                ) from None
+            if workspace.is_folder():  # Or else the last holder has just removed it.
                 raise
 
 
@@ -76,8 +81,8 @@ class _KernelLock:
 
 
 def _kernel_lock(workspace: Location, subject: object) -> _KernelLock | None:
-    """Take the kernel's lock, if there is one. (Without, the filelock package leaves a file for ever.)"""
-    if not workspace.is_local or sys.platform == "win32":
+    """Take the kernel's lock, if it excludes. (Without one, the filelock package leaves a file for ever.)"""
+    if not workspace.is_local or sys.platform == "win32" or not systems.locks_everywhere(workspace.url):
         return None
     import fcntl
 
@@ -88,6 +93,7 @@ def _kernel_lock(workspace: Location, subject: object) -> _KernelLock | None:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             with suppress(FileNotFoundError):  # The last holder removes the file before it lets go.
                 if os.path.samestat(os.fstat(descriptor), os.stat(path)):
+                    _check_excludes(path)
                     return _KernelLock(path, descriptor)
         except OSError as error:
             os.close(descriptor)
@@ -98,6 +104,16 @@ def _kernel_lock(workspace: Location, subject: object) -> _KernelLock | None:
             (workspace / _LOCK).remove()
             return None
         os.close(descriptor)
+
+
+def _check_excludes(path: str) -> None:
+    """Raise as a file system without locks does, if this one grants a lock that is held."""
+    if sys.platform != "win32":
+        import fcntl
+
+        with open(path, "r+b") as second, suppress(BlockingIOError, PermissionError):
+            fcntl.flock(second, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
 
 class _Lease:
@@ -173,36 +189,48 @@ class _Lease:
 
     def _holder(self) -> dict[str, Any] | None:
         """What the lease says, if it is still this run's."""
-        with suppress(FileNotFoundError, ValueError):
+        with suppress(FileNotFoundError, json.JSONDecodeError, UnicodeError):
             if (holder := dict(json.loads(self._file.read())))["id"] == self._id:
                 return holder
         return None
 
     def _renew(self) -> bool:
         """Renew the lease, and return whether it is still this run's. A removed one never comes back."""
-        with suppress(FileNotFoundError, ValueError):
+        content = self._content()
+        with suppress(FileNotFoundError, json.JSONDecodeError, UnicodeError):
             if self._file.is_local:
                 with open(self._file.url, "r+b") as file:  # In place, which even a full disk allows.
                     if json.load(file)["id"] == self._id:
                         file.seek(0)
-                        file.write(self._content())
+                        file.write(content)
             else:
                 stamp = self._file.entry().stamp
                 try:
                     if self._holder():
-                        self._file.write_if(self._content(), stamp)
+                        self._file.write_if(content, stamp)
                 except NotImplementedError:
-                    self._file.write(self._content())
+                    self._file.write(content)
         # Renewed before the look for a successor, who looks for this lease after writing its own.
-        return self._numbers() == [self._number] and self._holder() is not None
+        if self._numbers() != [self._number] or (holder := self._holder()) is None:
+            return False
+        if holder != json.loads(content):
+            raise RunError(
+                f"The store did not take the renewal of {self._file}, so another run could write "
+                f"{self._subject} too. Once the store takes writes again, the same command resumes the job."
+            )
+        return True
 
     def _keep_renewing(self) -> None:
+        has_failed = False
         while not self._released.wait(LEASE_SECONDS / _RENEWALS_IN_A_LEASE):
             try:
                 with self._renewing:
                     self._renew()
+                has_failed = False
             except (OSError, TileknnError) as error:  # The run itself confirms before it commits anything.
-                logging.getLogger("tileknn").debug("The lease was not renewed: %s", error)
+                if not has_failed:
+                    logging.getLogger("tileknn").warning("The lease was not renewed: %s", error)
+                has_failed = True
 
     def release(self) -> None:
         self._released.set()
@@ -243,7 +271,7 @@ def _is_alive(lease: Location) -> bool:
         # A process's start is known only through the clock, which may have been set since.
         is_holder = abs(process.create_time() - holder["started"]) < LEASE_SECONDS
         return bool(is_holder and process.status() != psutil.STATUS_ZOMBIE)
-    except (FileNotFoundError, ValueError, psutil.NoSuchProcess):
+    except (FileNotFoundError, json.JSONDecodeError, UnicodeError, psutil.NoSuchProcess):
         return False
     except psutil.AccessDenied:
         return True

@@ -21,6 +21,7 @@ _NAME = re.compile(r"tileknn-job-[0-9a-f]{32}")
 def scratch_folder(parent: str | None) -> Iterator[DiskFolder]:
     """A private folder, removed afterwards. Those that killed jobs left beside it are removed first."""
     root = Location.of(parent or tempfile.gettempdir())
+    root.check_writable()
     with suppress(OSError):  # A folder can be open to writing and closed to listing.
         for name in filter(_NAME.fullmatch, root.names()):
             with suppress(OSError, TileknnError):  # It is in use.

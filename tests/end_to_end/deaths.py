@@ -7,6 +7,7 @@ import asyncio
 import errno
 import fcntl
 import functools
+import gc
 import itertools
 import logging
 import mmap
@@ -49,6 +50,7 @@ class Child:
         if not self._pid:
             code = _CRASHED
             try:
+                gc.freeze()  # The parent's dead clients would each wait for a loop that does not run here.
                 signal.signal(signal.SIGALRM, signal.SIG_DFL)
                 signal.alarm(600)
                 logging.getLogger("asyncio").disabled = True  # It would miss the parent's connections.
@@ -84,6 +86,21 @@ class Child:
 
     def __exit__(self, *_):
         self.wake(signal.SIGKILL)
+
+
+def dying(job, owner, method, how=signal.SIGKILL):
+    """`job` in a child that gets the signal as it calls the method."""
+    original = getattr(owner, method)
+
+    def once(*arguments):
+        setattr(owner, method, original)
+        signal.raise_signal(how)
+        return original(*arguments)
+
+    with mock.patch.object(owner, method, once):
+        child = Child(job)
+    assert child.code == (KILLED if how == signal.SIGKILL else None)
+    return child
 
 
 def _watch(at, how, count):
@@ -147,19 +164,32 @@ def small_chunks(rows=8):
         yield
 
 
+def failing(number):
+    """A call that fails with this errno."""
+
+    def call(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    return call
+
+
 @contextmanager
-def plain_file_system():
-    """One without `flock`, hard links or an atomic exchange, as many network mounts are."""
-
-    def unsupported(*_):
-        raise OSError(errno.EOPNOTSUPP, os.strerror(errno.EOPNOTSUPP))
-
+def without_flock(instead):
     with (
         # Other processes' scratch folders, held by `flock`, would look dead from here.
         tempfile.TemporaryDirectory() as own,
         mock.patch.object(tempfile, "tempdir", own),
-        mock.patch.object(fcntl, "flock", unsupported),
-        mock.patch.object(os, "link", unsupported),
+        mock.patch.object(fcntl, "flock", instead),
+    ):
+        yield
+
+
+@contextmanager
+def plain_file_system():
+    """One without `flock`, hard links or an atomic exchange, as many network mounts are."""
+    with (
+        without_flock(failing(errno.EOPNOTSUPP)),
+        mock.patch.object(os, "link", failing(errno.EOPNOTSUPP)),
         mock.patch.object(commit, "_exchange", lambda *_: False),
     ):
         yield

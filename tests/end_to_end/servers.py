@@ -1,5 +1,6 @@
 """Real servers, ended by their process ids. `host` is loopback, or an address in a test's own network."""
 
+import base64
 import json
 import os
 import shutil
@@ -12,6 +13,8 @@ from unittest import mock
 import psutil
 
 from tests.commands import wait_for
+
+AZURE_ACCOUNT, AZURE_KEY = "dummy", base64.b64encode(b"dummy-secret").decode()
 
 
 def free_ports(count):
@@ -141,3 +144,24 @@ def s3_server(folder, host="127.0.0.1"):
         s3 = s3fs.S3FileSystem(use_listings_cache=False)
         s3.mkdir("tests")
         yield s3
+
+
+@contextmanager
+def azure_server(folder):
+    """Azurite, Microsoft's emulator of Blob Storage, with the container `tests`. Yields its URL."""
+    from azure.storage.blob import BlobServiceClient
+
+    (port,) = free_ports(1)
+    command = ["azurite-blob", "--blobHost", "127.0.0.1", "--blobPort", port, "--disableTelemetry"]
+    command += ["--inMemoryPersistence", "--skipApiVersionCheck", "--silent"]
+    with running(command, cwd=folder, env=os.environ | {"AZURITE_ACCOUNTS": f"{AZURE_ACCOUNT}:{AZURE_KEY}"}):
+        wait_for(lambda: accepts(port))
+        with BlobServiceClient.from_connection_string(
+            azure_connection(url := f"http://127.0.0.1:{port}")
+        ) as client:
+            client.create_container("tests")
+        yield url
+
+
+def azure_connection(url):
+    return f"AccountName={AZURE_ACCOUNT};AccountKey={AZURE_KEY};BlobEndpoint={url}/{AZURE_ACCOUNT}"

@@ -48,6 +48,11 @@ class Write(NamedTuple):
         return version + self.rows if self.append else self.rows
 
 
+FIRST = Write(tuple((0, row, "a") for row in range(11)), "uint8", append=False)
+MORE = Write(tuple((1, row, "b") for row in range(9)), "uint8", append=True)
+OTHER = MORE._replace(append=False)
+
+
 def rows_in(arrays):
     """The version that these arrays hold."""
     statuses = arrays.get("status_code", np.zeros(len(arrays["features"])))

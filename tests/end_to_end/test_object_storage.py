@@ -4,7 +4,6 @@ import json
 import uuid
 from pathlib import Path
 
-import numpy as np
 import pytest
 import zarr
 
@@ -68,21 +67,3 @@ def test_an_inbox_and_its_held_outputs(here, server, prefix, suffix):
     assert run(3, "--rescore") == (1, ["_held/cents", "cents", "good"])
     server.put("inbox/good.csv", f"{prefix}/inbox/cents.csv")
     assert run(0) == (1, ["cents", "good"])
-
-
-def test_tables_others_stores_and_appends(here, server, prefix):
-    write_blobs("rows.csv", 60)
-    zarr.create_array("theirs.zarr", data=np.random.default_rng(0).normal(size=(50, 3)), chunks=(20, 2))
-    for name in ("rows.csv", "theirs.zarr"):
-        server.put(name, f"{prefix}/{name}", recursive=True)
-    for place in (".", prefix):
-        cli(f"predict {place}/*.csv {place}/theirs.zarr --label kind -o {place}/out/scored.csv")
-    assert server.cat(f"{prefix}/out/scored.csv") == Path("out/scored.csv").read_bytes()
-    assert summary(f"predict {prefix}/*.csv {prefix}/theirs.zarr --label kind -o {prefix}/out/scored.csv")[
-        "already_done"
-    ]
-    assert "did not write" in refusal(f"search rows.csv --label kind -o {prefix}/theirs.zarr --overwrite")
-    cli(f"import rows.csv --label kind -o {prefix}/data.zarr")
-    write_blobs("more.csv", 60, seed=1)
-    assert summary(f"import more.csv --append -o {prefix}/data.zarr")["rows"] == 120
-    cli(f"info {prefix}/data.zarr --verify")

@@ -1,7 +1,5 @@
 """Outputs on full, read-only and remote volumes, behind links, and after runs that died."""
 
-import errno
-import json
 import os
 import signal
 import subprocess
@@ -16,35 +14,17 @@ import s3fs
 import zarr
 
 import tileknn
-from tests.commands import cli, contents, names, refusal, summary, wait_for, write_blobs
-from tests.end_to_end.deaths import KILLED, Child, after_a_lease, small_chunks
-from tests.end_to_end.store_model import Write, check_tidy, files_under, stored_rows
-from tileknn.errors import OutputLockedError, RunError, SetupError
+from tests.commands import cli, contents, names, refusal, summary, write_blobs
+from tests.end_to_end.deaths import Child, after_a_lease, dying, small_chunks
+from tests.end_to_end.store_model import FIRST, MORE, OTHER, files_under, stored_rows
+from tests.end_to_end.store_proxy import error
+from tileknn.errors import RunError, SetupError
 from tileknn.jobs.cluster import machine
 from tileknn.storage.location import Location
 from tileknn.storage.workspace import commit, lock
 from tileknn.storage.workspace.folder import DiskFolder
 
 pytestmark = pytest.mark.usefixtures("here")
-
-FIRST = Write(tuple((0, row, "a") for row in range(11)), "uint8", append=False)
-MORE = Write(tuple((1, row, "b") for row in range(9)), "uint8", append=True)
-OTHER = MORE._replace(append=False)
-
-
-def dying(job, owner, method, how=signal.SIGKILL):
-    """`job` in a child that gets the signal as it calls the method."""
-    original = getattr(owner, method)
-
-    def once(*arguments):
-        setattr(owner, method, original)
-        signal.raise_signal(how)
-        return original(*arguments)
-
-    with mock.patch.object(owner, method, once):
-        child = Child(job)
-    assert child.code == (KILLED if how == signal.SIGKILL else None)
-    return child
 
 
 @pytest.fixture
@@ -150,27 +130,6 @@ def test_a_link_stays_a_link_and_its_target_is_written(kind, write, place):
     assert Path("current.zarr").is_symlink() and names() == ["current.zarr", "out"]
 
 
-@pytest.mark.parametrize("kind", ["disk", "plain", "s3"])
-def test_an_output_with_wildcards_in_its_name_is_only_itself(kind, place):
-    FIRST.run(f"{place}/run1.zarr")
-    before = files_under(f"{place}/run1.zarr")
-    for write in (FIRST, MORE, OTHER):
-        write.run(f"{place}/run[1].zarr")
-    assert stored_rows(f"{place}/run[1].zarr") == OTHER.rows and files_under(f"{place}/run1.zarr") == before
-
-
-@pytest.mark.parametrize("kind", ["disk", "plain", "s3"])
-def test_a_rival_and_a_dry_run_leave_a_commit_alone(kind, place):
-    FIRST.run(url := f"{place}/data.zarr")
-    with dying(lambda: MORE.run(url), commit.Commit, "_write_root", signal.SIGSTOP) as child:
-        before = files_under(place)
-        with pytest.raises(OutputLockedError):
-            MORE.run(url)
-        assert MORE.run(url, dry_run=True).summary["status"] == "planned" and files_under(place) == before
-        assert child.wake() == 0
-    assert stored_rows(url) == FIRST.rows + MORE.rows
-
-
 @pytest.mark.parametrize(
     "line",
     [
@@ -234,16 +193,6 @@ def test_a_model_that_a_kill_left_half_copied_on_s3_is_made_again(prefix):
     assert summary(f"info {prefix}/model.zarr --verify")["rows"] == 20
 
 
-def test_a_run_on_s3_that_wakes_after_a_takeover_exits_75(prefix):
-    FIRST.run(url := f"{prefix}/data.zarr")
-    with dying(lambda: OTHER.run(url), commit.Commit, "_write_root", signal.SIGSTOP) as child:
-        found = stored_rows(url)
-        with after_a_lease():
-            MORE.run(url)
-        assert child.wake() == 75
-    assert stored_rows(url) == found + MORE.rows
-
-
 def test_a_store_that_someone_puts_where_a_run_died_is_left_alone(server, prefix):
     dying(lambda: FIRST.run(f"{prefix}/data.zarr"), commit.Commit, "_write_root")
     url = f"{prefix}/data.zarr"
@@ -253,37 +202,6 @@ def test_a_store_that_someone_puts_where_a_run_died_is_left_alone(server, prefix
     with pytest.raises(tileknn.InputError, match="did not write"):
         FIRST.run(url)
     assert files_under(url) == before
-
-
-@pytest.mark.parametrize("kind", ["plain", "s3"])
-def test_a_dead_runs_lease_from_another_machine_holds_until_it_runs_out(kind, place):
-    FIRST.run(url := f"{place}/data.zarr")
-    with mock.patch.object(lock, "_machine", lambda: "another"):
-        dying(lambda: MORE.run(url), commit.Commit, "_write_root")
-    with pytest.raises(OutputLockedError):
-        MORE.run(url)
-    with after_a_lease():
-        MORE.run(url)
-    assert stored_rows(url) == FIRST.rows + MORE.rows
-    check_tidy(place, "data.zarr")
-
-
-@pytest.mark.parametrize("kind", ["plain", "s3"])
-def test_a_living_run_keeps_its_lease(kind, place, monkeypatch):
-    workspace = Location.of(place) / "workspace"
-    monkeypatch.setattr(lock, "_RENEWALS_IN_A_LEASE", 600)
-
-    def expiry():
-        return json.loads((workspace / "lease-1").read())["expires_ms"]
-
-    with lock.locked(workspace, "it") as held:
-        first = expiry()
-        wait_for(lambda: expiry() > first)
-        with after_a_lease():  # It was silent for too long, but nobody came.
-            held.confirm()
-            with pytest.raises(OutputLockedError), lock.locked(workspace, "it"):
-                pass
-    assert not files_under(place)
 
 
 @contextmanager
@@ -300,36 +218,34 @@ def intercepting(watch):
 
 
 @pytest.mark.parametrize("conditions", ["ignored", "not implemented"])
-def test_without_conditional_writes_a_store_can_be_made_and_never_changed(conditions, prefix):
-    def older_server(_, parameters):
-        if [
-            parameters.pop(name) for name in ("IfMatch", "IfNoneMatch") if name in parameters
-        ] and conditions != "ignored":
-            raise OSError(errno.ENOSYS, "Not implemented")
+def test_without_conditional_writes_a_store_can_be_made_and_never_changed(conditions, s3_proxy, prefix):
+    def older_server(request):
+        given = [
+            request.headers.pop(name) for name in ("if-match", "if-none-match") if name in request.headers
+        ]
+        return error(501, "NotImplemented") if given and conditions != "ignored" else request.send()
 
-    with intercepting(older_server):
-        FIRST.run(url := f"{prefix}/data.zarr")
-        for write in (MORE, OTHER):
-            with pytest.raises(SetupError, match="conditional writes"):
-                write.run(url)
-        with lock.locked(Location.of(prefix) / "workspace", "it") as held, after_a_lease():
-            held.confirm()
+    s3_proxy.quirk = older_server
+    FIRST.run(url := f"{prefix}/data.zarr")
+    for write in (MORE, OTHER):
+        with pytest.raises(SetupError, match="conditional writes"):
+            write.run(url)
+    with lock.locked(Location.of(prefix) / "workspace", "it") as held, after_a_lease():
+        held.confirm()
     assert stored_rows(url) == FIRST.rows
 
 
-def test_an_append_on_s3_costs_what_it_adds(prefix, monkeypatch):
-    monkeypatch.setattr("tileknn.storage.workspace.lock.LEASE_SECONDS", 3600)  # Renewals are requests too.
-
+def test_an_append_on_s3_costs_what_it_adds(prefix):
     def cost(chunks):
-        rows, requests = np.ones((8 * chunks + 3, 4096), np.uint8), Counter()
-
-        def count(method, parameters):
-            requests[method] += 1
-            requests["bytes sent"] += len(parameters.get("Body", b""))
-
+        rows, sent = np.ones((8 * chunks + 3, 4096), np.uint8), []
         tileknn.import_data(rows, output=(url := f"{prefix}/{chunks}.zarr"))
-        with intercepting(count):
+        with intercepting(lambda *request: sent.append(request)):
             assert tileknn.import_data(rows[:8] * 2, output=url, append=True).summary["rows"] == len(rows) + 8
+        requests = Counter()
+        for method, parameters in sent:
+            # How often a lease is renewed and read depends on the clock.
+            if not parameters.get("Key", "").endswith("/lease-1"):
+                requests.update({method: 1, "bytes sent": len(parameters.get("Body", b""))})
         metadata_bytes = (Location.of(url) / "zarr.json").size()  # It is written up to three times.
         return requests.pop("bytes sent") - 3 * metadata_bytes, requests
 

@@ -42,7 +42,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.connection.close()
             self.close_connection = True
         elif isinstance(self.fault, int):
-            self.answer(self.fault)
+            self.answer(self.fault, **{"Retry_After": server.retry_after} if server.retry_after else {})
         elif server.moved_to:
             self.answer(302, Location=server.moved_to + self.path)
         elif "signed" in habits and query != SIGNATURE:
@@ -93,6 +93,7 @@ def serving(folder, habits="ranges tags", certificate=None):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.habits, server.requests, server.logins = Path(folder), habits.split(), [], []
         server.fault, server.moved_to, server.tag = lambda name, headers: None, None, None
+        server.retry_after = None
         server.url = f"http{'s' if certificate else ''}://127.0.0.1:{server.server_port}"
         if certificate:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -14,12 +14,12 @@ from tileknn.storage.store.manifest import digest_of
 
 
 def input_stamps(locations: Iterable[Location]) -> str | None:
-    """Digest the files' stamps. None if a change could leave them the same: without an ETag, or within one
-    tick of a disk's clock."""
+    """Digest the files' stamps. None if a change could leave them the same: without a change time, or
+    within one tick of its clock."""
     now, listed = time.time(), _listed(locations)
     for entry in (entry for entries in listed.values() for entry in entries):
         tick = 0.02 if entry.changed_ns % 10**9 else 2.0
-        if not entry.is_tagged and not (entry.changed_ns and abs(now - entry.changed_ns / 1e9) > tick):
+        if not entry.changed_ns or abs(now - entry.changed_ns / 1e9) <= tick:
             return None
     return digest_of(listed) if all(listed.values()) else None
 
