@@ -177,6 +177,17 @@ def test_targets_are_unpacked_and_masked_too(form):
         KNeighborsRegressor(1).fit(WHOLE, form(GAPPED[:, 1]))
 
 
+def test_truth_values_and_dates_are_the_same_in_netcdf():
+    days = np.arange("2024-01-01", "2024-01-05", dtype="M8[D]").astype("M8[ns]")
+    given = xarray.Dataset(
+        {"x": (("row", "band"), WHOLE), "y": ("row", WHOLE[:, 0] > 12), "day": ("row", days)}
+    )
+    given.to_netcdf("a.nc", engine="h5netcdf")
+    forms = (given, "a.nc", xarray.load_dataset("a.nc", decode_cf=False))
+    found = {repr(read(one, roles={"label": "y", "time": "day"}).columns) for one in forms}
+    assert len(found) == 1 and "[False, False, True, True]" in found.pop()
+
+
 def test_an_estimator_outlives_its_hdf5_file():
     given, _ = ARRAYS["h5py"](WHOLE)
     fitted = NearestNeighbors(n_neighbors=1).fit(given)

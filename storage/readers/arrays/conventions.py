@@ -12,7 +12,7 @@ from tileknn.storage.readers.arrays.raw_array import DerivedArray, RawArray
 from tileknn.storage.rows import Array
 
 CF_ATTRIBUTES = (
-    *("scale_factor", "add_offset", "_Unsigned", "units", "calendar"),
+    *("scale_factor", "add_offset", "_Unsigned", "dtype", "units", "calendar"),
     *("_FillValue", "missing_value", "valid_range", "valid_min", "valid_max"),
 )
 _NANOSECONDS = {"nanosecond": 1, "microsecond": 10**3, "millisecond": 10**6, "second": 10**9}
@@ -40,6 +40,8 @@ def unpacked(array: RawArray, attributes: Mapping[str, Any]) -> RawArray:
     """Apply the array's scale and offset, and mask what is marked as missing or is out of the valid range."""
     if array.dtype.kind not in "iuf":
         return array
+    if str(attributes.get("dtype")) == "bool":  # netCDF has no such type, so xarray saves it as bytes.
+        return DerivedArray(array.name, array.shape, np.dtype(bool), [array], lambda _, stored: stored != 0)
     if "_Unsigned" in attributes:
         raise InputError(
             f"{array.name} is stored with another sign than it means (_Unsigned). Save it again unpacked."
