@@ -14,10 +14,10 @@ import pytest
 import s3fs
 import zarr
 
-from tests.commands import cli, refusal, summary, wait_for, write_blobs
+from tests.commands import cli, process, refusal, summary, wait_for, write_blobs
 from tests.end_to_end import store_proxy
 from tests.end_to_end.deaths import after_a_lease
-from tests.end_to_end.servers import AZURE_ACCOUNT, AZURE_KEY
+from tests.end_to_end.servers import AZURE_ACCOUNT, AZURE_KEY, azure_connection
 from tests.end_to_end.store_model import FIRST, MORE, stored_rows
 from tests.end_to_end.web_server import serving
 from tileknn.errors import InputError, RefusedError, RunError, SetupError
@@ -291,3 +291,14 @@ def test_azure_with_a_token_that_may_only_read(azurite, container, waits, monkey
         assert summary(f"search {container}/{name} -k 1 -o near.csv --overwrite")["status"] == "ok"
     assert "access denied" in refusal(f"import rows.csv --label kind -o {container}/b.zarr")
     assert not waits
+
+
+@pytest.mark.azure
+def test_a_process_and_its_workers_on_azure_end_in_silence(azurite, container):
+    np.save("rows.npy", np.eye(8))
+    cli(f"import rows.npy -o {container}/a.zarr")
+    env = os.environ | {"AZURE_STORAGE_CONNECTION_STRING": azure_connection(azurite)}
+    for number, where in enumerate(("", "--cluster local --workers 1")):
+        line = f"search {container}/a.zarr -o {container}/{number}.zarr --quiet {where}"
+        assert process(line, env=env)[1] == ""
+        assert summary(f"info {container}/{number}.zarr --verify")["rows"] == 8
