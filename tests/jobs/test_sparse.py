@@ -321,4 +321,4 @@ def test_rows_of_the_wrong_form_are_told_the_right_one():
     with pytest.raises(InputError, match="as a sparse matrix"):
         tileknn.search(rows, rows[:2].toarray())
     scipy.sparse.save_npz("row.npz", scipy.sparse.coo_array(np.arange(5.0)))
-    assert "of 1 dimensions" in refusal("search row.npz -o out.csv")
+    assert "has 1 dimensions" in refusal("search row.npz -o out.csv")

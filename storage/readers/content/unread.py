@@ -95,6 +95,12 @@ CELL_RANGER = UnreadFormat(
     "cells.write_h5ad({saved})",
     ".h5ad",
 )
+LOOM = UnreadFormat(
+    "a Loom file, whose rows are genes",
+    "import anndata.io; anndata.io.read_loom({given}).write_h5ad({saved})",
+    ".h5ad",
+    note="The package loompy must be installed. ",
+)
 FILTERED_HDF5 = UnreadFormat(
     "compressed by an HDF5 filter that is not installed",
     "import h5py, hdf5plugin; old = h5py.File({given}); new = h5py.File({saved}, 'w'); "

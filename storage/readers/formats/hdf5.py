@@ -15,7 +15,13 @@ from tileknn.errors import DamagedChunkError, InputError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.chunked import BoxReader, ChunkedArray
 from tileknn.storage.readers.arrays.hierarchy import ATTRIBUTES, ArrayOrGroup, Hierarchy
-from tileknn.storage.readers.content.unread import CELL_RANGER, FILTERED_HDF5, FILTERED_NETCDF, PANDAS_HDF5
+from tileknn.storage.readers.content.unread import (
+    CELL_RANGER,
+    FILTERED_HDF5,
+    FILTERED_NETCDF,
+    LOOM,
+    PANDAS_HDF5,
+)
 from tileknn.storage.readers.source import Request
 from tileknn.storage.rows import ranges
 
@@ -142,6 +148,8 @@ class Hdf5File(Hierarchy):
                 raise PANDAS_HDF5.refusal(Location.of(self.name), item.name)
             if isinstance(item, h5py.Group) and all(name in item for name in _CELL_RANGER_ARRAYS):
                 raise CELL_RANGER.refusal(Location.of(self.name), item.name)
+            if item.name == "/matrix" and "row_attrs" in file and "col_attrs" in file:
+                raise LOOM.refusal(Location.of(self.name))
             attributes = {key: _plain(item.attrs[key]) for key in ATTRIBUTES if key in item.attrs}
             if isinstance(item, h5py.Group):
                 return ArrayOrGroup(attributes)

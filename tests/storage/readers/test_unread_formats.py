@@ -109,6 +109,12 @@ def test_cell_ranger_is_turned_to_cells_by_genes(group, genes):
     assert found.source.layout.feature_names == ("g", "h")
 
 
+def test_loom_is_not_read_with_its_genes_as_rows():
+    with h5py.File("a.loom", "w") as file:
+        file.update({"matrix": X.T, "row_attrs/Gene": ["g", "h"], "col_attrs/CellID": list("abc")})
+    assert all("read_loom" in refusal_on_opening(path) for path in ("a.loom", "a.loom/matrix"))
+
+
 @pytest.mark.parametrize("name", ["a.h5ad", "a.zarr"])
 def test_anndata_from_before_07(name):
     root = h5py.File(name, "w") if name == "a.h5ad" else zarr.create_group(name, zarr_format=2)
