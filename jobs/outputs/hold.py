@@ -72,7 +72,7 @@ def _copy_store(held: Output, manifest: Manifest, claim: Claim) -> None:
     for name, rows in read_version(held.location).arrays.items():
         copies[name] = replace(rows, location=(built / name).location, spare_names=False)
         for chunk, copy in zip(rows.chunk_files(), copies[name].chunk_files(), strict=True):
-            chunk.copy_to(copy)
+            chunk.copy_to(copy, is_unseen=True)
     write_metadata(built.location, replace(manifest, unsettled=()), copies)
     claim.commit.replace_with(built.location)
     claim.clear()

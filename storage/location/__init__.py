@@ -225,10 +225,19 @@ class Location:
         Raises `NotImplementedError` where the store cannot look and write in one step."""
         return self._backend.write_if(content, stamp)
 
-    def copy_to(self, target: Location) -> None:
-        """Copy this file within its store, whole or not at all. A disk shares the content if it can."""
+    def copy_to(self, target: Location, *, is_unseen: bool = False) -> None:
+        """Copy this file within its store, whole or not at all. A disk shares the content if it can.
+        If the target `is_unseen` by any reader, a copy that is cut short may leave it empty."""
         with changing(target.url):
-            self._backend.copy_to(target.url)
+            if isinstance(backend := self._backend, RemotePath):
+                backend.copy_to(target.url, is_unseen=is_unseen)
+            else:
+                backend.copy_to(target.url)
+
+    def cut_off_copies(self) -> None:
+        """Keep out a copy to this file that a frozen run has begun. Its source must have been removed."""
+        if isinstance(backend := self._backend, RemotePath):
+            backend.cut_off_copies()
 
     def move_to(self, target: Location) -> None:
         """Rename this file or folder of a disk, in one step. A file replaces one that is there."""

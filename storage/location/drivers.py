@@ -8,7 +8,9 @@ from __future__ import annotations
 import asyncio
 import functools
 import time
+import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from tileknn.errors import RunError
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 _CONDITION_FAILED = 412
 _COPY_SECONDS = 600.0
+_BLOCK_BYTES, _MOST_BLOCKS = 2**24, 50_000
 
 
 class Driver:
@@ -40,8 +43,15 @@ class Driver:
         raise NotImplementedError
 
     def copy(self, filesystem: AbstractFileSystem, path: str, target: str) -> None:
-        """Copy a file within the store, and return only when the copy is whole."""
+        """Copy a file within the store, whole or not at all."""
         filesystem.cp_file(path, target)
+
+    def copy_unseen(self, filesystem: AbstractFileSystem, path: str, target: str) -> None:
+        """Copy a file to where no reader looks yet, and return only when the copy is whole."""
+        self.copy(filesystem, path, target)
+
+    def cut_off_copies(self, filesystem: AbstractFileSystem, path: str) -> None:
+        """Have each `copy` to this file fail whose source is gone. Where the server copies, it does so."""
 
 
 class _ReadOnly(Driver):
@@ -98,7 +108,25 @@ class _Azure(_ObjectStore):
         return _is_met(lambda: self._run(filesystem, delete))
 
     def copy(self, filesystem: AbstractFileSystem, path: str, target: str) -> None:
-        """Start the copy as adlfs does, and then wait for it, which adlfs does not."""
+        """Download the file and upload it again. Azure's own copy empties the target until it has ended, and
+        for good if it fails."""
+        source, blob = self._blob(filesystem, path), self._blob(filesystem, target)
+        # Taken before the source is read, so that a run that freezes here cannot undo what came later.
+        found = self._properties(filesystem, blob)
+        condition = self._unchanged(None if found is None else found.etag)
+        if (given := self._properties(filesystem, source)) is None:
+            raise FileNotFoundError(path)
+        if not _is_met(lambda: self._run(filesystem, lambda: _relay(source, given.size, blob, condition))):
+            raise ConnectionError("the target was written meanwhile")
+
+    def cut_off_copies(self, filesystem: AbstractFileSystem, path: str) -> None:
+        """Give the file a new ETag, by setting the metadata that it has."""
+        blob = self._blob(filesystem, path)
+        if (found := self._properties(filesystem, blob)) is not None:
+            self._run(filesystem, lambda: blob.set_blob_metadata(found.metadata))
+
+    def copy_unseen(self, filesystem: AbstractFileSystem, path: str, target: str) -> None:
+        """Start the server's copy as adlfs does, and then wait for it, which adlfs does not."""
         source, blob = self._blob(filesystem, path), self._blob(filesystem, target)
         status = self._run(filesystem, lambda: blob.start_copy_from_url(source.url))["copy_status"]
         began = time.monotonic()
@@ -116,13 +144,36 @@ class _Azure(_ObjectStore):
     def _blob(self, filesystem: AbstractFileSystem, path: str) -> Any:
         return filesystem.service_client.get_blob_client(*filesystem.split_path(path)[:2])
 
+    def _properties(self, filesystem: AbstractFileSystem, blob: Any) -> Any:
+        """What Azure says of a blob, or None if there is none."""
+        from azure.core.exceptions import ResourceNotFoundError
+
+        with suppress(ResourceNotFoundError):
+            return self._run(filesystem, blob.get_blob_properties)
+        return None
+
     def _run(self, filesystem: AbstractFileSystem, request: Callable[[], Any]) -> Any:
         return asyncio.run_coroutine_threadsafe(request(), filesystem.loop).result()
 
-    def _unchanged(self, tag: str) -> dict[str, Any]:
+    def _unchanged(self, tag: str | None) -> dict[str, Any]:
+        """The condition that a blob still has this ETag, or with None that it is still absent."""
         from azure.core import MatchConditions
 
+        if tag is None:
+            return {"match_condition": MatchConditions.IfMissing}
         return {"etag": tag, "match_condition": MatchConditions.IfNotModified}
+
+
+async def _relay(source: Any, size: int, target: Any, condition: dict[str, Any]) -> None:
+    """Pass one of Azure's blobs on to another, which only the last request changes."""
+    if size <= _BLOCK_BYTES:
+        await target.upload_blob(await (await source.download_blob()).readall(), overwrite=True, **condition)
+        return
+    step, blocks = max(_BLOCK_BYTES, -(-size // _MOST_BLOCKS)), []
+    for start in range(0, size, step):
+        blocks.append(uuid.uuid4().hex)
+        await target.stage_block(blocks[-1], await (await source.download_blob(start, step)).readall())
+    await target.commit_block_list(blocks, **condition)
 
 
 def _is_met(request: Callable[[], object]) -> bool:

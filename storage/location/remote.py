@@ -145,9 +145,13 @@ class RemotePath:
             return is_written or self.read(0, None) == content
         return False
 
-    def copy_to(self, target: str) -> None:
+    def copy_to(self, target: str, *, is_unseen: bool = False) -> None:
+        copy = self._driver.copy_unseen if is_unseen else self._driver.copy
         target_path = replace(self, url=target).remotely(lambda _, path: path)
-        self.remotely(lambda filesystem, path: self._driver.copy(filesystem, path, target_path))
+        self.remotely(lambda filesystem, path: copy(filesystem, path, target_path))
+
+    def cut_off_copies(self) -> None:
+        self.remotely(self._driver.cut_off_copies)
 
     def remove_file(self) -> None:
         # fsspec's `rm` would take `[`, `*` and `?` for wildcards.

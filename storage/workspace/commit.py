@@ -47,6 +47,7 @@ from tileknn.storage.store.parts import PART_NAME, PARTS_RECORD, UNFINISHED, is_
 from tileknn.storage.workspace.lock import Lock
 
 Item = TypeVar("Item")
+_Pair = tuple[Location, Location]  # A file, and where it is copied to.
 
 # In the workspace: a commit's own folder, and its note of the arrays that it may leave untidy.
 _TRANSIT, _INTENT = re.compile(r"transit-[0-9a-f]{32}"), re.compile(r"intent-[0-9a-f]{32}")
@@ -121,7 +122,7 @@ class Commit:
         place = self._place
         intent = json.loads((place / UNFINISHED).read())
         parts = {name: file for name, file in intent["parts"].items() if PART_NAME.fullmatch(name)}
-        self._copy([(self._workspace / file, place / name) for name, file in parts.items()])
+        self._copy([(self._workspace / file, place / name) for name, file in parts.items()], is_unseen=True)
         stays = {*parts, PARTS_RECORD, UNFINISHED}
         self._remove([place / name for name in filter(is_file_of_parts, place.names()) if name not in stays])
         self._put({place / PARTS_RECORD: json.dumps(intent["record"]).encode()})
@@ -150,6 +151,9 @@ class Commit:
             partials = filter(PARTIAL_SUFFIX.search, self._place.names())
             leftovers += [self._place / name for name in partials if is_our_file(name, ())]
         self._each(Location.remove, leftovers)
+        root = self._place / METADATA if is_store else self._place
+        if leftovers and not root.is_folder():
+            root.cut_off_copies()
         touched: set[str] = set()
         for intent in intents:
             with suppress(FileNotFoundError, *_NO_JSON):
@@ -198,14 +202,17 @@ class Commit:
         old_names = () if old is None else old.arrays
         touched = sorted({*old_names, *new.arrays})
         self._put({self._intent: json.dumps(touched).encode()})
-        arrays, pairs = {}, list[tuple[Location, Location]]()
+        arrays, last_chunks, pairs = {}, list[_Pair](), list[_Pair]()
         for name, rows in new.arrays.items():
             grows = name in extended and extended[name].has_chunks_like(rows)
             arrays[name] = replace(rows, location=place / name, spare_names=name in old_names and not grows)
             arrays[name].location.make_folder()
             every = zip(rows.chunk_files(), arrays[name].chunk_files(), strict=True)
-            pairs += itertools.islice(every, extended[name].whole_chunks if grows else 0, None)
-        self._copy(pairs)
+            changed = itertools.islice(every, extended[name].whole_chunks if grows else 0, None)
+            last_chunks += itertools.islice(changed, 1 if grows else 0)  # It may hold old rows too.
+            pairs += changed
+        self._copy(pairs, is_unseen=True)
+        self._copy(last_chunks)
         self._write_root(replace(new.manifest, unsettled=tuple(touched)), arrays)
         # Only where chunks were replaced can any be left over. An append is spared the listing.
         replaced = [name for name in old_names if name not in arrays or arrays[name].spare_names]
@@ -218,10 +225,10 @@ class Commit:
         self._write_arrays(arrays)
         if spare := {name: rows for name, rows in arrays.items() if rows.spare_names}:
             usual = {name: replace(rows, spare_names=False) for name, rows in spare.items()}
-            pairs = list[tuple[Location, Location]]()
+            pairs = list[_Pair]()
             for name, rows in spare.items():
                 pairs += zip(built.get(name, rows).chunk_files(), usual[name].chunk_files(), strict=True)
-            self._copy(pairs)
+            self._copy(pairs, is_unseen=True)
             self._write_root(manifest, arrays := arrays | usual)
             self._write_arrays(usual)
         self._remove_strays(untidy, arrays)
@@ -233,9 +240,9 @@ class Commit:
             self._lock.confirm()
             list(map(change, some) if self._place.is_local else map_ahead(change, some, _REQUESTS_AT_ONCE))
 
-    def _copy(self, pairs: Sequence[tuple[Location, Location]]) -> None:
+    def _copy(self, pairs: Sequence[_Pair], *, is_unseen: bool = False) -> None:
         _sync(source for source, _ in pairs)
-        self._each(lambda pair: pair[0].copy_to(pair[1]), pairs)
+        self._each(lambda pair: pair[0].copy_to(pair[1], is_unseen=is_unseen), pairs)
         _sync({target.parent for _, target in pairs})
 
     def _put(self, contents: Mapping[Location, bytes]) -> None:

@@ -2,7 +2,9 @@
 
 import datetime
 import email.utils
+import itertools
 import os
+import signal
 import time
 from types import SimpleNamespace
 from unittest import mock
@@ -16,15 +18,16 @@ import zarr
 
 from tests.commands import cli, process, refusal, summary, wait_for, write_blobs
 from tests.end_to_end import store_proxy
-from tests.end_to_end.deaths import after_a_lease
+from tests.end_to_end.deaths import KILLED, Child, after_a_lease, exit_code, small_chunks
 from tests.end_to_end.servers import AZURE_ACCOUNT, AZURE_KEY, azure_connection
-from tests.end_to_end.store_model import FIRST, MORE, stored_rows
+from tests.end_to_end.store_model import FIRST, MORE, OTHER, check_tidy, stored_rows
 from tests.end_to_end.web_server import serving
 from tileknn.errors import InputError, RefusedError, RunError, SetupError
-from tileknn.storage.location import Location, redact, retries, web, with_retries
+from tileknn.storage.location import Location, drivers, redact, retries, web, with_retries
 from tileknn.storage.snapshot import files
 from tileknn.storage.store.manifest import digest_of
 from tileknn.storage.workspace import lock
+from tileknn.storage.workspace.output import Output
 from tileknn.storage.workspace.scratch import scratch_folder
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -256,12 +259,76 @@ def test_flock_is_trusted_only_where_it_holds_on_every_node(here, system, option
 
 
 @pytest.mark.azure
+@small_chunks()
 def test_a_copy_that_fails_on_azure_is_never_committed(azure_proxy, container, waits):
     FIRST.run(url := f"{container}/data.zarr")
     azure_proxy.quirk = store_proxy.pending_copies("failed")
     with pytest.raises(RunError, match="the copy ended as failed"):
         MORE.run(url)
     assert stored_rows(url) == FIRST.rows
+
+
+@pytest.mark.azure
+@pytest.mark.parametrize("write", [MORE, OTHER], ids=["append", "overwrite"])
+@small_chunks()
+def test_a_kill_while_a_copy_is_pending_on_azure_loses_nothing(azurite, azure_proxy, container, write):
+    """Such a copy has emptied its target, and never ends once the next run has removed its source."""
+    from azure.storage.blob import ContainerClient
+
+    blobs = ContainerClient.from_connection_string(azure_connection(azurite), "tests")
+    dies_waiting = SimpleNamespace(
+        monotonic=time.monotonic, sleep=lambda _: signal.raise_signal(signal.SIGKILL)
+    )
+
+    def is_killed(url, passed):
+        numbers = itertools.count()
+
+        def quirk(request):
+            is_root = request.key.endswith("data.zarr/zarr.json")
+            if "x-ms-copy-source" not in request.headers or (next(numbers) < passed and not is_root):
+                return request.send()
+            blobs.upload_blob(request.key.partition("/tests/")[2], b"", overwrite=True)
+            return store_proxy.Answer(202, {"x-ms-copy-status": "pending"})
+
+        with mock.patch.object(azure_proxy, "quirk", quirk), mock.patch.object(drivers, "time", dies_waiting):
+            return Child(lambda: write.run(url)).code == KILLED
+
+    for passed in range(0, 40, 4):
+        FIRST.run(url := f"{container}/{passed}/data.zarr")
+        if not is_killed(url, passed):
+            break
+        assert stored_rows(url) in (FIRST.rows, write.after(FIRST.rows))
+        write.run(url)
+        assert stored_rows(url) == write.after(FIRST.rows)
+        check_tidy(f"{container}/{passed}", "data.zarr")
+    assert passed and stored_rows(url) == write.after(FIRST.rows)
+
+
+@pytest.mark.azure
+@pytest.mark.parametrize("size", [0, 10, 25])
+def test_a_file_on_azure_is_replaced_in_one_step(azure_proxy, container, size, monkeypatch):
+    monkeypatch.setattr(drivers, "_BLOCK_BYTES", 10)
+    (source := Location.of(f"{container}/new")).write(content := bytes(range(size)))
+    (target := Location.of(f"{container}/old")).write(b"old")
+    azure_proxy.quirk = store_proxy.pending_copies("failed")
+    for place in (target, Location.of(f"{container}/absent")):
+        source.copy_to(place)
+        assert place.read() == content
+
+
+@pytest.mark.azure
+def test_a_commit_that_reaches_azure_after_a_takeover_fails(azure_proxy, container, waits):
+    FIRST.run(url := f"{container}/data.zarr")
+
+    def take_over_first(request):
+        if request.method == "PUT" and request.key.endswith("/data.zarr/zarr.json"):
+            azure_proxy.quirk = store_proxy.Request.send
+            with after_a_lease(), Output.at(Location.of(url), is_store=True).claim():
+                pass
+        return request.send()
+
+    azure_proxy.quirk = take_over_first
+    assert exit_code(lambda: MORE.run(url)) == 75 and stored_rows(url) == FIRST.rows
 
 
 @pytest.mark.azure
