@@ -46,6 +46,13 @@ def digest(url, *, is_folder=False):
     return found.digest
 
 
+def known_by_etags():
+    """Meanwhile remote files are known as release 0.2.0 knew them."""
+    return mock.patch.object(
+        files, "remote_digest", lambda _, entries, **__: digest_of([None, [entry[:3] for entry in entries]])
+    )
+
+
 def test_a_rejected_checksum_names_its_cure(s3_proxy, prefix, monkeypatch):
     s3_proxy.quirk = store_proxy.no_checksums()
     np.save("rows.npy", np.eye(3))
@@ -135,17 +142,34 @@ def test_what_an_earlier_release_knew_by_etags_is_not_appended_again(prefix, lar
     zarr.create_array(f"{prefix}/theirs.zarr", data=np.eye(3))
     kept = [f"search {prefix}/theirs.zarr -k 1 -o a.csv"]
     kept += [f"search {prefix}/0.csv --label kind -o b.csv"] * (largest > 1000)
-
-    def by_etags(location, entries, **_):
-        return digest_of([None, [entry[:3] for entry in entries]])
-
-    with mock.patch.object(files, "remote_digest", by_etags):
+    with known_by_etags():
         for line in (*kept, f"import {prefix}/0.csv --label kind -o all.zarr"):
             cli(line)
     append = f"import {prefix}/*.csv --append -o all.zarr"
     assert all(summary(line)["already_done"] for line in (*kept, append))
     Location.of(f"{prefix}/1.csv").write(Location.of("1.csv").read())
     assert summary(append)["rows"] == 40 and summary(append)["already_done"]
+
+
+@pytest.mark.parametrize("output", ["scored/{stem}.csv", "scored/{stem}.zarr"])
+def test_an_inbox_keeps_the_outputs_that_an_earlier_release_knew_by_etags(here, s3_proxy, prefix, output):
+    def deliver(rows):
+        np.save("a.npy", rows)
+        Location.of(f"{prefix}/a.npy").write(Location.of("a.npy").read())
+
+    s3_proxy.quirk = store_proxy.one_etag()
+    deliver(np.eye(8))
+    np.save("train.npy", np.eye(8))
+    (here / "job.toml").write_text(
+        f'command = "search"\ntrain = "train.npy"\nquery = "{prefix}/*.npy"\noutput = "{output}"'
+    )
+    time.sleep(1)
+    with known_by_etags():
+        assert summary("run job.toml")["done"] == 1
+    (here / ".job.toml.checked").unlink(missing_ok=True)
+    assert summary("run job.toml")["done"] == 0
+    deliver(2 * np.eye(8))
+    assert summary("run job.toml")["done"] == 1
 
 
 def test_a_web_server_with_one_etag(here):

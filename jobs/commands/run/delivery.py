@@ -26,6 +26,7 @@ from tileknn.storage.snapshot.files import format_1_fingerprint
 from tileknn.storage.snapshot.snapshot import Snapshot
 from tileknn.storage.store.group import ResultStore, open_store
 from tileknn.storage.store.manifest import Manifest
+from tileknn.storage.store.metadata import METADATA
 from tileknn.storage.workspace.output import Output
 
 _HELD = "_held"
@@ -132,7 +133,9 @@ class Delivery:
     def _whole_output(self, output: Output, beside: Mapping[str, Output]) -> Manifest | None:
         """The manifest, if the output is unharmed and came from this content, by whichever model."""
         manifest = output.manifest()
-        if manifest is None or manifest.kind != self._job.command or not self._is_as_recorded(manifest):
+        if manifest is None or manifest.kind != self._job.command:
+            return None
+        if not (self._is_as_recorded(manifest) or self._is_recorded_by_etag(manifest, output)):
             return None
         # A run that was killed between its commits has left the files of two models, and its workspace.
         if _outdated(beside, manifest) and self.output.workspace.exists():
@@ -158,11 +161,26 @@ class Delivery:
         fingerprint, by_content = format_1_fingerprint([self.file])
         return recorded.fingerprint == fingerprint and (by_content or recorded.paths == (str(self.file),))
 
+    def _is_recorded_by_etag(self, manifest: Manifest, output: Output) -> bool:
+        """Whether release 0.2.0, which knew a remote file by its ETag, made the output from this one. An ETag
+        alone proves nothing, so the file must also be where it was, and older than the output."""
+        recorded = manifest.inputs.get("query")
+        if self.file.is_local or self._role_files or not recorded or recorded.paths != (str(self.file),):
+            return False
+        if recorded.fingerprint != self._snapshot.digest(by_etags=True):
+            return False
+        made = (output.location / METADATA if output.is_store else output.location).entry().changed_ns
+        # A server's times are in whole seconds.
+        return all(0 < entry.changed_ns <= made - 10**9 for entry in self.file.files())
+
+    @functools.cached_property
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(Listing.of(self.query, Request()))
+
     @functools.cached_property
     def _digest(self) -> str | None:
-        snapshot = Snapshot(Listing.of(self.query, Request()))
-        snapshot.identify(remember=False)
-        return snapshot.digest()
+        self._snapshot.identify(remember=False)
+        return self._snapshot.digest()
 
     def _opened_job(self) -> Job:
         return open_job(self._job.command, self._settings, self._job.train, self.query)
