@@ -290,7 +290,7 @@ def test_damaged_checkpoints_are_made_again(here, pattern):
     assert contents("out.zarr") == contents("one.zarr")
 
 
-def test_a_dry_run_allows_for_the_checkpoints_of_the_tasks():
+def test_a_dry_run_allows_for_the_checkpoints_of_the_tasks(here):
     source, options = one_parquet()
     alone, by_tasks = (
         imported(source, "out.zarr", size, dry_run=True, **options)["plan"] for size in (None, 1500)
