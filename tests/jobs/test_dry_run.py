@@ -175,7 +175,7 @@ def test_the_run_goes_the_planned_way_with_cells(line, routes, monkeypatch):
 @pytest.mark.parametrize(
     ("rows", "options", "route"),
     [
-        (lambda: on_a_grid(150_000, 2, 1024), "--memory 4GB", "trees"),
+        (lambda: on_a_grid(1_200_000, 2, 4096), "--memory 4GB", "trees"),
         (lambda: on_a_grid(1_200_000, 2, 4096), "--memory 600MB", "cells"),
         (lambda: clustered(100_000), "", "cells"),
         (lambda: on_a_grid(1_200_000, 2, 128), "--memory 600MB --among same-group --group 0.npy", "bundles"),
@@ -184,9 +184,11 @@ def test_the_run_goes_the_planned_way_with_cells(line, routes, monkeypatch):
     ids=["trees", "boxes", "centers", "bundles", "own group"],
 )
 def test_a_large_run_goes_the_planned_way(rows, options, route):
+    # Only of rows that need no staging does the plan count the cells exactly.
     np.save("rows.npy", values := rows())
+    cli("import rows.npy -o rows.zarr")
     np.save("0.npy", np.random.default_rng(1).integers(0, 2000, len(values)))
-    check_plan(f"search rows.npy -k 2 --workers 2 {options} -o out/near.zarr", (route,))
+    check_plan(f"search rows.zarr -k 2 --workers 2 {options} -o out/near.zarr", (route,))
 
 
 @pytest.mark.parametrize(

@@ -340,6 +340,7 @@ def test_the_disk_is_as_planned_with_the_checkpoints(here, monkeypatch, line):
         cli("import rows.parquet --id name --label kind -o out/old.zarr")
         before, planned = folder_bytes("out"), summary(f"{line} --dry-run")["plan"]["bytes_to_write"]
         monkeypatch.setattr(DiskFolder, "clear", looking(DiskFolder.clear))
+        monkeypatch.setattr(DiskFolder, "remove", looking(DiskFolder.remove))
         monkeypatch.setattr(Commit, "transit", looking(Commit.transit))
         cli(line)
     assert planned * 0.6 <= max(seen) - before <= planned * 1.1

@@ -219,7 +219,7 @@ def test_packed_bits_serve_every_job_and_a_model_remembers_them(codes, metric):
     assert_is_the_oracles(tileknn.search("m.zarr", "asked.npz", metric="manhattan"), *packed, "manhattan")
     bytewise = tileknn.search("m.zarr", "asked.npz", packed_bits=False)
     assert_is_the_oracles(bytewise, *packed, metric)
-    assert "use --packed-bits" in bytewise.summary["warnings"][-1]
+    assert "use packed_bits=True" in bytewise.summary["warnings"][-1]
 
 
 @pytest.mark.parametrize("metric", ["hamming", "jaccard"])

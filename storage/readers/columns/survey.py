@@ -214,4 +214,5 @@ class Survey:
         if self.outcome is not None and not vocabulary.is_overfull:
             values = batch.columns[self.outcome][good]
             outcomes[good] = vocabulary.encode(values) if self.outcome == "label" else values
+            vocabulary.drain()  # Only the codes are needed, and labels may be long.
         return outcomes
