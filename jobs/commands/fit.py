@@ -27,7 +27,7 @@ from tileknn.storage.rows import MemoryRows, Rows
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
 from tileknn.storage.store.manifest import ModelManifest
-from tileknn.storage.store.model import CELL_PREFIX
+from tileknn.storage.store.model import ModelIndexes
 from tileknn.storage.workspace.folder import Folder
 
 
@@ -36,7 +36,7 @@ def fit_stages(planning: Planning) -> list[Stage[Any]]:
     if planning.knows_rows(job.train):
         require_rows(job.settings.k[0], len(dataset) - dataset.skipped, dataset.name, exclude_self=False)
     training, (read,) = _training(job, dataset), read_stages(job)
-    question, sink = typical_search(training.sketch, training.k, {})
+    question, sink = typical_search(training.sketch, training.k, ModelIndexes())
     ready = prepare_stage(training, bind(_prepare, job))
     grouped = _group_stage(planning, training, question, ready)
     typical = Search(question, sink)
@@ -46,13 +46,13 @@ def fit_stages(planning: Planning) -> list[Stage[Any]]:
         return dataset_bytes(job.train) + training.fitted_bytes + cells
 
     def profile(run: Run, _: Folder) -> Store:
-        (prepared, warnings), cells = run[ready], {} if grouped is None else run[grouped]
-        fitted = {name: MemoryRows(values) for name, values in prepared.model_arrays(cells).items()}
+        (prepared, warnings), indexes = run[ready], ModelIndexes({} if grouped is None else run[grouped])
+        fitted = {name: MemoryRows(values) for name, values in prepared.model_arrays(indexes).items()}
         dataset, summary = prepared.training.dataset, first_findings(len(training.dataset), prepared)
         summary["warnings"] += warnings + column_warnings(job.settings, prepared)
         described = replace(dataset.manifest(run.origin, summary), kind="model")
         manifest = ModelManifest(**vars(described), fitted_arrays=tuple(sorted(fitted)))
-        arrays = dataset.arrays() | fitted | {CELL_PREFIX + name: rows for name, rows in cells.items()}
+        arrays = dataset.arrays() | fitted | indexes.arrays()
         return _model_folder(run).make_store(manifest, arrays)
 
     def needs() -> Needs:

@@ -79,7 +79,7 @@ def _question(job: Job, training: TrainingSet, rows: View, queries: View) -> Que
         radius=math.inf if settings.radius is None else settings.radius,
         among=settings.among,
         exclude_self=job.query is None,
-        model_cells=training.model_cells,
+        indexes=training.indexes,
     )
 
 

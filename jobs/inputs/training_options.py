@@ -12,13 +12,14 @@ from tileknn.pipeline.prepare.steps import steps_for
 from tileknn.pipeline.prepare.training_set import TrainingSet
 from tileknn.storage.rows import Array
 from tileknn.storage.store.dataset import Dataset
+from tileknn.storage.store.model import ModelIndexes
 
 
 def training_set(job: Job, dataset: Dataset) -> TrainingSet:
     """The job's training set of these rows, under the first of the settings where they are a grid."""
     settings, model = job.settings, job.model
     if model is not None and settings.is_shared and job.train.in_memory:
-        model = replace(model, cells={})  # Other processes could not reach them.
+        model = replace(model, indexes=ModelIndexes())  # Other processes could not reach them.
     return TrainingSet(
         dataset,
         settings.metrics[0],

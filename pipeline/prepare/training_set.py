@@ -2,7 +2,6 @@
 fold of `cv`, and the plans of them all."""
 
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -30,11 +29,11 @@ from tileknn.pipeline.statistics import Statistics
 from tileknn.pipeline.transform import Transform
 from tileknn.pipeline.view import NO_METRIC, Mask, View, status_texts
 from tileknn.storage.limits import MAX_FILLED_FEATURES
-from tileknn.storage.rows import Array, Rows
+from tileknn.storage.rows import Array
 from tileknn.storage.sparse_rows import nonzeros_of
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.findings import SkippedRows
-from tileknn.storage.store.model import Model, named_by_dimension
+from tileknn.storage.store.model import Model, ModelIndexes, named_by_dimension
 from tileknn.storage.workspace.folder import Folder, MemoryFolder
 
 _MEDIANS, _GAPS = "feature_median", "feature_gaps"
@@ -97,9 +96,11 @@ class TrainingSet:
         return self._has_medians or bool(self.dataset.layout.categories)
 
     @property
-    def model_cells(self) -> Mapping[str, Rows]:
-        """The cells of its model, which hold only for the metric that it was fitted with."""
-        return self.model.cells if self.model is not None and _metric_of(self.model) == self.metric else {}
+    def indexes(self) -> ModelIndexes:
+        """The indexes of its model, which hold only for the metric that it was fitted with."""
+        if self.model is None or _metric_of(self.model) != self.metric:
+            return ModelIndexes()
+        return self.model.indexes
 
     @functools.cached_property
     def encoding(self) -> Encoding:
@@ -305,14 +306,14 @@ class Prepared:
     @functools.cached_property
     def typical_distances(self) -> Array:
         """For a sample of the rows, the mean distance to their neighbors, ascending."""
-        return self._typical_distances(self.training.model_cells)
+        return self._typical_distances(self.training.indexes)
 
-    def _typical_distances(self, cells: Mapping[str, Rows]) -> Array:
+    def _typical_distances(self, indexes: ModelIndexes) -> Array:
         # With no more than k rows, each has fewer than k others.
         if not (k := min(self.training.k, int(self.statistics.rows) - 1)):
             return np.empty(0)
         return typical_distances(
-            self._passes.engine, self.view, k, self._passes.checkpoints / "typical", cells
+            self._passes.engine, self.view, k, self._passes.checkpoints / "typical", indexes
         )
 
     @functools.cached_property
@@ -341,10 +342,10 @@ class Prepared:
     def _metric_skips_rows(self) -> bool:
         return self.training.raw.skip_bad_rows and self.training.metric.definition.screens_rows
 
-    def model_arrays(self, cells: Mapping[str, Rows]) -> dict[str, Array]:
+    def model_arrays(self, indexes: ModelIndexes) -> dict[str, Array]:
         """What a model keeps, so that no later job has to pass over the rows."""
         arrays = self.statistics.arrays() | self.columns.census.arrays()
-        arrays |= {"typical_distance": self._typical_distances(cells)}
+        arrays |= {"typical_distance": self._typical_distances(indexes)}
         if self.class_counts.size:
             arrays["class_rows"] = self.class_counts
         if self.medians is not None:

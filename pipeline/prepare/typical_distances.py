@@ -1,7 +1,5 @@
 """How far training rows stand from their own neighbors: the yardstick for a query that is too far."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from tileknn.pipeline.engine.engine import Engine
@@ -14,25 +12,24 @@ from tileknn.pipeline.search.sink import Sink, with_gaps
 from tileknn.pipeline.search.sizes import result_chunk_rows
 from tileknn.pipeline.stages.nearest import Placed, find_nearest
 from tileknn.pipeline.view import View
-from tileknn.storage.rows import Array, Rows
+from tileknn.storage.rows import Array
+from tileknn.storage.store.model import ModelIndexes
 from tileknn.storage.workspace.folder import Folder
 
 _SAMPLED_ROWS = 2000
 
 
-def typical_search(training: View, k: int, cells: Mapping[str, Rows]) -> tuple[Question, Sink]:
+def typical_search(training: View, k: int, indexes: ModelIndexes) -> tuple[Question, Sink]:
     """The search of a sample of the training rows among all the others."""
     sample = Listed(spread_sample(len(training.dataset), _SAMPLED_ROWS))
     chunk_rows = result_chunk_rows(len(sample), training.stored_row_values, 16 * k)
     sink = Sink({"mean": ((), np.dtype(np.float64))}, chunk_rows, 64 * k, _mean_distances)
-    return Question(training, sample, training, k, exclude_self=True, model_cells=cells), sink
+    return Question(training, sample, training, k, exclude_self=True, indexes=indexes), sink
 
 
-def typical_distances(
-    engine: Engine, training: View, k: int, folder: Folder, cells: Mapping[str, Rows]
-) -> Array:
+def typical_distances(engine: Engine, training: View, k: int, folder: Folder, indexes: ModelIndexes) -> Array:
     """For a sample of training rows, the mean distance to their k nearest other rows, ascending."""
-    question, sink = typical_search(training, k, cells)
+    question, sink = typical_search(training, k, indexes)
     search = Planner(engine.capacity(), engine, folder.in_memory, folder).plan(
         question, sink, lambda: question
     )

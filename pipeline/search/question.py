@@ -9,7 +9,8 @@ from typing import NamedTuple
 from tileknn.errors import InputError
 from tileknn.pipeline.query_rows import Consecutive, QueryRows
 from tileknn.pipeline.view import View
-from tileknn.storage.rows import Array, Rows
+from tileknn.storage.rows import Array
+from tileknn.storage.store.model import ModelIndexes
 
 # A scan within a radius hands its pairs on as it goes, so it never holds more than about this many a query.
 # A result's chunks are sized by it too, so it is part of the stored bytes.
@@ -27,7 +28,7 @@ class Question:
     radius: float = math.inf
     among: str | None = None  # same_group or other_groups, by the views' groups.
     exclude_self: bool = False  # Whether the queries are training rows, and none is its own neighbor.
-    model_cells: Mapping[str, Rows] = field(default_factory=dict)  # If a model has grouped these very rows.
+    indexes: ModelIndexes = field(default_factory=ModelIndexes)  # What a model keeps of these very rows.
 
     def __len__(self) -> int:
         return len(self.query_rows)

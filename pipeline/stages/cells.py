@@ -47,7 +47,7 @@ def group_rows(engine: Engine, search: Search, folder: Folder) -> Grouping:
     engine, own = engine.holding(size * folder.in_memory), folder / "training"
     scanner: CellScanner | SameGroup | None
     if name == MODEL_CELLS:
-        scanner = CellScanner.of_model(question.model_cells, view.dataset.name)
+        scanner = CellScanner.of_model(question.indexes.cells, view.dataset.name)
     elif name == BUNDLES:
         rows, starts, _ = group(engine, RowSource(view), Bundles(forecast.cells), own, own)
         scanner = SameGroup(Bundles(forecast.cells), rows, starts)
