@@ -3,12 +3,13 @@
 They take scikit-learn's parameters, of which `algorithm` and `leaf_size` have no effect, and
 `n_jobs=None` means all cores. `memory` and `cluster` are the jobs' options. `X` may be sparse, an `AnnData`,
 or a Zarr or Dask array, which is never loaded whole; `y` and what the methods return are in memory. As in
-scikit-learn, haversine takes radians and gives them.
+scikit-learn, haversine takes radians and gives them. A fitted estimator may keep an index of `X`, such as a
+tree, so fit it again after changing `X`.
 """
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -29,6 +30,7 @@ from tileknn.errors import InputError
 from tileknn.jobs.api import perform
 from tileknn.jobs.inputs.input import Input, is_lazy
 from tileknn.jobs.inputs.rules import Usage, check_resolved
+from tileknn.jobs.kept import Kept
 from tileknn.jobs.result import Result
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.settings.spelling import for_estimator, spelling
@@ -93,6 +95,7 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
         with _as_parameters(options := self._options()):
             Settings.parse("search", options)
             source = Input(X, Request(), "train").source if _is_source(X) else None
+        self._kept = Kept()
         if source is None:
             self._training = validate_data(self, _loaded(X, "X"), accept_sparse="csr")
             self.n_samples_fit_ = self._training.shape[0]
@@ -103,10 +106,12 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
         self.__dict__.pop("feature_names_in_", None)
         return self
 
-    def _search(self, X: Any, options: dict[str, Any]) -> Result:
-        query = X
-        if X is not None and not _is_source(X):
-            query = validate_data(self, _loaded(X, "X"), reset=False, accept_sparse="csr")
+    def _checked(self, X: Any) -> Any:
+        if X is None or _is_source(X):
+            return X
+        return validate_data(self, _loaded(X, "X"), reset=False, accept_sparse="csr")
+
+    def _search(self, query: Any, options: dict[str, Any]) -> Result:
         with _as_parameters(options):
             return perform(
                 "search", self._training, query, options, returns_arrays=True, every_column=True, radians=True
@@ -132,8 +137,13 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
             raise InputError(
                 f"n_neighbors is {k}, but the training set has only n_samples = {self.n_samples_fit_}."
             )
-        found = self._search(X, self._options() | {"k": k})
-        return (found.distances, found.indices) if return_distance else found.indices
+        query, options = self._checked(X), self._options() | {"k": k}
+        with _as_parameters(options):
+            settings = replace(Settings.parse("search", options), radians=True)
+        distances, indices = self._kept.nearest(
+            self._training, query, settings, partial(self._search, query, options)
+        )
+        return (distances, indices) if return_distance else indices
 
     def kneighbors_graph(
         self, X: Any = None, n_neighbors: int | None = None, mode: str = "connectivity"
@@ -168,7 +178,7 @@ class NearestNeighbors(_Neighbors):
         check_is_fitted(self)
         options = self._options() | {"radius": self.radius if radius is None else radius}
         del options["k"]
-        return self._search(X, options)
+        return self._search(self._checked(X), options)
 
     def radius_neighbors(
         self,

@@ -32,6 +32,7 @@ WAITING_PER_NEIGHBOR = 4
 LEAST_PAIR_PLACES, PAIR_PLACES_A_QUERY = 2**18, 16
 # Inner products of so many features are checked this often on their way, and given up once they are hopeless.
 FEWEST_CHECKED_FEATURES, CHECKS = 128, 8
+TREE_BATCH_PLACES = 2**15  # Of the running top k of the queries that search a tree of all rows at once.
 PLACE_LANES, MOST_WITHOUT_QUEUE = 8, 32
 # Sparse rows. Bytes for a nonzero of a query, with its index, and of a training row.
 _INDEXED_BYTES, _STREAMED_BYTES = 112, 40
@@ -165,14 +166,34 @@ def costs(features: int, query_dtype: DTypeLike, train_dtype: DTypeLike, metric:
     )
 
 
+def tree_row_nanoseconds(features: int) -> float:
+    """The time of sorting one row into a tree."""
+    return 35 + 4 * features
+
+
+def tree_visit_nanoseconds(features: int, metric: Metric, vector_bytes: int = 64) -> float:
+    """The time of one query's visit to one node. The planner does not know the CPU's `vector_bytes`."""
+    return 45 + 60 * metric.cost.vector_instructions * features / vector_bytes
+
+
+def tree_visits(dimension: float, k: int) -> float:
+    """The number of nodes that a query visits among rows that fill so many dimensions."""
+    return float(3 + 0.11 * (10 + k) * 1.55 ** min(dimension, 100))
+
+
 def tree_nanoseconds(dimension: float, features: int, metric: Metric, k: int) -> float:
     """The time of one query's search in a tree of rows that fill so many dimensions."""
-    return float((10 + k) * (4 * 1.75**dimension + features) * metric.cost.tree_factor)
+    return tree_visits(dimension, k) * tree_visit_nanoseconds(features, metric)
 
 
 def _pair_nanoseconds(features: int, metric: Metric, k: int) -> float:
     if fits_tree(features, metric) and features <= _SURELY_TREE_FEATURES:
         return tree_nanoseconds(features, features, metric, k) / _USUAL_TREE_ROWS
+    return scan_pair_nanoseconds(features, metric, k)
+
+
+def scan_pair_nanoseconds(features: int, metric: Metric, k: int) -> float:
+    """The time of one pair in a scan without a tree."""
     if (norm := filter_norm(features, metric)) is None:
         return metric.cost.pair_nanoseconds + features * metric.cost.feature_nanoseconds
     return 0.1 + 0.002 * k + features * norm.feature_nanoseconds

@@ -36,10 +36,10 @@ from tileknn.pipeline.kernels.kdtree_build import (
     STOP,
     KDTree,
     build_tree,
-    partition,
+    tree_order,
 )
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.kernels.rows import Floats, KernelRows, Positions, frozen, spaced
+from tileknn.pipeline.kernels.rows import Floats, KernelRows, Positions, spaced
 from tileknn.pipeline.kernels.scratch import aligned
 
 KD_TREE = "KD-tree"
@@ -51,46 +51,44 @@ class KDTreeSearch:
     """Searches for one block of queries, building a tree for each slab."""
 
     def __init__(self, queries: KernelRows, metric: Metric) -> None:
-        self._queries, self._p, self._formula = queries, float(metric.p), formula_of(metric)
-        self._bound = pruning_formula(metric)
+        self._queries, self._metric = queries, metric
         self._order: Positions | None = None
 
     def add(
         self, train: KernelRows, numbers: NDArray[np.int64], best: Collector, most_visits: float = np.inf
     ) -> bool:
         """Search the slab, unless a trial shows that a query visits more nodes than that, on average."""
-        count, unit = len(self._queries.values), self._formula.unit
+        queries, metric, unit = self._queries, self._metric, self._metric.definition.unit_rows
         tree = build_tree(train, numbers, unit, best.most_copies, best.tags.mask)
         if most_visits < np.inf:
-            tried = spaced(count, _TRIAL_QUERIES).astype(np.uint64)
+            tried = spaced(len(queries.values), _TRIAL_QUERIES).astype(np.uint64)
             with best.restoring(tried):
-                visits = self._search(tried, train, tree, best, most_visits * len(tried))
+                visits = search_tree(queries, tried, train, tree, metric, best, most_visits * len(tried))
             if visits > most_visits * len(tried):
                 return False
         if self._order is None:
-            # In the order of a tree, one query finds in cache what the one before it read.
-            own = _are_the_same(self._queries.values, train.values)
-            self._order = (
-                tree.order if own else partition(self._queries, frozen(np.arange(count)), unit, count)[0]
-            )
-        self._search(self._order, train, tree, best, np.inf)
+            own = _are_the_same(queries.values, train.values)
+            self._order = tree.order if own else tree_order(queries, unit)
+        search_tree(queries, self._order, train, tree, metric, best)
         return True
 
-    def _search(
-        self,
-        order: Positions,
-        train: KernelRows,
-        tree: KDTree,
-        best: Collector,
-        most_visits: float,
-    ) -> int:
-        point, totals = np.empty(train.values.shape[1]), aligned((ROW_LANES,), np.float64)
-        path, keys = np.empty(DEEPEST, np.int64), aligned((DEEPEST, BOX_LANES), np.int64)
-        search = _searcher(self._formula, self._bound)
-        tags = _node_tags(tree, best.tags.mask)
-        return search(
-            self._queries, order, train, tree, tags, self._p, best, most_visits, point, totals, path, keys
-        )
+
+def search_tree(
+    queries: KernelRows,
+    order: Positions,
+    train: KernelRows,
+    tree: KDTree,
+    metric: Metric,
+    best: Collector,
+    most_visits: float = np.inf,
+) -> int:
+    """Search the tree of `train` for the queries that `order` lists. Returns how many nodes they visited."""
+    point, totals = np.empty(train.values.shape[1]), aligned((ROW_LANES,), np.float64)
+    path, keys = np.empty(DEEPEST, np.int64), aligned((DEEPEST, BOX_LANES), np.int64)
+    search, tags = _searcher(formula_of(metric), pruning_formula(metric)), _node_tags(tree, best.tags.mask)
+    return search(
+        queries, order, train, tree, tags, float(metric.p), best, most_visits, point, totals, path, keys
+    )
 
 
 def _node_tags(tree: KDTree, tag_mask: int) -> NDArray[np.int64]:

@@ -6,7 +6,8 @@ each box is measured afterwards from the rows that it holds.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +15,14 @@ from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.codegen.columns import BOX_LANES, ROW_LANES
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined, shared
-from tileknn.pipeline.kernels.rows import Floats, KernelRows, Positions
+from tileknn.pipeline.kernels.codegen.scalars import prefetch
+from tileknn.pipeline.kernels.rows import Floats, KernelRows, Positions, frozen
 
 DEEPEST = 32
 # The columns of `nodes`. The children of a node follow each other, and a leaf has none.
 START, STOP, FIRST_CHILD, CHILDREN, _DEPTH = range(5)
 _ROWS_PER_NODE = 16  # At least, on average; a lopsided tree that runs out of nodes keeps larger leaves.
+_TOP_NODES = 1 + BOX_LANES
 _SAMPLE_ROWS, _OUT_OF_ORDER = 16, 3
 # A node of this many rows seldom has more leaves than it has room for.
 _TWIG_ROWS = 9 * ROW_LANES
@@ -36,34 +39,78 @@ class KDTree(NamedTuple):
     boxes: Floats  # A block of boxes for each other node, from its first child × 2 × features.
 
 
-def partition(
-    rows: KernelRows, numbers: NDArray[np.int64], unit: bool, most_copies: int, tag_mask: int = 0
-) -> tuple[Positions, NDArray[np.int64]]:
-    """Sort rows into a tree's `order` and `nodes`. Where identical rows fill a leaf, it holds only those that
-    can be among the first `most_copies` that a query may meet."""
-    count, features = rows.values.shape
-    order = np.arange(count, dtype=np.uint64)
-    nodes = np.empty((count // _ROWS_PER_NODE + 2, 5), np.int64)
-    spare = np.empty_like(order), np.empty((2, features)), np.empty(_SAMPLE_ROWS)
-    used = _partitioner(unit)(rows, numbers, order, nodes, most_copies, tag_mask, *spare)
-    return order, nodes[:used]
+# Runs independent tasks to their end, in any order or side by side.
+TaskRunner = Callable[[Iterable[Callable[[], object]]], None]
+
+
+def tree_order(rows: KernelRows, unit: bool) -> Positions:
+    """The rows in the order of a tree's leaves. Searched so, each finds in cache what the one before read."""
+    count = len(rows.values)
+    order, nodes = _root(count)
+    _split(rows, frozen(np.arange(count)), unit, count, 0, order, nodes, 0, 1)
+    return order
 
 
 def build_tree(
-    rows: KernelRows, numbers: NDArray[np.int64], unit: bool, most_copies: int, tag_mask: int = 0
+    rows: KernelRows,
+    numbers: NDArray[np.int64],
+    unit: bool,
+    most_copies: int,
+    tag_mask: int = 0,
+    run: TaskRunner | None = None,
 ) -> KDTree:
-    order, nodes = partition(rows, numbers, unit, most_copies, tag_mask)
+    """Sort rows into a tree. Where identical rows fill a leaf, it holds only those that can be among the
+    first `most_copies` that a query may meet. With `run`, each branch of the root is built by a task."""
     count, features = rows.values.shape
+    order, nodes = _root(count)
+    split = partial(_split, rows, numbers, unit, most_copies, tag_mask, order)
+    used = split(nodes, 0, 1, only_children=run is not None)
     tree = KDTree(
         order,
-        nodes,
-        np.empty(count, np.int64),
+        nodes if run else nodes[:used],
+        np.zeros(count, np.int64),
         np.ones(count * unit + ROW_LANES),
         np.zeros(count * features + ROW_LANES, rows.values.dtype),
-        np.zeros(2 * len(nodes) * features + BOX_LANES),
+        np.zeros(2 * (len(nodes) if run else used) * features + BOX_LANES),
     )
-    _filler(unit)(rows, numbers, tree)
+    fill = partial(_filler(unit), rows, numbers, tree)
+
+    def build_branch(node: int) -> None:
+        """Its nodes go to a range of their own, which follows from the range of its rows."""
+        first, stop = (_TOP_NODES + nodes[node, [START, STOP]] // _ROWS_PER_NODE).tolist()
+        fill(first, split(nodes[:stop], node, first))
+        fill(node, node + 1)
+
+    if run is not None:
+        run(partial(build_branch, node) for node in range(1, used))
+    fill(0, 1 if run else used)
     return tree
+
+
+def _root(count: int) -> tuple[Positions, NDArray[np.int64]]:
+    """The `order` and the `nodes` of a tree that has only its root so far."""
+    nodes = np.zeros((_TOP_NODES + count // _ROWS_PER_NODE, 5), np.int64)
+    nodes[0, STOP] = count
+    return np.arange(count, dtype=np.uint64), nodes
+
+
+def _split(
+    rows: KernelRows,
+    numbers: NDArray[np.int64],
+    unit: bool,
+    most_copies: int,
+    tag_mask: int,
+    order: Positions,
+    nodes: NDArray[np.int64],
+    node: int,
+    free: int,
+    only_children: bool = False,
+) -> int:
+    """Split a node, and put its descendants into `nodes` from `free` on. Returns where they end."""
+    moved = np.empty(nodes[node, STOP] - nodes[node, START], np.uint64)
+    spare = moved, np.empty((2, rows.values.shape[1])), np.empty(_SAMPLE_ROWS)
+    split = _partitioner(unit)
+    return split(rows, numbers, order, nodes, node, free, only_children, most_copies, tag_mask, *spare)
 
 
 @functools.cache
@@ -188,16 +235,18 @@ def _partitioner(unit: bool) -> Callable[..., int]:
         numbers: NDArray[np.int64],
         order: Positions,
         nodes: NDArray[np.int64],
+        node: int,
+        free: int,
+        only_children: bool,
         most_copies: int,
         tag_mask: int,
         spare: Positions,
         box: Floats,
         keys: Floats,
     ) -> int:
-        """Split the rows into nodes, breadth first. Returns the number of nodes."""
-        nodes[0, START], nodes[0, STOP], nodes[0, _DEPTH] = 0, len(order), 0
-        node, used = 0, 1
-        while node < used:
+        """Split a node's rows, breadth first."""
+        used = free
+        while True:
             start, stop, depth = nodes[node, START], nodes[node, STOP], nodes[node, _DEPTH]
             first = used
             if node == 0 or (stop - start > ROW_LANES and depth < DEEPEST and used + 2 <= len(nodes)):
@@ -222,8 +271,9 @@ def _partitioner(unit: bool) -> Callable[..., int]:
                         nodes[largest, STOP] = _keep_first(numbers, order, start, stop, most_copies, tag_mask)
                         nodes[largest, _DEPTH] = DEEPEST + 1  # Too deep for any further split.
             nodes[node, FIRST_CHILD], nodes[node, CHILDREN] = first, used - first
-            node += 1
-        return used
+            node = max(node + 1, free)
+            if only_children or node == used:
+                return used
 
     return split
 
@@ -233,18 +283,22 @@ def _filler(unit: bool) -> Callable[..., None]:
     value = _reader(unit)
 
     @bare_kernel
-    def fill(rows: KernelRows, numbers: NDArray[np.int64], tree: KDTree) -> None:
+    def fill(
+        rows: KernelRows, numbers: NDArray[np.int64], tree: KDTree, low_node: int, stop_node: int
+    ) -> None:
+        """Lay out the children of a range of nodes: the boxes of all, and the rows of the leaves."""
         order, nodes, _, _, leaves, boxes = tree
         features = rows.values.shape[1]
-        for place in range(len(order)):
-            tree.numbers[place] = numbers[order[place]]
-            if unit:
-                tree.scales[place] = rows.scales[order[place]]
-        for node in range(len(nodes) - 1, -1, -1):  # Children come after their parent.
+        for node in range(stop_node - 1, low_node - 1, -1):  # Children come after their parent.
             first, children = nodes[node, FIRST_CHILD], nodes[node, CHILDREN]
             for lane in range(children):
                 start, stop = nodes[first + lane, START], nodes[first + lane, STOP]
                 inner, count = nodes[first + lane, FIRST_CHILD], nodes[first + lane, CHILDREN]
+                for place in range(np.uint64(start), np.uint64(start if count else stop)):
+                    prefetch(rows.values, order[place], 0)
+                    tree.numbers[place] = numbers[order[place]]
+                    if unit:
+                        tree.scales[place] = rows.scales[order[place]]
                 for feature in range(features):
                     low, high = np.inf, -np.inf
                     if count:

@@ -11,8 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels import timing
+from tileknn.pipeline.kernels.codegen.cpus import current_cpu
 from tileknn.pipeline.kernels.collector import Collector
-from tileknn.pipeline.kernels.costs import fits_tree
+from tileknn.pipeline.kernels.costs import (
+    fits_tree,
+    tree_row_nanoseconds,
+    tree_visit_nanoseconds,
+    tree_visits,
+)
 from tileknn.pipeline.kernels.kdtree import KDTreeSearch
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.rows import KernelRows, spaced
@@ -40,11 +46,11 @@ class TreeChooser:
         features, metric, rows = self._features, self._metric, len(numbers)
 
         def allowed_visits(dimension: float) -> float:
-            spare = self._scanning(dimension, filters_fail) - timing.tree_row(features) / self._count
-            return spare * rows / timing.tree_visit(features, metric)
+            spare = self._scanning(dimension, filters_fail) - tree_row_nanoseconds(features) / self._count
+            return spare * rows / tree_visit_nanoseconds(features, metric, current_cpu().vector_bytes)
 
         def pays(dimension: float) -> bool:
-            return timing.tree_visits(dimension, self._best.k) < allowed_visits(dimension)
+            return tree_visits(dimension, self._best.k) < allowed_visits(dimension)
 
         if fits_tree(features, metric) and pays(features):
             return self._search.add(train, numbers, self._best)

@@ -66,7 +66,6 @@ class FormulaCost(NamedTuple):
     pair_nanoseconds: float = 1.5
     vector_instructions: float = 4.5  # For a vector of float32's worth of features.
     feature_nanoseconds: float = 0.15  # For the planner, which does not know the CPU.
-    tree_factor: float = 1.0
 
 
 class Conversion(NamedTuple):
@@ -244,7 +243,7 @@ METRICS: dict[str, MetricDefinition] = {
         kdtree=True,
         kdtree_bound=_lazy("distance", "minkowski_bound"),
         skips_zeros=True,
-        cost=lambda p: FormulaCost(4, 12, 0.15, 8) if p.is_integer() else FormulaCost(4, 200, 1.5, 8),
+        cost=lambda p: FormulaCost(4, 12, 0.15) if p.is_integer() else FormulaCost(4, 200, 1.5),
     ),
     "ip": MetricDefinition(
         _formula("NEGATED_PRODUCT"),

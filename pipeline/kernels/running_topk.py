@@ -62,9 +62,13 @@ class RunningTopK(NamedTuple):
         """For each query, whether this row and all later ones would lose a tie at its limit."""
         return self.indices[:-1, self.k - 1] < row
 
-    def result(self) -> TopK:
+    def settle(self) -> None:
+        """Merge the queues in, so that each query's first k places are its nearest rows."""
         if self.queued.any():
             _merge_queues(self)
+
+    def result(self) -> TopK:
+        self.settle()
         return TopK(self.distances[:-1, : self.k].copy(), self.indices[:-1, : self.k].copy())
 
 

@@ -53,21 +53,6 @@ def projected(features: int, width: int, norm: Norm) -> Timing:
     return Timing(narrow.pair, narrow.row + 0.15 * features + width * _per_float(features))
 
 
-def tree_row(features: int) -> float:
-    """The nanoseconds that it takes to sort one row into a tree."""
-    return 35 + 4 * features
-
-
-def tree_visit(features: int, metric: Metric) -> float:
-    """The nanoseconds that one query takes to visit one node."""
-    return 45 + 100 * metric.cost.vector_instructions * _per_float(features)
-
-
-def tree_visits(dimension: float, k: int) -> float:
-    """The number of nodes that a query visits among rows that fill so many dimensions."""
-    return float(3 + 0.11 * (10 + k) * 1.55 ** min(dimension, 100))
-
-
 def sample(features: int) -> float:
     """The nanoseconds that it takes to estimate the intrinsic dimension of a slab."""
     return 1.5e5 + 2500 * features

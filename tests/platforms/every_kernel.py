@@ -118,6 +118,12 @@ def jobs(paths):
     yield "a radius among other groups", digest(found.distances, found.indices)
     yield "duplicates", digest(tileknn.dedup(rows[:200], radius=6).duplicate_of)
 
+    rows = noise(5000, 2)
+    fitted = tileknn.NearestNeighbors(3).fit(rows)
+    for _ in range(2):  # The second search is of the tree that it keeps.
+        assert_right(found := fitted.kneighbors(rows[:9] / 2), rows, rows[:9] / 2, EUCLIDEAN)
+    yield "a kept tree", digest(*found)
+
     for name, train, queries, options in searches():
         found = tileknn.search(train, queries, k=3, **options)
         some = found.distances[:CHECKED_QUERIES], found.indices[:CHECKED_QUERIES]
