@@ -1,7 +1,11 @@
-"""The principal axes of a view's rows: the eigenvectors of their scatter matrix."""
+"""The principal axes of a view's rows: the eigenvectors of their scatter matrix.
+
+Wide rows that are fewer than their columns take less room than that matrix, and give the axes themselves.
+"""
 
 import math
 from dataclasses import replace
+from functools import partial as bind
 
 import numpy as np
 
@@ -9,7 +13,7 @@ from tileknn.pipeline.engine.blas_threads import serial_blas
 from tileknn.pipeline.engine.tally import add_tallies
 from tileknn.pipeline.kernels.codegen.compiler import kernel
 from tileknn.pipeline.ordered_math import project
-from tileknn.pipeline.prepare.reduce import Passes, Sums
+from tileknn.pipeline.prepare.reduce import Passes, Sums, block_rows, pass_bytes
 from tileknn.pipeline.view import Slab, View
 from tileknn.storage.rows import Array
 
@@ -20,9 +24,51 @@ _FAINT = 2.0**-26
 _MOST_SWEEPS = 60
 
 
-def principal_axes(passes: Passes, centered: View, count: int) -> Array:
-    """Find the `count` axes of most variance, as columns. Rows must be near unit size, to square safely."""
+def summed_bytes(width: int, rows: int) -> int:
+    """The most bytes of the matrix that gives the axes: the scatter matrix, or the rows if they are fewer."""
+    return 8 * width * min(width, max(rows, ORDERED_WIDTH))
 
+
+def axes_bytes(view: View) -> int:
+    """The memory of a task that works on the axes of this view."""
+    return pass_bytes(view, summed_bytes(view.width, len(view.dataset)))
+
+
+def principal_axes(passes: Passes, centered: View, rows: int, count: int) -> Array:
+    """Find the `count` axes of most variance, as columns. Rows must be near unit size, to square safely."""
+    if centered.width > max(rows, ORDERED_WIDTH):
+        span = passes.rows or (0, len(centered.dataset))
+        (axes,) = passes.engine.map([bind(_axes_of_few_rows, centered, span, count)], axes_bytes(centered))
+    else:
+        axes = _axes_of_scatter(passes, centered, count)
+    return np.asarray(axes * np.sign(axes[np.abs(axes).argmax(axis=0), np.arange(count)]))
+
+
+def _axes_of_few_rows(centered: View, span: tuple[int, int], count: int) -> Array:
+    """If u is an eigenvector of the rows' products with each other, then u times the rows is an axis."""
+    rows = np.concatenate([slab.array for slab in centered.slabs(*span, block_rows(centered))])
+    with np.errstate(under="ignore"):
+        variances, mixes = np.linalg.eigh(rows @ rows.T)
+        if variances[-count] > _FAINT * variances[-1]:
+            axes: Array = rows.T @ np.ascontiguousarray(mixes[:, : -count - 1 : -1])
+            return np.asarray(axes / np.linalg.norm(axes, axis=0))
+    del mixes
+    return _by_jacobi_svd(rows)[:, :count].copy()
+
+
+def _by_jacobi_svd(rows: Array) -> Array:
+    """All axes of few rows. It is slower, but squares nothing, and so is right beside huge columns too."""
+    from scipy.linalg.lapack import dgejsv
+
+    # The options ask for full pivoting, for the left vectors alone, and for no perturbation.
+    with serial_blas():
+        _, axes, *_, failure = dgejsv(rows.T, joba=2, jobu=0, jobv=3, jobp=0, overwrite_a=True)
+    if failure:
+        raise np.linalg.LinAlgError("The SVD did not converge")
+    return np.asarray(axes)
+
+
+def _axes_of_scatter(passes: Passes, centered: View, count: int) -> Array:
     def scatter_of(view: View, name: str) -> Array:
         return passes.reduce(name, view, _scatter, add_tallies, 8 * view.width**2)["scatter"]
 
@@ -39,8 +85,7 @@ def principal_axes(passes: Passes, centered: View, count: int) -> Array:
         basis[transform.selected] = axes = passes.saved("first", lambda: axes)
         turned = replace(centered, transform=replace(transform, basis=basis))
         axes = project(axes, _eigen(scatter_of(turned, "turned"))[1][:, :count])
-    axes = axes[:, :count]
-    return np.asarray(axes * np.sign(axes[np.abs(axes).argmax(axis=0), np.arange(count)]))
+    return axes[:, :count]
 
 
 def _scatter(slab: Slab) -> Sums:

@@ -21,7 +21,7 @@ _BLOCKS_IN_TASK = 64
 _CHECKPOINT_SECONDS = 1.0
 
 
-def _block_rows(view: View) -> int:
+def block_rows(view: View) -> int:
     return power_of_two_below(min(2**15, max(_BLOCK_VALUES // _widest(view), 8)))
 
 
@@ -32,12 +32,12 @@ def _widest(view: View) -> int:
 def pass_bytes(view: View, sums_bytes: int) -> int:
     """The memory of a pass's task, given the size of one set of sums."""
     return (
-        view.fixed_bytes + _block_rows(view) * (view.row_bytes + 24 * _widest(view)) + 6 * sums_bytes + 2**23
+        view.fixed_bytes + block_rows(view) * (view.row_bytes + 24 * _widest(view)) + 6 * sums_bytes + 2**23
     )
 
 
 def pass_tasks(view: View) -> int:
-    return -(-len(view.dataset) // (_BLOCKS_IN_TASK * _block_rows(view)))
+    return -(-len(view.dataset) // (_BLOCKS_IN_TASK * block_rows(view)))
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Passes:
         total = self.checkpoints.load_arrays(name) or {}
         resume_at = int(total.pop("next_row", start))
         engine.observer.begin("measuring", stop - start, resume_at - start)
-        stretches = ranges(resume_at, stop, _BLOCKS_IN_TASK * _block_rows(view))
+        stretches = ranges(resume_at, stop, _BLOCKS_IN_TASK * block_rows(view))
         tasks = (bind(_sum_stretch, view, measure, combine, *stretch) for stretch in stretches)
         due, task_bytes = 0.0, pass_bytes(view, sums_bytes)
         for (first, last), sums in zip(stretches, engine.map(tasks, task_bytes), strict=True):
@@ -73,7 +73,7 @@ class Passes:
 
 
 def _sum_stretch(view: View, measure: _Measure, combine: _Combine, start: int, stop: int) -> Sums:
-    return reduce(bind(_either, combine), map(measure, view.slabs(start, stop, _block_rows(view))), Sums())
+    return reduce(bind(_either, combine), map(measure, view.slabs(start, stop, block_rows(view))), Sums())
 
 
 def _either(combine: _Combine, first: Sums, second: Sums) -> Sums:

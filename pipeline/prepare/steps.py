@@ -6,8 +6,8 @@ from typing import ClassVar, Protocol
 import numpy as np
 
 from tileknn.errors import InputError
-from tileknn.pipeline.prepare.principal_axes import principal_axes
-from tileknn.pipeline.prepare.reduce import Passes, pass_bytes
+from tileknn.pipeline.prepare.principal_axes import axes_bytes, principal_axes
+from tileknn.pipeline.prepare.reduce import Passes
 from tileknn.pipeline.statistics import Statistics
 from tileknn.pipeline.transform import Transform
 from tileknn.pipeline.view import View
@@ -103,7 +103,7 @@ class PrincipalComponents(Step):
         return replace(transform, basis=np.broadcast_to(0.0, (width, self.count)))
 
     def task_bytes(self, view: View) -> int:
-        return pass_bytes(replace(view, transform=Transform.identity(view.width)), 8 * view.width**2)
+        return axes_bytes(replace(view, transform=Transform.identity(view.width)))
 
     def fit(self, transform: Transform, rows: Fitting) -> Transform:
         if self.count > (most := min(transform.width, int(rows.statistics.rows))):
@@ -116,7 +116,7 @@ class PrincipalComponents(Step):
         basis = np.zeros((rows.view.width, self.count))
         # Wide rows' axes differ between machines, so a run that resumes on another keeps the first.
         basis[centered.selected] = rows.passes.saved(
-            "basis", lambda: principal_axes(rows.passes, view, self.count)
+            "basis", lambda: principal_axes(rows.passes, view, int(rows.statistics.rows), self.count)
         )
         return replace(centered, basis=basis)
 

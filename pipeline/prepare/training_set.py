@@ -18,6 +18,7 @@ from tileknn.pipeline.outcomes import Outcomes
 from tileknn.pipeline.predict.drift import Columns
 from tileknn.pipeline.prepare.features_of_metric import check_features
 from tileknn.pipeline.prepare.medians import medians, medians_bytes, stored_medians_bytes
+from tileknn.pipeline.prepare.principal_axes import summed_bytes
 from tileknn.pipeline.prepare.profile import Profile, profile, sums_bytes
 from tileknn.pipeline.prepare.reduce import Passes, pass_bytes
 from tileknn.pipeline.prepare.steps import Fitting, Step
@@ -176,7 +177,8 @@ class TrainingSet:
     def checkpoint_bytes(self) -> int:
         """The disk that the passes before a search take."""
         width, transform = self.sketch.encoded_width, self.sketch.transform
-        axes = 0 if transform is None or transform.basis is None else 8 * width * (width + transform.width)
+        summed = summed_bytes(width, len(self.dataset))
+        axes = 0 if transform is None or transform.basis is None else summed + 8 * width * transform.width
         encoding = 8 * width * self.is_encoded + stored_medians_bytes(self.raw) * self.imputes
         return 0 if self.model is not None else sums_bytes(self.raw, self.watched) + axes + encoding
 

@@ -76,21 +76,22 @@ def test_a_variance_must_be_above_the_limit(column, limit, kept):
 
 def svd_axes(rows, count):
     """Jacobi's SVD, which is exact for columns of any sizes."""
-    return scipy.linalg.lapack.dgejsv(rows - rows.mean(axis=0))[2][:, :count]
+    centered = np.pad(rows - rows.mean(axis=0), ((0, max(0, rows.shape[1] - len(rows))), (0, 0)))
+    return scipy.linalg.lapack.dgejsv(centered)[2][:, :count]
 
 
-@pytest.mark.parametrize("width", [10, ORDERED_WIDTH + 20])
+@pytest.mark.parametrize(("count", "width"), [(600, 10), (600, ORDERED_WIDTH + 20), (80, 300)])
 @pytest.mark.parametrize("times", ["one", "start and end"])
-def test_pca_finds_the_small_axes_beside_epoch_milliseconds(width, times):
+def test_pca_finds_the_small_axes_beside_epoch_milliseconds(count, width, times):
     rng = np.random.default_rng(0)
-    start = 1.7e12 + rng.integers(0, 3 * 10**10, 600)
-    extra = [start] if times == "one" else [start, start + rng.integers(0, 10, 600)]
-    rows = np.column_stack([rng.normal(size=(600, width)) * np.linspace(1, 2, width), *extra])
+    start = 1.7e12 + rng.integers(0, 3 * 10**10, count)
+    extra = [start] if times == "one" else [start, start + rng.integers(0, 10, count)]
+    rows = np.column_stack([rng.normal(size=(count, width)) * np.linspace(1, 2, width), *extra])
     basis = tileknn.fit(rows, pca=4).store.whole("basis")
     np.testing.assert_allclose(np.abs(basis.T @ svd_axes(rows, 4)), np.eye(4), atol=1e-4)
 
 
-@pytest.mark.parametrize("width", [10, ORDERED_WIDTH + 20])
+@pytest.mark.parametrize("width", [10, ORDERED_WIDTH + 20, 410])
 @pytest.mark.parametrize("factor", [1, 2.0**-560, 2.0**500])
 def test_pca_gives_an_svds_neighbors_at_any_magnitude(width, factor):
     rows, queries = np.split(np.random.default_rng(0).normal(size=(500, width)), [400])
@@ -103,6 +104,21 @@ def test_pca_of_columns_that_repeat_or_never_vary_keeps_the_distances():
     rows = np.random.default_rng(0).normal(size=(50, 2))[:, [0, 1, 0, 1, 1]] * [1, 1, 3, 1, 0]
     found = tileknn.search(rows, rows + 0.5, k=3, pca=5)
     assert found.distances == pytest.approx(nearest(rows, rows + 0.5, 3)[0])
+
+
+@pytest.mark.parametrize("rank", [0, 2, 20])
+def test_pca_of_few_wide_rows_gives_orthonormal_axes_beyond_their_rank(rank):
+    random = np.random.default_rng(0)
+    rows = random.normal(size=(20, rank)) @ random.normal(size=(rank, 300))
+    basis = tileknn.fit(rows, pca=20).store.whole("basis")
+    np.testing.assert_allclose(basis.T @ basis, np.eye(20), atol=1e-12)
+    assert nearest(rows @ basis, rows @ basis, 20)[0] == pytest.approx(nearest(rows, rows, 20)[0])
+
+
+def test_pca_of_few_wide_rows_needs_no_room_for_a_scatter_matrix():
+    rows = np.random.default_rng(0).normal(size=(30, 50_000))
+    found = tileknn.search(np.vstack([rows, rows[:1] * np.nan]), rows, pca=3, bad_rows="skip", memory="1GB")
+    assert np.array_equal(found.distances, tileknn.search(rows, rows, pca=3, workers=1).distances)
 
 
 def test_pca_has_the_same_bits_under_another_blas_kernel():
