@@ -1,5 +1,7 @@
 """The command line. It imports nothing heavy until a command runs."""
 
+import gc
+import importlib
 import inspect
 import io
 import json
@@ -120,11 +122,26 @@ def _terminate(_number: int, _frame: FrameType | None) -> None:
     raise Terminated
 
 
+def _finish_starting(function: Command) -> None:
+    """Import what the command needs, and turn on the garbage collector if `main` has turned it off.
+
+    Imports leave many objects and little garbage. Once they are frozen, no collection passes over them.
+    """
+    if gc.isenabled():
+        return
+    if function in (_search, _predict, _dedup, _cv, _fit):
+        for module in ("api", "commands.query"):
+            importlib.import_module(f"tileknn.jobs.{module}")
+    gc.freeze()
+    gc.enable()
+
+
 def _conclude(function: Command, arguments: dict[str, Any], repeated: list[str], *, as_json: bool) -> int:
     """Run a command, tell how it went, and return the exit code."""
     from tileknn.jobs.cli.display import show
 
     try:
+        _finish_starting(function)
         if repeated:
             raise InputError(f"`{repeated[0]}` is given twice. Give it once; a list takes commas, as in A,B.")
         summary = function(**arguments)
@@ -269,6 +286,7 @@ def _top(
 
 
 def main() -> None:
+    gc.disable()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A scheduler's locale may lack a label's letters.
         sys.stdout.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler()
@@ -278,4 +296,7 @@ def main() -> None:
     if cores := slurm.cores():  # Arrow and BLAS would start a thread for each core of the node.
         os.environ.setdefault("OMP_NUM_THREADS", str(cores))
     # On Windows, Typer would expand a glob even in quotes, where it is meant as one input.
-    app(prog_name="tileknn", windows_expand_args=False)
+    try:
+        app(prog_name="tileknn", windows_expand_args=False)
+    finally:
+        gc.freeze()  # Python would otherwise collect several times over on its way out.

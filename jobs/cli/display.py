@@ -4,10 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from rich.console import Console
 from rich.filesize import decimal
-from rich.table import Table
-from rich.text import Text
 
 from tileknn.jobs.summary import CellSummary, ColumnUse, Info, PlanSummary, Summary
 from tileknn.jobs.text import printable
@@ -25,6 +22,10 @@ def _say(line: str) -> None:
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
+    from rich.console import Console  # Slow to import, and most summaries have no table.
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=None, pad_edge=False, show_header=any(header))
     for position, name in enumerate(header):
         table.add_column(name, justify="left" if position < left else "right", overflow="fold")

@@ -5,7 +5,6 @@ A method raises `NotImplementedError` where the driver, or the server behind it,
 
 from __future__ import annotations
 
-import asyncio
 import functools
 import time
 import uuid
@@ -153,6 +152,8 @@ class _Azure(_ObjectStore):
         return None
 
     def _run(self, filesystem: AbstractFileSystem, request: Callable[[], Any]) -> Any:
+        import asyncio  # A job on local files is spared the import.
+
         return asyncio.run_coroutine_threadsafe(request(), filesystem.loop).result()
 
     def _unchanged(self, tag: str | None) -> dict[str, Any]:
