@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tileknn.pipeline.kernels.rows import contiguous
 from tileknn.storage.rows import Array
 from tileknn.storage.sparse_matrix import Matrix, SparseMatrix
 
@@ -63,6 +64,8 @@ class Statistics:
             return Statistics(np.array(0), nothing, nothing, nothing + np.inf, nothing - np.inf)
         if isinstance(values, SparseMatrix):
             return Statistics._of_sparse(values)
+        if values.dtype == np.float16:  # NumPy would convert each value anew in each pass.
+            values = contiguous(values, np.dtype(np.float32))
         low, high = values.min(axis=0).astype(np.float64), values.max(axis=0).astype(np.float64)
         if max(-low.min(initial=0), high.max(initial=0)) > _LARGEST:
             return Statistics.of(values.clip(-_LARGEST, _LARGEST))

@@ -384,4 +384,7 @@ def _largest(rows: Matrix) -> float:
     """A bound on the absolute values; NaN if there is one."""
     if not (values := held_values(rows)).size or (values.dtype.kind != "f" and values.dtype.itemsize < 8):
         return 2.0**32
+    if values.dtype == np.float16:  # NumPy compares these one by one. Their bits order them by magnitude too.
+        bits = max(values.view(np.int16).max(), values.view(np.uint16).max() & 0x7FFF)
+        return float(np.uint16(bits).view(np.float16))
     return max(values.max().item(), -values.min().item())  # type: ignore[no-any-return]

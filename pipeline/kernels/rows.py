@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
+from tileknn.pipeline.kernels.codegen.scalars import from_half
 from tileknn.pipeline.kernels.codegen.sums import squares, summation
 from tileknn.pipeline.kernels.metric import Metric
 
@@ -45,8 +46,23 @@ def frozen(array: NDArray[Any]) -> NDArray[Any]:
 
 def contiguous(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     """The array as read-only, aligned and in C order. It is copied only if need be."""
+    if array.dtype == np.float16 and dtype in (np.float32, np.float64) and _is_plain(array):
+        values = np.empty(array.shape, dtype)
+        _widen_halves(frozen(array).reshape(-1).view(np.uint16), values.reshape(-1))
+        return frozen(values)
     values = np.ascontiguousarray(array, dtype)
     return frozen(values if values.flags.aligned else values.copy())
+
+
+def _is_plain(array: NDArray[Any]) -> bool:
+    return array.flags.c_contiguous and array.flags.aligned
+
+
+@bare_kernel
+def _widen_halves(halves: NDArray[np.uint16], out: NDArray[Any]) -> None:
+    """NumPy converts float16 one value at a time, which takes longer than a search for a few queries."""
+    for place in range(len(halves)):
+        out[place] = from_half(halves[place])
 
 
 def spaced(count: int, most: int) -> NDArray[np.intp]:

@@ -1,10 +1,19 @@
 """Single operations that Numba does not offer, for use inside kernels."""
 
 from llvmlite import ir
-from numba.types import float32, int32, int64, void
+from numba.types import float32, int32, int64, uint16, void
 
 from tileknn.pipeline.kernels.codegen.compiler import ARRAY, operation
-from tileknn.pipeline.kernels.codegen.simd import INT8, INT32, ArrayArgument, Builder, Value, apply, call
+from tileknn.pipeline.kernels.codegen.simd import (
+    FLOAT32,
+    INT8,
+    INT32,
+    ArrayArgument,
+    Builder,
+    Value,
+    apply,
+    call,
+)
 from tileknn.pipeline.kernels.codegen.sums import larger, smaller
 
 
@@ -49,6 +58,26 @@ def larger_magnitude(builder: Builder, bits: Value, value: Value) -> Value:
     """The larger of `bits` and the bits of |value|, which are ordered as the magnitudes are."""
     magnitude = builder.and_(builder.bitcast(value, INT32), INT32(0x7FFFFFFF))
     return apply(builder, "smax", bits, magnitude)
+
+
+@operation(float32, int32)
+def from_bits(builder: Builder, bits: Value) -> Value:
+    """The float32 with these bits. Numba's `view` takes as long to compile as a small kernel."""
+    return builder.bitcast(bits, FLOAT32)
+
+
+@operation(float32, uint16)
+def from_half(builder: Builder, half: Value) -> Value:
+    """The value of a float16's bits. LLVM's own conversion calls a library on CPUs without an instruction."""
+    bits = builder.zext(half, INT32)
+    magnitude = builder.and_(bits, INT32(0x7FFF))
+    is_finite = builder.icmp_signed("<", magnitude, INT32(0x7C00))
+    bias = builder.select(is_finite, INT32((127 - 15) << 23), INT32((255 - 31) << 23))
+    normal = builder.add(builder.shl(magnitude, INT32(13)), bias)
+    subnormal = builder.bitcast(builder.fmul(builder.sitofp(magnitude, FLOAT32), FLOAT32(2.0**-24)), INT32)
+    unsigned = builder.select(builder.icmp_signed("<", magnitude, INT32(0x400)), subnormal, normal)
+    sign = builder.shl(builder.xor(bits, magnitude), INT32(16))
+    return builder.bitcast(builder.or_(unsigned, sign), FLOAT32)
 
 
 @operation(int32, float32)
