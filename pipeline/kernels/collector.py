@@ -7,13 +7,13 @@ import numpy as np
 
 from tileknn.pipeline.kernels.codegen.compiler import by_type, inlined
 from tileknn.pipeline.kernels.running_pairs import RunningPairs, admit_pair
-from tileknn.pipeline.kernels.running_topk import RunningTopK, admit_nearest
+from tileknn.pipeline.kernels.running_topk import QueuedTopK, RunningTopK, admit_nearest, admit_to_queue
 from tileknn.pipeline.kernels.topk import precedes
 
 Collector = RunningTopK | RunningPairs
 
 
-@by_type({RunningTopK: admit_nearest, RunningPairs: admit_pair})
+@by_type({RunningTopK: admit_nearest, QueuedTopK: admit_to_queue, RunningPairs: admit_pair})
 def admit(best: Collector, query: int, distance: float, index: int) -> None:
     """Hand over a row that is not of the query's own group. Unlike `offer` it does not branch."""
 

@@ -32,10 +32,13 @@ class RunningTopK(NamedTuple):
     tags: OwnTags
     queued: NDArray[np.int64]
 
-    @classmethod
-    def start(cls, queries: int, k: int, seed: TopK | None, tags: OwnTags = NO_TAGS) -> "RunningTopK":
+    @staticmethod
+    def start(queries: int, k: int, seed: TopK | None, tags: OwnTags = NO_TAGS) -> "RunningTopK":
         shape = (queries + 1, place_count(k))
-        best = cls(k, aligned(shape, np.float64), aligned(shape, np.int64), tags, np.zeros(queries, np.int64))
+        kind = RunningTopK if k <= MOST_WITHOUT_QUEUE else QueuedTopK
+        best = kind(
+            k, aligned(shape, np.float64), aligned(shape, np.int64), tags, np.zeros(queries, np.int64)
+        )
         best.distances.fill(np.inf)
         best.indices.fill(-1)
         if seed is not None:
@@ -72,11 +75,16 @@ class RunningTopK(NamedTuple):
         return TopK(self.distances[:-1, : self.k].copy(), self.indices[:-1, : self.k].copy())
 
 
+class QueuedTopK(RunningTopK):
+    """A running top k with a queue. As a type of its own, it spares a small k the time to compile that."""
+
+
 def admit_nearest(best: RunningTopK, query: int, distance: float, index: int) -> None:
+    shift_in(best.distances, best.indices, query, distance, index)
+
+
+def admit_to_queue(best: QueuedTopK, query: int, distance: float, index: int) -> None:
     k, distances, indices, _, queued = best
-    if k <= MOST_WITHOUT_QUEUE:
-        shift_in(distances, indices, query, distance, index)
-        return
     row, last = np.uint64(query), np.uint64(k - 1)
     place = np.uint64(k + queued[row])
     distances[row, place], indices[row, place] = distance, index

@@ -9,6 +9,7 @@ from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.codegen.scalars import (
     add_in_any_order,
     add_int32,
+    from_bits,
     larger_magnitude,
     nearest_whole,
 )
@@ -29,7 +30,7 @@ def quantize(vectors: Vectors, bias: int, codes: NDArray[Any], facts: Floats) ->
         largest = np.int32(0)
         for feature in range(vectors.shape[1]):
             largest = larger_magnitude(largest, vectors[row, feature])
-        facts[row, STEP] = np.float32(np.int32(largest).view(np.float32) / 127 + 2.0**-60)
+        facts[row, STEP] = np.float32(from_bits(largest) / 127 + 2.0**-60)
     for row in range(len(vectors)):
         step = facts[row, STEP]
         inverse = np.float32(1 / step)

@@ -81,7 +81,9 @@ def _refiner(formula: Formula, byte_norm: Norm | None) -> Callable[..., tuple[in
         distances: NDArray[np.float64],
     ) -> tuple[int, int]:
         """Works in batches, a loop for each step, so that no mispredicted branch holds up the distances."""
-        record = useful = seen = 0
+        # A literal 0 would have `unpack_pairs` compiled twice.
+        record: int = np.int64(0)  # type: ignore[assignment]
+        useful = seen = 0
         long_row_bytes = train.values.strides[0] if 1024 < train.values.strides[0] <= 4096 else 0
         while record < len(survivors):
             record, count = unpack_pairs(survivors, record, len(numbers), query_rows, train_rows)
