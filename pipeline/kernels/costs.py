@@ -131,7 +131,8 @@ def costs(features: int, query_dtype: DTypeLike, train_dtype: DTypeLike, metric:
     converted = 0 if np.dtype(train_dtype) == dtype and conversion is None else dtype.itemsize
     # A slab scattered or without its surplus copies, or its tree.
     copied = dtype.itemsize + 1
-    query_value = dtype.itemsize + narrowed + rescued + codes + blas
+    clustered = dtype.itemsize if bound is not None and not exact else 0  # Queries and a batch, as picked.
+    query_value = dtype.itemsize + narrowed + rescued + codes + blas + clustered
     train_value = converted + narrowed + rescued + max(codes, blas) + copied
     beside = converting + (64 * CHECKS if metric.definition.negated_product else 0)
     query_values, train_values = query_value * features + beside, train_value * features + beside
@@ -141,7 +142,7 @@ def costs(features: int, query_dtype: DTypeLike, train_dtype: DTypeLike, metric:
     projected = 0
     if filtered:
         # Survivors, products and BLAS's own buffers; a batch and a last panel; the centering's sample.
-        fixed += 7 * 2**20 + 10 * max(BATCH_VALUES, 64 * features)
+        fixed += 7 * 2**20 + (10 + clustered) * max(BATCH_VALUES, 64 * features)
         fixed += 56 * max(min(256 * features, SAMPLE_VALUES // 8), 2 * features)
     elif metric.definition.kdtree:
         fixed += 2**20 + 64 * features  # The sample that decides on a tree, and its first boxes.

@@ -64,8 +64,10 @@ def scan_cases():
     yield Case("one query", 1, noise(500, 67))
     yield Case("many neighbors", 100, noise(1500, 67), k=100)
     yield Case("two features", 10_000, noise(60_000, 2))
-    rows = noise(6500, 40)
-    yield Case("tight clusters", 500, 0.03 * rows + np.sign(rows[:, :1]) * rows[0])
+    yield Case("float16", 100, noise(1500, 67).astype(np.float16))
+    rows = noise(30_000, 40)
+    for queries in (60, 500):  # Only many queries get a filter for each cluster.
+        yield Case(f"{queries} in tight clusters", queries, 0.03 * rows + np.sign(rows[:, :1]) * rows[0])
     rows = noise(7000, 400)
     yield Case("correlated", 3000, 1e-3 * rows + sum(rows[:, [n]] * rows[n] for n in range(3)))
 

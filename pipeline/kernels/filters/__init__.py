@@ -5,6 +5,7 @@ chooser      tries the filters that the metric allows, and keeps to the fastest
 exact_bytes  the filter for rows of bytes
 products     the 8-bit and BLAS filters for the L2 norm; `inner_products` has their bounds under that metric
 grid         the 8-bit filter for the L1 and L∞ norms
+clustered    gives each tight cluster of queries an 8-bit filter of its own
 counts       the filters for hamming and jaccard
 quantizing   rounds each row to 8 bits with a step of its own
 second_look  bounds a survivor's distance from both sides, so that few need the true one

@@ -4,6 +4,7 @@ The candidates run from the cheapest and bluntest filter to the plain scan. A fi
 of rows, and its pieces grow while it does well. If the rows that it lets through in vain cost more than the
 next candidate would, it rests, and longer each time in a row, since limits tighten and later rows may differ.
 Where rows drift, each slab is scattered and starts with a trial, and filters that fail are fitted to it anew.
+An 8-bit filter that fails because the queries lie in tight clusters is replaced by one for each cluster.
 Under inner products, the rows that are too short for every query are dropped before each piece.
 """
 
@@ -29,6 +30,7 @@ from tileknn.pipeline.kernels.costs import (
 from tileknn.pipeline.kernels.filters import projection
 from tileknn.pipeline.kernels.filters.blas_check import blas_keeps_float32
 from tileknn.pipeline.kernels.filters.centering import Centering
+from tileknn.pipeline.kernels.filters.clustered import ClusteredFilter, tight_clusters
 from tileknn.pipeline.kernels.filters.copies import worth_searching
 from tileknn.pipeline.kernels.filters.counts import CountFilter, code_count
 from tileknn.pipeline.kernels.filters.exact_bytes import ByteFilter
@@ -51,9 +53,10 @@ _SURE_PAIRS = 2**21
 _LONG_SCAN_ROWS = 2**14
 # With fewer queries, measuring a row takes about as long as searching it.
 _FEWEST_DIRECTIONS = 8
+_PROJECTED, _CLUSTERED = "projection + ", "clusters + "
 
 
-@dataclass
+@dataclass(eq=False)
 class _Candidate:
     """A filter on trial, built when it first runs."""
 
@@ -126,6 +129,7 @@ class FilterChooser:
         self._candidates: list[_Candidate] | None = None
         self._bound = bound = filter_bound(self._features, metric)
         self._may_project = False
+        self._unclustered: _Candidate | None = None  # The 8-bit filter of floats, until it first fails.
         self._centering: Centering | None = None
         self._look: SecondLook | None = None
         self._norm = filter_norm(self._features, metric)
@@ -160,15 +164,36 @@ class FilterChooser:
                 self._expects_copies = len(left) < before
                 self._seen += before - len(left)
                 continue
-            blurred = any(not each.prefix and each.rests_until > self._seen for each in self._candidates)
+            resting = (each for each in self._candidates if each.rests_until > self._seen)
+            blurred = any(each.prefix != _PROJECTED for each in resting)
             if drifting and blurred and not fitted:
-                self._candidates, self._look, fitted = None, None, True  # Frees them first.
+                self._candidates = self._look = self._unclustered = None  # Frees them first.
+                fitted = True
                 self._candidates = self._first_candidates(train, drifting)
+            if self._unclustered and self._unclustered.rests_until > self._seen:
+                self._split_by_cluster(self._candidates)
             settled = self._seen >= max(3 * _TRIAL_ROWS, 100 * k)
             if self._may_project and settled and len(left) >= enough_to_judge:
                 self._may_project = False
                 self._candidates[:0] = self._projected_candidates(train, self._candidates[0].nanoseconds)
             self._add_piece(left, [c for c in self._candidates if c.rests_until <= self._seen], paths)
+
+    def _split_by_cluster(self, candidates: list[_Candidate]) -> None:
+        """Replace the 8-bit filter by one for each tight cluster of the queries, if they have such."""
+        assert self._bound is not None and self._unclustered is not None
+        queries, metric, scratch = self._queries, self._metric, self._scratch
+        place, self._unclustered = candidates.index(self._unclustered), None
+        if not (clusters := tight_clusters(queries, self._best.limits(), metric, self._bound)):
+            return
+
+        def build(members: KernelRows) -> Filter:
+            most = max(2, min(256, SAMPLE_VALUES // (8 * self._features)))
+            sample = members.take(spaced(len(members.values), most))
+            return _quantized(members, _centering_around(sample, metric), sample, scratch)
+
+        cost = timing.tiles(self._features, self._bound.norm).per_pair(self._count // len(clusters))
+        candidates[place] = _Candidate(cost, lambda: ClusteredFilter(queries, clusters, build), _CLUSTERED)
+        self._may_project = False  # A projection would have the centering that has just failed.
 
     def _drop_short(self, left: _Rows, first_row: int) -> int:
         """Drop the rows that are too short for any inner product within the limits. Returns how many stay."""
@@ -243,6 +268,8 @@ class FilterChooser:
         candidates = [_Candidate(each.per_pair(self._count), build) for each, build in options]
         candidates[0].look = look
         candidates = [candidate for candidate in candidates if candidate.nanoseconds < self._plain]
+        if candidates and self._bound and self._centering:
+            self._unclustered = candidates[0]
         long_enough = bool(candidates) and self._repays_fitting(candidates[0].nanoseconds)
         self._may_project = long_enough and self._bound is not None and fits_projection(features, self._bound)
         return candidates
@@ -306,9 +333,7 @@ class FilterChooser:
             return []
         cost, narrow = fastest
         return [
-            _Candidate(
-                cost, lambda: _quantized(queries, narrow, sample, scratch, look), "projection + ", look
-            )
+            _Candidate(cost, lambda: _quantized(queries, narrow, sample, scratch, look), _PROJECTED, look)
         ]
 
 

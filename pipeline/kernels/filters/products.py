@@ -33,6 +33,7 @@ from tileknn.pipeline.kernels.scratch import Scratch
 _TEST_SLACK = 32 * FLOAT32_ROUNDING
 _BLAS_PANEL = 64
 _BLAS_QUERIES = 512
+_SEGMENT_FEATURES = 2048
 
 
 class _LengthSides:
@@ -132,7 +133,9 @@ class BlasFilter:
     """The filter by float32 matrix products, where v is the float32 vector itself and r its error.
 
     A float32 inner product of n terms, in any order, is off by at most 1.01 n roundings of |v_q| |v_x|.
-    That costs each squared length 1.01 n roundings of slack, and its own computation as many again.
+    Wide rows are summed in s segments of at most m features, so that no term is rounded more than m + s
+    times, and that takes the place of n. It costs each squared length 1.01 (m + s) roundings of slack, and
+    its own computation as many again.
     """
 
     name = "float32 BLAS filter"
@@ -140,7 +143,8 @@ class BlasFilter:
 
     def __init__(self, queries: KernelRows, centering: Centering, scratch: Scratch) -> None:
         self._centering, self._scratch = centering, scratch
-        slack = 2 * SUM_SLACK * centering.width * FLOAT32_ROUNDING + _TEST_SLACK
+        roundings = min(centering.width, _SEGMENT_FEATURES) + len(_segments(centering.width))
+        slack = 2 * SUM_SLACK * roundings * FLOAT32_ROUNDING + _TEST_SLACK
         self._sides = sides = _sides(queries, centering, [centering.width])
         count = len(queries.values)
         self._queries, errors = np.empty((count, centering.width), np.float32), np.empty(count)
@@ -176,21 +180,33 @@ class BlasFilter:
             train = self._scratch.array("centered", (len(chosen), _BLAS_PANEL, width), np.float32)
             np.take(loaded, chosen, axis=0, out=train, mode="clip")  # The default mode copies twice.
             for first in range(0, len(self._queries), _BLAS_QUERIES):
-                queries = self._queries[first : first + _BLAS_QUERIES]
-                products = self._scratch.array(
-                    "products", (len(queries), len(chosen) * _BLAS_PANEL), np.float32
+                products = self._products(
+                    self._queries[first : first + _BLAS_QUERIES], train.reshape(-1, width)
                 )
-                with np.errstate(all="ignore"):
-                    np.matmul(queries, train.reshape(-1, width).T, out=products)
                 yield records[
                     : _test_products(products, first, chosen, sides, widenings, *self._row_terms, records)
                 ]
 
+    def _products(self, queries: Vectors, train: Vectors) -> Vectors:
+        first, *others = _segments(self._centering.width)
+        products = self._scratch.array("products", (len(queries), len(train)), np.float32)
+        with np.errstate(all="ignore"):
+            np.matmul(queries[:, first], train[:, first].T, out=products)
+            for segment in others:
+                products += np.matmul(queries[:, segment], train[:, segment].T)
+        return products
+
+
+def _segments(features: int) -> list[slice]:
+    return [slice(start, start + _SEGMENT_FEATURES) for start in range(0, features, _SEGMENT_FEATURES)]
+
 
 def _squared_lengths(vectors: Vectors) -> Floats:
+    squares = np.zeros(len(vectors))
     with np.errstate(all="ignore"):
-        squares: Vectors = np.vecdot(vectors, vectors)
-    return squares.astype(np.float64)
+        for segment in _segments(vectors.shape[1]):
+            squares += np.vecdot(vectors[:, segment], vectors[:, segment])
+    return squares
 
 
 @bare_kernel

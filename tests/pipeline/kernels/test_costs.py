@@ -34,6 +34,7 @@ def _bytes_and_then_not():
 
 WORK = {
     "many queries": (lambda: hostile("tight clusters", 0, 700, 20_000, 40, np.float32), EUCLIDEAN, 1, None),
+    "clusters": (lambda: hostile("tight clusters", 0, 2000, 8000, 300), MANHATTAN, 1, 1000),
     "many rows": (_partly_copies, EUCLIDEAN, 3, None),
     "large k": (lambda: hostile("normal", 0, 3000, 500, 20), MANHATTAN, 2000, None),
     "projection": (lambda: hostile("low rank", 0, 3000, 2000, 784), EUCLIDEAN, 3, 2000),

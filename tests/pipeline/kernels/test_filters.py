@@ -26,6 +26,7 @@ from tests.pipeline.kernels.samples import (
 from tileknn.pipeline.kernels.costs import MOST_FILTERED_FEATURES
 from tileknn.pipeline.kernels.filters import projection
 from tileknn.pipeline.kernels.filters.centering import Centering
+from tileknn.pipeline.kernels.filters.clustered import ClusteredFilter
 from tileknn.pipeline.kernels.filters.exact_bytes import ByteFilter
 from tileknn.pipeline.kernels.filters.grid import GridFilter
 from tileknn.pipeline.kernels.filters.products import BlasFilter, QuantizedFilter
@@ -119,6 +120,24 @@ def test_a_float_filter_drops_no_neighbor(kind, metric, spoiler, seed, rows, que
     assert_drops_no_neighbor(float_filter(kind, train, queries, metric), train, queries, metric)
 
 
+@pytest.mark.parametrize("metric", FILTERED, ids=by_name)
+@examples(25)
+@given(SEEDS, st.sampled_from(list(SPOILERS)), st.integers(1, 300), st.sampled_from([3, 67, 5000]))
+def test_a_filter_for_each_of_any_clusters_drops_no_neighbor(metric, seed, spoiler, rows, features):
+    train, queries = hostile(spoiler, seed, rows, 9, features)
+    clusters, scratch = np.split(np.random.default_rng(seed).permutation(9), [1, 4]), Scratch()
+
+    def build(members):
+        centering = Centering.around(members.values * members.scales[:, None], metric)
+        if centering.order == 2:
+            return QuantizedFilter(members, centering, scratch)
+        return GridFilter(members, centering, members, scratch)
+
+    made = ClusteredFilter(kernel_rows(queries, train.dtype, metric), clusters, build)
+    made.load(kernel_rows(train, train.dtype, metric))
+    assert_drops_no_neighbor(made, train, queries, metric)
+
+
 @pytest.mark.parametrize("metric", PROJECTED, ids=by_name)
 @examples(15)
 @given(SEEDS)
@@ -193,10 +212,18 @@ def test_a_flood_of_survivors_comes_in_batches_and_none_is_lost():
     assert sum(counts) == 6400 * 700
 
 
+def test_the_blas_filter_tells_wide_rows_apart():
+    train, queries = hostile("normal", 0, 200, 4, 40_000, np.float32)
+    distances = true_distances(queries, train, EUCLIDEAN)
+    limits = np.sort(distances)[:, 5].copy()
+    assert passing(float_filter("blas", train, queries, EUCLIDEAN), 200, limits).mean() < 0.05
+
+
+@pytest.mark.parametrize("features", [2048, 2049, 60_000])
 @examples(3)
 @given(SEEDS)
-def test_the_blas_filter_allows_for_roundings_that_all_point_one_way(seed):
+def test_the_blas_filter_allows_for_roundings_that_all_point_one_way(features, seed):
     """A long sum of equal terms is rounded in the same direction again and again."""
     levels = np.random.default_rng(seed).uniform(-1, 1, (12, 1))
-    rows = np.repeat(levels, 60_000, axis=1).astype(np.float32)
+    rows = np.repeat(levels, features, axis=1).astype(np.float32)
     assert_drops_no_neighbor(float_filter("blas", rows, rows, EUCLIDEAN), rows, rows, EUCLIDEAN)

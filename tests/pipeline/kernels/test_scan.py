@@ -81,8 +81,9 @@ def test_correlated_features_are_projected(metric):
     assert_same([part[:200] for part in search.result()], plain(train, queries[:200], 3, metric))
 
 
-def _clusters(spread):
-    train, queries = hostile("normal", 0, 6000, 500, 40)
+def _clusters(spread, queries=60):
+    """By default the queries are too few for a filter for each cluster."""
+    train, queries = hostile("normal", 0, 30_000, queries, 40)
     return [rows * spread + np.sign(rows[:, :1]) * train[0] for rows in (train, queries)]
 
 
@@ -100,8 +101,10 @@ def _clusters(spread):
         (lambda: hostile("normal", 0, 4000, 1, 200), EUCLIDEAN, {"plain scan"}),
         (lambda: _clusters(0.03), EUCLIDEAN, {"8-bit filter", "float32 BLAS filter"}),
         (lambda: _clusters(1e-9), MANHATTAN, {"8-bit filter", "plain scan"}),
+        (lambda: _clusters(1e-9, 500), EUCLIDEAN, {"8-bit filter", "clusters + 8-bit filter"}),
+        (lambda: _clusters(1e-4, 500), MANHATTAN, {"8-bit filter", "clusters + 8-bit filter"}),
     ],
-    ids=["noise", "bytes", "small whole floats", "one feature", "one query", "tight", "too tight"],
+    ids=["noise", "bytes", "whole floats", "one feature", "one query", "tight", "too tight", "L2", "L1"],
 )
 def test_the_path_follows_the_data(make, metric, expected):
     train, queries = make()
