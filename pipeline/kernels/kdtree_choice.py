@@ -22,6 +22,7 @@ from tileknn.pipeline.kernels.costs import (
 from tileknn.pipeline.kernels.kdtree import KDTreeSearch
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.rows import KernelRows, spaced
+from tileknn.pipeline.kernels.running_topk import RunningTopK
 
 _SAMPLE_ROWS, _PROBE_STEP, _COLUMNS_AT_ONCE = 512, 16, 64
 _NEAR, _FAR = 2, 8  # Ranks of neighbors within the sample.
@@ -29,6 +30,8 @@ _NEAR, _FAR = 2, 8  # Ranks of neighbors within the sample.
 _WORTH_A_SAMPLE = 50
 # Rows of few directions blur a filter more than its estimate says, so a tree that comes near is kept.
 _TRIAL_MARGIN = 2
+# However many rows a radius holds, each costs as much on any path. Only the nodes around them count.
+_K_OF_A_RADIUS = 8
 
 
 class TreeChooser:
@@ -37,6 +40,7 @@ class TreeChooser:
     def __init__(self, queries: KernelRows, metric: Metric, best: Collector) -> None:
         self._search, self._metric, self._best = KDTreeSearch(queries, metric), metric, best
         self._count, self._features = len(queries.values), int(queries.values.shape[1])
+        self._k = best.k if isinstance(best, RunningTopK) else _K_OF_A_RADIUS
         self._dimension: float | None = None  # As long as trees win.
         self._resting = self._rest_slabs = 0
         self._filters_fail = False
@@ -50,7 +54,7 @@ class TreeChooser:
             return spare * rows / tree_visit_nanoseconds(features, metric, current_cpu().vector_bytes)
 
         def pays(dimension: float) -> bool:
-            return tree_visits(dimension, self._best.k) < allowed_visits(dimension)
+            return tree_visits(dimension, self._k) < allowed_visits(dimension)
 
         if fits_tree(features, metric) and pays(features):
             return self._search.add(train, numbers, self._best)

@@ -23,6 +23,8 @@ class Pairs(NamedTuple):
     distances: NDArray[np.float64]
 
     def take(self, which: NDArray[np.generic] | slice) -> "Pairs":
+        if isinstance(which, np.ndarray) and which.dtype == np.bool_:  # Three masks would each mispredict.
+            which = np.flatnonzero(which)
         return Pairs(self.queries[which], self.indices[which], self.distances[which])  # type: ignore[index]
 
 

@@ -33,7 +33,8 @@ def in_order(read: PairReader, folder: Folder) -> Iterator[Pairs]:
     elif count:
         pairs, held = _joined(held), []
         pairs = pairs.take(_order(pairs))
-        yield pairs.take(np.append(True, ~(_repeats(pairs.queries) & _repeats(pairs.indices))))
+        is_repeat = _repeats(pairs.queries) & _repeats(pairs.indices)
+        yield pairs.take(np.append(True, ~is_repeat)) if is_repeat.any() else pairs
 
 
 def _count(read: PairReader, most: int) -> tuple[int, list[Pairs]]:
@@ -82,18 +83,27 @@ def _read_slice(spill: Spill, pieces: list[str], number: int) -> Iterator[Pairs]
 
 
 def _joined(batches: list[Pairs]) -> Pairs:
+    if len(batches) == 1:
+        return batches[0]
     return Pairs(*map(np.concatenate, zip(*batches, strict=True)))
 
 
 def _order(pairs: Pairs) -> Array:
-    """The stable order by query, distance and row. Ties are few, so this beats one sort by all three."""
-    order = np.argsort(pairs.distances)
-    queries = (pairs.queries - pairs.queries.min()).astype(np.min_scalar_type(np.ptp(pairs.queries)))
-    order = order[np.argsort(queries[order], kind="stable")]
-    follows_tie = np.append(False, _repeats(queries[order]) & _repeats(pairs.distances[order]))
-    is_tied = follows_tie | np.append(follows_tie[1:], False)
-    tied = order[is_tied]
-    order[is_tied] = tied[np.lexsort((tied, pairs.indices[tied], np.cumsum(~follows_tie[is_tied])))]
+    """The stable order by query, distance and row. One word holds a pair's query, the leading bits of its
+    distance and its place, since words are sorted fastest. The few that then tie are sorted in full."""
+    count, queries = len(pairs.queries), (pairs.queries - pairs.queries.min()).view(np.uint64)
+    place_bits, query_bits = count.bit_length(), max(1, int(queries.max()).bit_length())
+    bits = (pairs.distances + 0.0).view(np.int64)
+    bits ^= bits >> 63 | -(2**63)  # Read as unsigned, they now ascend as the distances do.
+    words = bits.view(np.uint64) >> query_bits + place_bits << place_bits
+    words |= queries << 64 - query_bits
+    words |= np.arange(count, dtype=np.uint64)
+    words.sort()
+    order: Array = (words & 2**place_bits - 1).view(np.int64)
+    follows_tie = np.append(False, _repeats(words >> place_bits))
+    places = np.flatnonzero(follows_tie | np.append(follows_tie[1:], False))
+    tied = order[places]
+    order[places] = tied[np.lexsort((pairs.indices[tied], pairs.distances[tied], queries[tied]))]
     return order
 
 
