@@ -118,6 +118,14 @@ def patiently(act: Callable[..., T], *paths: str) -> T:
     return act(*paths)
 
 
+def write_out(path: str) -> None:
+    """Start writing a file to the disk, so that `sync` has less to wait for. What is there already leaves the
+    cache. This is only advice, and the file need not exist."""
+    if sys.platform == "linux":
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def sync(paths: Sequence[str]) -> None:
     """Have these files and folders, of one disk, outlast a power cut."""
     list(map_ahead(_sync, paths[:-1], _SYNCS_AT_ONCE))

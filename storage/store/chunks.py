@@ -20,6 +20,7 @@ import xxhash
 
 from tileknn.errors import DamagedChunkError
 from tileknn.storage.location import Location
+from tileknn.storage.location.systems import write_out
 from tileknn.storage.prefetch import map_ahead
 from tileknn.storage.rows import Array, Rows, power_of_two_below, ranges
 
@@ -28,6 +29,7 @@ TEXT_BYTES = 160  # A short Python string, its pointer and its encoded form.
 _CHECKSUM_BYTES = 4
 CHUNK_BYTES = 2**22
 _REQUEST_BYTES = 2**18
+_MOST_CACHED_BYTES, _CHUNKS_IN_FLIGHT = 2**28, 8
 CHUNK_NAME = r"(c\.)?\d+(\.0)*"
 
 _Stretch = tuple[int, memoryview]  # Where some bytes of a chunk start, and where they go.
@@ -77,6 +79,7 @@ class ChunkedRows:
     chunk_rows: int
     spare_names: bool = False  # `0.0` for `c.0.0`, while a commit keeps two versions in one folder.
     known: DigestSoFar = field(default_factory=DigestSoFar)
+    will_be_synced: bool = field(default=False, compare=False)
 
     @property
     def read_overhead(self) -> int:
@@ -185,8 +188,18 @@ class ChunkedRows:
         for first, last in ranges(start, start + len(values), self.chunk_rows):
             content, stored = self.encode(values[first - start : last - start])
             self.chunk_location(first).write(content, stored)
+            if self.will_be_synced and self.location.is_local:
+                self._write_behind(first)
             checksums.append(stored)
         return b"".join(checksums).hex()
+
+    def _write_behind(self, start: int) -> None:
+        """Send a chunk on to the disk. Of a large array, an earlier chunk leaves the system's cache, so that
+        the same memory serves again and the inputs are not pushed out."""
+        write_out(self.chunk_location(start).url)
+        earlier = start - _CHUNKS_IN_FLIGHT * self.chunk_rows
+        if earlier >= 0 and row_bytes(self.shape, self.dtype) > _MOST_CACHED_BYTES and self.dtype != TEXT:
+            write_out(self.chunk_location(earlier).url)
 
     def encode(self, values: Array) -> tuple[memoryview, bytes]:
         """The content and the checksum of the chunk that holds these rows."""
@@ -194,9 +207,7 @@ class ChunkedRows:
         if len(chunk) < self.chunk_rows:
             shape = (self.chunk_rows - len(chunk), *self.shape[1:])
             chunk = np.concatenate([chunk, np.full(shape, "" if self.dtype == TEXT else 0, self.dtype)])
-        content = (
-            np.frombuffer(_text_codec().encode(chunk), np.uint8) if self.dtype == TEXT else as_bytes(chunk)
-        )
+        content = np.frombuffer(_encoded_texts(chunk), np.uint8) if self.dtype == TEXT else as_bytes(chunk)
         return content.data, checksum(content)
 
     def stored_digest(self, start: int, stop: int) -> str:
@@ -207,6 +218,14 @@ class ChunkedRows:
                 if has_its_checksum(stored):
                     digest += stored[-_CHECKSUM_BYTES:].hex()
         return digest
+
+
+def _encoded_texts(texts: Array) -> Any:
+    """The codec's bytes: the number of texts, and then each. One that fills a chunk is encoded once."""
+    flat = texts.ravel()
+    if flat[0] is flat[-1] and flat.tolist().count(flat[0]) == len(flat):
+        return len(flat).to_bytes(4, "little") + bytes(_text_codec().encode(flat[:1]))[4:] * len(flat)
+    return _text_codec().encode(texts)
 
 
 class ChunkAppender:

@@ -46,6 +46,10 @@ class Folder(Protocol):
     def make_store(self, manifest: Manifest, arrays: Mapping[str, Rows]) -> Store:
         """Make this folder a store of `arrays`, copying those that are not here yet."""
 
+    def for_output(self) -> "Folder":
+        """The same folder, for arrays that will be committed as they are, and so synced."""
+        return self
+
     def earlier_store(self) -> Store | None:
         """The store that an earlier run made here, if it is still whole."""
         return None
@@ -95,14 +99,20 @@ class DiskFolder(Folder):
     """A folder that outlives its run, and that other processes can reach."""
 
     location: Location
+    will_be_synced: bool = field(default=False, compare=False)
     in_memory: ClassVar[bool] = False
+
+    def for_output(self) -> "DiskFolder":
+        return replace(self, will_be_synced=True)
 
     def __truediv__(self, name: str) -> "DiskFolder":
         (self.location / name).make_folder()
         return DiskFolder(self.location / name)
 
     def array(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any], chunk_rows: int) -> ChunkedRows:
-        return ChunkedRows((self / name).location, shape, dtype, chunk_rows)
+        return ChunkedRows(
+            (self / name).location, shape, dtype, chunk_rows, will_be_synced=self.will_be_synced
+        )
 
     def appender(self, name: str, row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> Appender:
         return ChunkAppender(self.array(name, (0, *row_shape), dtype, chunk_rows_for(row_shape, dtype)))
