@@ -7,7 +7,7 @@ They may come from a search in the order of the cells, a stored search, the fold
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial as bind
 from itertools import groupby
 from typing import TYPE_CHECKING
@@ -40,17 +40,22 @@ class Answering:
 
     question: Question
     sink: Sink
+    # Where a task finds its block's neighbors itself: the rows that suit that, and the bytes for each.
+    searched_rows: int | None = None
+    searching_row_bytes: int = 0
 
     @property
-    def _neighbor_bytes(self) -> int:
+    def neighbor_bytes(self) -> int:
         """The bytes of one query's neighbors, with all that is looked up for them."""
         values = sum(value_bytes(self.question.training.dataset, role) for role in self.sink.roles)
         return 8 + self.question.list_length * (16 + values)
 
     @functools.cached_property
     def block_rows(self) -> int:
-        """The queries whose neighbors one task reads. No plan changes it, so any run can take up a join."""
-        fits = min(SIZES.piece_bytes // self._neighbor_bytes, len(self.question) // _FEWEST_BLOCKS)
+        """The queries whose neighbors one task reads. Any run that has as many can take up a join."""
+        if self.searched_rows is not None:
+            return self.sink.chunk_rows * math.ceil(self.searched_rows / self.sink.chunk_rows)
+        fits = min(SIZES.piece_bytes // self.neighbor_bytes, len(self.question) // _FEWEST_BLOCKS)
         return self.sink.chunk_rows * max(1, fits // self.sink.chunk_rows)
 
     @property
@@ -63,14 +68,24 @@ class Answering:
 
     def _task_bytes(self, written_rows: int) -> int:
         queries, training = self.question.queries, self.question.training
-        held = 3 * self.block_rows * self._neighbor_bytes + queries.fixed_bytes
+        held = self.block_rows * (3 * self.neighbor_bytes + self.searching_row_bytes) + queries.fixed_bytes
         return held + column_bytes(queries.dataset, training.dataset) + written_rows * self.sink.row_bytes
 
     def _written_rows(self, capacity: Capacity) -> int:
         """The rows that a task makes and writes at a time."""
         spare = capacity.share(self.least_task_bytes)[1] - self._task_bytes(0)
         chunk_rows = self.sink.chunk_rows
-        return min(self.block_rows, spare // self.sink.row_bytes // chunk_rows * chunk_rows)
+        most = self.block_rows if self.searched_rows is None else replace(self, searched_rows=None).block_rows
+        return min(most, self.block_rows, spare // self.sink.row_bytes // chunk_rows * chunk_rows)
+
+    def peak_bytes(self, capacity: Capacity) -> int:
+        """The memory of a process while the stage writes."""
+        task_bytes = self._task_bytes(self._written_rows(capacity))
+        return capacity.peak_bytes(min(len(self.blocks), capacity.share(task_bytes)[0]), task_bytes)
+
+    def passes(self, capacity: Capacity) -> int:
+        """How often it asks for each block's neighbors."""
+        return 1 + len(self._joined_roles(capacity))
 
     def _joined_roles(self, capacity: Capacity) -> list[str]:
         """The roles that are looked up for all blocks at once."""
@@ -92,9 +107,10 @@ class Answering:
         target: Folder,
         *,
         counts_tasks: bool = False,
+        title: str = "writing",
     ) -> Answered:
-        """Write the blocks that an earlier run has not. The arrays go to `target`. A job that searches
-        nothing `counts_tasks` of this stage for its summary."""
+        """Write the blocks that an earlier run has not. The arrays go to `target`. A job that has no
+        scans `counts_tasks` of this stage for its summary."""
         count, capacity, blocks = len(self.question), engine.capacity(), self.blocks
         receipts, step = self.sink.receipts(folder, count, target), self._written_rows(capacity)
         ledger = Ledger.read(engine, receipts, count, task_bytes := self._task_bytes(step))
@@ -103,7 +119,7 @@ class Answering:
             for one in ledger.pending(max(1, count))
             for rows in ranges(*one.block, self.block_rows)
         ]
-        engine.observer.begin("writing", count, sum(block.rows for block in ledger.done))
+        engine.observer.begin(title, count, sum(block.rows for block in ledger.done))
         if counts_tasks:
             engine.counts.tasks += len(blocks)
             engine.counts.reused += len(blocks) - len({rows.start // self.block_rows for rows in left})
@@ -111,7 +127,8 @@ class Answering:
         for role in self._joined_roles(capacity) if left else ():
             from tileknn.pipeline.shuffle.lookups import join
 
-            joined[role] = join(engine, folder / "lookups", self.question, role, found, blocks, task_bytes)
+            own = folder / "lookups" / str(self.block_rows)
+            joined[role] = join(engine, own, self.question, role, found, blocks, task_bytes)
         tasks = (
             bind(
                 _write,
@@ -120,9 +137,9 @@ class Answering:
                 found,
                 blocks[number],
                 {role: buckets[number] for role, buckets in joined.items()},
-                [Range(at, min(at + step, stop)) for start, stop in own for at in range(start, stop, step)],
+                [Range(at, min(at + step, stop)) for start, stop in parts for at in range(start, stop, step)],
             )
-            for number, own in groupby(left, lambda rows: rows.start // self.block_rows)
+            for number, parts in groupby(left, lambda rows: rows.start // self.block_rows)
         )
         for written in engine.map(tasks, task_bytes):
             for finished in written:

@@ -49,9 +49,9 @@ def _tree_query(view: View, dtype: np.dtype[Any], k: int) -> float | None:
 
 
 def tree_bytes(view: View, dtype: np.dtype[Any], k: int) -> int:
-    """The memory of a tree of all rows, with the rows themselves and their numbers."""
+    """The memory of a tree of all rows, with the rows and their numbers as read and as copied."""
     row_bytes = costs(view.width, dtype, view.dtype, view.metric, k).train_row_bytes
-    return len(view.dataset) * (row_bytes + view.searched_row_bytes + 8)
+    return len(view.dataset) * (row_bytes + 2 * view.searched_row_bytes + 16)
 
 
 def build_tree(engine: Engine, view: View, dtype: np.dtype[Any], k: int) -> "TreeIndex":

@@ -1,6 +1,6 @@
 """The planner is the only place that chooses a route. A dry run and a run ask it the same questions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from functools import partial as bind
@@ -18,13 +18,15 @@ from tileknn.pipeline.cells.forecast import (
 )
 from tileknn.pipeline.engine.capacity import Capacity
 from tileknn.pipeline.engine.engine import Engine
-from tileknn.pipeline.kernels.costs import costs
+from tileknn.pipeline.kernels.costs import costs, fits_tree
 from tileknn.pipeline.routes import (
     BUNDLES,
     CELLS,
     MODEL_CELLS,
+    ONE_TREE,
     OWN_GROUP,
     TREES,
+    OneTree,
     Route,
     Search,
     cell_query_nanoseconds,
@@ -39,6 +41,7 @@ from tileknn.storage.workspace.folder import Folder, MemoryFolder
 
 # A model with fewer rows is read in a moment.
 FEWEST_MODEL_ROWS = 2**17
+FEWEST_ONE_TREE_QUERIES = 2**15
 _MOST_MODEL_SHARE = 0.25
 _FEWEST_PAIRS = 10**8  # Less work is over before cells could be weighed.
 _MARGIN = 1.25  # By which cells must win, since they also take disk.
@@ -57,8 +60,11 @@ class Planner:
     in_memory: bool  # Whether cells would be held in memory, and so count against the ceiling.
     notes: Folder = field(default_factory=MemoryFolder)  # Of the routes, so that a resumed run keeps them.
 
-    def plan(self, question: Question, sink: Sink, sample: Sampler, name: str = "route") -> Search:
-        """The search with its route. `sample` is called only where a look at the rows can pay."""
+    def plan(
+        self, question: Question, sink: Sink, sample: Sampler, name: str = "route", *, may_hold: bool = False
+    ) -> Search:
+        """The search with its route. `sample` is called only where a look at the rows can pay. A search
+        that runs alone, on this process's threads, `may_hold` all its training rows."""
         search = self.without_cells(question, sink)
         if not self.capacity.has_room(search.least_task_bytes) or not len(question):
             return search
@@ -70,9 +76,13 @@ class Planner:
         if (noted := self.notes.load_json(name)) is not None:
             earlier = Search(question, sink, Route(noted[0], noted[1] and Forecast(*noted[1])))
             return earlier if self._has_room(earlier) else search
-        searches = [Search(question, sink, route) for route in self._routes(search, cache(sample))]
+        routes = self._routes(search, cache(sample))
+        if may_hold:
+            routes += _one_tree(question, routes)
+        searches = [Search(question, sink, route) for route in routes]
         best = min(filter(self._has_room, searches), key=self._weighed, default=search)
-        self.notes.save_json(name, best.route)
+        if best.route.name != ONE_TREE:  # That leaves only finished blocks, which any route takes up.
+            self.notes.save_json(name, best.route)
         return best
 
     def without_cells(self, question: Question, sink: Sink) -> Search:
@@ -126,6 +136,8 @@ class Planner:
 
     def _has_room(self, search: Search) -> bool:
         capacity, needed = self.capacity, search.least_task_bytes
+        if search.route.name == ONE_TREE:
+            return OneTree(search, capacity).has_room
         if not capacity.has_room(needed):
             return False
         held = 3 * search.cell_bytes(capacity) // 2 if self.in_memory else 0
@@ -142,6 +154,17 @@ class Planner:
         most = _MOST_MODEL_SHARE * projected_seconds(pair, training, k) / pair
         useful = [one for one in self._trial(question, sample, cell_counts(training, k)) if one.share <= most]
         return min(useful, key=lambda one: cell_query_nanoseconds(one, training, k), default=None)
+
+
+def _one_tree(question: Question, others: Sequence[Route]) -> list[Route]:
+    """The route through one tree of all rows, if their features or a trial show that they suit one, and the
+    queries are so many that each block would otherwise build its own."""
+    training = question.training
+    if question.may_be_short or training.sparse or len(question) < FEWEST_ONE_TREE_QUERIES:
+        return []
+    tried = [route.forecast for route in others if route.name == TREES]
+    by_width = [Forecast("boxes", 1, 1, training.width)] * fits_tree(training.width, training.metric)
+    return [Route(ONE_TREE, forecast) for forecast in tried or by_width]
 
 
 def may_keep_cells(question: Question) -> bool:

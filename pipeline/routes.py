@@ -6,11 +6,14 @@ The times are rough nanoseconds of one core. They depend on no CPU, and never ch
 import functools
 import math
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tileknn.pipeline.answer import Answering
 from tileknn.pipeline.cells.forecast import Forecast
 from tileknn.pipeline.engine.capacity import Capacity, ChosenSizes
+from tileknn.pipeline.indexes import tree_bytes
 from tileknn.pipeline.kernels.cells import LEAST_PAIRS, PAIRS_A_QUERY
 from tileknn.pipeline.kernels.costs import (
     LEAST_PAIR_PLACES,
@@ -20,6 +23,8 @@ from tileknn.pipeline.kernels.costs import (
     filter_bound,
     fits_projection,
     tree_nanoseconds,
+    tree_row_nanoseconds,
+    working_dtype,
 )
 from tileknn.pipeline.search.question import Question
 from tileknn.pipeline.search.sink import Sink
@@ -35,13 +40,16 @@ from tileknn.pipeline.shuffle.costs import (
 from tileknn.pipeline.view import View
 
 EVERY_ROW_ROUTE, TREES, OWN_GROUP = "every row", "trees", "own group"
+ONE_TREE = "one tree"
 CELLS, MODEL_CELLS, BUNDLES = "cells", "model cells", "bundles"
 # Fewer queries are searched in their own order, since they make few blocks anyway.
 MOST_UNGROUPED_QUERIES = 2**15
 _GROUPED_CHUNK_ROWS = 2**10
 _SETUP_NANOSECONDS = 2e8
 _LARGEST_BLOCK, _SMALLEST_BLOCK, _BLOCK_SECONDS = 2**17, 2**12, 1.0
-_TREE_SLAB_ROWS, _TREE_ROW_NANOSECONDS = 2**20, 60
+_TREE_SLAB_ROWS = 2**20
+# In one tree of all rows, a larger block has its queries closer together, and so finds more in cache.
+_ONE_TREE_BLOCK_BYTES, _ONE_TREE_BLOCK_SECONDS, _ONE_TREE_BLOCKS_A_THREAD = 2**27, 3.0, 2
 _FILTERED_GROUP = 200  # A filter's start costs each query about as much as so many true distances.
 _HELD_PAIR_BYTES = 3 * PAIR_BYTES  # As collected, as handed on, and as narrowed or mirrored.
 _FEWEST_MIRRORED_BLOCKS = 4
@@ -88,7 +96,7 @@ class Search:
     @functools.cached_property
     def work(self) -> Work:
         work, (name, forecast) = self._plain_work, self.route
-        if forecast is not None:
+        if forecast is not None and name != ONE_TREE:
             sized = {TREES: _tree_work, OWN_GROUP: _own_group_work, BUNDLES: _own_group_work}
             work = sized.get(name, _cell_work)(self, work, forecast)
         if self.question.k is not None:
@@ -129,6 +137,8 @@ class Search:
         """The time of the whole search."""
         question, count, (name, forecast) = self.question, len(self.question), self.route
         training, k, rows = question.training, question.list_length, len(question.training.dataset)
+        if name == ONE_TREE:
+            return OneTree(self, capacity).nanoseconds
         if forecast is None or name == TREES:
             each = 1e9 * projected_seconds(self._plain_work.costs.pair_seconds, training, k) * rows
             if forecast is not None:
@@ -158,6 +168,65 @@ class Search:
         back = each * (not question.is_self_search) + question.list_length * (30 + 50 * len(self.sink.roles))
         grouped_queries = self.groups_queries * len(question)
         return _SETUP_NANOSECONDS + len(question.training.dataset) * each + grouped_queries * back
+
+
+@dataclass(frozen=True)
+class OneTree:
+    """What a search takes if this process holds one tree of all rows. The answer stage's tasks search it."""
+
+    search: Search
+    capacity: Capacity  # Before the tree is held.
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return working_dtype(self.search.question.queries.dtype, self.search.question.training.dtype)
+
+    @property
+    def held_bytes(self) -> int:
+        return tree_bytes(self.search.question.training, self.dtype, self.search.question.list_length)
+
+    @property
+    def holding(self) -> Capacity:
+        return replace(self.capacity, held_bytes=self.capacity.held_bytes + self.held_bytes)
+
+    @property
+    def _query_nanoseconds(self) -> float:
+        question, forecast = self.search.question, self.search.route.forecast
+        assert forecast is not None
+        return _tree_query(forecast, question.training, question.list_length)
+
+    @functools.cached_property
+    def answering(self) -> Answering:
+        """The answer stage, with the largest blocks that have room."""
+        question, threads = self.search.question, self.capacity.threads
+        answering = Answering(question, self.search.sink)
+        most = min(
+            _ONE_TREE_BLOCK_BYTES // answering.neighbor_bytes,
+            1e9 * _ONE_TREE_BLOCK_SECONDS / self._query_nanoseconds,
+        )
+        blocks = threads * max(_ONE_TREE_BLOCKS_A_THREAD, math.ceil(len(question) / max(1, most) / threads))
+        # Its queries are gathered, converted and sorted as a tree's rows are.
+        row_bytes = tree_bytes(question.queries, self.dtype, 1) // len(question.queries.dataset)
+        answering = replace(answering, searching_row_bytes=row_bytes)
+        sized = [
+            replace(answering, searched_rows=math.ceil(len(question) / (cut * blocks))) for cut in (1, 2, 4)
+        ]
+        return next(filter(self._fits, sized), sized[-1])
+
+    @property
+    def has_room(self) -> bool:
+        return self._fits(self.answering)
+
+    def _fits(self, answering: Answering) -> bool:
+        """Whether every thread can work beside the tree."""
+        needed = max(answering.least_task_bytes, grouping_bytes(self.search.question.training))
+        return replace(self.holding, elastic=False).has_room(needed)
+
+    @property
+    def nanoseconds(self) -> float:
+        question, sorting = self.search.question, tree_row_nanoseconds(self.search.question.training.width)
+        searching = len(question) * self._query_nanoseconds * self.answering.passes(self.holding)
+        return len(question.training.dataset) * sorting + searching
 
 
 def center_nanoseconds(width: int) -> float:
@@ -225,7 +294,7 @@ def _cell_work(search: Search, work: Work, forecast: Forecast) -> Work:
 def _tree_work(search: Search, work: Work, forecast: Forecast) -> Work:
     """The work on rows that suit a tree. Each block builds its own, so blocks and slabs are large."""
     query = _tree_query(forecast, search.question.training, search.question.list_length)
-    is_long = work.training_rows * _TREE_ROW_NANOSECONDS > work.queries * query
+    is_long = work.training_rows * tree_row_nanoseconds(search.question.training.width) > work.queries * query
     sizes = {"block_rows": _TREE_SLAB_ROWS // 2, "slab_rows": _TREE_SLAB_ROWS}
     pair_seconds = min(work.costs.pair_seconds, 1e-9 * query / min(work.training_rows, _TREE_SLAB_ROWS))
     return replace(

@@ -14,7 +14,7 @@ from tileknn.jobs.summary import CellSummary, PlanSummary, StageSummary
 from tileknn.pipeline.cells.forecast import Forecast, sample_rows
 from tileknn.pipeline.engine.capacity import Capacity, ChosenSizes
 from tileknn.pipeline.planner import Sampler
-from tileknn.pipeline.routes import MODEL_CELLS, Search
+from tileknn.pipeline.routes import MODEL_CELLS, OneTree, Search
 from tileknn.pipeline.search.question import Question
 from tileknn.pipeline.search.sizes import Work, task_sizes
 from tileknn.storage.workspace.folder import MemoryFolder
@@ -87,6 +87,29 @@ def search_needs(
             "block_rows": sizes.block_rows,
             "span_rows": min(sizes.span_rows, -(-work.training_rows // max(1, spans))),
             "tasks": sizes.tasks * searches,
+        },
+    )
+
+
+def one_tree_needs(search: Search, planning: Planning) -> Needs:
+    """The needs of a search in one tree, which reads each row once and leaves no checkpoints."""
+    sizes, work = OneTree(search, planning.planner.capacity), search.work
+    answering, capacity = sizes.answering, sizes.holding
+    blocks = len(answering.blocks)
+    return Needs(
+        tasks=blocks,
+        passing_disk=answering.disk_bytes(capacity),
+        read_bytes=work.stored_row_bytes * (work.training_rows + answering.passes(capacity) * work.queries),
+        memory=answering.peak_bytes(capacity),
+        figures={
+            "rows": work.queries,
+            "training_rows": work.training_rows,
+            "searches": 1,
+            "workers": min(blocks, capacity.threads),
+            "blocks": blocks,
+            "block_rows": answering.block_rows,
+            "span_rows": work.training_rows,
+            "tasks": blocks,
         },
     )
 

@@ -11,7 +11,7 @@ import numpy as np
 from tileknn.errors import InputError
 from tileknn.jobs.outputs.stored_search import nearest_of
 from tileknn.jobs.plan.disk_use import PlannedResult
-from tileknn.jobs.plan.needs import route_needs, search_needs
+from tileknn.jobs.plan.needs import one_tree_needs, route_needs, search_needs
 from tileknn.jobs.plan.planning import Planning
 from tileknn.jobs.plan.stage import Needs, Run, Stage
 from tileknn.jobs.stages.outputs import expected
@@ -21,7 +21,7 @@ from tileknn.pipeline.planner import Sampler
 from tileknn.pipeline.predict.result_rows import ResultBuilder
 from tileknn.pipeline.prepare.training_set import Prepared, TrainingSet
 from tileknn.pipeline.radius.estimate import estimate_pairs, most_pairs
-from tileknn.pipeline.routes import Search
+from tileknn.pipeline.routes import ONE_TREE, Search
 from tileknn.pipeline.search.question import Neighbors, Question
 from tileknn.pipeline.search.sink import Answered
 from tileknn.pipeline.shuffle.costs import grouping_bytes, sorting_bytes
@@ -65,7 +65,11 @@ def search_stage(
     if planning.earlier is not None:  # Grouping all rows would cost more than an update does.
         search = planning.planner.without_cells(question, sink)
     else:
-        search = planning.planner.plan(question, sink, sample)
+        # One tree of all rows has no spans, and sizes its own blocks.
+        is_sized = job.settings.block_rows is not None or job.settings.span_rows is not None
+        search = planning.planner.plan(
+            question, sink, sample, may_hold=not (job.settings.is_shared or is_sized)
+        )
     if job.settings.radius is None:
         return _nearest_stage(planning, search, sample, result, ready), result
     pairs = _expected_pairs(planning, question, sample)
@@ -79,7 +83,7 @@ def _nearest_stage(
     def find(run: Run, folder: Folder) -> Answered:
         _, question, builder, *_ = run[ready]
         placed = Placed(
-            Search(question, builder.sink(len(question)), search.route), folder, folder / "result"
+            Search(question, builder.sink(len(question)), search.route), folder, _target(run, folder)
         )
         if (earlier := _earlier_lists(planning, question)) is not None:
             return update_nearest(run.engine, placed, earlier)
@@ -87,6 +91,8 @@ def _nearest_stage(
 
     def needs() -> Needs:
         own = Needs(0, expected(result, planning).stored_bytes)
+        if search.route.name == ONE_TREE:
+            return one_tree_needs(search, planning).plus(own)
         return search_needs(search.work, planning).plus(own, route_needs(search, planning, sample))
 
     does = f"Find the {search.question.k} nearest {_of_each(planning, search)}"
@@ -109,7 +115,7 @@ def _within_stage(
             # The plan's estimate came from steps that were fitted to a sample, which may lack an outlier.
             estimate_pairs(run.engine, question).check(len(question), len(view.dataset), question.radius)
         sink = within.lists_sink(question, builder.chunk_rows(len(question)))
-        placed = Placed(Search(question, sink, search.route), folder, folder / "result")
+        placed = Placed(Search(question, sink, search.route), folder, _target(run, folder))
         return within.find_within(
             run.engine, placed, builder, bucket_rows, _earlier_lists(planning, question)
         )
@@ -165,6 +171,12 @@ def answer_stage(
         return Needs(len(answering.blocks), expected(result, planning).stored_bytes, joins, figures=figures)
 
     return Stage("answer", does, run, needs, task_bytes=answering.least_task_bytes)
+
+
+def _target(run: Run, folder: Folder) -> Folder:
+    """The folder for the result's arrays."""
+    target, claim = folder / "result", run.claims.output
+    return target.for_output() if claim is not None and claim.output.is_store else target
 
 
 def _of_each(planning: Planning, search: Search) -> str:

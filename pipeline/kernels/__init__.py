@@ -10,7 +10,7 @@
     thinning        keeps only the first of near rows
     plain, kdtree   the two searches that need no filter
     kdtree_build    makes a slab's tree; `kdtree_choice` says which slabs get one
-    kdtree_index    one tree of all rows, which any number of searches share
+    kdtree_index    one tree of all rows, which any number of searches share; `kdtree_sweep` is its fast way
     filters/        the searches that first drop most pairs under a proven bound
     cells/          groups of near rows, which a block of queries can rule out whole
     sparse/         the search of sparse rows, through an inverted index

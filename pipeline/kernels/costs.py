@@ -32,7 +32,6 @@ WAITING_PER_NEIGHBOR = 4
 LEAST_PAIR_PLACES, PAIR_PLACES_A_QUERY = 2**18, 16
 # Inner products of so many features are checked this often on their way, and given up once they are hopeless.
 FEWEST_CHECKED_FEATURES, CHECKS = 128, 8
-TREE_BATCH_PLACES = 2**15  # Of the running top k of the queries that search a tree of all rows at once.
 PLACE_LANES, MOST_WITHOUT_QUEUE = 8, 32
 # Sparse rows. Bytes for a nonzero of a query, with its index, and of a training row.
 _INDEXED_BYTES, _STREAMED_BYTES = 112, 40

@@ -9,6 +9,7 @@ ceiling of the k-th distance by more than both, so every tie is visited.
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +23,7 @@ from tileknn.pipeline.kernels.codegen.columns import (
     take_nearest,
     within,
 )
-from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
+from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined
 from tileknn.pipeline.kernels.codegen.scalars import bit_count, lowest_bit, prefetch
 from tileknn.pipeline.kernels.codegen.sums import LANES
 from tileknn.pipeline.kernels.collector import Collector, admit, is_own
@@ -83,12 +84,31 @@ def search_tree(
     most_visits: float = np.inf,
 ) -> int:
     """Search the tree of `train` for the queries that `order` lists. Returns how many nodes they visited."""
-    point, totals = np.empty(train.values.shape[1]), aligned((ROW_LANES,), np.float64)
-    path, keys = np.empty(DEEPEST, np.int64), aligned((DEEPEST, BOX_LANES), np.int64)
-    search, tags = _searcher(formula_of(metric), pruning_formula(metric)), _node_tags(tree, best.tags.mask)
-    return search(
-        queries, order, train, tree, tags, float(metric.p), best, most_visits, point, totals, path, keys
-    )
+    search = depth_first(formula_of(metric), pruning_formula(metric))
+    descent = Descent.start(tree, train.values.shape[1], best.tags.mask)
+    return search(queries, order, train, tree, float(metric.p), best, most_visits, descent)
+
+
+class Descent(NamedTuple):
+    """The working arrays of a search that goes depth first."""
+
+    node_tags: NDArray[np.int64]
+    point: Floats
+    totals: Floats
+    path: NDArray[np.int64]
+    keys: NDArray[np.int64]
+
+    @staticmethod
+    def start(tree: KDTree, features: int, tag_mask: int) -> "Descent":
+        point, totals = np.empty(features), aligned((ROW_LANES,), np.float64)
+        path, keys = np.empty(DEEPEST, np.int64), aligned((DEEPEST, BOX_LANES), np.int64)
+        return Descent(_node_tags(tree, tag_mask), point, totals, path, keys)
+
+
+@inlined
+def slack_of(features: int) -> float:
+    """The factor by which a total must exceed a ceiling for its box or row to be skipped."""
+    return 1 + 2.0**-29 + features * 2.0**-51
 
 
 def _node_tags(tree: KDTree, tag_mask: int) -> NDArray[np.int64]:
@@ -107,7 +127,7 @@ def _are_the_same(a: NDArray[np.generic], b: NDArray[np.generic]) -> bool:
 
 
 @functools.cache
-def _searcher(formula: Formula, bound: Formula) -> Callable[..., int]:
+def depth_first(formula: Formula, bound: Formula) -> Callable[..., int]:
     true_totals, finish, unit = formula.totals(1), formula.finish, formula.unit
     rows_within, measure_boxes = (
         row_totals(bound.terms, bound.combine, unit),
@@ -121,18 +141,15 @@ def _searcher(formula: Formula, bound: Formula) -> Callable[..., int]:
         order: Positions,
         train: KernelRows,
         tree: KDTree,
-        node_tags: NDArray[np.int64],
         p: float,
         best: Collector,
         most_visits: float,
-        point: Floats,
-        totals: Floats,
-        path: NDArray[np.int64],
-        keys: NDArray[np.int64],
+        descent: Descent,
     ) -> int:
         """Search depth first, nearest child first. Returns the visits, and stops after `most_visits`."""
+        node_tags, point, totals, path, keys = descent
         nodes, features, last, visits = tree.nodes, len(point), np.uint64(best.k - 1), 0
-        slack, exact = 1 + 2.0**-29 + features * 2.0**-51, own_terms and features < LANES
+        slack, exact = slack_of(features), own_terms and features < LANES
         for place in range(len(order)):
             if visits > most_visits:
                 break

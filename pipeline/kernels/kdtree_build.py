@@ -63,8 +63,9 @@ def build_tree(
     first `most_copies` that a query may meet. With `run`, each branch of the root is built by a task."""
     count, features = rows.values.shape
     order, nodes = _root(count)
-    split = partial(_split, rows, numbers, unit, most_copies, tag_mask, order)
-    used = split(nodes, 0, 1, only_children=run is not None)
+    used = _split(
+        rows, numbers, unit, most_copies, tag_mask, order, nodes, 0, 1, only_children=run is not None
+    )
     tree = KDTree(
         order,
         nodes if run else nodes[:used],
@@ -73,17 +74,22 @@ def build_tree(
         np.zeros(count * features + ROW_LANES, rows.values.dtype),
         np.zeros(2 * (len(nodes) if run else used) * features + BOX_LANES),
     )
-    fill = partial(_filler(unit), rows, numbers, tree)
+    fill = _filler(unit)
 
     def build_branch(node: int) -> None:
         """Its nodes go to a range of their own, which follows from the range of its rows."""
-        first, stop = (_TOP_NODES + nodes[node, [START, STOP]] // _ROWS_PER_NODE).tolist()
-        fill(first, split(nodes[:stop], node, first))
-        fill(node, node + 1)
+        start, stop = nodes[node, [START, STOP]].tolist()
+        first, last = (_TOP_NODES + row // _ROWS_PER_NODE for row in (start, stop))
+        # Its rows lie all over the slab. Copied together, they stay in cache from one split to the next.
+        own = order[start:stop].astype(np.int64)
+        near, order[start:stop] = (rows.take(own), frozen(numbers.take(own))), np.arange(stop - start)
+        fill(*near, tree, first, _split(*near, unit, most_copies, tag_mask, order, nodes[:last], node, first))
+        fill(*near, tree, node, node + 1)
+        order[start:stop] = own.take(order[start:stop].view(np.int64))
 
     if run is not None:
         run(partial(build_branch, node) for node in range(1, used))
-    fill(0, 1 if run else used)
+    fill(rows, numbers, tree, 0, 1 if run else used)
     return tree
 
 

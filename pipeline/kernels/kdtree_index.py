@@ -6,17 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
-from tileknn.pipeline.kernels.codegen.scalars import prefetch
-from tileknn.pipeline.kernels.costs import TREE_BATCH_PLACES, place_count
-from tileknn.pipeline.kernels.kdtree import search_tree
 from tileknn.pipeline.kernels.kdtree_build import TaskRunner, build_tree, tree_order
+from tileknn.pipeline.kernels.kdtree_sweep import sweep_tree
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.kernels.rows import Integers, Positions, frozen, kernel_rows
-from tileknn.pipeline.kernels.running_topk import RunningTopK
+from tileknn.pipeline.kernels.rows import Integers, KernelRows, Positions, frozen, kernel_rows
+from tileknn.pipeline.kernels.scratch import Scratch
 from tileknn.pipeline.kernels.topk import TopK
 
-_ROWS_AHEAD = 8
-_NOBODY = np.empty(0, np.int64)
+_LEAST_OWN_SHARE = 64  # For one in so many rows, a pass over all costs as much as sorting them.
 
 
 class TreeIndex:
@@ -32,41 +29,41 @@ class TreeIndex:
         run: TaskRunner,
     ) -> None:
         self._rows, self._dtype, self._metric = kernel_rows(rows, dtype, metric), dtype, metric
-        self._unit = metric.definition.unit_rows
+        self._unit, self._numbers = metric.definition.unit_rows, numbers
         self._tree = build_tree(self._rows, frozen(numbers), self._unit, most_neighbors, run=run)
 
     def __len__(self) -> int:
         return len(self._rows.values)
 
-    def nearest(self, queries: NDArray[Any], k: int, own: Integers | None = None) -> TopK:
+    def nearest(
+        self, queries: NDArray[Any], k: int, own: Integers | None = None, scratch: Scratch | None = None
+    ) -> TopK:
         """Each query's k nearest rows, but for the one that `own` names for it. There must be so many.
-
-        Near queries are searched together, and so few at a time that their running top k stays in cache.
-        """
-        rows, length = kernel_rows(queries, self._dtype, self._metric), k + (own is not None)
-        top = TopK(np.empty((len(queries), k)), np.empty((len(queries), k), np.int64))
-        order, step = tree_order(rows, self._unit), max(1, TREE_BATCH_PLACES // place_count(length))
-        for start in range(0, len(order), step):
-            places = order[start : start + step]
-            batch, best = rows.take(places.view(np.int64)), RunningTopK.start(len(places), length, None)
-            in_turn = np.arange(len(places), dtype=np.uint64)
-            search_tree(batch, in_turn, self._rows, self._tree, self._metric, best)
-            best.settle()
-            _put_back(best, places, _NOBODY if own is None else own.take(places.view(np.int64)), top)
+        The result lies in `scratch`, if that is given."""
+        rows, shape, scratch = (
+            kernel_rows(queries, self._dtype, self._metric),
+            (len(queries), k),
+            scratch or Scratch(),
+        )
+        top = TopK(scratch.array("distances", shape, np.float64), scratch.array("indices", shape, np.int64))
+        sweep_tree(rows, self._order(rows, own), own, self._rows, self._tree, self._metric, top)
         return top
+
+    def _order(self, queries: KernelRows, own: Integers | None) -> Positions:
+        """An order in which near queries follow each other. A large run of the tree's own rows has one."""
+        if own is not None and len(own) * _LEAST_OWN_SHARE > len(self):
+            first = int(self._numbers.searchsorted(own[0]))
+            if np.array_equal(self._numbers[first : first + len(own)], own):
+                order = np.empty(len(own) + 1, np.uint64)
+                _pick_run(self._tree.order, first, order)
+                return order[:-1]
+        return tree_order(queries, self._unit)
 
 
 @bare_kernel
-def _put_back(best: RunningTopK, places: Positions, own: Integers, top: TopK) -> None:
-    """Copy each query's neighbors to its place in `top`, without its own row if `own` has any."""
-    k = top.indices.shape[1]
-    for query in range(len(places)):
-        place, ahead = places[query], places[min(query + _ROWS_AHEAD, len(places) - 1)]
-        for byte in (0, 4 * k, 8 * k - 1):
-            prefetch(top.distances, ahead, byte)
-            prefetch(top.indices, ahead, byte)
-        itself, passed = own[query] if len(own) else -1, np.uint64(0)
-        for rank in range(np.uint64(k)):
-            passed |= np.uint64(best.indices[query, rank] == itself)
-            top.distances[place, rank] = best.distances[query, rank + passed]
-            top.indices[place, rank] = best.indices[query, rank + passed]
+def _pick_run(order: Positions, first: int, picked: Positions) -> None:
+    """Fill all but the last of `picked` with as many rows from `first` on, counted from there, in `order`."""
+    count, found = np.uint64(len(picked) - 1), np.uint64(0)
+    for row in order:
+        picked[found] = place = row - np.uint64(first)
+        found += np.uint64(place < count)

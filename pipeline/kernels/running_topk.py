@@ -65,13 +65,9 @@ class RunningTopK(NamedTuple):
         """For each query, whether this row and all later ones would lose a tie at its limit."""
         return self.indices[:-1, self.k - 1] < row
 
-    def settle(self) -> None:
-        """Merge the queues in, so that each query's first k places are its nearest rows."""
+    def result(self) -> TopK:
         if self.queued.any():
             _merge_queues(self)
-
-    def result(self) -> TopK:
-        self.settle()
         return TopK(self.distances[:-1, : self.k].copy(), self.indices[:-1, : self.k].copy())
 
 
@@ -90,7 +86,7 @@ def admit_to_queue(best: QueuedTopK, query: int, distance: float, index: int) ->
     distances[row, place], indices[row, place] = distance, index
     queued[row] += precedes(distance, index, distances[row, last], indices[row, last])
     if k + queued[row] == distances.shape[1]:
-        _merge_queue(best, query)
+        merge_queue(best, query)
 
 
 @inlined
@@ -113,7 +109,7 @@ def _insert(best: RunningTopK, query: int, end: int, gap: int, distance: float, 
 
 
 @shared
-def _merge_queue(best: RunningTopK, query: int) -> None:
+def merge_queue(best: RunningTopK, query: int) -> None:
     k, distances, indices, _, queued = best
     row, spare, count = np.uint64(query), np.uint64(len(queued)), queued[query]
     # A newcomer's rank is the number of newcomers before it. Counting vectorizes and never branches.
@@ -131,4 +127,4 @@ def _merge_queue(best: RunningTopK, query: int) -> None:
 @bare_kernel
 def _merge_queues(best: RunningTopK) -> None:
     for query in range(len(best.queued)):
-        _merge_queue(best, query)
+        merge_queue(best, query)

@@ -1,6 +1,8 @@
 """The stage that finds each query's k nearest rows, on the search's route, and writes its answers."""
 
-from collections.abc import Mapping, Sequence
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial as bind
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -8,20 +10,23 @@ import numpy as np
 
 from tileknn.pipeline.answer import Answering
 from tileknn.pipeline.engine.engine import Engine
-from tileknn.pipeline.routes import Search
+from tileknn.pipeline.indexes import build_tree
+from tileknn.pipeline.routes import ONE_TREE, OneTree, Route, Search
 from tileknn.pipeline.search.ledger import Ledger
-from tileknn.pipeline.search.question import Neighbors, Question
+from tileknn.pipeline.search.question import Neighbors, Question, too_few_rows
 from tileknn.pipeline.search.run import run_searches, seed_search
 from tileknn.pipeline.search.sink import Answered, Finished, Receipts, neighbor_columns
 from tileknn.pipeline.search.sizes import task_sizes
 from tileknn.pipeline.search.top_k import NearestTasks, without_self
 from tileknn.pipeline.stages.cells import Grouping, group_rows, route_folder
-from tileknn.storage.rows import Rows
+from tileknn.storage.rows import Rows, power_of_two_below
 from tileknn.storage.workspace.checkpoints import Range
 from tileknn.storage.workspace.folder import Folder
 
 if TYPE_CHECKING:  # Jobs without cells are spared these modules' imports.
     from tileknn.pipeline.cells.grouped_rows import GroupedRows
+    from tileknn.pipeline.kernels.kdtree_index import TreeIndex
+    from tileknn.pipeline.kernels.scratch import Scratch
     from tileknn.pipeline.shuffle.buckets import Bucket
     from tileknn.storage.workspace.spill import Spill
 
@@ -43,18 +48,24 @@ class EarlierLists(NamedTuple):
 
 
 def find_nearest(engine: Engine, searches: Sequence[Placed], title: str = "searching") -> list[Answered]:
-    """Run the searches: those without cells side by side, and then the others in turn, so that few copies of
-    the rows are made at once."""
+    """Run the searches: those that copy no rows side by side, and then the others in turn, so that few
+    copies of the rows are made at once."""
+    alone = [_runner_of(one.search.route) for one in searches]
     plain = [
         _tasks(group_rows(engine, one.search, one.folder), one)
-        for one in searches
-        if not one.search.route.has_cells
+        for one, run in zip(searches, alone, strict=True)
+        if run is None
     ]
     done = zip(plain, run_searches(engine, plain, title) if plain else (), strict=True)
     answers = (Answered(tasks.receipts.arrays, ledger.tally) for tasks, ledger in done)
     return [
-        _in_cells(engine, one, title) if one.search.route.has_cells else next(answers) for one in searches
+        run(engine, one, title) if run else next(answers) for one, run in zip(searches, alone, strict=True)
     ]
+
+
+def _runner_of(route: Route) -> Callable[[Engine, Placed, str], Answered] | None:
+    """What runs a search on this route, if it must run alone."""
+    return _in_cells if route.has_cells else _in_one_tree if route.name == ONE_TREE else None
 
 
 def update_nearest(engine: Engine, placed: Placed, earlier: EarlierLists) -> Answered:
@@ -71,6 +82,34 @@ def _tasks(grouping: Grouping, placed: Placed, partials: Folder | None = None) -
     receipts = sink.receipts(placed.folder, len(search.question), placed.target)
     partials = partials or placed.folder / "partials"
     return NearestTasks(search.question, grouping.scanner, search.work, partials, receipts, sink.write_block)
+
+
+def _in_one_tree(engine: Engine, placed: Placed, title: str) -> Answered:
+    """Hold a tree of all rows, in which each task of the answer stage finds its block's neighbors."""
+    from tileknn.pipeline.kernels.kdtree import KD_TREE
+    from tileknn.pipeline.kernels.scratch import Scratch
+
+    question, sizes = placed.search.question, OneTree(placed.search, engine.capacity())
+    engine, training = engine.holding(sizes.held_bytes), question.training
+    engine.observer.begin("building a tree", len(training.dataset))
+    tree = build_tree(engine, training, sizes.dtype, question.list_length)
+    engine.counts.kernels.add(KD_TREE)
+    found = bind(_found_in_tree, question, tree, defaultdict(Scratch))
+    return sizes.answering.run(engine, found, placed.folder, placed.target, counts_tasks=True, title=title)
+
+
+def _found_in_tree(
+    question: Question, tree: "TreeIndex", scratches: Mapping[int, "Scratch"], block: Range
+) -> Neighbors:
+    """A block's neighbors, which last until this thread asks for the next block's."""
+    view, k = question.queries, question.k
+    assert k is not None
+    queries = view.gather(question.query_rows.rows(block), power_of_two_below(2**23 // view.row_bytes))
+    if len(queries.values) and len(tree) < question.list_length:
+        raise too_few_rows(k, len(tree), question.training.dataset.name, question.exclude_self)
+    own = queries.usable_rows if question.exclude_self else None
+    top = tree.nearest(queries.array, k, own, scratches[threading.get_ident()])
+    return Neighbors(queries.rows, queries.status, *top)
 
 
 def _in_cells(engine: Engine, placed: Placed, title: str) -> Answered:

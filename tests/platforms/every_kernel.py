@@ -125,6 +125,12 @@ def jobs(paths):
     for _ in range(2):  # The second search is of the tree that it keeps.
         assert_right(found := fitted.kneighbors(rows[:9] / 2), rows, rows[:9] / 2, EUCLIDEAN)
     yield "a kept tree", digest(*found)
+    found = tileknn.search(rows := noise(2**15, 2), k=3)
+    assert found.summary["route"] == "one tree"
+    some = (part[:CHECKED_QUERIES] for part in (found.distances, found.indices))
+    right = oracle.nearest(rows, rows[:CHECKED_QUERIES], 4, "euclidean")
+    assert all(np.array_equal(ours, its[:, 1:]) for ours, its in zip(some, right, strict=True))
+    yield "one tree", digest(found.distances, found.indices)
 
     for name, train, queries, options in searches():
         found = tileknn.search(train, queries, k=3, **options)

@@ -32,6 +32,7 @@ from tileknn.pipeline.kernels.codegen.simd import (
 from tileknn.pipeline.kernels.codegen.sums import LANES, Terms, larger, smaller, widen
 
 ROW_LANES, BOX_LANES = 64, 16
+_UNRANKED_BITS = 32 + 6  # Of a total: a key has 32 bits, and a lane takes the lowest of them.
 
 Combine = Callable[[Builder, Value, Value], Value]
 
@@ -57,7 +58,9 @@ def _totals(
 
 
 def _at_most(builder: Builder, totals: Value, ceiling: Value) -> Value:
-    return builder.bitcast(builder.fcmp_ordered("<=", totals, broadcast(builder, ceiling, ROW_LANES)), INT64)
+    lanes = totals.type.count
+    flags = builder.fcmp_ordered("<=", totals, broadcast(builder, ceiling, lanes))
+    return builder.zext(builder.bitcast(flags, ir.IntType(lanes)), INT64)
 
 
 def row_totals(terms: Terms, combine: Combine, unit: bool) -> Any:
@@ -85,6 +88,41 @@ def row_totals(terms: Terms, combine: Combine, unit: bool) -> Any:
     return rows_within
 
 
+def _box_totals(
+    builder: Builder,
+    terms: Terms,
+    combine: Combine,
+    point: Any,
+    blocks: Any,
+    at: Value,
+    count: Value,
+    p: Value,
+) -> Value:
+    """Emit a point's totals to the nearest point of each box in a block."""
+
+    def nearest(value: Value, feature: Value, first: int) -> Value:
+        column = builder.add(builder.add(at, INT64(first)), builder.mul(feature, builder.add(count, count)))
+        raised = larger(builder, value, load(builder, blocks.data, column, LANES))
+        return smaller(builder, raised, load(builder, blocks.data, builder.add(column, count), LANES))
+
+    return _totals(builder, terms, combine, point, p, BOX_LANES, nearest)
+
+
+def boxes_within(terms: Terms, combine: Combine) -> Any:
+    """An operation `(point, blocks, at, n, p, ceiling)` that gives a mask of the boxes in a block whose
+    nearest point has a total of at most the ceiling."""
+
+    @operation(int64, ARRAY, ARRAY, int64, int64, float64, float64)
+    def mask_boxes(builder: Builder, *arguments: Any) -> Value:
+        point, blocks, at, count, p, ceiling = arguments
+        totals = _box_totals(builder, terms, combine, point, blocks, at, count, p)
+        return builder.and_(
+            _at_most(builder, totals, ceiling), builder.sub(builder.shl(INT64(1), count), INT64(1))
+        )
+
+    return mask_boxes
+
+
 def box_keys(terms: Terms, combine: Combine) -> Any:
     """An operation `(point, blocks, at, n, p, keys, level)` that fills `keys[level]` for a block of boxes.
 
@@ -95,15 +133,7 @@ def box_keys(terms: Terms, combine: Combine) -> Any:
     @operation(void, ARRAY, ARRAY, int64, int64, float64, ARRAY, int64)
     def fill_keys(builder: Builder, *arguments: Any) -> None:
         point, blocks, at, count, p, keys, level = arguments
-
-        def nearest(value: Value, feature: Value, first: int) -> Value:
-            column = builder.add(
-                builder.add(at, INT64(first)), builder.mul(feature, builder.add(count, count))
-            )
-            raised = larger(builder, value, load(builder, blocks.data, column, LANES))
-            return smaller(builder, raised, load(builder, blocks.data, builder.add(column, count), LANES))
-
-        totals = _totals(builder, terms, combine, point, p, BOX_LANES, nearest)
+        totals = _box_totals(builder, terms, combine, point, blocks, at, count, p)
         bits = builder.bitcast(totals, shaped(totals, INT64))
         lanes = bits.type(list(range(BOX_LANES)))
         marked = builder.or_(builder.and_(bits, constant(bits, -BOX_LANES)), lanes)
@@ -131,20 +161,39 @@ def within(builder: Builder, totals: ArrayArgument, ceiling: Value) -> Value:
     return _at_most(builder, load(builder, totals.data, INT64(0), ROW_LANES), ceiling)
 
 
-@operation(int64, ARRAY, int64, int64)
-def smallest(builder: Builder, totals: ArrayArgument, mask: Value, count: Value) -> Value:
-    """The bits of `mask` for its `count` smallest totals, and for any that tie in their leading 32 bits."""
+def _ranks(builder: Builder, totals: ArrayArgument, mask: Value, end: Value) -> Value:
+    """Emit the rank of each total in `mask`, by its `ranked_part` and then its lane. All lie before `end`."""
     bits = builder.bitcast(load(builder, totals.data, INT64(0), ROW_LANES), ir.VectorType(INT64, ROW_LANES))
     leading = builder.trunc(builder.lshr(bits, constant(bits, 32)), shaped(bits, INT32))
+    marked = builder.or_(
+        builder.and_(leading, constant(leading, -ROW_LANES)), leading.type(list(range(ROW_LANES)))
+    )
     flags = ir.VectorType(ir.IntType(1), ROW_LANES)
-    keys = builder.select(builder.bitcast(mask, flags), leading, constant(leading, 2**31 - 1))
+    keys = builder.select(builder.bitcast(mask, flags), marked, constant(marked, 2**31 - 1))
     stored = cgutils.alloca_once_value(builder, keys)
     ranks = cgutils.alloca_once_value(builder, keys.type(None))
-    with cgutils.for_range(builder, builder.sub(INT64(64), builder.ctlz(mask, cgutils.false_bit))) as loop:
+    with cgutils.for_range(builder, end) as loop:
         other = load(builder, builder.bitcast(stored, INT32.as_pointer()), loop.index)
         after = builder.icmp_signed(">", keys, broadcast(builder, other, ROW_LANES))
         builder.store(builder.add(builder.load(ranks), builder.zext(after, keys.type)), ranks)
-    first = builder.icmp_signed(
-        "<", builder.load(ranks), broadcast(builder, builder.trunc(count, INT32), ROW_LANES)
-    )
+    return builder.load(ranks)
+
+
+@operation(float64, float64)
+def ranked_part(builder: Builder, total: Value) -> Value:
+    """A total cut off after the leading bits by which it is ranked. No total of a later rank is smaller."""
+    return builder.bitcast(builder.and_(builder.bitcast(total, INT64), INT64(-(2**_UNRANKED_BITS))), FLOAT64)
+
+
+@operation(void, ARRAY, int64, ARRAY)
+def rank_totals(builder: Builder, totals: ArrayArgument, count: Value, ranks: ArrayArgument) -> None:
+    """Give each of the first `count` totals a rank of its own, by their `ranked_part`."""
+    store(builder, _ranks(builder, totals, INT64(-1), count), ranks.data, INT64(0))
+
+
+@operation(int64, ARRAY, int64, int64)
+def smallest(builder: Builder, totals: ArrayArgument, mask: Value, count: Value) -> Value:
+    """The bits of `mask` for the `count` of its totals that are smallest by their `ranked_part`."""
+    ranks = _ranks(builder, totals, mask, builder.sub(INT64(64), builder.ctlz(mask, cgutils.false_bit)))
+    first = builder.icmp_signed("<", ranks, broadcast(builder, builder.trunc(count, INT32), ROW_LANES))
     return builder.and_(mask, builder.bitcast(first, INT64))
