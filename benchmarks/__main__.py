@@ -9,6 +9,7 @@ NAMES = (
     "speed",
     "skipping",
     "questions",
+    "living",
     "metrics",
     "sparse",
     "choosing",

@@ -31,7 +31,17 @@ PLACES = {
     "plain": ("A disk without `flock`, hard links or an exchange", 0.485),
     "s3": ("S3 on loopback", 0.03),
 }
-EVENTS = ("imports", "appends", "kills", "refused rivals", "takeovers", "plain reads", "dry runs")
+EVENTS = (
+    "imports",
+    "appends",
+    "upserts",
+    "deletions",
+    "kills",
+    "refused rivals",
+    "takeovers",
+    "plain reads",
+    "dry runs",
+)
 
 
 def histories(kind: str, seeds: range, folder: Path) -> Counter[str]:

@@ -19,6 +19,7 @@ from tileknn.jobs.result import Result
 from tileknn.jobs.runner import run_job
 from tileknn.jobs.settings.keywords import (
     DedupKeywords,
+    DeleteKeywords,
     FitKeywords,
     ImportKeywords,
     PredictKeywords,
@@ -54,8 +55,19 @@ def _showing_options(command: JobName) -> Callable[[Function], Function]:
 
 @_showing_options("import")
 def import_data(source: Any, *more_sources: Any, **options: Unpack[ImportKeywords]) -> Result:
-    """Stream sources into a chunked, checksummed dataset; with `append=True`, onto the end of one."""
+    """Stream sources into a chunked, checksummed dataset; with `append=True`, onto the end of one. With
+    `upsert=True`, each row also replaces the one that has its id."""
     return _call("import", [source, *more_sources] if more_sources else source, None, options)
+
+
+@_showing_options("delete")
+def delete(dataset: Any, ids: Any, **options: Unpack[DeleteKeywords]) -> Result:
+    """Remove the rows of these ids from a stored dataset, and erase their values. Other rows keep their
+    positions. `ids` is a file, FILE/COLUMN, or the values themselves.
+
+    `summary["deleted"]` counts the ids that were there, and `summary["unknown_ids"]` the others.
+    """
+    return _call("delete", dataset, ids, options)
 
 
 @_showing_options("search")
@@ -143,6 +155,10 @@ def perform(
             from tileknn.jobs.commands.import_data import import_rows
 
             return import_rows(settings, train)
+        if command == "delete":
+            from tileknn.jobs.commands.delete import delete_rows
+
+            return delete_rows(settings, train, query)
         job = open_job(command, settings, train, query)
         if job.chooses_scale:
             from tileknn.jobs.commands.choose_scale import with_chosen_scale

@@ -148,13 +148,13 @@ class _Runner:
             if kind in self._beside
             else self._origin.run
         )
-        is_own = (self._hold is not None or self._settings.append) and place.is_a(kind)
+        is_own = (self._hold is not None or self._settings.extends) and place.is_a(kind)
         overwrite = self._settings.overwrite or may_replace or is_own
         done = place.finished((kind, run), overwrite=overwrite)
         # The same command may have taken other columns in an earlier release.
         if (
             done is not None
-            and not self._settings.append
+            and not self._settings.extends
             and has_other_features(done.summary, self._job.train.layout)
         ):
             return place.finished(None, overwrite=overwrite)

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypedDict, cast
 
 from tileknn.storage.store.findings import Findings
 
-JobName = Literal["import", "search", "predict", "fit", "cv", "dedup"]
+JobName = Literal["import", "search", "predict", "fit", "cv", "dedup", "delete"]
 
 
 class CellSummary(TypedDict, total=False):
@@ -80,6 +80,8 @@ class Summary(Ended, Findings, total=False):
     neighbors: str
     model: str | None
     already_done: bool
+    deleted: int
+    unknown_ids: int
     stages: list[str]  # Those that this run went through.
     route: str
     blocks: BlockCounts
@@ -146,6 +148,7 @@ class Info(Ended, total=False):
     class_names: Sequence[str] | None
     classes: list[Any]
     skipped: int
+    deleted_rows: int
     settings: Mapping[str, Any]
     summary: Findings
     arrays: dict[str, ArrayInfo]

@@ -68,7 +68,7 @@ class Planner:
         search = self.without_cells(question, sink)
         if not self.capacity.has_room(search.least_task_bytes) or not len(question):
             return search
-        if question.indexes.cells and question.among is None:
+        if question.indexes.cells and question.among is None and question.training.mask is None:
             cells = Search(question, sink, Route(MODEL_CELLS, model_forecast(question.indexes.cells)))
             return cells if self._has_room(cells) else search
         if len(question) * len(question.training.dataset) < _FEWEST_PAIRS:

@@ -1,7 +1,8 @@
 """A dataset as a search sees it: screened, narrowed to a fold, encoded and transformed, slab by slab."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from tileknn.pipeline.transform import Transform
 from tileknn.storage.limits import MAX_EXACT_INTEGER
 from tileknn.storage.prefetch import map_ahead_if_waiting
 from tileknn.storage.readers.bad_rows import inexact_integer, ways_out
-from tileknn.storage.rows import Array, Rows, power_of_two_below, ranges, take
+from tileknn.storage.rows import Array, ComputedRows, Rows, power_of_two_below, ranges, take
 from tileknn.storage.sparse_matrix import (
     Matrix,
     SparseMatrix,
@@ -33,11 +34,12 @@ from tileknn.storage.sparse_rows import (
     sparse_row_bytes,
 )
 from tileknn.storage.store.chunks import TEXT
-from tileknn.storage.store.dataset import Dataset
+from tileknn.storage.store.dataset import DELETED, DELETED_TEXT, Dataset
 
 # Status codes count down from the top; a dataset's own count up from 0, which is "ok".
-NOT_FINITE, ZERO_VECTOR, SPLIT_VOTE, TOO_FAR, NOT_VALIDATED, OFF_THE_GLOBE, NO_NEIGHBOR = range(255, 248, -1)
+NOT_FINITE, ZERO_VECTOR, SPLIT_VOTE, TOO_FAR, NOT_VALIDATED, OFF_THE_GLOBE, NO_NEIGHBOR = range(254, 247, -1)
 _STATUSES = {
+    DELETED: DELETED_TEXT,
     NOT_FINITE: "NaN or infinity",
     ZERO_VECTOR: "zero vector",
     SPLIT_VOTE: "unknown: split vote",
@@ -48,6 +50,7 @@ _STATUSES = {
 }
 # For passes that measure no distance. It leaves an encoding as it is, and its views screen no rows.
 NO_METRIC = Metric("chebyshev")
+SELECTED = "selected"  # A training set's column that tells which rows meet the condition of `--where`.
 _LEAST_GATHERED_BYTES = 2**20
 _READS_HELD = 3  # The last one, this one, and the next if it is read ahead.
 _PLACE_BYTES = 40  # For each nonzero that is picked or moved.
@@ -183,6 +186,15 @@ class View:
             + (0 if self.encoding is None else self.encoding.nbytes)
         )
 
+    def selected(self) -> "View":
+        """The view of only those of its rows that may be neighbors, if its dataset says which those are."""
+        if (passes := self.dataset.columns.get(SELECTED)) is None:
+            return self
+        folds = None if self.mask is None else self.mask.folds
+        read = partial(_folds_of_selected, passes, folds)
+        narrowed = ComputedRows(passes.shape, np.dtype(np.int32), read, passes.chunk_rows)
+        return replace(self, mask=replace(self.mask or Mask(narrowed, 0, inside=True), folds=narrowed))
+
     def slabs(self, start: int, stop: int, slab_rows: int, only: Array | None = None) -> Iterator[Slab]:
         """The rows of this view from `start` to `stop` (or those at the ascending positions `only`),
         cut at the multiples of `slab_rows`. A chunk larger than a slab is still read only once.
@@ -210,17 +222,16 @@ class View:
 
     def usable_rows(self, start: int, stop: int, bad_count: int) -> Array:
         """The good rows of a view without a mask. Given how many are bad in all, it reads what it must."""
-        if not bad_count:
-            return np.arange(start, stop)
         if bad_count == self.dataset.skipped:
-            return start + np.flatnonzero(self.dataset.columns["status"].read(start, stop) == 0)
+            return start + np.flatnonzero(self.dataset.status_codes(start, stop) == 0)
         slabs = self.slabs(start, stop, max(1, 2**22 // self.row_bytes))
         return np.concatenate([slab.usable_rows for slab in slabs])
 
     def statuses(self, rows: Array) -> Array:
         """The status codes of the rows at ascending positions, which are read only if any may be bad."""
-        if not len(rows) or not (self.skip_bad_rows or "status" in self.dataset.columns):
-            return np.zeros(len(rows), np.uint8)
+        if not len(rows) or not self.skip_bad_rows:
+            stored = self.dataset.columns.get("status")
+            return np.zeros(len(rows), np.uint8) if stored is None else take(stored, rows)
         slabs = self.slabs(int(rows[0]), int(rows[-1]) + 1, power_of_two_below(2**22 // self.row_bytes), rows)
         return np.concatenate([slab.status for slab in slabs])
 
@@ -234,9 +245,8 @@ class View:
 
     def _read(self, rows: Array) -> tuple[Array, Array, Matrix]:
         """These rows, and the status codes and features of everything from the first of them to the last."""
-        start, stop, stored = int(rows[0]), int(rows[-1]) + 1, self.dataset.columns.get("status")
-        status = np.zeros(stop - start, np.uint8) if stored is None else stored.read(start, stop).copy()
-        return rows, status, self.dataset.features.read(start, stop)
+        start, stop = int(rows[0]), int(rows[-1]) + 1
+        return rows, self.dataset.status_codes(start, stop).copy(), self.dataset.features.read(start, stop)
 
     def slices(self, rows: Array) -> list[slice]:
         """Slices of these positions to gather at a time. There are several only for very full sparse rows."""
@@ -366,6 +376,10 @@ class View:
             f"{self.dataset.name}, row {slab.usable_rows[row]} (counting from 0), column {name}: "
             f"{held_values(slab.values).flat[at]}"
         )
+
+
+def _folds_of_selected(passes: Rows, folds: Rows | None, start: int, stop: int) -> Array:
+    return np.where(passes.read(start, stop), np.int32(0) if folds is None else folds.read(start, stop), -1)
 
 
 def _zero_rows(rows: Matrix) -> Array:

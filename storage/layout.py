@@ -26,8 +26,13 @@ Coding = Literal["label", "text", "exact", "value", "key", "date"]
 Hint = Literal["text", "category", "nameless", "stored"]
 
 
-def kept_roles(references: Iterable[str]) -> dict[str, str]:
+def kept_roles(references: Iterable[Any]) -> dict[str, Any]:
     return {f"{_KEPT}{number}": reference for number, reference in enumerate(references)}
+
+
+def kept_name(reference: object) -> str:
+    """What a kept column is called, which may be given as FILE/COLUMN."""
+    return str(reference).rpartition("/")[2]
 
 
 def is_kept(role: str) -> bool:
@@ -46,7 +51,7 @@ class Layout:
     class_names: tuple[str, ...] | None = None  # Display names of the integer labels 0, 1, 2…
     untyped: bool = False  # The format has only text, so the label "7" may stand for a number.
     untyped_ids: bool = False  # The same of the ids, which may come from another file. It is not stored.
-    kept_types: Mapping[str, str] = field(default_factory=dict)  # By role, as Arrow spells them. Not stored.
+    kept_types: Mapping[str, str] = field(default_factory=dict)  # By role, as Arrow spells them.
     text_rule: TextRule = "clean"
     array_path: str = ""  # The features' path, where they are one array of a container.
     vector_columns: tuple[str, ...] = ()  # The features' columns in a table, where one holds a vector a row.
@@ -75,6 +80,10 @@ class Layout:
     def title(self, index: int) -> str:
         """A feature's name as a message gives it."""
         return repr(self.name(index)) if self.feature_names else self.name(index)
+
+    @property
+    def kept_names(self) -> list[str]:
+        return [name for role, name in self.roles.items() if is_kept(role)]
 
     @property
     def vector_names(self) -> tuple[str, ...]:

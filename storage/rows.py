@@ -1,6 +1,6 @@
 """Arrays that are read by row range, wherever they live."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Protocol, runtime_checkable
@@ -87,6 +87,20 @@ class WrappedRows:
     def __init__(self, inner: Rows) -> None:
         self.shape, self.dtype = inner.shape, inner.dtype
         self.chunk_rows, self.read_overhead = inner.chunk_rows, inner.read_overhead
+
+
+@dataclass(frozen=True)
+class ComputedRows:
+    """An array whose rows a function works out as they are read."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    compute: Callable[[int, int], Array]
+    chunk_rows: int = 1
+    read_overhead: int = 0
+
+    def read(self, start: int, stop: int) -> Array:
+        return self.compute(start, stop)
 
 
 class Stacked:

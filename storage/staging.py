@@ -16,6 +16,7 @@ from tileknn.storage.limits import MAX_CATEGORY_VALUES, MAX_CLASSES, MAX_TEXT_BY
 from tileknn.storage.location import Location
 from tileknn.storage.prefetch import map_ahead
 from tileknn.storage.readers.columns.categories import distinct_values
+from tileknn.storage.readers.columns.stored_text import spelled
 from tileknn.storage.readers.source import Batch, Source
 from tileknn.storage.rows import Array, MemoryRows, Rows, ranges, slices
 from tileknn.storage.sparse_matrix import COLUMN, START, Matrix, SparseMatrix, dense
@@ -30,7 +31,7 @@ from tileknn.storage.sparse_rows import (
     arrays_of,
 )
 from tileknn.storage.store.chunks import TEXT, ChunkedRows, chunk_rows_for
-from tileknn.storage.store.dataset import OK, Dataset
+from tileknn.storage.store.dataset import DELETED, DELETED_TEXT, OK, Dataset
 from tileknn.storage.store.labels import NO_LABEL, Vocabulary, label_text
 from tileknn.storage.untyped_columns import TimeColumn, UntypedIds
 from tileknn.storage.workspace.folder import Appender, Folder, MemoryFolder
@@ -95,7 +96,7 @@ class DatasetWriter:
     def __init__(self, source: Source, folder: Folder, earlier: Dataset | None = None) -> None:
         self._source, self._folder = source, folder
         self._layout = staged_layout(source, earlier)
-        self._rows = self._skipped = self._longest_text = 0
+        self._rows = self._skipped = self._deleted = self._longest_text = 0
         self._statuses, self._places = [OK], list[str]()
         self._long_classes: Appender | None = None
         self._columns: dict[str, Appender] = {}
@@ -114,6 +115,7 @@ class DatasetWriter:
             self._column(role, rows.dtype).start_with(rows)
         self._rows, self._skipped, self._longest_text = len(earlier), earlier.skipped, earlier.longest_text
         self._statuses, self._places = list(earlier.statuses), list(earlier.skipped_places)
+        self._deleted = earlier.deleted
         for classes in () if earlier.stored_classes is None else slices(earlier.stored_classes, 2**12):
             self._vocabulary.encode(classes)
             self._write_long_classes()
@@ -137,7 +139,7 @@ class DatasetWriter:
         bad_rows = [bad.position for bad in batch.bad_rows]
         for role, values in batch.columns.items():
             if is_kept(role):
-                values = _spelled(values)
+                values = spelled(values)
             if values.dtype == TEXT:
                 self._measure_text(role, values)
             if role == "label":
@@ -213,14 +215,14 @@ class DatasetWriter:
             for start, stop in ranges(0, self._rows, 2**20):
                 column.add(np.zeros(stop - start, np.uint8))
         codes = np.zeros(batch.rows, np.uint8)
-        for bad in batch.bad_rows:
+        codes[[bad.position for bad in batch.bad_rows]] = DELETED
+        for bad in (bad_rows := [bad for bad in batch.bad_rows if bad.status != DELETED_TEXT]):
             if bad.status not in self._statuses:
                 self._statuses.append(bad.status)
             codes[bad.position] = self._statuses.index(bad.status)
-        self._places += [
-            f"{bad.place}: {bad.status}" for bad in batch.bad_rows[: _MOST_PLACES - len(self._places)]
-        ]
-        self._skipped += int(np.count_nonzero(codes))
+        self._places += [f"{bad.place}: {bad.status}" for bad in bad_rows[: _MOST_PLACES - len(self._places)]]
+        self._skipped += len(bad_rows)
+        self._deleted += len(batch.bad_rows) - len(bad_rows)
         self._columns["status"].add(codes)
 
     def finish(self, features: FeatureRows) -> Dataset:
@@ -237,14 +239,8 @@ class DatasetWriter:
             tuple(self._places),
             self._skipped,
             self._longest_text,
+            self._deleted,
         )
-
-
-def _spelled(values: Array) -> Array:
-    """The values as text that reads back the same, which is empty where they are missing."""
-    if values.dtype == TEXT:
-        return np.array(["" if value is None else str(value) for value in values.tolist()], TEXT)
-    return np.where(values != values, "", values.astype(str)).astype(TEXT)
 
 
 def stage(

@@ -22,12 +22,15 @@ def nearest(train, queries, k, metric="euclidean", p=2.0, form=None):
     return distances, indices
 
 
-def lists(train, queries=None, metric="euclidean", *, radius=math.inf, k=None, among=None, groups=None):
+def lists(
+    train, queries=None, metric="euclidean", *, radius=math.inf, k=None, among=None, groups=None, where=True
+):
     """For each query, the distances and the rows of its neighbors. Without queries, each row is one, and no
-    neighbor of itself. `groups` has those of the training rows and those of the queries."""
+    neighbor of itself. `groups` has those of the training rows and those of the queries. `where` tells which
+    training rows may be neighbors at all."""
     found = []
     for query, row in enumerate(all_distances(train, train if queries is None else queries, metric)):
-        allowed = row <= radius
+        allowed = (row <= radius) & where
         if among is not None:
             allowed &= (np.asarray(groups[0]) == groups[1][query]) == (among == "same-group")
         if queries is None:

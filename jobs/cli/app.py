@@ -57,6 +57,11 @@ _PANELS = {
 }
 _OWN_HELP = {
     ("import", "output"): "The dataset to write: a .zarr.",
+    ("delete", "dry_run"): "Count the rows that would go, and write nothing.",
+    **dict.fromkeys(
+        (("import", "keep"), ("fit", "keep")),
+        "Columns to store beside the rows, for a later --where or --keep. It changes no feature.",
+    ),
     ("fit", "output"): "The model to write: a .zarr.",
     ("dedup", "radius"): "A row at most this far from an earlier kept one is a duplicate (0).",
     ("cv", "k"): "Numbers of neighbors to try (ten, from 1 to 51).",
@@ -158,7 +163,7 @@ def _conclude(function: Command, arguments: dict[str, Any], repeated: list[str],
 
 
 def _perform(name: JobName, train: Any, query: str | None, options: dict[str, Any]) -> Summary:
-    if options["output"] is None and name != "cv" and not options["dry_run"]:
+    if name not in ("cv", "delete") and options["output"] is None and not options["dry_run"]:
         raise InputError(f"{name} needs somewhere to write: add `-o OUT`.")
     from tileknn.jobs.api import perform
 
@@ -185,6 +190,16 @@ def _import(
 ) -> Summary:
     """Stream files into a chunked, checksummed dataset."""
     return _perform("import", sources, None, options)
+
+
+@command("delete")
+def _delete(
+    dataset: Annotated[str, typer.Argument(metavar="DATASET", help="A dataset that was imported with --id.")],
+    ids: Annotated[str, typer.Argument(metavar="IDS", help="A file of ids, or FILE/COLUMN.")],
+    **options: Any,
+) -> Summary:
+    """Remove the rows of these ids, and erase their values. Other rows keep their positions."""
+    return _perform("delete", dataset, ids, options)
 
 
 @command("search")

@@ -40,6 +40,10 @@ def show(summary: Summary | Info) -> None:
         _show_info(summary)
     elif summary["command"] == "run":
         _show_run(summary)
+    elif summary["command"] == "delete":
+        verb = "Would delete" if summary["status"] == "planned" else "Deleted"
+        rows = counted(summary["deleted"], "row")
+        _say(f"{verb} {rows} from {summary['output']}, which has {summary['rows']:,}.")
     elif "plan" in summary:
         _show_schema(summary["schema"])
         _show_scale(summary)
@@ -95,6 +99,8 @@ def _show_outcome(summary: Summary) -> None:
         _show_cells(summary["cells"], "skipped")
     if "pairs" in summary:
         what += f", {counted(summary['pairs'], 'pair')}"
+    if "replaced" in summary:
+        what += f", {summary['replaced']:,} of them replaced"
     if "duplicates" in summary:
         what += f", {summary['duplicates']:,} of them duplicates"
     if summary.get("new_files") == 0:

@@ -38,7 +38,7 @@ _DECISION_BYTES = 32  # A row's nearest kept row as it is decided, and as search
 def dedup_stages(planning: Planning) -> list[Stage[Any]]:
     job, dataset = planning.job, planning.sketch(planning.job.train)
     if planning.knows_rows(job.train):
-        require_rows(1, len(dataset) - dataset.skipped, dataset.name, exclude_self=False)
+        require_rows(1, dataset.good_rows, dataset.name, exclude_self=False)
     training = _training(job, dataset)
     ready = prepare_stage(training, bind(_prepare, job))
     decided = _dedup_stage(planning, training, ready)

@@ -34,7 +34,7 @@ from tileknn.storage.workspace.folder import Folder
 def fit_stages(planning: Planning) -> list[Stage[Any]]:
     job, dataset = planning.job, planning.sketch(planning.job.train)
     if planning.knows_rows(job.train):
-        require_rows(job.settings.k[0], len(dataset) - dataset.skipped, dataset.name, exclude_self=False)
+        require_rows(job.settings.k[0], dataset.good_rows, dataset.name, exclude_self=False)
     training, (read,) = _training(job, dataset), read_stages(job)
     question, sink = typical_search(training.sketch, training.k, ModelIndexes())
     ready = prepare_stage(training, bind(_prepare, job))

@@ -5,19 +5,27 @@ import os
 import time
 from dataclasses import replace
 from functools import partial as bind
-from typing import Any
+from typing import Any, NamedTuple
 
 from tileknn.errors import InputChangedError, InputError, OutputLockedError
 from tileknn.jobs.cluster import machine
 from tileknn.jobs.cluster.resources import stream_memory
 from tileknn.jobs.commands.intake import Intake, source_files
+from tileknn.jobs.commands.versions import (
+    after_deletion,
+    dataset_to_change,
+    describe_dataset,
+    following,
+    no_marks,
+    refuse_shared_ids,
+)
 from tileknn.jobs.exit_codes import explaining_os_errors
-from tileknn.jobs.findings.features import describe_features
 from tileknn.jobs.findings.label_checks import check_labels
 from tileknn.jobs.findings.ranges import range_mismatch
-from tileknn.jobs.inputs.input import Input
+from tileknn.jobs.inputs.defaults import kept_in
+from tileknn.jobs.inputs.input import Input, opened
 from tileknn.jobs.inputs.job import Job
-from tileknn.jobs.inputs.requests import request_like, training_request, with_column_names
+from tileknn.jobs.inputs.requests import request_like, training_request, with_column_names, with_kept
 from tileknn.jobs.inputs.rules import Usage, check_given, check_resolved
 from tileknn.jobs.outputs.files import result_of_store
 from tileknn.jobs.plan.disk_use import dataset_bytes
@@ -30,43 +38,50 @@ from tileknn.jobs.stages.outputs import output_stages, summarize_stage
 from tileknn.jobs.summary import PlanSummary, Summary, summary_of
 from tileknn.jobs.text import some_of
 from tileknn.storage.column_advice import FixedStore
-from tileknn.storage.layout import ROLES, Layout, widened
+from tileknn.storage.layout import ROLES, Layout, kept_name, widened
 from tileknn.storage.limits import MAX_CATEGORY_VALUES
 from tileknn.storage.location import Location, redact
 from tileknn.storage.readers.files.paths import is_glob, separate_files
 from tileknn.storage.readers.source import Request
+from tileknn.storage.rows import Rows
+from tileknn.storage.schema import name_key
 from tileknn.storage.sparse_rows import nonzeros_of, sparse_row_bytes
 from tileknn.storage.store.chunks import row_bytes
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.findings import Findings
 from tileknn.storage.store.group import Store, open_held_store, open_store
-from tileknn.storage.store.import_command import import_command
+from tileknn.storage.store.ids import Matches, ids_to_hold, later_ids, match_ids
 from tileknn.storage.store.manifest import DatasetManifest, TakenFile
-from tileknn.storage.store.repeats import repeated_ids
 from tileknn.storage.workspace.folder import Folder
 from tileknn.storage.workspace.output import Output
 
-_BYTES_AN_ID = 256  # As a Python object in a list and a set.
-_VERSIONS_REMEMBERED = 100  # A job that reads a dataset goes on through this many appends.
+
+class _Imported(NamedTuple):
+    """The dataset as it is built, and a mark for each row that an upsert has replaced, if any was."""
+
+    store: Store
+    gone: Rows | None
 
 
 def import_rows(settings: Settings, sources: Any) -> Result:
     """Import all of the sources, or append those of their files that are new to the dataset."""
     check_given(Usage("import", settings))
     settings = with_column_names(settings, sources, ROLES)
-    request = training_request(settings, stream_memory(settings), "import")
-    if not settings.append:
+    if not settings.extends:
+        settings = settings.over(kept_in(sources := opened(sources)))
+    request = with_kept(training_request(settings, stream_memory(settings), "import"), settings.keep)
+    if not settings.extends:
         job = Job("import", settings, Input(sources, request, "source"))
         check_resolved(Usage("import", settings, inputs=job.inputs))
         return run_job(job, bind(_import_stages, request, None))
-    started, earlier = time.perf_counter(), _dataset_to_extend(settings.output)
+    started, earlier = time.perf_counter(), _dataset_to_extend(settings)
     request = _request_to_extend(earlier, settings, request)
     with explaining_os_errors():
         if (sources := _without_empty_globs(sources)) is None:
             return _nothing_new(earlier, settings, [], started)
         source = Input(sources, request, "source")
         source.snapshot.identify(remember=not settings.dry_run)
-        intake = Intake(earlier, files := source_files(source, request), request)
+        intake = Intake(earlier, files := source_files(source, request), request, upserts=settings.upsert)
         if files and not intake.new:
             return _nothing_new(earlier, settings, intake.warnings, started)
         if len(intake.new) < len(files):
@@ -97,7 +112,7 @@ def _import_stages(request: Request, intake: Intake | None, planning: Planning) 
         needs,
         reads=held and held.manifest.version_id,
     )
-    summarized = summarize_stage(planning, lambda run, _: run[stored])
+    summarized = summarize_stage(planning, lambda run, _: run[stored].store)
     return [stored, *output_stages(planning, summarized, bind(_added_bytes, source, held))]
 
 
@@ -119,11 +134,11 @@ def _added_bytes(source: Input, held: Store | None) -> int:
 
 def _import(
     given: Input, request: Request, intake: Intake | None, held: Store | None, run: Run, folder: Folder
-) -> Store:
+) -> _Imported:
     source, files = given.source, source_files(given, request)
     earlier = None if held is None else Dataset.from_store(held, source.name)
     before = None if held is None else held.manifest
-    if isinstance(before, DatasetManifest) and any(file.fingerprint in before.taken_in for file in files):
+    if intake is not None and any(intake.has_taken(before, file) for file in files):
         raise OutputLockedError("Another run has just appended some of these files. Try again for the rest.")
     run.engine.observer.begin("importing", source.estimate_rows())
     dataset = given.stage(run.engine, folder, earlier=earlier)
@@ -143,42 +158,44 @@ def _import(
         )
     ):
         raise InputError(f"{source.name} {fault}. Nothing was appended.")
-    summary: Findings = {
-        "rows": len(dataset),
-        "features": describe_features(dataset.layout),
-        "dtype": dataset.layout.dtype.name,
-        "warnings": check_labels(dataset),
-    }
-    if earlier is not None:
-        summary["appended"] = len(dataset) - len(earlier)
-        assert held is not None
-        again = import_command(held, (file.name for file in files))
-        summary["warnings"] += _id_warnings(earlier, dataset, source.name, request.memory, again)
-    if dataset.stored_classes is not None:
-        summary["classes"] = dataset.class_count
-    if dataset.skipped:
-        summary["skipped"] = dataset.skipped
-    if dataset.skipped > (0 if earlier is None else earlier.skipped):
-        summary["warnings"].append(
-            f"{dataset.skipped} bad rows keep their places, marked in status_code, and will be left out "
-            f"of every search: {'; '.join(dataset.skipped_places[:10])}."
-        )
-    first_row = 0 if earlier is None else len(earlier)
+    first_row, gone, repeats = 0 if earlier is None else len(earlier), None, Matches()
+    new_bad_rows = dataset.skipped - (0 if earlier is None else earlier.skipped)
+    if intake is not None and "id" in dataset.columns:
+        marks = no_marks(dataset, folder) if intake.upserts else None
+        new_ids = later_ids(dataset, first_row, ids_to_hold(dataset, request.memory))
+        repeats = match_ids(dataset, new_ids, first_row, marks, intake.taken_again(files))
+        if marks is not None:
+            refuse_shared_ids(repeats.repeated, source.name, "Keep one row for each id.")
+            refuse_shared_ids(repeats.shared, str(intake.dataset.location))
+        if marks is not None and repeats.found:
+            dataset, gone = after_deletion(dataset, marks), marks
+    summary = describe_dataset(dataset)
+    summary["warnings"] = check_labels(dataset)
     taken = {
         file.fingerprint: TakenFile(path=file.name, start=first_row, stop=len(dataset)) for file in files
     }
-    manifest = replace(dataset.manifest(run.origin, summary), taken_in=taken)
-    if intake is not None and isinstance(before, DatasetManifest):
-        summary["warnings"] += intake.warnings
-        manifest = replace(
-            manifest,
-            summary=summary | (Findings(new_files=len(files)) if files else Findings()),
-            sources=before.sources,
-            taken_in={**before.taken_in, **intake.known, **taken},
-            version_1_rows=before.untracked_rows,
-            grown_from=(*before.grown_from, before.version_id)[-_VERSIONS_REMEMBERED:],
+    if repeats.found and gone is None:
+        taken = {fingerprint: one | {"repeats_ids": True} for fingerprint, one in taken.items()}
+        summary["warnings"].append(
+            f"{repeats.found:,} ids of {source.name} are already in the dataset, such as "
+            f"{some_of(list(map(str, repeats.examples)))}, so those rows may now be there twice. To replace "
+            "the earlier ones, run this again with `--upsert` in place of `--append`."
         )
-    return (folder / "source").make_store(manifest, dataset.arrays())
+    if new_bad_rows:
+        places = f": {'; '.join(dataset.skipped_places[:10])}" * bool(dataset.skipped_places)
+        summary["warnings"].append(
+            f"{dataset.skipped} bad rows keep their places, marked in status_code, and will be left out "
+            f"of every search{places}."
+        )
+    if intake is not None:
+        summary["warnings"] += intake.warnings
+        summary["appended"], taken = len(dataset) - first_row, intake.known | taken
+        summary |= Findings(replaced=repeats.found) if intake.upserts else Findings()
+        summary |= Findings(new_files=len(files)) if files else Findings()
+    manifest = replace(dataset.manifest(run.origin, summary), taken_in=taken)
+    if isinstance(before, DatasetManifest):
+        manifest = following(manifest, before)
+    return _Imported((folder / "source").make_store(manifest, dataset.arrays()), gone)
 
 
 def _feature_bytes_as(dataset: Dataset, layout: Layout) -> int:
@@ -188,13 +205,11 @@ def _feature_bytes_as(dataset: Dataset, layout: Layout) -> int:
     return len(dataset) * sparse_row_bytes(math.ceil(nonzeros_of(dataset.features).mean), layout.dtype)
 
 
-def _dataset_to_extend(path: str | None) -> Store:
-    if path is None:
-        raise InputError("`--append` needs the dataset to add to: give it with `-o`.")
-    store = open_store(Output.at(Location.of(path), is_store=True).location)
-    if store.kind != "dataset":
-        raise InputError(f"{store.location} is not a dataset, so nothing can be appended. Check `-o`.")
-    return store
+def _dataset_to_extend(settings: Settings) -> Store:
+    option, what = ("`--upsert`", "replaced") if settings.upsert else ("`--append`", "appended")
+    if settings.output is None:
+        raise InputError(f"{option} needs the dataset to add to: give it with `-o`.")
+    return dataset_to_change(Location.of(settings.output), what, needs_ids=settings.upsert)
 
 
 def _request_to_extend(earlier: Store, settings: Settings, request: Request) -> Request:
@@ -203,6 +218,12 @@ def _request_to_extend(earlier: Store, settings: Settings, request: Request) -> 
         raise InputError(
             f"An append cannot change which columns of {earlier.location} are categories. Leave out "
             "`--categorical` here, and give it to the jobs that read the dataset."
+        )
+    names = [name_key(kept_name(one)) for one in settings.keep]
+    if names and names != [name_key(kept_name(one)) for one in layout.kept_names]:
+        raise InputError(
+            f"An append cannot change which columns {earlier.location} keeps. Leave out `--keep`, and it "
+            "keeps the same."
         )
     if added := request.roles.keys() - layout.roles.keys():
         raise InputError(
@@ -229,6 +250,7 @@ def _nothing_new(earlier: Store, settings: Settings, warnings: list[str], starte
             claim.clear()
         earlier = open_store(earlier.location)
     summary = Summary(status="ok", command="import") | summary_of(earlier.manifest.summary)
+    summary.pop("replaced", None)
     summary |= {
         "appended": 0,
         "new_files": 0,
@@ -243,19 +265,6 @@ def _nothing_new(earlier: Store, settings: Settings, warnings: list[str], starte
     return result_of_store(summary, earlier)
 
 
-def _id_warnings(earlier: Dataset, grown: Dataset, name: str, memory: int, again: str) -> list[str]:
-    if "id" not in earlier.columns:
-        return []
-    most_held = max(1, memory // (_BYTES_AN_ID + 4 * grown.longest_text))
-    count, examples = repeated_ids(earlier.columns["id"], grown.columns["id"], most_held)
-    if not count:
-        return []
-    return [
-        f"{count:,} ids of {name} are already in the dataset, such as {some_of(list(map(str, examples)))}, "
-        f"so those rows may now be there twice. If so, leave the wrong files out of this command: {again}"
-    ]
-
-
 def _reopened(job: Job) -> Store:
     """The dataset, now that it is this run's alone. Another may have added rows since it was first seen."""
     seen = job.appends_to
@@ -263,6 +272,6 @@ def _reopened(job: Job) -> Store:
     if job.settings.dry_run:
         return seen
     store = open_held_store(seen.location)
-    if not store.manifest.holds_rows_of(seen.manifest.version_id):
+    if not store.manifest.descends_from(seen.manifest.version_id):
         raise InputChangedError(seen.location)
     return store

@@ -53,6 +53,7 @@ def _of_manifest(manifest: Manifest, settings: Settings) -> Info:
     facts = Info(rows=manifest.summary["rows"], kind=manifest.kind, format_version=manifest.format_version)
     if isinstance(manifest, DatasetManifest):
         facts |= Info(feature_names=manifest.feature_names, roles=manifest.roles, skipped=manifest.skipped)
+        facts |= Info(deleted_rows=manifest.deleted) if manifest.deleted else Info()
     facts |= Info(image_shape=manifest.image_shape, class_names=manifest.class_names)
     facts["inputs"] = {
         part: InputInfo(paths=one.paths, fingerprint=one.fingerprint) for part, one in manifest.inputs.items()

@@ -15,13 +15,14 @@ from tileknn.storage.readers.files.listing import is_table
 from tileknn.storage.readers.files.paths import FilePart
 from tileknn.storage.readers.formats.stored import StoredSource
 from tileknn.storage.readers.source import Batch, Request
-from tileknn.storage.rows import Array
+from tileknn.storage.rows import Array, ranges
 from tileknn.storage.snapshot.files import format_1_fingerprint
 from tileknn.storage.sparse_rows import ranges_to_read
+from tileknn.storage.store.dataset import DELETED, Dataset
 from tileknn.storage.store.group import Store
 from tileknn.storage.store.import_command import import_command
 from tileknn.storage.store.labels import label_text
-from tileknn.storage.store.manifest import DatasetManifest, TakenFile, digest_of
+from tileknn.storage.store.manifest import DatasetManifest, Manifest, TakenFile, digest_of
 from tileknn.storage.store.repeats import RepeatedRows, RowKeys, row_keys
 
 
@@ -86,26 +87,31 @@ class Intake:
     """Finds which files of an append are `new`, and which are `known` to be among the rows that format
     version 1 imported without noting their files."""
 
-    def __init__(self, dataset: Store, files: list[SourceFile], request: Request) -> None:
+    def __init__(self, dataset: Store, files: list[SourceFile], request: Request, *, upserts: bool) -> None:
         assert isinstance(dataset.manifest, DatasetManifest)
         self.dataset, self._manifest, self._request = dataset, dataset.manifest, request
+        self.upserts = upserts
         self.new: list[SourceFile] = []
         self.known: dict[str, TakenFile] = {}
         self.warnings: list[str] = []
         self._keys: dict[tuple[int, int, bool], RowKeys] = {}
-        taken, seen = self._manifest.taken_in, set(self._manifest.taken_in)
+        taken, seen = self._manifest.taken_in, set[str]()
         in_order, present = sorted(taken.values(), key=lambda one: one["stop"]), {one.name for one in files}
         self._by_path = {one["path"]: one for one in in_order}
         self._records = Counter((one["path"], one["start"]) for one in in_order)
         self._moved = {Location.of(one["path"]).name: one for one in in_order if one["path"] not in present}
-        unseen = [file for file in files if file.fingerprint not in taken]
+        unseen = [file for file in files if not self.has_taken(self._manifest, file)]
+        if upserts and len(files) == 1 and not unseen:
+            self._warn_if_superseded(files[0])
         was_whole_import = bool(unseen) and self._is_in_sources(files)
         with ExitStack() as self._stack:
             for file in unseen:
                 if file.fingerprint in seen:
                     continue
                 seen.add(file.fingerprint)
-                if was_whole_import or self._is_in_sources([file]) or self._is_among_untracked_rows(file):
+                if file.fingerprint in taken:
+                    self.new.append(file)
+                elif was_whole_import or self._is_in_sources([file]) or self._is_among_untracked_rows(file):
                     self.known[file.fingerprint] = TakenFile(
                         path=file.name, start=0, stop=self._manifest.untracked_rows
                     )
@@ -114,8 +120,34 @@ class Intake:
                         path=file.name, start=earlier["start"], stop=earlier["stop"]
                     )
                 else:
-                    self._check_not_changed(file)
+                    if not upserts:  # To an upsert, a file that has grown or been mended is the usual case.
+                        self._check_not_changed(file)
                     self.new.append(file)
+
+    def has_taken(self, manifest: Manifest | None, file: SourceFile) -> bool:
+        """Whether the file is to be passed over. An upsert takes it again if an append of it repeated ids, or
+        if it has had other content in between."""
+        taken = manifest.taken_in if isinstance(manifest, DatasetManifest) else {}
+        if (record := taken.get(file.fingerprint)) is None or not self.upserts:
+            return record is not None
+        has_changed_back = (
+            record["path"] == file.name and self._by_path.get(file.name, record)["stop"] > record["stop"]
+        )
+        return not (record.get("repeats_ids") or has_changed_back)
+
+    def _warn_if_superseded(self, file: SourceFile) -> None:
+        record, dataset = self._manifest.taken_in[file.fingerprint], Dataset.from_store(self.dataset, "")
+        chunks = ranges(record["start"], record["stop"], 2**18)
+        if any((dataset.status_codes(*chunk) == DELETED).any() for chunk in chunks):
+            self.warnings.append(
+                f"{file.name} was taken in before, so it is passed over, though rows from then have since "
+                "been replaced or deleted. To bring some back, put just those in a file of their own."
+            )
+
+    def taken_again(self, files: list[SourceFile]) -> list[tuple[int, int]]:
+        """The rows that an append has made of these files before."""
+        records = filter(None, (self._manifest.taken_in.get(file.fingerprint) for file in files))
+        return sorted({(one["start"], one["stop"]) for one in records})
 
     def _is_in_sources(self, files: list[SourceFile]) -> bool:
         if not self._manifest.sources:
@@ -159,10 +191,12 @@ class Intake:
             earlier = max(beside, key=lambda one: one["stop"], default=None)
         if earlier is not None:
             if rows := self._overlap(file, earlier["start"], earlier["stop"]).rows:
+                upsert = "replace rows by their ids with `--upsert`, " * ("id" in self._manifest.roles)
                 raise InputError(
                     f"{file.name} has changed since {self.dataset.location} took it in, and repeats at least "
                     f"{rows:,} of the rows from then, so nothing is appended. Move it away and put only the "
-                    f"new rows in a file of another name, or import all again: {import_command(self.dataset)}"
+                    f"new rows in a file of another name, {upsert}or import all again: "
+                    + import_command(self.dataset)
                 )
             self.warnings.append(
                 f"{file.name} has changed since the dataset took it in. Its rows are all different, so they "

@@ -19,6 +19,7 @@ from tileknn.jobs.outputs.stored_search import searched_digests
 from tileknn.jobs.plan.planning import Planning
 from tileknn.jobs.plan.stage import Needs, Run, Stage
 from tileknn.jobs.stages.inputs import prepare_stage, read_stages
+from tileknn.jobs.stages.kept import KeptArrays, neighbor_columns_stage
 from tileknn.jobs.stages.outputs import neighbors_stage, output_stages, store_result, summarize_stage
 from tileknn.jobs.stages.search import Ready, search_stage
 from tileknn.pipeline.outcomes import Outcomes, Truth
@@ -43,7 +44,7 @@ def query_stages(planning: Planning) -> list[Stage[Any]]:
     dataset, queries = planning.sketch(job.train), planning.sketch(job.inputs[-1])
     if planning.knows_rows(job.train):
         is_full = job.settings.radius is None and job.settings.among is None  # Or else one row will do.
-        k, usable = job.settings.k[0] if is_full else 1, len(dataset) - dataset.skipped
+        k, usable = job.settings.k[0] if is_full else 1, dataset.good_rows
         require_rows(k, usable, dataset.name, exclude_self=is_full and job.query is None)
     if (start := job.settings.rows[0]) and start >= len(queries) and planning.knows_rows(job.inputs[-1]):
         raise InputError(f"`--rows` starts at {start}, but {queries.name} has only {len(queries)} rows.")
@@ -52,11 +53,15 @@ def query_stages(planning: Planning) -> list[Stage[Any]]:
     ready = prepare_stage(training, bind(_prepare, planning))
     search, result = search_stage(planning, training, question, _builder(job, training, queries), ready)
     drift = _drift_stage(training, question, ready) if job.watches_drift else None
-    summarized = summarize_stage(planning, bind(_store, job, ready, search, drift), result)
+    kept = neighbor_columns_stage(
+        planning, question, result, lambda run: (run[ready].question.training, run[search].arrays["indices"])
+    )
+    in_result = kept if job.command == "search" else None
+    summarized = summarize_stage(planning, bind(_store, job, ready, search, drift, in_result), result)
     neighbors = None
     if job.settings.neighbors is not None:
-        neighbors = neighbors_stage(planning, question, result, summarized, lambda run: run[ready][1:3])
-    finding: list[Stage[Any]] = [ready, search] if drift is None else [ready, search, drift]
+        neighbors = neighbors_stage(planning, question, result, summarized, lambda run: run[ready][1:3], kept)
+    finding: list[Stage[Any]] = [one for one in (ready, search, kept, drift) if one is not None]
     return [*read_stages(job), *finding, *output_stages(planning, summarized, result, neighbors)]
 
 
@@ -74,7 +79,7 @@ def _question(job: Job, training: TrainingSet, rows: View, queries: View) -> Que
     return Question(
         queries=rows if job.query is None else queries,
         query_rows=Consecutive(start, max(start, count if stop is None else min(stop, count))),
-        training=rows,
+        training=rows.selected(),
         k=job.k,
         radius=math.inf if settings.radius is None else settings.radius,
         among=settings.among,
@@ -107,7 +112,9 @@ def _prepared_builder(job: Job, prepared: Prepared, question: Question) -> Resul
     """The builder of the result, with what it takes from the training rows."""
     training, limit = prepared.training, job.settings.max_distance_quantile
     # A model's own distances say nothing of a search that passes over some of its rows.
-    is_compared = limit is not None or (job.model is not None and not question.may_be_short)
+    is_compared = limit is not None or (
+        job.model is not None and not question.may_be_short and question.training.mask is None
+    )
     typical = prepared.typical_distances if is_compared else np.empty(0)
     is_balanced = training.outcomes is not None and job.settings.class_weight == "balanced"
     builder = _builder(
@@ -171,6 +178,7 @@ def _store(
     ready: Stage[Ready],
     search: Stage[Answered],
     drift: Stage[Measured | None] | None,
+    kept: Stage[KeptArrays] | None,
     run: Run,
     folder: Folder,
 ) -> Store:
@@ -183,7 +191,7 @@ def _store(
         scaled = job.settings.scale[0] != "none"
         describe_drift(summary, prepared, builder.queries, measured, tally, scaled=scaled)
     summary["warnings"] += column_warnings(job.settings, prepared)
-    more: dict[str, Any] = {}
+    more: dict[str, Any] = {} if kept is None else {"of_neighbors": run[kept]}
     if builder.unusual_distance is not None:
         more["typical_distances"] = tuple(quantile(prepared.typical_distances, at / 100) for at in range(101))
     if run.claims.output is not None:

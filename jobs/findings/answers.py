@@ -12,6 +12,7 @@ from tileknn.pipeline.predict.scores import class_scores, constant_counts, summa
 from tileknn.pipeline.prepare.training_set import Prepared
 from tileknn.pipeline.view import NOT_VALIDATED, status_texts
 from tileknn.storage.readers.columns.categories import respellings
+from tileknn.storage.store.dataset import DELETED
 from tileknn.storage.store.findings import Findings
 
 
@@ -34,7 +35,10 @@ def first_findings(rows: int, prepared: Prepared) -> Findings:
 
 
 def describe_answers(summary: Findings, builder: ResultBuilder, tally: Tally) -> None:
-    counts = tally.get("statuses", np.zeros(256, np.int64))
+    counts = tally.get("statuses", np.zeros(256, np.int64)).copy()
+    if deleted := int(counts[DELETED]):
+        summary |= {"rows": summary["rows"] - deleted, "deleted_rows": deleted}
+        counts[DELETED] = 0
     codes = np.flatnonzero(counts)
     statuses: dict[str, int] = {}
     for text, count in zip(

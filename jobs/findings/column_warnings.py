@@ -10,7 +10,8 @@ from tileknn.pipeline.prepare.features_of_metric import coordinates_hint, may_be
 from tileknn.pipeline.prepare.training_set import Prepared
 from tileknn.pipeline.sampling import rows_at
 from tileknn.pipeline.statistics import Statistics
-from tileknn.storage.rows import RunRows
+from tileknn.pipeline.view import View
+from tileknn.storage.rows import Array, RunRows, ranges
 from tileknn.storage.wording import list_some
 
 _DOMINANT_SHARE = 0.8
@@ -53,8 +54,8 @@ def _most_variance(settings: Settings, prepared: Prepared, best_scale: str) -> l
     column = int(deviations[: len(numbers)].argmax())
     with np.errstate(over="ignore", under="ignore"):
         share = 1 / ((deviations / deviations[column]) ** 2).sum()
-    ranges = (statistics.high - statistics.low)[: len(numbers)]
-    drowned = numbers[(ranges > 0) & (ranges < _NO_SAY * deviations[column])].tolist()
+    spans = (statistics.high - statistics.low)[: len(numbers)]
+    drowned = numbers[(spans > 0) & (spans < _NO_SAY * deviations[column])].tolist()
     drowned += list(layout.categories) if _NO_SAY * deviations[column] > 1 else []
     if not layout.is_table:
         drowned = []
@@ -75,14 +76,19 @@ def _most_variance(settings: Settings, prepared: Prepared, best_scale: str) -> l
     return [f"Without scaling, {', and '.join(faults)}. {remedy}."]
 
 
+def _first_positions(view: View, start: int) -> Array:
+    chunks = (view.positions(*chunk) for chunk in ranges(start, len(view.dataset), 2**16))
+    return next(filter(len, chunks), np.empty(0, np.int64))
+
+
 def _statistics(prepared: Prepared) -> Statistics:
     """Get the columns' statistics, or estimate them from a sample: a full pass can cost a small search."""
     if prepared.has_statistics:
         return prepared.encoded_statistics
-    view = replace(prepared.training.raw, skip_bad_rows=True, sparse=False)
+    view = replace(prepared.training.raw, skip_bad_rows=True, sparse=False).selected()
     rows, length = len(view.dataset), max(16, _STRETCH_VALUES // view.width)
-    starts = np.arange(_STRETCHES) * rows // _STRETCHES
-    sample = np.unique(np.minimum(starts[:, None] + np.arange(length), rows - 1))
+    starts = (np.arange(_STRETCHES) * rows // _STRETCHES).tolist()
+    sample = np.unique(np.concatenate([_first_positions(view, start)[:length] for start in starts]))
     if isinstance(view.dataset.features, RunRows) and length * view.width <= _STRETCH_VALUES:
         view, sample = rows_at(view, sample), np.arange(len(sample))
     slabs = view.slabs(0, len(view.dataset), max(1, _STRETCH_VALUES // view.width), sample)

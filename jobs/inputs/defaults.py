@@ -8,10 +8,10 @@ from tileknn.errors import InputError
 from tileknn.jobs.inputs.input import Input, names_a_file
 from tileknn.jobs.settings.options import INPUT, MODEL, OPTIONS, Settings, options_of, role_text
 from tileknn.pipeline.predict.scores import CLASS_SCORES, TARGET_SCORES
-from tileknn.storage.layout import Layout
+from tileknn.storage.layout import Layout, is_kept
 from tileknn.storage.schema import name_key
 from tileknn.storage.store.group import ResultStore, Store
-from tileknn.storage.store.manifest import VALUES_IN_MEMORY, ModelManifest, ResultManifest
+from tileknn.storage.store.manifest import VALUES_IN_MEMORY, DatasetManifest, ModelManifest, ResultManifest
 
 Defaults = dict[str, Any]  # Values by option, as `Settings.over` takes them.
 
@@ -34,6 +34,7 @@ def resolve(
     to open it.
     """
     settings = given.over(_of_search(search, given)).over(_of_model(command, store))
+    settings = settings.over(kept_in(store)) if command == "fit" else settings
     if train is None:
         return settings
     settings = settings.over(as_imported(store, ["impute"]))
@@ -62,6 +63,16 @@ def _of_model(command: str, store: Store | None) -> Defaults:
     stored = asdict(store.manifest.model_settings) | as_imported(store, ["bad_rows"])
     taken = options_of(command).keys() - _NOT_FROM_MODEL.get(command, ())
     return {name: value for name, value in stored.items() if name in taken}
+
+
+def kept_in(given: Any) -> Defaults:
+    """The columns that a dataset or a model keeps, which one that is made from it keeps too."""
+    roles = (
+        given.manifest.roles
+        if isinstance(given, Store) and isinstance(given.manifest, DatasetManifest)
+        else {}
+    )
+    return {"keep": [name for role, name in roles.items() if is_kept(role)] or None}
 
 
 def as_imported(store: Store | None, names: Iterable[str]) -> Defaults:

@@ -13,7 +13,7 @@ from tileknn.jobs.result import Result
 from tileknn.pipeline.engine.engine import Engine, Observer
 from tileknn.storage.layout import Layout
 from tileknn.storage.location import Location
-from tileknn.storage.readers.bad_rows import WantedRows
+from tileknn.storage.readers.bad_rows import LiveRows, WantedRows
 from tileknn.storage.readers.columns.resolution import resolve_schema
 from tileknn.storage.readers.files.listing import Listing, is_arrow_frame
 from tileknn.storage.readers.files.paths import find, is_stored, table_columns
@@ -110,6 +110,9 @@ class Input:
             self.source = WantedRows(
                 open_source(self.listing, replace(with_files, skip_bad_rows=True)), rows, request
             )
+        stores = (part.manifest for part in self.listing.parts if isinstance(part, Store))
+        if name == "source" and (deleted := sum(one.summary.get("deleted_rows", 0) for one in stores)):
+            self.source = LiveRows(self.source, deleted)
         if self.source.name == "the array":
             self.source.name = f"the {name} array"
         self._row_digest: str | None = None

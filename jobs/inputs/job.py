@@ -15,12 +15,13 @@ from tileknn.jobs.inputs.defaults import (
 )
 from tileknn.jobs.inputs.input import Input, opened
 from tileknn.jobs.inputs.requests import (
+    copied_roles,
     has_id_column,
     purpose_of,
     query_request,
     training_request,
     with_column_names,
-    with_kept,
+    with_copies,
 )
 from tileknn.jobs.inputs.rules import Usage, check_given, check_resolved
 from tileknn.jobs.settings.options import Settings, spelled
@@ -71,6 +72,10 @@ class Job:
             is_table or self.model is not None or self.settings.max_drift is not None
         )
 
+    def copied_role(self, name: str) -> str:
+        """The role in TRAIN of a column that `--keep` or `--where` names."""
+        return copied_roles(self.settings, has_query=self.query is not None)[name]
+
     def identity(self) -> dict[str, Any]:
         """All but the inputs that shapes the output, as the JSON that its manifest keeps."""
         settings, extra = self.settings, dict[str, Any]()
@@ -81,7 +86,9 @@ class Job:
         elif self.appends_to is not None:
             settings = settings.over(as_imported(self.appends_to, COLUMN_OPTIONS + TEXT_OPTIONS))
             # The dataset's own roles, so that spelling them out again does not make this another append.
-            extra = as_imported(self.appends_to, ROLES) | {"append": True}
+            extra = as_imported(self.appends_to, (*ROLES, "keep")) | {
+                "upsert" if settings.upsert else "append": True
+            }
         own = (
             settings.metric[0] if self.model is None or not self.model.skipped else self.model.settings.metric
         )
@@ -104,9 +111,8 @@ def open_job(command: JobName, given: Settings, train: Any, query: Any = None) -
     )
     inherited = resolve(command, given, search, store, None)
     request = training_request(inherited, memory, purpose_of(command, inherited))
-    train = Input(
-        train, replace(request, drop_is_shared=True) if has_query else with_kept(request, given), "train"
-    )
+    request = with_copies(replace(request, drop_is_shared=has_query), inherited, has_query=has_query)
+    train = Input(train, request, "train")
     if command == "cv" and (shared_id := _shared_id(given, train)) is not None:
         return open_job(command, given.over({"group": shared_id}), train.given)
     settings = resolve(command, given, search, store, train)

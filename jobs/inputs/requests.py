@@ -1,14 +1,15 @@
 """What the options ask of the readers: for a training set, and for the files that must match it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tileknn.jobs.inputs.defaults import COLUMN_OPTIONS, TEXT_OPTIONS, as_imported
-from tileknn.jobs.inputs.input import Input
+from tileknn.jobs.inputs.input import Input, names_a_file
 from tileknn.jobs.settings.options import Settings, role_text
+from tileknn.pipeline.condition import parse_condition
 from tileknn.storage.column_advice import FixedStore
-from tileknn.storage.layout import ROLES, kept_roles, query_option
+from tileknn.storage.layout import ROLES, is_kept, kept_roles, query_option
 from tileknn.storage.readers.columns.source_columns import as_position
 from tileknn.storage.readers.files.listing import is_name
 from tileknn.storage.readers.formats.in_memory import is_instance
@@ -63,9 +64,28 @@ def with_column_names(settings: Settings, rows: Any, options: Iterable[str]) -> 
     return replace(settings, **names) if names else settings  # type: ignore[arg-type]
 
 
-def with_kept(request: Request, settings: Settings) -> Request:
-    """Add the columns of `--keep` as roles, for the input whose rows are those of the output."""
-    return replace(request, roles={**request.roles, **kept_roles(settings.keep)})
+def with_kept(request: Request, references: Sequence[Any]) -> Request:
+    """Add columns that are only copied, as roles."""
+    return replace(request, roles={**request.roles, **kept_roles(references)})
+
+
+def copied_roles(settings: Settings, *, has_query: bool) -> dict[str, str]:
+    """The role of each column of TRAIN that is copied to the output or that `--where` names."""
+    own = [] if has_query else settings.own_keep
+    tested = [] if settings.where is None else parse_condition(settings.where).columns
+    others = [name for name in dict.fromkeys([*settings.neighbor_keep, *tested]) if name not in own]
+    return {name: role for role, name in kept_roles([*own, *others]).items()}
+
+
+def with_copies(request: Request, settings: Settings, *, has_query: bool) -> Request:
+    """Add those columns to TRAIN's request. A role that is no column is known by its own word, as `label`."""
+    roles, options = dict(request.roles), dict(request.options)
+    for name, role in copied_roles(settings, has_query=has_query).items():
+        given = request.roles.get(name)
+        is_outside = given is not None and (not is_name(given) or names_a_file(str(given)))
+        roles[role] = given if is_outside else name
+        options[role] = "--keep" if name in (*settings.own_keep, *settings.neighbor_keep) else "--where"
+    return replace(request, roles=roles, options=options)
 
 
 def query_request(settings: Settings, training: Input, outcome: str | None, memory: int) -> Request:
@@ -75,12 +95,12 @@ def query_request(settings: Settings, training: Input, outcome: str | None, memo
     named = {outcome or "": settings.truth, "id": settings.query_id, "group": settings.query_group}
     named = {role: value for role, value in named.items() if value is not None}
     inherited = {
-        **training.layout.roles,
+        **{role: name for role, name in training.layout.roles.items() if not is_kept(role)},
         **{role: name for role, name in request.roles.items() if is_name(name)},
     }
     return replace(
         request,
-        roles=inherited | named | kept_roles(settings.keep),
+        roles=inherited | named | kept_roles(settings.own_keep),
         optional=frozenset(inherited.keys() - named.keys()),
         like=training.layout,
         like_store=FixedStore.at(store.kind, store.location) if store and store.kind == "model" else None,

@@ -137,11 +137,25 @@ _BEFORE_OPENING = (
     _exclusive("folds", "holdout"),
     _exclusive("cluster", "client"),
     _exclusive("append", "overwrite"),
+    _exclusive("upsert", "overwrite"),
+    _exclusive("upsert", "append"),
     _exclusive("update", "overwrite"),
     Rule(
         "keep",
         lambda use: use.command == "search" and use.writes(*GRAPH_WRITERS),
         "`--keep` needs an output with columns. Write .csv, .parquet or .zarr.",
+    ),
+    Rule(
+        "keep",
+        lambda use: use.command != "search" and not use.settings.neighbors and use.settings.neighbor_keep,
+        "`--keep neighbor.{found[0]}` needs a table of neighbors, as search writes, and predict with "
+        "`--neighbors`. Remove it.",
+    ),
+    Rule(
+        "where",
+        lambda use: use.settings.save_model,
+        "A model does not remember `--where`. Remove `--save-model`, fit the model apart, and give the "
+        "condition to each job that uses it.",
     ),
     Rule("radius", lambda use: use.command == "search" and use.writes(".ivecs"), NO_FLAT_IVECS),
     Rule(

@@ -6,10 +6,13 @@ import numpy as np
 
 from tileknn.jobs.inputs.job import Job
 from tileknn.jobs.settings.options import Settings
+from tileknn.pipeline.condition import parse_condition
 from tileknn.pipeline.outcomes import Outcomes
 from tileknn.pipeline.predict.vote import Voting
+from tileknn.pipeline.prepare.selection import with_selection
 from tileknn.pipeline.prepare.steps import steps_for
 from tileknn.pipeline.prepare.training_set import TrainingSet
+from tileknn.pipeline.view import SELECTED
 from tileknn.storage.rows import Array
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.model import ModelIndexes
@@ -30,6 +33,14 @@ def training_set(job: Job, dataset: Dataset) -> TrainingSet:
         model=model,
         imputes=settings.impute == "median",
     )
+
+
+def selecting(job: Job, dataset: Dataset) -> Dataset:
+    """The training rows, with the column that tells which meet `--where`, if that is given."""
+    if job.settings.where is None or SELECTED in dataset.columns:
+        return dataset
+    condition = parse_condition(job.settings.where)
+    return with_selection(dataset, condition, {name: job.copied_role(name) for name in condition.columns})
 
 
 def voting_of(settings: Settings, weights: str, outcomes: Outcomes, class_counts: Array | None) -> Voting:

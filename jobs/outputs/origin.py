@@ -7,10 +7,17 @@ from tileknn.storage.workspace.output import Output
 
 # A release that computes anything differently changes this, so that it takes no earlier output for done.
 _ANSWER_VERSION = 2
+# Options that came after that count only where they are set, so that the outputs from before stay done.
+_LATER_OPTIONS = {
+    **dict.fromkeys(("import", "fit"), "keep"),
+    **dict.fromkeys(("search", "predict", "cv"), "where"),
+    "dedup": "where",
+}
 
 
 def origin_of(job: Job, output: Output | None) -> Origin:
-    settings = job.identity()
+    settings, later = job.identity(), _LATER_OPTIONS.get(job.command, "").split()
+    settings = {name: value for name, value in settings.items() if value is not None or name not in later}
     for one in job.inputs:
         one.remember()
     run = digest_of([_ANSWER_VERSION, job.command, settings, [one.identity() for one in job.inputs]])

@@ -64,9 +64,13 @@ def search_to_build_on(job: Job) -> ResultStore | None:
     queries = {} if job.query is None else _features([job.query]) | {"query content": job.query.fingerprint}
     _require_same(job, earlier, job.identity() | {"inputs": len(job.inputs)} | queries)
     if train.store is None:
-        _refuse(job, store, f"{train.source.name} is no dataset that has grown by import `--append`")
-    if not train.store.manifest.holds_rows_of(then.training_version):
-        _refuse(job, store, f"{train.source.name} has changed by more than appends, or by over 100 of them")
+        _refuse(
+            job,
+            store,
+            f"{train.source.name} is no dataset that has changed by appends, upserts and deletions",
+        )
+    if not train.store.manifest.descends_from(then.training_version):
+        _refuse(job, store, f"{train.source.name} was imported anew, or has changed over 100 times")
     training = training_set(job, train.sketch())
     if training.steps or training.is_encoded:
         _refuse(
@@ -82,7 +86,10 @@ def searched_digests(
 ) -> dict[str, str]:
     """The digests of the rows that the search reads. Those that an `earlier` search read must be the same."""
     now = _roles(engine, prepared, question, len(question.training.dataset))
-    if earlier is not None:
+    # A deletion erases groups and bad rows too. If only the dataset says what those are, its history vouches.
+    if earlier is not None and not (
+        has_lost_rows(job, earlier) and not any(job.train.listing.role_parts.values())
+    ):
         stored = ResultStore.of(earlier)
         rows = stored.manifest.training_rows
         same_rows = (
@@ -90,6 +97,12 @@ def searched_digests(
         )
         _require_same(job, stored, _recorded_roles(job, stored, same_rows))
     return _features(job.inputs) | now
+
+
+def has_lost_rows(job: Job, earlier: Store) -> bool:
+    """Whether training rows were deleted or replaced since the search that the job updates."""
+    store, version = job.train.store, ResultStore.of(earlier).manifest.training_version
+    return job.settings.update and store is not None and not store.manifest.holds_rows_of(version)
 
 
 def _features(inputs: Sequence[Input]) -> dict[str, str]:
@@ -101,7 +114,7 @@ def _roles(engine: Engine, prepared: Prepared, question: Question, training_rows
     digests = {_BAD_ROWS: prepared.bad_rows_digest(training_rows)}
     if question.training.groups is not None:
         digests["train groups"] = groups_digest(engine, question.training.groups, training_rows)
-    if (groups := question.queries.groups) is not None and question.queries is not question.training:
+    if (groups := question.queries.groups) is not None and not question.exclude_self:
         digests["query groups"] = groups_digest(engine, groups, groups.shape[0])
     return {name: f"{digest:016x}" for name, digest in digests.items()}
 

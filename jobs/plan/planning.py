@@ -42,7 +42,14 @@ class Planning:
 
     def sketch(self, source: Input) -> Dataset:
         """The input's shapes, without its rows. Before it is staged, some may be estimates."""
-        return self.staged[source.name].sketch() if self.staged else source.sketch()
+        return self.staged[source.name].sketch() if self.staged else self._selecting(source, source.sketch())
+
+    def _selecting(self, source: Input, dataset: Dataset) -> Dataset:
+        if source is not self.job.train or self.job.settings.where is None:
+            return dataset
+        from tileknn.jobs.inputs.training_options import selecting  # It loads Numba.
+
+        return selecting(self.job, dataset)
 
     def knows_rows(self, source: Input) -> bool:
         return bool(self.staged) or source.source.rows is not None
@@ -70,10 +77,10 @@ class Planning:
             replace(view, groups=view.dataset.columns.get("group") if question.among else None)
             for view in training.roughly_prepared(alone, rows, asked)
         ]
-        is_whole = len(asked) == len(question.queries.dataset) and question.training.mask is None
+        is_whole = len(asked) == len(question.queries.dataset) and self.job.command != "cv"
         return replace(
             question,
-            training=views[0],
+            training=views[0].selected(),
             queries=views[-1],
             query_rows=question.query_rows if is_whole else Consecutive(0, len(asked)),
             exclude_self=self.job.query is None,
@@ -84,7 +91,7 @@ class Planning:
         if self.staged:
             return self.staged[source.name]
         if source.stored:
-            return source.stored.dataset
+            return self._selecting(source, source.stored.dataset)
         if source.source.in_place is not None and self.job.settings.among is None:
             return Dataset(source.source.name, source.layout, source.source.in_place)
         if source.name not in self._samples:

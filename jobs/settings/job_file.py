@@ -20,7 +20,9 @@ _INPUTS: dict[JobName, tuple[str, ...]] = {
     "fit": ("train",),
     "dedup": ("data",),
     "import": ("source",),
+    "delete": ("dataset", "ids"),
 }
+_REQUIRED = {"search": ("train", "output"), "cv": ("train",), "delete": _INPUTS["delete"]}
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,10 @@ class JobFile:
     query: Any
     options: dict[str, Any]
     min_files: int
+
+    @property
+    def changes_dataset(self) -> bool:
+        return self.command == "delete" or any(map(self.options.get, ("append", "upsert")))
 
     @property
     def per_file(self) -> bool:
@@ -78,7 +84,7 @@ def parse_job(table: dict[str, Any]) -> JobFile:
         paths = value if isinstance(value, list) else [value]
         if key in _INPUTS[command] and not all(isinstance(one, str) for one in paths):
             raise InputError(f"{key} is {value!r}, but must be a path in quotes.")
-    required = {"search": ("train", "output"), "cv": ("train",)}.get(command, (*_INPUTS[command], "output"))
+    required = _REQUIRED.get(command, (*_INPUTS[command], "output"))
     optional = ("query",) if "from_" in options else ()  # That search may be of the training rows themselves.
     if missing := [key for key in required if key not in options and key not in optional]:
         raise InputError(f'{command} needs the key {missing[0]}. Add a line like {missing[0]} = "PATH".')
@@ -87,7 +93,8 @@ def parse_job(table: dict[str, Any]) -> JobFile:
         min_files = whole(0)(typed := options.pop("min_files", 0))
     except ValueError as error:
         raise InputError(f"min_files is {typed!r}, but must be {error}.") from None
-    job = JobFile(command, options.pop(_INPUTS[command][0]), options.pop("query", None), options, min_files)
+    train, query, *_ = [*(options.pop(key, None) for key in _INPUTS[command]), None]
+    job = JobFile(command, train, query, options, min_files)
     Settings.parse(command, options)
     _check_placeholders(job)
     return job

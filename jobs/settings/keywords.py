@@ -19,6 +19,7 @@ class _JobKeywords(TypedDict, total=False):
     group: Role
     features: ColumnList | None
     drop: ColumnList | None
+    keep: ColumnList | None
     categorical: ColumnList | None
     impute: Literal["none", "median"] | None
     bad_rows: Literal["fail", "skip"]
@@ -62,7 +63,7 @@ class _VoteKeywords(TypedDict, total=False):
 
 
 class _ResultKeywords(TypedDict, total=False):
-    keep: ColumnList | None
+    where: str | None
     report: FilePath | None
     raw_text: bool
 
@@ -72,6 +73,15 @@ class ImportKeywords(_JobKeywords, total=False):
 
     time: Role
     append: bool
+    upsert: bool
+
+
+class DeleteKeywords(TypedDict, total=False):
+    """The keywords of `delete`."""
+
+    encoding: str | None
+    dry_run: bool
+    memory: str | int | None
 
 
 class _QueryKeywords(_OneSettingKeywords, _ResultKeywords, total=False):

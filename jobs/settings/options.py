@@ -13,6 +13,7 @@ from tileknn.jobs.settings import parsers
 from tileknn.jobs.settings.parsers import Parser, as_given, flag, list_of, number, one_of, whole
 from tileknn.pipeline.kernels.metric import METRICS, PACKED_BITS, RADIANS, Metric
 from tileknn.storage.limits import MAX_NEIGHBORS
+from tileknn.storage.store.manifest import NEIGHBOR_PREFIX
 from tileknn.storage.wording import suggestion
 
 _EVERY = "import search predict fit cv dedup"
@@ -93,8 +94,9 @@ class Settings:
         "The feature columns, or the array in a group (all that have no other role).")
     drop: tuple[str, ...] = _option((), INPUT, _READING, "A,B", list_of(str),
         "Columns to ignore.")
-    keep: tuple[str, ...] = _option((), INPUT, "search predict cv dedup", "A,B", list_of(str),
-        "Columns of QUERY, or else of TRAIN, to copy to the output. It changes no feature.")
+    keep: tuple[str, ...] = _option((), INPUT, _EVERY, "A,B", list_of(str),
+        "Columns of QUERY, or else of TRAIN, to copy to the output; neighbor.A is each neighbor's A. It "
+        "changes no feature.")
     categorical: tuple[str, ...] = _option((), INPUT, _READING, "A,B", list_of(str),
         "Columns that are categories though they hold numbers. Text of few values is one without it.")
     impute: str = _option("none", INPUT, _READING, "median", one_of("none", "median"),
@@ -111,7 +113,7 @@ class Settings:
         "Between a text table's cells: a character, tab or space (told from the file).")
     decimal: str | None = _option(None, INPUT, _READING, "point|comma", str,
         "A text table's decimal mark (told from the file).")
-    encoding: str | None = _option(None, INPUT, _READING, "NAME", str,
+    encoding: str | None = _option(None, INPUT, _READING + " delete", "NAME", str,
         "The encoding of text files without a byte-order mark (utf-8).")
     na_is_text: bool = _option(False, INPUT, _READING, None, flag,
         "NA, N/A, NaN, null and ? in a text file's labels and categories are values, and not missing.")
@@ -122,6 +124,8 @@ class Settings:
         "Every row at most this far away; with -k, at most k of them.")
     among: str | None = _option(None, MODEL, _QUERYING, "WHICH", _among,
         "Which training rows may be neighbors, by --group: same-group or other-groups (all).")
+    where: str | None = _option(None, MODEL, "search predict cv dedup", "CONDITION", parsers.text,
+        "Only training rows that meet this may be neighbors, as in \"year >= 2024 and lang == 'de'\".")
     include_self: bool = _option(False, MODEL, "search", None, flag,
         "Without QUERY: each row is its own first neighbor, and k others follow.")
     metric: tuple[str, ...] = _option(("euclidean",), MODEL, _SEARCHING, "NAME", list_of(_metric),
@@ -170,8 +174,10 @@ class Settings:
         "Replace an output made from other inputs or settings, once the new one is whole.")
     append: bool = _option(False, OUTPUT, "import", None, flag,
         "Add to an existing dataset the files that it has not taken in yet.")
+    upsert: bool = _option(False, OUTPUT, "import", None, flag,
+        "As --append, but a row replaces the one that has its id.")
     update: bool = _option(False, OUTPUT, "search", None, flag,
-        "TRAIN has grown by appends since OUT was made: search only what is new.")
+        "Rows were appended, replaced or deleted since OUT was made: search only what that changes.")
     from_: Any = _option(None, OUTPUT, "predict", "RESULT", as_given,
         "Vote with the neighbors of this stored search, and search nothing.")
     save_model: str | None = _option(None, OUTPUT, "cv", "MODEL", parsers.path,
@@ -190,12 +196,12 @@ class Settings:
         "Exit 3 if a larger share of the rows gets no answer.")
     max_drift: float | None = _option(None, OUTPUT, _QUERYING, "SHIFT", parsers.not_negative,
         "Exit 3 if a column drifts by more: a move in standard deviations, a new unit or a collapse.")
-    dry_run: bool = _option(False, OUTPUT, _EVERY, None, flag,
+    dry_run: bool = _option(False, OUTPUT, _EVERY + " delete", None, flag,
         "Print the plan and write nothing.")
     quiet: bool = _option(True, OUTPUT, _EVERY + " export", None, flag,
         "Show no progress.")
 
-    memory: int | None = _option(None, RESOURCES, _EVERY + " export", "SIZE", parsers.size,
+    memory: int | None = _option(None, RESOURCES, _EVERY + " export delete", "SIZE", parsers.size,
         "Ceiling on a process's peak resident memory (half of what the machine allows).")
     workers: int | None = _option(None, RESOURCES, _EVERY + " export", "N", whole(1, 4096),
         "Threads here, or processes of a local cluster (all cores).")
@@ -242,6 +248,21 @@ class Settings:
     def side_files(self) -> dict[str, str]:
         """The paths of the files that are to be written beside the output, by option."""
         return {name: path for name in SIDE_FILES if (path := getattr(self, name)) is not None}
+
+    @property
+    def extends(self) -> bool:
+        """Whether an import adds to the dataset that is there."""
+        return self.append or self.upsert
+
+    @property
+    def own_keep(self) -> list[str]:
+        """The columns of `--keep` that are those of the output's own rows."""
+        return [one for one in self.keep if not one.lower().startswith(NEIGHBOR_PREFIX)]
+
+    @property
+    def neighbor_keep(self) -> list[str]:
+        """The training rows' columns that `--keep` names as neighbor.A."""
+        return [one[len(NEIGHBOR_PREFIX) :] for one in self.keep if one not in self.own_keep]
 
     @property
     def is_shared(self) -> bool:

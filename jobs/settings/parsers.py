@@ -107,3 +107,9 @@ def folds(value: Any) -> int | str:
         return "loo" if str(value).strip().lower() == "loo" else int(whole(2, 1000)(value))
     except ValueError as error:
         raise ValueError(f"{error}, or loo") from None
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("text that is not empty")
+    return value.strip()

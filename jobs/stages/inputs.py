@@ -5,14 +5,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from tileknn.errors import InputError
 from tileknn.jobs.inputs.input import Input
 from tileknn.jobs.inputs.job import Job
+from tileknn.jobs.inputs.training_options import selecting
 from tileknn.jobs.plan.disk_use import staged_bytes
 from tileknn.jobs.plan.stage import Needs, Run, Stage
 from tileknn.pipeline.prepare.groups import group_numbers
 from tileknn.pipeline.prepare.reduce import pass_tasks
+from tileknn.pipeline.prepare.selection import select, selecting_bytes
 from tileknn.pipeline.prepare.steps import PrincipalComponents
 from tileknn.pipeline.prepare.training_set import TrainingSet
+from tileknn.storage.wording import counted, quoted
 from tileknn.storage.workspace.folder import Folder
 
 T = TypeVar("T")
@@ -23,14 +27,35 @@ _PCA_ADVICE = (
 
 
 def read_stages(job: Job) -> list[Stage[Any]]:
-    """Stage each input, unless it can be read in place, and number the groups that `--among` goes by."""
+    """Stage each input, unless it can be read in place, and work out what `--among` and `--where` go by."""
     stages: list[Stage[Any]] = [_read_stage(job, one) for one in job.inputs]
     if job.settings.among is not None:
         disk = partial(Needs, lasting_disk=8 * sum(one.source.estimate_rows() for one in job.inputs))
         stages.append(
             Stage("number groups", "Give each group a number", _number_groups, disk, is_staging=True)
         )
-    return stages
+    return stages if job.settings.where is None else [*stages, _select_stage(job)]
+
+
+def _select_stage(job: Job) -> Stage[None]:
+    settings, sketch = job.settings, selecting(job, job.train.sketch())
+
+    def run(run: Run, folder: Folder) -> None:
+        dataset, count = select(run.engine, selecting(job, run.datasets["train"]), folder)
+        is_full = job.command in ("search", "predict") and settings.radius is None and settings.among is None
+        if count < (needed := settings.k[0] + (job.query is None) if is_full else 1):
+            remedy = "Check the condition" + ", or use a smaller `-k`" * (count > (job.query is None))
+            raise InputError(
+                f"`--where` is met by {counted(count, 'row')} of {dataset.name}, and the job needs at least "
+                f"{needed}. {remedy}."
+            )
+        run.datasets["train"] = dataset
+
+    does, needs = (
+        f"Find the rows that meet {quoted(str(settings.where))}",
+        partial(Needs, lasting_disk=len(sketch)),
+    )
+    return Stage("select", does, run, needs, task_bytes=selecting_bytes(sketch), is_staging=True)
 
 
 def _read_stage(job: Job, source: Input) -> Stage[None]:

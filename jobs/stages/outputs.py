@@ -21,17 +21,20 @@ from tileknn.jobs.plan.disk_use import (
 from tileknn.jobs.plan.planning import Planning
 from tileknn.jobs.plan.stage import Needs, Run, Stage
 from tileknn.jobs.settings.parsers import names_parts
+from tileknn.jobs.stages.kept import KeptArrays, own_columns
 from tileknn.pipeline.answer import Answering, answered_neighbors
 from tileknn.pipeline.search.question import Question
-from tileknn.storage.layout import kept_roles
 from tileknn.storage.location import Location
 from tileknn.storage.location.retries import redact
 from tileknn.storage.rows import MemoryRows, Rows
-from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.findings import Findings
 from tileknn.storage.store.group import ResultStore, Store
-from tileknn.storage.store.manifest import ExportManifest, KeptColumn, ResultManifest
-from tileknn.storage.wording import quoted
+from tileknn.storage.store.manifest import (
+    FORMAT_VERSION,
+    USUAL_VERSION,
+    ExportManifest,
+    ResultManifest,
+)
 from tileknn.storage.workspace.folder import DiskFolder, Folder
 from tileknn.storage.writers.sizes import file_bytes, writer_bytes
 
@@ -40,6 +43,7 @@ if TYPE_CHECKING:  # It loads Numba, which an import has no use for.
 
 # A summary is held as objects, as JSON on its way to the manifest and to stdout, and as read back.
 _SUMMARY_COPIES = 7
+_NOTHING_KEPT = KeptArrays()
 
 
 class Judged(NamedTuple):
@@ -109,12 +113,15 @@ def _commit_stage(
         assert claim is not None and store.location is not None
         if not claim.output.is_store:
             return export_store(ResultStore.of(store), claim, run.origin.run, settings, run.engine, folder)
-        (claim.commit.extend_with if settings.append else claim.commit.replace_with)(store.location)
+        if settings.extends:
+            claim.commit.extend_with(store.location, run.outcomes["import"].gone)
+        else:
+            claim.commit.replace_with(store.location)
         return None
 
     def needs() -> Needs:
         if not isinstance(result, PlannedResult):
-            return Needs(passing_disk=commit_bytes(path, result(), replaces=not settings.append))
+            return Needs(passing_disk=commit_bytes(path, result(), replaces=not settings.extends))
         sized = expected(result, planning)
         table = file_bytes(_suffix(path), sized.table)
         if is_parts and not Location.of(path).is_local:
@@ -135,6 +142,7 @@ def neighbors_stage(
     result: PlannedResult,
     summarized: Stage[Judged],
     prepared: Callable[[Run], tuple[Question, "ResultBuilder"]],
+    kept: Stage[KeptArrays] | None,
 ) -> Stage[list[str]]:
     """The stage that writes the table of `--neighbors`. Its outcome is its warnings."""
     settings, count = planning.job.settings, len(question)
@@ -145,9 +153,9 @@ def neighbors_stage(
         found = bind(answered_neighbors, question, store.arrays["indices"], store.arrays["distances"])
         votes = Answering(question, builder.votes_sink(count)).run(run.engine, found, folder, folder)
         arrays = {name: store.arrays[name] for name in replace(builder, predictor=None).columns}
-        table = ResultStore(
-            replace(ResultStore.of(store).manifest, kind="search", kept=()), arrays | dict(votes.arrays)
-        )
+        columns, copies, _ = _NOTHING_KEPT if kept is None else run[kept]
+        manifest = replace(ResultStore.of(store).manifest, kind="search", kept=columns)
+        table = ResultStore(manifest, {**arrays, **votes.arrays, **copies})
         warnings = write_neighbors(table, claims.beside["neighbors"], settings)
         run.engine.clear(folder)
         return warnings
@@ -177,46 +185,31 @@ def store_result(
     builder: "ResultBuilder",
     arrays: Mapping[str, Rows],
     summary: Findings,
+    of_neighbors: KeptArrays = _NOTHING_KEPT,
     **more: Any,
 ) -> Store:
     """Make a store of the arrays that the stage `writer` has written, with `more` in its manifest."""
     training, predictor, first_row = builder.training, builder.predictor, job.settings.rows[0]
     if predictor is not None and predictor.outcomes.classes is not None:
         arrays = {**arrays, "classes": MemoryRows(predictor.outcomes.classes)}
-    kept, copies = _kept_columns(job, builder.queries, first_row, summary)
+    rows = arrays["status"].shape[0]
+    own = own_columns(job, builder.queries, rows)
+    summary["warnings"] += own.warnings
+    is_later = "deleted_rows" in summary or of_neighbors.columns
     manifest = ResultManifest(
         **vars(run.origin),
         kind=job.command,
         summary=summary,
         first_row=first_row,
         training_rows=len(training),
-        chunks=-(-summary["rows"] // builder.chunk_rows(summary["rows"])),
+        chunks=-(-rows // builder.chunk_rows(rows)),
+        format_version=FORMAT_VERSION if is_later else USUAL_VERSION,
         class_names=training.layout.class_names,
         image_shape=training.layout.image_shape,
         longest_text=builder.longest_text,
-        kept=kept,
+        kept=own.columns + of_neighbors.columns,
         **more,
     )
-    return (run.folders[writer.name] / "result").make_store(manifest, {**arrays, **copies})
-
-
-def _kept_columns(
-    job: Job, staged: Dataset, first_row: int, summary: Findings
-) -> tuple[tuple[KeptColumn, ...], dict[str, Rows]]:
-    if not job.settings.keep:
-        return (), {}
-    from tileknn.storage.writers.kept import kept_arrays  # Only now is Arrow needed.
-
-    layout, columns = job.inputs[-1].layout, {}
-    for role, reference in kept_roles(job.settings.keep).items():
-        # A role that comes from a file has no name of its own.
-        name = reference.rpartition("/")[2] if layout.roles[role] == role else layout.roles[role]
-        columns[role] = name, staged.columns[role], layout.kept_types.get(role)
-    kept, arrays = kept_arrays(columns, first_row, summary["rows"])
-    summary["warnings"] += [
-        f"The kept column {quoted(name)} is called {quoted(column['name'])} in the output, where that name "
-        "is taken."
-        for (name, _, _), column in zip(columns.values(), kept, strict=True)
-        if name != column["name"]
-    ]
-    return kept, arrays
+    return (run.folders[writer.name] / "result").make_store(
+        manifest, {**arrays, **own.arrays, **of_neighbors.arrays}
+    )

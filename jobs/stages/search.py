@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from tileknn.errors import InputError
-from tileknn.jobs.outputs.stored_search import nearest_of
+from tileknn.jobs.outputs.stored_search import has_lost_rows, nearest_of
 from tileknn.jobs.plan.disk_use import PlannedResult
 from tileknn.jobs.plan.needs import one_tree_needs, route_needs, search_needs
 from tileknn.jobs.plan.planning import Planning
@@ -26,6 +26,7 @@ from tileknn.pipeline.search.question import Neighbors, Question
 from tileknn.pipeline.search.sink import Answered
 from tileknn.pipeline.shuffle.costs import grouping_bytes, sorting_bytes
 from tileknn.pipeline.stages import within
+from tileknn.pipeline.stages.mend import mended
 from tileknn.pipeline.stages.nearest import EarlierLists, Placed, find_nearest, update_nearest
 from tileknn.storage.rows import Rows
 from tileknn.storage.store.findings import Findings
@@ -85,7 +86,7 @@ def _nearest_stage(
         placed = Placed(
             Search(question, builder.sink(len(question)), search.route), folder, _target(run, folder)
         )
-        if (earlier := _earlier_lists(planning, question)) is not None:
+        if (earlier := _earlier_lists(planning, run, question, folder)) is not None:
             return update_nearest(run.engine, placed, earlier)
         return find_nearest(run.engine, [placed])[0]
 
@@ -117,7 +118,7 @@ def _within_stage(
         sink = within.lists_sink(question, builder.chunk_rows(len(question)))
         placed = Placed(Search(question, sink, search.route), folder, _target(run, folder))
         return within.find_within(
-            run.engine, placed, builder, bucket_rows, _earlier_lists(planning, question)
+            run.engine, placed, builder, bucket_rows, _earlier_lists(planning, run, question, folder)
         )
 
     def needs() -> Needs:
@@ -207,14 +208,19 @@ def _expected_pairs(planning: Planning, question: Question, sample: Sampler) -> 
     return estimate.pairs(count, rows)
 
 
-def _earlier_lists(planning: Planning, question: Question) -> EarlierLists | None:
+def _earlier_lists(planning: Planning, run: Run, question: Question, folder: Folder) -> EarlierLists | None:
     if planning.earlier is None:
         return None
     earlier = ResultStore.of(planning.earlier)
     arrays = earlier.arrays
     if question.k is not None:
         arrays = dict(zip(("indices", "distances"), nearest_of(earlier, question.k), strict=True))
-    return EarlierLists(arrays, earlier.manifest.summary["rows"], earlier.manifest.training_rows)
+    lists = EarlierLists(arrays, earlier.manifest.row_places, earlier.manifest.training_rows)
+    return (
+        mended(run.engine, question, lists, folder / "mended")
+        if has_lost_rows(planning.job, earlier)
+        else lists
+    )
 
 
 def _stored_block(

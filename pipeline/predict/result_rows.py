@@ -26,7 +26,7 @@ from tileknn.pipeline.view import NO_NEIGHBOR, SPLIT_VOTE, TOO_FAR, status_texts
 from tileknn.storage.rows import Array, take
 from tileknn.storage.sparse_rows import nonzeros_of
 from tileknn.storage.store.chunks import TEXT, chunk_rows_for, row_bytes
-from tileknn.storage.store.dataset import Dataset
+from tileknn.storage.store.dataset import DELETED, Dataset
 from tileknn.storage.store.lists import filled
 from tileknn.storage.store.result_columns import COLUMNS, Contents, Purpose, gap_of
 
@@ -184,6 +184,7 @@ class ResultBuilder:
             arrays[name] = with_gaps(column.values(answers), answers.usable, gap)
         tally = {"statuses": np.bincount(answers.status_codes, minlength=256)}
         if self.purpose == "dedup":
+            arrays["keep"] = arrays["keep"] & (found.status != DELETED)
             tally["duplicates"] = (found.indices >= 0).sum()
         if self.unusual_distance is not None:
             is_unusual = mean_distance(found.distances) > self.unusual_distance
@@ -236,13 +237,7 @@ class _Answers:
 
     @cached_property
     def neighbor_ids(self) -> Array:
-        found, ids = self._found, self._builder.training.columns["id"]
-        if (found.indices[:, -1] >= 0).all():
-            named = found.looked_up["id"] if "id" in found.looked_up else take(ids, found.indices)
-        else:
-            named, present = np.full(found.indices.shape, gap_of(ids.dtype), ids.dtype), found.indices >= 0
-            looked_up = found.looked_up.get("id")
-            named[present] = take(ids, found.indices[present]) if looked_up is None else looked_up[present]
+        named = self._found.values_in(self._builder.training, "id")
         return np.column_stack([self.ids[self.usable], named]) if self._builder.includes_self else named
 
     @cached_property
@@ -321,7 +316,7 @@ class _Answers:
         truth, true, predicted, usable = self._truth, self._true, self._predicted, self.usable
         known = ~np.isnan(true) if truth.outcomes.classes is None else true >= 0
         judged = known & (self.status_codes == 0)
-        is_bad = ~usable & (self._found.status != NO_NEIGHBOR)
+        is_bad = ~usable & ~np.isin(self._found.status, (NO_NEIGHBOR, DELETED))
         tally = {"unscored": np.array([(is_bad | (known & ~judged)).sum()])}
         tally["copies"] = np.array([((self.distances[:, 0] == 0) & judged[usable]).sum()])
         if truth.outcomes.classes is None:

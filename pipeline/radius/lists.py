@@ -15,6 +15,7 @@ from tileknn.pipeline.shuffle.buckets import Bucket
 from tileknn.pipeline.shuffle.costs import SIZES, sorting_bytes
 from tileknn.storage.rows import Array, Rows, Stacked, WritableRows, are_written, ranges
 from tileknn.storage.store.chunks import chunk_rows_for
+from tileknn.storage.store.dataset import DELETED
 from tileknn.storage.workspace.checkpoints import Range
 from tileknn.storage.workspace.folder import Folder
 from tileknn.storage.workspace.spill import RecordType, keys_of
@@ -53,9 +54,10 @@ class _Sorter:
         """The block's pairs in no order. The queries at `own` get themselves, at a distance of -inf."""
         if own is not None:
             yield Pairs(block.start + own, rows[own], np.full(len(own), -np.inf))
+        is_live = self.question.queries.dataset.status_codes(rows[0], rows[-1] + 1) != DELETED
         for pairs in _read_stored(self.stored, block) if self.stored else ():
             is_own = (pairs.indices == rows[pairs.queries - block.start]) & self.includes_self
-            yield pairs.take(~is_own & (pairs.indices >= 0))
+            yield pairs.take(~is_own & (pairs.indices >= 0) & is_live[pairs.queries - block.start])
         for batch in () if bucket is None else bucket.batches():
             yield Pairs(
                 keys_of(batch), *(RecordType(PAIR_COLUMNS).column(batch, name) for name in PAIR_COLUMNS)

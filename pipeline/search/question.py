@@ -6,11 +6,15 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import NamedTuple
 
+import numpy as np
+
 from tileknn.errors import InputError
 from tileknn.pipeline.query_rows import Consecutive, QueryRows
 from tileknn.pipeline.view import View
-from tileknn.storage.rows import Array
+from tileknn.storage.rows import Array, take
+from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.model import ModelIndexes
+from tileknn.storage.store.result_columns import gap_of
 
 # A scan within a radius hands its pairs on as it goes, so it never holds more than about this many a query.
 # A result's chunks are sized by it too, so it is part of the stored bytes.
@@ -59,6 +63,15 @@ class Neighbors(NamedTuple):
     indices: Array
     # The neighbors' values in the training set's columns, by role, where those have been looked up.
     looked_up: Mapping[str, Array] = MappingProxyType({})
+
+    def values_in(self, dataset: Dataset, role: str) -> Array:
+        """Each neighbor's value in one of the training set's columns, with a gap where a list has ended."""
+        column, known = dataset.columns[role], self.looked_up.get(role)
+        if (self.indices[:, -1] >= 0).all():
+            return take(column, self.indices) if known is None else known
+        values, present = np.full(self.indices.shape, gap_of(column.dtype), column.dtype), self.indices >= 0
+        values[present] = take(column, self.indices[present]) if known is None else known[present]
+        return values
 
     def take(self, which: Array | slice) -> "Neighbors":
         """The same for some of the queries."""

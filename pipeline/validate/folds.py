@@ -66,10 +66,11 @@ class Folds:
     numbers: Rows
     class_counts: Array  # Of all the folds together; regression has one class.
     before_chunk: Array  # Folds × (chunks + 1).
+    selected_rows: Array  # Of each fold: those that may be neighbors.
 
     @property
     def fewest_training_rows(self) -> int:
-        sizes = self.before_chunk[:, -1]
+        sizes = self.selected_rows
         if self.scheme.by == "time":
             return int(sizes[-1])
         return int(sizes.sum() - (1 if self.scheme.leave_one_out else sizes[: self.scheme.validated].max()))
@@ -154,17 +155,19 @@ def assign_folds(view: View, outcomes: Outcomes, whole: Profile, scheme: FoldSch
         split = _by_class(np.diff(_chosen_before(np.cumsum([0, *counts]), sampled)), scheme)
     numbers = folder.array("folds", (rows,), np.dtype(np.int32), min(rows, _CHUNK_ROWS))
     class_counts, fold_count = np.zeros(len(counts), np.int64), len(scheme.shares)
-    before_chunk = [np.zeros(fold_count, np.int64)]
+    before_chunk, selected = [np.zeros(fold_count, np.int64)], np.zeros(fold_count, np.int64)
     for start, stop, taking_part, classes in members():
         folds = split(taking_part, classes)
         chunk = np.full(stop - start, LEFT_OUT, np.int32)
         chunk[taking_part - start] = folds
         numbers.write(start, chunk)
         np.add.at(class_counts, classes, 1)
+        passing = chunk[view.selected().positions(start, stop) - start]
+        selected += np.bincount(passing[passing != LEFT_OUT], minlength=fold_count)
         before_chunk.append(before_chunk[-1] + np.bincount(folds, minlength=fold_count))
     if not before_chunk[-1].all():
         raise _too_few(f"{scheme.by}s" if scheme.by else f"rows ({before_chunk[-1].sum()})", dataset, scheme)
-    return Folds(scheme, numbers, class_counts, np.stack(before_chunk, axis=1))
+    return Folds(scheme, numbers, class_counts, np.stack(before_chunk, axis=1), selected)
 
 
 def _too_few(what: str, dataset: Dataset, scheme: FoldScheme) -> InputError:

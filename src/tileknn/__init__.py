@@ -7,7 +7,7 @@ from tileknn.errors import InputError, OutputLockedError, RunError, TileknnError
 from tileknn.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from tileknn.jobs.api import cross_validate, dedup, fit, import_data, predict, search
+    from tileknn.jobs.api import cross_validate, dedup, delete, fit, import_data, predict, search
     from tileknn.jobs.estimators import (
         KNeighborsClassifier,
         KNeighborsRegressor,
@@ -28,6 +28,7 @@ __all__ = [
     "TileknnError",
     "cross_validate",
     "dedup",
+    "delete",
     "fit",
     "import_data",
     "predict",

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from tileknn.storage.sparse_matrix import (
     place_of,
     zeroed,
 )
+from tileknn.storage.store.dataset import DELETED_TEXT
 
 EMPTY = "empty cell"
 MISSING = "missing value"
@@ -40,8 +42,10 @@ Locate = Callable[[int], str]  # From a position in a batch to its place in the 
 class Screen:
     """The faults found in one batch. `finish` stops at the first bad row, or marks them all."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, deleted_rows: int = 0) -> None:
         self.request = request
+        # One is enough to stop at, but the faults of deleted rows do not count.
+        self._most_flagged = None if request.skip_bad_rows else 1 + deleted_rows
         self._found: dict[int, BadRow] = {}
 
     def add(self, bad: BadRow) -> None:
@@ -50,7 +54,7 @@ class Screen:
 
     def flag(self, marked: Array, status: str, locate: Locate, *, imputable: bool = False) -> None:
         """Add the rows that are true in `marked`."""
-        for row in np.flatnonzero(marked)[: None if self.request.skip_bad_rows else 1].tolist():
+        for row in np.flatnonzero(marked)[: self._most_flagged].tolist():
             self.add(BadRow(row, status, locate(row), imputable))
 
     def check_features(
@@ -132,8 +136,9 @@ class Screen:
         if not self._found:
             return batch
         batch.bad_rows = sorted((self._found | {bad.position: bad for bad in batch.bad_rows}).values())
-        if not self.request.skip_bad_rows:
-            raise _refusal(batch.bad_rows[0])
+        for bad in () if self.request.skip_bad_rows else batch.bad_rows:
+            if bad.status != DELETED_TEXT:
+                raise _refusal(bad)
         if batch.features is not None and self.request.surveyed is None:
             batch.features = zeroed(batch.features, list(self._found))
         return batch
@@ -227,11 +232,41 @@ class WantedRows(Source):
         first = 0
         for batch in self._source.batches():
             for bad in () if self._request.skip_bad_rows else batch.bad_rows:
-                if self._start <= first + bad.position < self._stop:
+                if self._start <= first + bad.position < self._stop and bad.status != DELETED_TEXT:
                     raise _refusal(bad)
             # Cut at the same row under any memory ceiling, so that the rows have the same digest.
             yield batch.between(0, self._stop + 1 - first)
             first += batch.rows
             if first > self._stop:
                 break
+        self.warnings = self._source.warnings
+
+
+class LiveRows(Source):
+    """A source without the places that its deleted rows have kept."""
+
+    def __init__(self, source: Source, deleted_rows: int) -> None:
+        self._source, self._deleted_rows = source, deleted_rows
+        self.name, self.layout, self.warnings = source.name, source.layout, source.warnings
+        self.rows = source.rows and source.rows - deleted_rows
+
+    def estimate_rows(self) -> int:
+        return self._source.estimate_rows() - self._deleted_rows
+
+    def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
+        for batch in self._source.batches():
+            is_live = np.ones(batch.rows, bool)
+            is_live[[bad.position for bad in batch.bad_rows if bad.status == DELETED_TEXT]] = False
+            places = is_live.cumsum() - 1
+            assert batch.features is not None
+            yield replace(
+                batch,
+                features=batch.features[is_live],
+                columns={role: values[is_live] for role, values in batch.columns.items()},
+                bad_rows=[
+                    bad._replace(position=int(places[bad.position]))
+                    for bad in batch.bad_rows
+                    if is_live[bad.position]
+                ],
+            )
         self.warnings = self._source.warnings

@@ -1,6 +1,8 @@
 """The way in for every source: whatever the user gave becomes a `Source`."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from itertools import compress
@@ -10,17 +12,20 @@ import numpy as np
 
 from tileknn.errors import InputError
 from tileknn.marks import as_typed
+from tileknn.storage.layout import is_kept, kept_name
 from tileknn.storage.location import Location, redact
 from tileknn.storage.readers.arrays.raw_array import (
     Container,
     RawArray,
     SingleArray,
     TooLittleMemoryError,
+    describe_shape,
 )
-from tileknn.storage.readers.arrays.role_arrays import WithColumns, memory_for
+from tileknn.storage.readers.arrays.role_arrays import WithColumns, memory_for, read_role
+from tileknn.storage.readers.bad_rows import Screen
 from tileknn.storage.readers.chain import Chain, ChainedArray, Link
 from tileknn.storage.readers.files.listing import Listing, is_arrow_frame, is_name, is_table, is_zarr
-from tileknn.storage.readers.files.paths import FilePart
+from tileknn.storage.readers.files.paths import FilePart, role_parts
 from tileknn.storage.readers.formats import DELIMITED, JSON_LINES, WORKBOOK
 from tileknn.storage.readers.formats.anndata import AnnotatedData
 from tileknn.storage.readers.formats.in_memory import from_array_object, is_instance
@@ -34,6 +39,7 @@ from tileknn.storage.readers.roles.role_lookup import (
 )
 from tileknn.storage.readers.source import Request, Source
 from tileknn.storage.rows import Array
+from tileknn.storage.schema import name_key
 from tileknn.storage.store.group import Store
 from tileknn.storage.wording import list_some
 
@@ -101,7 +107,8 @@ def _open_source(listing: Listing, request: Request) -> Source:
     if (left := request.memory - memory_for(columns, request.memory)) < memory:
         source = open_parts(left)
     # Not named by their files: a query's truth is looked up by this name.
-    return WithColumns(source, columns, {role: role for role in columns}, request)
+    names = {role: kept_name(request.roles[role]) if is_kept(role) else role for role in columns}
+    return WithColumns(source, columns, names, request)
 
 
 def without_empty_text(parts: list[Any]) -> tuple[list[Any], list[str]]:
@@ -204,3 +211,34 @@ def _role_column(
         )
     arrays = [open_role_file(file, role, request, None, count_rows) for file in files]
     return ChainedArray(str(Location.of(given)), arrays)
+
+
+def listed_ids(given: Any, column: str, request: Request) -> Iterator[Array]:
+    """The ids in a file, in a column of one, or in memory, in batches. `column` is what they were called at
+    their import: a table with several columns may have that one, and a line with that word is a header."""
+    request = replace(request, options={"id": "IDS"})
+    if isinstance(given, str | os.PathLike):
+        files = role_parts(Location.of(given))
+        arrays: Iterable[RawArray] = (_id_file(file, column, request) for file in files)
+    else:
+        is_plain = not hasattr(given, "shape") and not hasattr(given, "__array__")
+        values = (
+            np.array(list(given) if isinstance(given, Iterable) else [given], object) if is_plain else given
+        )
+        arrays = [role_array(*_open_container(values, request, "the ids"), "IDS")]
+    for array in arrays:
+        if not array.shape or array.width != 1:
+            raise InputError(f"{array.name} is {describe_shape(array.shape)}. Give a single column of ids.")
+        for number, stored in enumerate(array.batches(request.memory)):
+            ids = read_role("id", stored, array, Screen(request), 0)
+            yield ids[int(array.untyped and not number and name_key(ids[0]) == name_key(column)) :]
+
+
+def _id_file(file: FilePart, column: str, request: Request) -> RawArray:
+    try:
+        return open_role_file(file, "id", request, None, None)
+    except InputError:
+        if not file.inner:
+            with suppress(InputError):
+                return open_role_file(file._replace(inner=column), "id", request, None, None)
+        raise

@@ -71,7 +71,7 @@ class Request:
 
     def option(self, role: str) -> str:
         """The option that named this role, for a message."""
-        return "--keep" if is_kept(role) else self.options.get(role, f"--{role}")
+        return self.options.get(role, "--keep" if is_kept(role) else f"--{role}")
 
     def dropping(self, names: Iterable[str], categories: Iterable[str] = ()) -> str:
         """For advice: how to leave `names` out of the training rows too, and to declare `categories`."""

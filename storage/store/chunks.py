@@ -80,6 +80,7 @@ class ChunkedRows:
     spare_names: bool = False  # `0.0` for `c.0.0`, while a commit keeps two versions in one folder.
     known: DigestSoFar = field(default_factory=DigestSoFar)
     will_be_synced: bool = field(default=False, compare=False)
+    extends: "ChunkedRows | None" = None  # Until an append's commit: the array that has its first chunks.
 
     @property
     def read_overhead(self) -> int:
@@ -102,6 +103,8 @@ class ChunkedRows:
         return replace(self, shape=(rows, *self.shape[1:]), chunk_rows=max(1, min(rows, self.chunk_rows)))
 
     def chunk_location(self, start: int) -> Location:
+        if self.extends is not None and start // self.chunk_rows < self.extends.whole_chunks:
+            return self.extends.chunk_location(start)
         key = [str(start // self.chunk_rows), *"0" * (len(self.shape) - 1)]
         return self.location / ".".join(key if self.spare_names else ["c", *key])
 
@@ -251,7 +254,7 @@ class ChunkAppender:
         """Begin with the rows of the array that this one will extend. Whole chunks that stay as they are,
         are neither read nor written."""
         if isinstance(earlier, ChunkedRows) and earlier.has_chunks_like(self._array):
-            self._array = replace(self._array, known=earlier.digest_so_far())
+            self._array = replace(self._array, known=earlier.digest_so_far(), extends=earlier)
             self._written = self._added = earlier.whole_chunks * earlier.chunk_rows
         for start, stop in ranges(self._added, earlier.shape[0], len(self._chunk)):
             self.add(earlier.read(start, stop))

@@ -17,6 +17,7 @@ from tileknn.storage.store.group import Store
 from tileknn.storage.store.manifest import FORMAT_VERSION, USUAL_VERSION, DatasetManifest, Origin, SparseShape
 
 OK = "ok"
+DELETED, DELETED_TEXT = 255, "deleted"  # The status code of a deleted row, in any dataset.
 # The array that holds each per-row column in a stored dataset.
 _ARRAY_NAMES = {
     "label": "label_code",
@@ -30,9 +31,9 @@ _ARRAY_NAMES = {
 _LAYOUT_FIELDS = (
     *("feature_names", "image_shape", "roles", "class_names", "untyped", "text_rule"),
     *("array_path", "dimensions", "source_columns", "positions", "left_out"),
-    *("vector_columns", "features_were_named"),
+    *("vector_columns", "features_were_named", "kept_types"),
 )
-_DATASET_FIELDS = ("statuses", "skipped", "skipped_places", "longest_text")
+_DATASET_FIELDS = ("statuses", "skipped", "skipped_places", "longest_text", "deleted")
 
 
 def _fields(record: object, names: Iterable[str]) -> dict[str, Any]:
@@ -53,9 +54,19 @@ class Dataset:
     skipped_places: tuple[str, ...] = ()  # Where the first few bad rows stood in the source.
     skipped: int = 0
     longest_text: int = 0  # The UTF-8 bytes of the longest id, label or group.
+    deleted: int = 0  # The rows that only keep their places.
 
     def __len__(self) -> int:
         return self.features.shape[0]
+
+    @property
+    def good_rows(self) -> int:
+        """The number of rows that are neither deleted nor known to be bad."""
+        return len(self) - self.skipped - self.deleted
+
+    def status_codes(self, start: int, stop: int) -> Array:
+        stored = self.columns.get("status")
+        return np.zeros(stop - start, np.uint8) if stored is None else stored.read(start, stop)
 
     @property
     def feature_bytes(self) -> int:
@@ -92,7 +103,10 @@ class Dataset:
         if isinstance(features, SparseRows):
             sparse = SparseShape(width=features.width, longest=features.longest)
         by_value = layout.categories_by_value or not layout.categories
-        is_later = not by_value or layout.coded or layout.vector_columns or layout.features_were_named
+        has_later_columns = layout.coded or layout.vector_columns or layout.kept_names
+        is_later = not by_value or has_later_columns or layout.features_were_named or self.deleted
+        if self.deleted:
+            summary = summary | {"rows": len(self) - self.deleted, "deleted_rows": self.deleted}
         return DatasetManifest(
             **vars(origin),
             kind="dataset",

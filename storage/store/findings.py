@@ -92,12 +92,14 @@ class Findings(TypedDict, total=False):
     """All that a job found. None of it depends on the time or the plan."""
 
     rows: int
+    deleted_rows: int  # Those that only keep their places in the arrays, beside `rows`.
     warnings: list[str]
     features: Features | int  # Version 1 has only their number, and only for a dataset or a model.
     # Of a dataset or a model.
     dtype: str
     classes: int
     appended: int
+    replaced: int
     new_files: int
     skipped: int
     # Of a result.

@@ -21,7 +21,7 @@ def import_command(store: Store, more_files: Iterable[str] = (), **changed: str 
     # Without an append, the paths as they were given also cover files that go as one.
     first = None if manifest.grown_from else manifest.inputs.get("source", manifest.inputs.get("train"))
     files = list(dict.fromkeys([*((first and first.paths) or taken), *more_files]))
-    is_known = 0 < len(files) <= _MOST_FILES and not manifest.version_1_rows
+    is_known = 0 < len(files) <= _MOST_FILES and not (manifest.version_1_rows or manifest.deleted)
     words = ["tileknn", "import", *(files if is_known else ["FILES"])]
     usual = vars(ReadingSettings(na_is_text=False))
     for name, value in (vars(manifest.reading) | changed).items():

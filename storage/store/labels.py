@@ -56,6 +56,13 @@ def plain_integers(texts: list[str]) -> Array | None:
     return numbers if list(map(str, numbers.tolist())) == texts else None
 
 
+def whole_numbers(texts: Iterable[str]) -> Array:
+    """The numbers of those texts that spell a whole one, as `7`, ` 7` and `7.0` do, but not `007`."""
+    found = (re.fullmatch(r"\s*(0|-?[1-9]\d{0,18})(\.0+)?\s*", text, re.ASCII) for text in texts)
+    numbers = (int(one[1]) for one in found if one)
+    return np.array([number for number in numbers if -(2**63) <= number < 2**63], np.int64)
+
+
 class Vocabulary:
     """Gives each class a code, in the order of first appearance."""
 

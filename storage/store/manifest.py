@@ -6,7 +6,7 @@ A field's name is its key in the stored JSON, so renaming one changes the format
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NotRequired, TypedDict, TypeVar
 
 import xxhash
 
@@ -18,7 +18,16 @@ if TYPE_CHECKING:  # `--help` needs this module, and no NumPy.
 
 # A store has the lowest version that describes it, so that as many releases as possible can read it.
 USUAL_VERSION, FORMAT_VERSION = 2, 3
-_VERSION_3_FIELDS = ("categories_by_value", "coded", "vector_columns", "features_were_named")
+_VERSION_3_FIELDS = (
+    "categories_by_value",
+    "coded",
+    "vector_columns",
+    "features_were_named",
+    "deleted",
+    "changed_from",
+    "kept_types",
+)
+NEIGHBOR_PREFIX = "neighbor."  # Begins the name of a kept column that has a value for each neighbor.
 VALUES_IN_MEMORY = "(values)"  # Stands for a role that was given as the values themselves.
 
 Record = TypeVar("Record")
@@ -48,6 +57,7 @@ class ReadingSettings:
     na_is_text: bool = True
     categorical: tuple[str, ...] | None = None
     impute: str = "none"
+    keep: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -90,6 +100,7 @@ class TakenFile(TypedDict):
     path: str
     start: int
     stop: int
+    repeats_ids: NotRequired[bool]  # If so, an upsert may take it in again.
 
 
 class SparseShape(TypedDict):
@@ -134,6 +145,15 @@ class Manifest(Origin):
         """Whether this is that version, or that version with rows appended."""
         return version_id == self.version_id
 
+    def descends_from(self, version_id: str) -> bool:
+        """Whether this is that version, but for rows that were appended or deleted since."""
+        return self.holds_rows_of(version_id)
+
+    @property
+    def row_places(self) -> int:
+        """The length of its arrays, in which deleted rows keep their places."""
+        return self.summary["rows"] + self.summary.get("deleted_rows", 0)
+
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"inputs": {part: one._asdict() for part, one in self.inputs.items()}}
 
@@ -169,6 +189,9 @@ class DatasetManifest(Manifest):
     coded: Mapping[str, Literal["date", "key"]] = field(default_factory=dict)  # By the feature's index.
     vector_columns: tuple[str, ...] = ()
     features_were_named: bool = False
+    deleted: int = 0  # The rows that only keep their places.
+    changed_from: tuple[str, ...] = ()  # The last versions from before its latest deletion or upsert.
+    kept_types: Mapping[str, str] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         later = _VERSION_3_FIELDS if self.format_version < 3 else ()
@@ -186,10 +209,13 @@ class DatasetManifest(Manifest):
     def holds_rows_of(self, version_id: str) -> bool:
         return version_id in (self.version_id, *self.grown_from)
 
+    def descends_from(self, version_id: str) -> bool:
+        return self.holds_rows_of(version_id) or version_id in self.changed_from
+
     def description(self) -> dict[str, Any]:
         """All that bears on a job that reads the store, and nothing of how the store came about."""
         history = ("inputs", "run", "summary", "sources", "unsettled", "grown_from", "format_version")
-        files, digests = ("taken_in", "version_1_rows"), ("digest", "chunk_digests")
+        files, digests = ("taken_in", "version_1_rows", "changed_from"), ("digest", "chunk_digests")
         return {
             name: value for name, value in self.to_json().items() if name not in (*history, *files, *digests)
         }

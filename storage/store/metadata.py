@@ -14,7 +14,13 @@ from tileknn.errors import InputError
 from tileknn.storage.location import PARTIAL_SUFFIX, Location
 from tileknn.storage.sparse_rows import COLUMNS_NAME, STARTS_NAME, VALUES_NAME
 from tileknn.storage.store.chunks import CHUNK_NAME, TEXT, ChunkedRows, DigestSoFar
-from tileknn.storage.store.manifest import DatasetManifest, Manifest, check_version, manifest_from_json
+from tileknn.storage.store.manifest import (
+    NEIGHBOR_PREFIX,
+    DatasetManifest,
+    Manifest,
+    check_version,
+    manifest_from_json,
+)
 from tileknn.storage.store.result_columns import stored_columns
 
 METADATA = "zarr.json"
@@ -110,7 +116,7 @@ def _read_arrays(location: Location) -> tuple[Manifest, dict[str, ChunkedRows]]:
     # The root is what a commit replaces. On a disk, an array's own file shows if another program changed it.
     members = consolidated if manifest.unsettled or not location.is_local else {}
     arrays = {name: _open_array(location / name, members.get(name)) for name in manifest.arrays}
-    rows = manifest.summary.get("rows")
+    rows = manifest.row_places if "rows" in manifest.summary else None
     for name, array in arrays.items():
         if _dimensions(name, len(array.shape))[0] == "row" and rows not in (None, array.shape[0]):
             raise InputError(
@@ -179,8 +185,10 @@ def is_one_value_a_row(name: str) -> bool:
 
 
 def _dimensions(name: str, count: int) -> tuple[str, ...]:
+    by_neighbor = ("pair",) if count == 1 else ("row", "rank")
+    if name.startswith(NEIGHBOR_PREFIX):
+        return by_neighbor
     if (column := stored_columns().get(name)) is not None:
-        by_neighbor = ("pair",) if count == 1 else ("row", "rank")
         return {"query": ("row",), "neighbor": by_neighbor, "class": ("row", "class")}[column.per]
     prefix = name.partition("_")[0]
     return _DIMENSIONS.get(name, (prefix if prefix in ("feature", "number", "encoded", "value") else "row",))

@@ -1,19 +1,20 @@
-"""Whether rows or ids are in a dataset already, found without holding the dataset in memory."""
+"""Whether rows are in a dataset already, or its ids repeat, found without holding the dataset in memory."""
 
 from collections.abc import Iterable
-from typing import Any, BinaryIO, NamedTuple
+from itertools import starmap
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
 
-from tileknn.storage.rows import Array, Rows, ranges, slices
+from tileknn.storage.rows import Array, ranges
 from tileknn.storage.sparse_matrix import Matrix, SparseMatrix, held_values
+from tileknn.storage.store.dataset import DELETED, Dataset
 
 _PIECE_BYTES = 2**22
 _END_ROWS = 2**18  # So many are compared at each end of a file.
 _KEY = np.dtype(np.uint64)
 _ODD = np.uint64(0x9E3779B97F4A7C15)
-_EXAMPLES = 5
 
 
 class RepeatedRows(NamedTuple):
@@ -63,29 +64,18 @@ class RowKeys:
         return RepeatedRows(int(counts[is_there].sum()), len(ends) > 1 and not missing)
 
 
-def repeated_ids(earlier: Rows, grown: Rows, most_held: int) -> tuple[int, list[Any]]:
-    """How many of the ids that `grown` has beyond `earlier` are in `earlier`, and the first few.
-
-    `earlier` is read once for each `most_held` new ids.
-    """
-    count, examples, rows = 0, list[Any](), earlier.shape[0]
-    for start, stop in ranges(rows, grown.shape[0], most_held):
-        new = grown.read(start, stop).tolist()
-        absent = set(new) - {""}
-        for first, last in ranges(0, rows, earlier.chunk_rows):
-            absent.difference_update(earlier.read(first, last).tolist())
-        repeated = [name for name in new if name != "" and name not in absent]
-        count, examples = count + len(repeated), [*examples, *repeated[:_EXAMPLES]]
-    return count, examples[:_EXAMPLES]
-
-
-def has_repeats(ids: Rows, memory: int) -> bool:
+def has_repeats(dataset: Dataset, memory: int) -> bool:
     """Whether two rows have the same id. The ids are read once for each `memory` bytes of their hashes."""
-    rounds = max(1, -(-3 * _KEY.itemsize * ids.shape[0] // memory))
+
+    def hashes(start: int, stop: int) -> Array:
+        ids = dataset.columns["id"].read(start, stop)[dataset.status_codes(start, stop) != DELETED]
+        return _hashes(ids[ids != ""] if ids.dtype.hasobject else ids)
+
+    rounds = max(1, -(-3 * _KEY.itemsize * len(dataset) // memory))
     for share in range(rounds):
-        hashes = (_hashes(some[some != ""] if some.dtype.hasobject else some) for some in slices(ids, 2**16))
+        every = starmap(hashes, ranges(0, len(dataset), max(2**16, dataset.columns["id"].chunk_rows)))
         held = np.sort(
-            np.concatenate([np.empty(0, np.int64), *(one[one % rounds == share] for one in hashes)])
+            np.concatenate([np.empty(0, np.int64), *(one[one % rounds == share] for one in every)])
         )
         if (held[1:] == held[:-1]).any():
             return True

@@ -6,7 +6,8 @@ which needs no more than that writing one file is atomic:
 1. New chunks go where the old version does not look: after its last row, or under the spare chunk names.
 2. The root `zarr.json` is replaced. That is the commit, and its manifest lists the arrays as `unsettled`.
 3. Settling brings the chunks under their usual names and removes the rest. It needs only the store itself,
-   so whichever run next holds the output can finish it.
+   so whichever run next holds the output can finish it. It also erases the rows that the new version has
+   deleted, by replacing their chunks. That changes no row which the new version shows.
 
 A folder of Parquet parts moves in one step too where it can. Otherwise a file that no reader accepts stands
 in it while it changes, and says where the new parts wait, so that the next run can finish.
@@ -33,7 +34,9 @@ from tileknn.errors import InputError, TileknnError
 from tileknn.storage.location import PARTIAL_SUFFIX, Location
 from tileknn.storage.location.systems import copy_mode, sync
 from tileknn.storage.prefetch import map_ahead
+from tileknn.storage.rows import Rows
 from tileknn.storage.store.chunks import ChunkedRows
+from tileknn.storage.store.deletion import REWRITTEN, Erasure, erasures
 from tileknn.storage.store.manifest import Manifest
 from tileknn.storage.store.metadata import (
     METADATA,
@@ -55,6 +58,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _NO_JSON = (json.JSONDecodeError, UnicodeError)  # A server's refusal is a `ValueError` too.
 _REQUESTS_AT_ONCE = 8
 _FILES_A_CONFIRMATION = 256
+_CHUNKS_ERASED_AT_ONCE = 3
 
 
 def has_unfinished_commit(workspace: Location) -> bool:
@@ -137,10 +141,12 @@ class Commit:
             with suppress(FileNotFoundError, KeyError, *_NO_JSON), self.transit():
                 self._settle_parts()
 
-    def extend_with(self, built: Location) -> None:
-        """Commit an append. `built` begins with the rows that are there, less the chunks that stay."""
+    def extend_with(self, built: Location, gone: Rows | None = None) -> None:
+        """Commit an append. `built` begins with the rows that are there, less the chunks that stay. `gone`
+        marks any rows that it has deleted."""
         with self.transit():
-            self._in_place(built, read_version(self._place).arrays)
+            arrays, anew = read_version(self._place).arrays, () if gone is None else REWRITTEN
+            self._in_place(built, {name: rows for name, rows in arrays.items() if name not in anew}, gone)
 
     def recover(self, *, is_store: bool) -> None:
         """Finish or undo the commit of a run that died, and cut off one that is only frozen."""
@@ -170,7 +176,9 @@ class Commit:
             if not any((self._place / root).exists() for root in (METADATA, ".zgroup")):
                 self._remove_strays(touched, {})
         elif manifest.unsettled:
-            self._settle(manifest.unsettled, {})
+            self._settle(
+                manifest.unsettled, {}, manifest.kind == "dataset" and "deleted_rows" in manifest.summary
+            )
         else:
             with suppress(InputError):  # The dead run may have been replacing a damaged store.
                 arrays = read_version(self._place).arrays
@@ -197,7 +205,9 @@ class Commit:
         _sync([place.parent])
         return True
 
-    def _in_place(self, built: Location, extended: Mapping[str, ChunkedRows]) -> None:
+    def _in_place(
+        self, built: Location, extended: Mapping[str, ChunkedRows], gone: Rows | None = None
+    ) -> None:
         place, new, old = self._place, read_version(built), read_manifest(self._place)
         old_names = () if old is None else old.arrays
         touched = sorted({*old_names, *new.arrays})
@@ -216,11 +226,18 @@ class Commit:
         self._write_root(replace(new.manifest, unsettled=tuple(touched)), arrays)
         # Only where chunks were replaced can any be left over. An append is spared the listing.
         replaced = [name for name in old_names if name not in arrays or arrays[name].spare_names]
-        self._settle(replaced, new.arrays)
+        self._settle(replaced, new.arrays, gone is not None, gone)
         self._intent.remove_file()
 
-    def _settle(self, untidy: Collection[str], built: Mapping[str, ChunkedRows]) -> None:
-        """Do step 3 of a change in place. `built` has the arrays in the workspace, if this run made them."""
+    def _settle(
+        self,
+        untidy: Collection[str],
+        built: Mapping[str, ChunkedRows],
+        erases: bool,
+        gone: Rows | None = None,
+    ) -> None:
+        """Do step 3 of a change in place. If this run made it, `built` has the arrays in the workspace, and
+        `gone` the rows to erase."""
         manifest, arrays, _ = read_version(self._place)
         self._write_arrays(arrays)
         if spare := {name: rows for name, rows in arrays.items() if rows.spare_names}:
@@ -232,7 +249,21 @@ class Commit:
             self._write_root(manifest, arrays := arrays | usual)
             self._write_arrays(usual)
         self._remove_strays(untidy, arrays)
+        if erases:
+            self._erase(erasures(arrays, gone))
         self._write_root(replace(manifest, unsettled=()), arrays)
+
+    def _erase(self, chunks: Iterator[Erasure]) -> None:
+        def write(erasure: Erasure) -> _Pair | None:
+            if (content := erasure.content()) is None:
+                return None
+            (source := self._transit / uuid.uuid4().hex).write(*content)
+            return source, erasure.array.chunk_location(erasure.start)
+
+        written = filter(None, map_ahead(write, chunks, _CHUNKS_ERASED_AT_ONCE))
+        while pairs := list(itertools.islice(written, _FILES_A_CONFIRMATION)):
+            self._copy(pairs)
+            self._each(Location.remove_file, [source for source, _ in pairs])
 
     def _each(self, change: Callable[[Item], None], items: Sequence[Item]) -> None:
         for first in range(0, len(items), _FILES_A_CONFIRMATION):

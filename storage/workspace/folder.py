@@ -117,6 +117,11 @@ class DiskFolder(Folder):
     def appender(self, name: str, row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> Appender:
         return ChunkAppender(self.array(name, (0, *row_shape), dtype, chunk_rows_for(row_shape, dtype)))
 
+    def continued(self, name: str, earlier: Rows) -> Rows:
+        """The array here that appends no rows to `earlier`."""
+        (appender := self.appender(name, earlier.shape[1:], earlier.dtype)).start_with(earlier)
+        return appender.finish()
+
     def make_store(self, manifest: Manifest, arrays: Mapping[str, Rows]) -> Store:
         stored = {name: self._hold(name, rows) for name, rows in arrays.items()}
         folders = [self.location, *(rows.location for rows in stored.values())]

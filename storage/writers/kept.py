@@ -1,8 +1,9 @@
-"""The columns that a result copies from its queries: their names, their types and their arrays.
+"""The columns that a result copies from its queries and their neighbors: their names, types and arrays.
 
 They are staged as text, which loses nothing of any type. A pass over that text finds the type that fits it.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -14,7 +15,7 @@ import pyarrow.compute as pc
 
 from tileknn.storage.rows import Array, Rows, WrappedRows, ranges
 from tileknn.storage.store.chunks import TEXT
-from tileknn.storage.store.manifest import KeptColumn
+from tileknn.storage.store.manifest import NEIGHBOR_PREFIX, KeptColumn
 from tileknn.storage.store.metadata import is_one_value_a_row
 from tileknn.storage.store.result_columns import stored_columns
 
@@ -51,16 +52,24 @@ class _Copied(WrappedRows):
     def __init__(self, texts: Rows, first: int, rows: int, type_name: str | None = None) -> None:
         super().__init__(texts)
         self._texts, self._first, self._type_name = texts, first, type_name
-        self.shape, self.read_overhead = (rows,), 2 * texts.read_overhead
+        self.shape, self.read_overhead = (rows, *texts.shape[1:]), 2 * texts.read_overhead
         self.dtype = TEXT if type_name is None else np.asarray(pa.array([], _arrow_type(type_name))).dtype
 
     def read(self, start: int, stop: int) -> Array:
-        pieces = ranges(self._first + start, self._first + stop, max(self.chunk_rows, 2**12))
-        return np.concatenate([np.empty(0, self.dtype), *(self._piece(*piece) for piece in pieces)])
+        pieces = ranges(self._first + start, self._first + stop, _step(self._texts))
+        return np.concatenate(
+            [np.empty((0, *self.shape[1:]), self.dtype), *(self._piece(*piece) for piece in pieces)]
+        )
 
     def _piece(self, start: int, stop: int) -> Array:
         texts = self._texts.read(start, stop)
-        return texts if self._type_name is None else np.asarray(kept_cells(texts, self._type_name))
+        if self._type_name is None:
+            return texts
+        return np.asarray(kept_cells(texts.ravel(), self._type_name)).reshape(texts.shape)
+
+
+def _step(texts: Rows) -> int:
+    return max(texts.chunk_rows, 2**12 // math.prod(texts.shape[1:]))
 
 
 def _fit(column: Rows, type_name: str, *, is_declared: bool) -> tuple[bool, bool] | None:
@@ -68,8 +77,8 @@ def _fit(column: Rows, type_name: str, *, is_declared: bool) -> tuple[bool, bool
     they are not all of the type."""
     has_gaps = has_values = False
     is_exact = True
-    for chunk in ranges(0, column.shape[0], max(column.chunk_rows, 2**12)):
-        values = column.read(*chunk)
+    for chunk in ranges(0, column.shape[0], _step(column)):
+        values = column.read(*chunk).ravel()
         try:
             cells, text = kept_cells(values, type_name), kept_cells(values, None)
         except (pa.ArrowException, ValueError):
@@ -130,10 +139,28 @@ def kept_arrays(
         name = _free_name(wanted, (column["name"] for column in kept), _is_free_heading)
         taken = [*stored_columns(), *_RESERVED_ARRAYS, *arrays]
         array = _free_name(name if _SAFE_NAME.fullmatch(name) else role, taken, is_one_value_a_row)
-        text = _Copied(texts, first, rows)
-        type_name, is_numeric, is_exact = _find_type(texts, declared)
-        arrays[array] = _Copied(texts, first, rows, type_name) if is_numeric else text
-        if is_numeric and not is_exact:  # Such as 1.50, which a CSV file must give back as it was.
-            arrays[array := f"{array}.text"] = text
-        kept.append(KeptColumn(name=name, array=array, type=type_name))
+        kept.append(_add_typed(arrays, name, array, _Copied(texts, first, rows), _find_type(texts, declared)))
     return tuple(kept), arrays
+
+
+def neighbor_arrays(
+    columns: Mapping[str, tuple[Rows, str | None]],
+) -> tuple[tuple[KeptColumn, ...], dict[str, Rows]]:
+    """The same for the neighbors' columns. `columns` has each one's text and its type, by its name."""
+    kept, arrays = list[KeptColumn](), dict[str, Rows]()
+    for number, (name, (texts, declared)) in enumerate(columns.items()):
+        is_safe = _SAFE_NAME.fullmatch(name.removeprefix(NEIGHBOR_PREFIX))
+        is_free = name.casefold() not in map(str.casefold, arrays)
+        array = name if is_safe and is_free else f"{NEIGHBOR_PREFIX}{number}"
+        kept.append(_add_typed(arrays, name, array, texts, _find_type(texts, declared)))
+    return tuple(kept), arrays
+
+
+def _add_typed(
+    arrays: dict[str, Rows], name: str, array: str, texts: Rows, found: tuple[str, bool, bool]
+) -> KeptColumn:
+    type_name, is_numeric, is_exact = found
+    arrays[array] = _Copied(texts, 0, texts.shape[0], type_name) if is_numeric else texts
+    if is_numeric and not is_exact:  # Such as 1.50, which a CSV file must give back as it was.
+        arrays[array := f"{array}.text"] = texts
+    return KeptColumn(name=name, array=array, type=type_name)

@@ -4,11 +4,14 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tileknn.storage.rows import Array, ranges, slices
 from tileknn.storage.store.chunks import TEXT
+from tileknn.storage.store.dataset import DELETED_TEXT
 from tileknn.storage.store.group import ResultStore
 from tileknn.storage.store.lists import is_flat
+from tileknn.storage.store.manifest import NEIGHBOR_PREFIX
 from tileknn.storage.store.result_columns import gap_of
 from tileknn.storage.writers.kept import kept_cells
 from tileknn.storage.writers.sizes import TableShape, shown_columns
@@ -24,6 +27,9 @@ class ResultTable:
         self._columns = shown_columns(result.manifest, result.arrays)
         # What has a value for each neighbor. The indices tell which places of a list are empty.
         self._lists = {name for name, column in self._columns.items() if column.per == "neighbor"}
+        self._lists |= {
+            one["array"] for one in result.manifest.kept if one["array"].startswith(NEIGHBOR_PREFIX)
+        }
         self._lists |= {"indices"} if self._lists else set()
         self._flat = {name: result.arrays[name] for name in self._lists if is_flat(result)}
         wanted = {"status", *self._columns, *self._lists, *(one["array"] for one in result.manifest.kept)}
@@ -63,15 +69,21 @@ class ResultTable:
             if column.per != "neighbor":
                 is_empty = None if column.is_empty is None else column.is_empty(block)
                 cells[str(column.heading)] = _cells(block[name], is_empty)
-        for one in self._result.manifest.kept:
-            cells[one["name"]] = kept_cells(block[one["array"]], one["type"] if self._typed else None)
-        return cells
+        return cells | self._kept_cells(block, of_neighbors=False)
+
+    def _kept_cells(self, arrays: Mapping[str, Array], *, of_neighbors: bool) -> dict[str, pa.Array]:
+        return {
+            one["name"]: kept_cells(arrays[one["array"]], one["type"] if self._typed else None)
+            for one in self._result.manifest.kept
+            if (one["array"] in self._lists) == of_neighbors
+        }
 
     def _lines(self, block: Mapping[str, Array], cells: Mapping[str, pa.Array]) -> pa.RecordBatch:
+        is_live = block["status"] != DELETED_TEXT
         if not self._lists:
-            return pa.RecordBatch.from_pydict(cells)
+            return pa.RecordBatch.from_pydict(cells).filter(is_live)
         written = block["indices"] >= 0
-        written[:, 0] = True  # A query without an answer keeps its place.
+        written[:, 0] = is_live  # A query without an answer keeps its place.
         queries, ranks = np.nonzero(written)
         return self._pairs(cells, queries, ranks, {name: block[name][written] for name in self._lists})
 
@@ -79,7 +91,7 @@ class ResultTable:
         self, block: Mapping[str, Array], cells: Mapping[str, pa.Array], offsets: Array, most: int
     ) -> Iterator[pa.RecordBatch]:
         """A line for each pair, and for each query without an answer. One list may take many batches."""
-        is_unanswered = block["status"] != "ok"
+        is_unanswered = (block["status"] != "ok") & (block["status"] != DELETED_TEXT)
         starts = np.append(0, np.cumsum(np.diff(offsets) + is_unanswered))
         for start, stop in ranges(0, int(starts[-1]), most):
             queries = starts.searchsorted(np.arange(start, stop), "right") - 1
@@ -100,7 +112,10 @@ class ResultTable:
         for name, column in self._columns.items():
             heading = str(column.heading)
             lines[heading] = _cells(entries[name], absent) if name in entries else by_query[heading]
-        return pa.RecordBatch.from_pydict(lines | by_query)
+        kept = self._kept_cells(entries, of_neighbors=True)
+        if absent.any():
+            kept = {name: pc.if_else(absent, pa.scalar(None, one.type), one) for name, one in kept.items()}
+        return pa.RecordBatch.from_pydict(lines | by_query | kept)
 
 
 def is_by_class(field: pa.Field) -> bool:

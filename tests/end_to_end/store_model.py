@@ -1,6 +1,6 @@
-"""Random imports, appends, overwrites, reads, dry runs, kills and rival writers, against a list of rows.
+"""Random imports, appends, upserts, deletions, reads, dry runs, kills and rivals, against a list of rows.
 
-After each step the dataset must be one of the versions that were written, with every acknowledged append.
+After each step the dataset must be one of the versions that were written, with every acknowledged change.
 """
 
 import itertools
@@ -18,34 +18,55 @@ import tileknn
 from tests.end_to_end.deaths import KILLED, Child, after_a_lease, exit_code
 from tileknn.errors import InputChangedError
 from tileknn.storage.location import Location
+from tileknn.storage.store.dataset import DELETED
 from tileknn.storage.store.group import open_store
 from tileknn.storage.store.metadata import read_manifest
 
-_MOST_CHANGES = {"disk": 110, "plain": 130, "s3": 55}  # About as many as a write makes.
+GONE = ()  # The place of a deleted row.
+_MOST_CHANGES = {"disk": 150, "plain": 170, "s3": 75}  # About as many as a write makes.
 
 
 class Write(NamedTuple):
-    """An import of some rows. Each is (first feature, second feature, label), or None for a bad one."""
+    """An import of some rows. Each is (first feature, second feature, label) and perhaps an id, or None for a
+    bad one."""
 
     rows: tuple
     dtype: str
     append: bool
+    upsert: bool = False  # Whether, as an append, it replaces the rows of its ids.
 
     def run(self, url, **options):
-        rows = [row or (np.nan, 0, "bad") for row in self.rows]
+        rows = [row or (np.nan, 0, "bad", "") for row in self.rows]
+        how = "upsert" if self.upsert else "append" if self.append else "overwrite"
         return tileknn.import_data(
             np.array([row[:2] for row in rows], self.dtype),
             label=[row[2] for row in rows],
             output=url,
             bad_rows="skip",
             quiet=True,
-            **{"append" if self.append else "overwrite": True},
+            id=[row[3] for row in rows] if len(self.rows[0]) > 3 else None,
+            **{how: True},
             **options,
         )
 
     def after(self, version):
         """A version is a tuple of rows, and empty where there is no dataset."""
+        if self.upsert:
+            version = Delete(tuple(row[3] for row in self.rows if row)).after(version)
         return version + self.rows if self.append else self.rows
+
+
+class Delete(NamedTuple):
+    """A deletion of the rows with these ids."""
+
+    ids: tuple
+    append = True  # It too needs a dataset.
+
+    def run(self, url, **options):
+        return tileknn.delete(url, self.ids, **options)
+
+    def after(self, version):
+        return tuple(GONE if row and row[3] in self.ids else row for row in version)
 
 
 FIRST = Write(tuple((0, row, "a") for row in range(11)), "uint8", append=False)
@@ -56,9 +77,11 @@ OTHER = MORE._replace(append=False)
 def rows_in(arrays):
     """The version that these arrays hold."""
     statuses = arrays.get("status_code", np.zeros(len(arrays["features"])))
+    ids = [(str(one),) for one in arrays["id"]] if "id" in arrays else [()] * len(statuses)
+    rows = zip(arrays["features"], arrays["label_code"], ids, statuses, strict=True)
     return tuple(
-        None if status else (*features.tolist(), str(arrays["classes"][code]))
-        for features, code, status in zip(arrays["features"], arrays["label_code"], statuses, strict=True)
+        {DELETED: GONE}.get(status) if status else (*features.tolist(), str(arrays["classes"][code]), *name)
+        for features, code, name, status in rows
     )
 
 
@@ -88,6 +111,10 @@ def check_tidy(folder, name, *, beside=True):
     assert not (odd := found ^ {f"{name}/{file}" for file in expected}), odd
     alone = {array: zarr.open_array(f"{folder}/{name}/{array}", mode="r")[...] for array in store.arrays}
     assert rows_in(alone) == rows_of(store)
+    if gone := [at for at, row in enumerate(rows_of(store)) if row == GONE]:
+        assert not alone["features"][gone].any() and not any(alone["id"][gone])
+        assert (alone["label_code"][gone] == -1).all()
+        assert {row[2] for row in rows_of(store) if row} == set(alone["classes"])
 
 
 class Sequence:
@@ -111,7 +138,17 @@ class Sequence:
                 self._check_reader(reader, before)
         self._write()
         check_tidy(self._folder, "data.zarr")
+        self._check_search()
         return self.seen
+
+    def _check_search(self):
+        """A search of the dataset equals that of a fresh import of its live rows."""
+        if len(live := [row for row in self._version if row]) < 2:
+            return
+        fresh = tileknn.import_data(np.array([row[:2] for row in live]), id=[row[3] for row in live])
+        found, expected = (tileknn.search(one, k=min(3, len(live) - 1)) for one in (self._url, fresh))
+        for name in ("id", "neighbor_id", "distances"):
+            np.testing.assert_array_equal(getattr(found, name)[found.status == "ok"], getattr(expected, name))
 
     def _new_write(self):
         """Rows that no other write has. The second feature may need a wider dtype."""
@@ -119,11 +156,20 @@ class Sequence:
         dtype, large = pick.choices([("uint8", 200), ("int16", -300), ("float32", 0.5)], [4, 1, 2])[0]
         classes = pick.choice([2, 2, 12])
         rows = [
-            (number, large + row, f"c{pick.randrange(classes)}") for row in range(pick.choice([1, 3, 8, 13]))
+            (number, large + row, f"c{pick.randrange(classes)}", f"r{number}-{row}")
+            for row in range(pick.choice([1, 3, 8, 13]))
         ]
+        ids = [row[3] for row in self._version if row]
+        ids, lot = pick.sample(ids, min(len(ids), pick.choice([1, 2, 9]))), pick.random()
+        if ids and lot < 0.25:
+            return Delete((*ids, "unknown"))
+        if is_upsert := bool(ids) and lot < 0.5:
+            rows[: len(ids)] = [(*row[:3], name) for row, name in zip(rows, ids, strict=False)]
         if dtype == "float32" and pick.random() < 0.5:
             rows.append(None)
-        return Write(tuple(rows), dtype, append=bool(self._version) and pick.random() < 0.7)
+        return Write(
+            tuple(rows), dtype, is_upsert or (bool(self._version) and pick.random() < 0.6), is_upsert
+        )
 
     def _expect(self, *versions):
         self._version = stored_rows(self._url)
@@ -133,7 +179,10 @@ class Sequence:
         write = self._new_write()
         write.run(self._url)
         self._expect(write.after(self._version))
-        self.seen["appends" if write.append else "imports"] += 1
+        if isinstance(write, Delete) or write.upsert:
+            self.seen["deletions" if isinstance(write, Delete) else "upserts"] += 1
+        else:
+            self.seen["appends" if write.append else "imports"] += 1
 
     def _child(self, write, how):
         return Child(lambda: write.run(self._url), self._random.randrange(_MOST_CHANGES[self._kind]), how)

@@ -27,6 +27,7 @@ pytestmark = pytest.mark.slow
         ("ingest", "| Parquet |"),
         ("tables", "| 100.00% |"),
         ("questions --only groups update copies --runs 1", "with the same bytes"),
+        ("living --runs 1", "stored together"),
         ("nightly", "| Finished files |"),
         ("reports", "| 10,000 |"),
         ("sparse --only uneven --runs 1", "| long rows last |"),

@@ -5,22 +5,26 @@ import signal
 from collections import Counter
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from tests.commands import cli, write_blobs
 from tests.end_to_end.deaths import KILLED, Child, after_a_lease, small_chunks
-from tests.end_to_end.store_model import Sequence, Write, check_tidy, files_under, stored_rows
+from tests.end_to_end.store_model import Delete, Sequence, Write, check_tidy, files_under, stored_rows
 from tileknn.storage.location import Location
 from tileknn.storage.store.group import open_store
 from tileknn.storage.store.metadata import read_manifest
 
 IMPORT, SEARCH = "import old.csv --label kind -o {}/a.zarr", "search old.csv --label kind -o {}/a.zarr"
+NAMED = "import old.csv --label kind --id price -o {}/a.zarr"
 FIT = "fit old.csv --label kind --scale standard -o {}/a.zarr"
 PREDICT = "predict old.csv new.csv --label kind -o {0}/a.csv --report {0}/a.html"
 # By name: what is there before, and the job.
 JOBS = {
     "import": (None, IMPORT),
     "append": (IMPORT, "import new.csv --append -o {}/a.zarr"),
+    "upsert": (NAMED, "import mended.csv --upsert -o {}/a.zarr"),
+    "delete": (NAMED, "delete {}/a.zarr mended.csv"),
     "overwrite": (IMPORT, "import new.csv --drop kind --overwrite -o {}/a.zarr"),
     "fit": (None, FIT),
     "refit": (FIT, "fit new.csv --label kind --overwrite -o {}/a.zarr"),
@@ -32,7 +36,7 @@ JOBS = {
     "report": (SEARCH, "report {0}/a.zarr -o {0}/a.html"),
 }
 KILLS = [("disk", job) for job in JOBS]
-KILLS += [(kind, job) for kind in ("plain", "s3") for job in ("append", "overwrite")]
+KILLS += [(kind, job) for kind in ("plain", "s3") for job in ("append", "overwrite", "upsert", "delete")]
 pytestmark = pytest.mark.timeout(900)
 SAMPLE_OR_ALL = [pytest.param(False, id="sample"), pytest.param(True, id="all", marks=pytest.mark.slow)]
 
@@ -67,7 +71,11 @@ def published(place):
     for name in ("a.zarr", "b.zarr", "a.csv", "a.html"):
         if read_manifest(location := Location.of(place) / name) is not None:
             store = open_store(location)
-            found[name] = {array: repr(store.whole(array).tolist()) for array in store.arrays}
+            arrays = {array: store.whole(array) for array in store.arrays}
+            if "status_code" in arrays:  # Deleted rows are erased only after the commit.
+                live = arrays["status_code"] == 0
+                arrays |= {array: arrays[array][live] for array in ("features", "id")}
+            found[name] = {array: repr(values.tolist()) for array, values in arrays.items()}
         elif not name.endswith(".zarr") and location.is_local and location.exists():
             found[name] = location.read()
     return found
@@ -78,6 +86,7 @@ def published(place):
 def test_the_same_command_after_a_kill_gives_the_undisturbed_files(kind, job, every, place):
     write_blobs("old.csv", 18)
     write_blobs("new.csv", 9, seed=1)
+    pd.read_csv("old.csv", dtype=str).iloc[[1, 2, 17]].assign(a=0.5).to_csv("mended.csv", index=False)
     earlier, line = (one and one.format(place) for one in JOBS[job])
     if earlier:
         cli(earlier)
@@ -96,7 +105,9 @@ def test_the_same_command_after_a_kill_gives_the_undisturbed_files(kind, job, ev
 
 
 def numbered(first, count, dtype="uint8", *, append):
-    return Write(tuple((first, row, f"c{first + row % 2}") for row in range(count)), dtype, append)
+    return Write(
+        tuple((first, row, f"c{first + row % 2}", f"r{first}-{row}") for row in range(count)), dtype, append
+    )
 
 
 @pytest.mark.parametrize(
@@ -104,7 +115,9 @@ def numbered(first, count, dtype="uint8", *, append):
     [("plain", False), *(pytest.param(kind, True, marks=pytest.mark.slow) for kind in ("plain", "s3"))],
 )
 @pytest.mark.parametrize(
-    "first", [numbered(1, 9, append=True), numbered(1, 3, append=False)], ids=["append", "overwrite"]
+    "first",
+    [numbered(1, 9, append=True), numbered(1, 3, append=False), Delete(("r0-1", "r0-10"))],
+    ids=["append", "overwrite", "delete"],
 )
 def test_a_frozen_run_that_wakes_after_a_takeover_harms_nothing(kind, first, every, place):
     url, old, second = f"{place}/data.zarr", numbered(0, 11, append=False), numbered(2, 14, append=True)

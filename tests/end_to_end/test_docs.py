@@ -35,6 +35,7 @@ def users_files(here):
     table.to_csv("train.csv", index=False)
     table.to_parquet("inbox/monday.parquet")
     table.drop(columns="species").to_csv("new.csv", index=False)
+    table[5:9].assign(a=0).to_csv("corrections.csv", index=False)
     table.drop(columns="sample").to_csv("query.csv", index=False)
     for name in ("train", "new", "embeddings"):
         np.save(name, rows)

@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.commands import cli, contents, refusal, summary, write_blobs, write_table
-from tileknn.storage.rows import MemoryRows
 from tileknn.storage.store import repeats
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -81,11 +80,8 @@ def test_ids_that_are_already_there_are_named(ids):
 VALUES = st.lists(st.integers(0, 5), max_size=12)
 
 
-@given(VALUES, VALUES, st.integers(1, 4))
-def test_repeats_equal_the_naive_ones(earlier, new, most_held):
-    old, grown = (MemoryRows(np.array(ids, np.int64)) for ids in (earlier, earlier + new))
-    repeated = [name for name in new if name in earlier]
-    assert repeats.repeated_ids(old, grown, most_held) == (len(repeated), repeated[:5])
+@given(VALUES, VALUES)
+def test_repeats_equal_the_naive_ones(earlier, new):
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryFile() as file:
         patch.setattr(repeats, "_END_ROWS", 4)
         keys = repeats.RowKeys([repeats.row_keys(np.array(earlier, np.uint8).reshape(-1, 1))], file)

@@ -27,7 +27,7 @@ from tileknn.jobs.settings.options import INPUT, OPTIONS, Settings, options_of, 
 from tileknn.pipeline.engine.executor import Threads
 from tileknn.storage.store.manifest import ModelSettings, ReadingSettings
 
-COMMANDS = "import search predict fit cv dedup export info"
+COMMANDS = "import search predict fit cv dedup delete export info"
 
 # A job is its options, and the keys `train`, `query` (TRAIN again, unless it is set) and `earlier`, which is
 # copied to the output first. The features are named, so that a role must do more than take its column away.
@@ -37,6 +37,7 @@ OF_COMMAND = {
     "fit": {"label": "y"},
     "cv": {"label": "y", "weights": "uniform", "scale": "none", "folds": 2},
     "dedup": {"radius": 1.5},
+    "delete": {"train": "out.zarr", "query": "../rows.csv/key", "earlier": "../named.zarr"},
     "export": {"train": "../near.zarr", "output": "out.parquet/"},
 }
 ARRAY = {"train": "../bytes.npy", "features": None, "label": "../labels.npy"}
@@ -77,6 +78,7 @@ SAMPLES = {
     "k": sample(2),
     "radius": sample(0.5),
     "among": sample("other-groups", group="shop"),
+    "where": sample("day >= 3"),
     "include_self": sample(True, query=None),
     "metric": sample("manhattan"),
     "p": sample(1, metric="minkowski"),
@@ -101,6 +103,8 @@ SAMPLES = {
     "overwrite": sample(True, earlier="../near.zarr"),
     ("export", "overwrite"): sample(True, earlier="../parts.parquet"),
     "append": sample(True, train="../shifted.csv", earlier="../dataset.zarr"),
+    "upsert": sample(True, train="../shifted.csv", earlier="../named.zarr"),
+    ("delete", "encoding"): sample("cp1252", query="../western.csv/key"),
     "update": sample(True, train="../grown.zarr", query=None, earlier="../stale.zarr"),
     "from_": sample("../near.zarr"),
     "save_model": sample("model.zarr"),
@@ -140,6 +144,7 @@ VOTES = "weights temperature ties class_weight min_confidence max_distance_quant
 TRANSFORMS = "scale min_variance pca"
 CONTEXTS = {
     "plain": Context("import fit cv export info", {}, " ".join(OPTIONS)),
+    "few ids": Context("delete", {}, " ".join(OPTIONS), moot="memory"),
     "no --among": Context("search predict dedup", {}, " ".join(OPTIONS), refused="group"),
     "--among": Context("search predict", {"among": "other-groups"}, "group"),
     "no groups": Context("search predict", {"group": None}, "among", refused="among"),
@@ -270,6 +275,7 @@ def write_inputs():
     read = {"features": "a,b,c", "label": "y"}
     tileknn.import_data("rows.csv", **read, output="dataset.zarr")
     tileknn.import_data("western.csv", **read, encoding="cp1252", output="western.zarr")
+    tileknn.import_data("rows.csv", **read, id="key", output="named.zarr")
     tileknn.fit("rows.csv", **read, output="model.zarr")
     tileknn.search("rows.csv", "rows.csv", features="a,b,c", id="key", k=4, output="near.zarr")
     tileknn.search("bytes.npy", output="parts.parquet/")
@@ -287,7 +293,7 @@ def run(command, job, client):
             return export(job["train"], options)
         if command == "info":
             return info(job["train"], options, verify=True)
-        query = job.get("query", job["train"]) if command in ("search", "predict") else None
+        query = job.get("query", job["train"]) if command in ("search", "predict", "delete") else None
         return perform(command, job["train"], query, options).summary
     except TileknnError as error:
         return failure(error)
@@ -318,7 +324,7 @@ def observe(tmp_path_factory):
         threads = mock.patch.object(Threads, "__init__", autospec=True, side_effect=Threads.__init__)
         with contextlib.chdir(folder), contextlib.redirect_stderr(progress), threads as started:
             if job.get("earlier"):
-                shutil.copytree(job["earlier"], job["output"])
+                shutil.copytree(job["earlier"], job.get("output", job["train"]))
             found = run(command, job, client)
             if command == "fit" and Path("out.zarr").exists():  # Its rules for votes show only in use.
                 run("predict", {"train": "out.zarr", "query": job["train"], "output": "votes.zarr"}, client)

@@ -89,7 +89,7 @@ def test_an_update_stops_if_anything_else_has_changed():
     for options, words in {
         "rows.zarr query.parquet -k 4 -o near.zarr": "made with -k 5",
         "rows.zarr most.parquet -o near.zarr": "than QUERY's",
-        "other.zarr query.parquet -o near.zarr": "more than appends",
+        "other.zarr query.parquet -o near.zarr": "imported anew",
         "rows.zarr --scale standard -o scaled.zarr": "fitted scale",
         "rows.zarr -o other.zarr": "it is a dataset",
         "rows.zarr -o near.csv": "needs a .zarr output",

@@ -23,6 +23,7 @@ def settings_to_fit(given: Settings, best: SettingScore) -> Settings:
         "p": METRICS[best["metric"]].takes_p,
         "temperature": best["weights"] == "softmax",
         "scratch": False,
+        "keep": False,
     }
     meant_for_others = {name for name in applies if not applies[name]}
     return replace(

@@ -100,7 +100,9 @@ class GridPlan:
         )
 
     def _question(self, view: View, query_rows: QueryRows, k: int, scheme: FoldScheme) -> Question:
-        return Question(replace(view, mask=None), query_rows, view, k, exclude_self=scheme.leave_one_out)
+        return Question(
+            replace(view, mask=None), query_rows, view.selected(), k, exclude_self=scheme.leave_one_out
+        )
 
     def _grid(self, scorer: FoldScorer, voting: Voting, ks: Sequence[int]) -> FoldGrid:
         points = product(self._settings.weights, ks)

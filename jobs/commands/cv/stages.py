@@ -111,7 +111,7 @@ def _deal(job: Job, run: Run, folder: Folder) -> _Dealt:
     assert outcomes is not None
     require_rows(1, found.rows, dataset.name, exclude_self=True)
     scheme, most_held = scheme_of(job), job.train.request.memory // 4
-    if scheme.by is None and "id" in dataset.columns and has_repeats(dataset.columns["id"], most_held):
+    if scheme.by is None and "id" in dataset.columns and has_repeats(dataset, most_held):
         scheme = replace(scheme, by="id")
     folds = assign_folds(whole, outcomes, found, scheme, folder)
     return _Dealt(prepared, folds, usable_k(job.settings, folds, dataset.name), warnings)

@@ -16,6 +16,7 @@ from tileknn.jobs.cluster import machine
 from tileknn.jobs.commands.run.inbox import run_inbox
 from tileknn.jobs.exit_codes import TRIPPED, exit_code, failure, log_warnings
 from tileknn.jobs.settings.job_file import JobFile, log_path, parse_job, read_table
+from tileknn.jobs.settings.options import options_of
 from tileknn.jobs.settings.spelling import in_job_file, respelled, spelling
 from tileknn.jobs.summary import Summary
 from tileknn.jobs.text import warn
@@ -45,7 +46,10 @@ def run_job_file(
         try:
             job = parse_job(table)
             flags = {flag: True for flag, given in (("quiet", quiet), ("dry_run", dry_run)) if given}
-            job = replace(job, options={"quiet": False} | job.options | flags)
+            options = {"quiet": False} | job.options | flags
+            job = replace(
+                job, options={name: options[name] for name in options_of(job.command) if name in options}
+            )
             if is_inbox := job.per_file:
                 marks = log.with_name(f".{path.name}.checked")
                 _gather(files, run_inbox(job, marks, accept=accept, typed_in=typed_in, rescore=rescore))
@@ -80,7 +84,7 @@ def _loggable(value: Any) -> Any:
 def _run_whole(job: JobFile) -> Summary:
     summary = Summary(input=redact(str(job.query or job.train)))
     summary |= perform(job.command, job.train, job.query, job.options).summary
-    if summary.get("already_done") and not job.options.get("append"):  # An earlier run told the rest.
+    if summary.get("already_done") and not job.changes_dataset:  # An earlier run told the rest.
         summary["warnings"] = summary.get("gates", [])
     log_warnings(summary)
     return summary

@@ -110,7 +110,7 @@ class WithColumns(Source):
         with row_cursors(self._columns.values(), self._request.memory // 32) as cursors:
             for batch, count in batches:
                 self._check_lengths(start + count, complete=False)
-                screen = Screen(self._request)
+                screen = Screen(self._request, len(batch.bad_rows))
                 for (role, array), cursor in zip(self._columns.items(), cursors, strict=True):
                     batch.columns[role] = read_role(role, cursor.take(count), array, screen, start)
                 start += count

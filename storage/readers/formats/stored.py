@@ -10,18 +10,19 @@ import numpy as np
 
 from tileknn.errors import InputError
 from tileknn.marks import as_typed
-from tileknn.storage.layout import ROLES, Layout
+from tileknn.storage.layout import ROLES, Layout, is_kept
 from tileknn.storage.readers.arrays.axes import CELLS_BY_GENES
 from tileknn.storage.readers.bad_rows import MISSING, NOT_A_NUMBER, Screen
 from tileknn.storage.readers.columns.categories import category_text, hashed_texts
 from tileknn.storage.readers.columns.selection import check_vector, resolve_columns
 from tileknn.storage.readers.columns.source_columns import IN_FOLDER_NAME, SourceColumns, as_position
+from tileknn.storage.readers.columns.stored_text import feature_text, role_text, role_values
 from tileknn.storage.readers.source import BadRow, Batch, Request, Source
 from tileknn.storage.rows import Array
 from tileknn.storage.schema import DECLARED_CATEGORY, Verdict, name_key
 from tileknn.storage.sparse_matrix import dense
 from tileknn.storage.sparse_rows import ranges_to_read
-from tileknn.storage.store.dataset import Dataset
+from tileknn.storage.store.dataset import DELETED, DELETED_TEXT, Dataset
 from tileknn.storage.store.group import Store
 from tileknn.storage.store.import_command import import_command
 from tileknn.storage.wording import list_some
@@ -34,10 +35,10 @@ class _StoredColumns(SourceColumns):
         super().__init__(source, layout.width, layout.feature_names)
         imported, self._store = store.settings, store
         self.unfit, self._roles = {}, layout.roles  # The import chose them all as features.
-        self.not_imported = layout.left_out
+        self.not_imported, self._kept = layout.left_out, layout.kept_names
         self.are_sparse, self.are_genes = layout.is_sparse, layout.dimensions == CELLS_BY_GENES
         self._were_moved = (
-            (layout.feature_names and layout.roles)
+            (layout.feature_names and not all(map(is_kept, layout.roles)))
             or set(layout.left_out.values()) - {IN_FOLDER_NAME}
             or any(imported.get(option) for option in ("features", "drop"))
             or any(as_position(imported.get(role)) is not None for role in ROLES)
@@ -66,7 +67,10 @@ class _StoredColumns(SourceColumns):
         return import_command(self._store, **options)
 
     def describe(self) -> str:
-        held = ", ".join(f"`--{role} {as_typed(name)}`" for role, name in self._roles.items())
+        options = {role: [name] for role, name in self._roles.items() if not is_kept(role)} | {
+            "keep": self._kept
+        }
+        held = ", ".join(f"`--{role} {as_typed(*names)}`" for role, names in options.items() if names)
         left_out = list_some(f"{name!r} ({reason})" for name, reason in self.not_imported.items())
         held = held or "no `--label`, `--target`, `--id` or `--group`"
         left_out = left_out and f" The import left out {left_out}."
@@ -82,7 +86,7 @@ class StoredSource(Source):
             raise InputError(
                 f"{self.name} is the result of {store.kind}, not a dataset or a model. Check the path."
             )
-        self.dataset = Dataset.from_store(store, self.name)
+        self.dataset = self._whole = Dataset.from_store(store, self.name)
         self.rows, stored, imported = len(self.dataset), self.dataset.layout, store.settings
         columns = _StoredColumns(self.name, stored, store)
         if not stored.features_were_named:
@@ -90,8 +94,11 @@ class StoredSource(Source):
                 self.name, stored.vector_names, request.like, is_column=not stored.array_path
             )
         has_none_to_spare = request.like is not None and request.like.width == stored.width
-        self._stored_roles, others = {role: role for role in stored.roles}, {}
+        self._stored_roles, others = {role: role for role in stored.roles if not is_kept(role)}, {}
+        self.dataset = _with_kept(self._whole, columns, request)
         for role, name in request.roles.items():
+            if is_kept(role):
+                continue
             is_feature, optional = columns.named(name) is not None, role in request.optional
             if not is_feature and (held := _stored_role(role, name, optional, stored, imported)):
                 self._stored_roles[role] = held
@@ -138,7 +145,9 @@ class StoredSource(Source):
             hints=dict.fromkeys(range(layout.width), "stored")
             if has_new_outcome and not was_chosen
             else None,
-            roles={**{role: stored.roles[held] for role, held in self._stored_roles.items()}, **layout.roles},
+            roles={**{role: stored.roles[held] for role, held in self._stored_roles.items()}, **layout.roles}
+            | {role: name for role, name in self.dataset.layout.roles.items() if is_kept(role)},
+            kept_types=self.dataset.layout.kept_types,
         )
         self.in_place = (
             self.dataset.features if whole and not layout.roles and not self._not_categories else None
@@ -154,9 +163,11 @@ class StoredSource(Source):
         dataset, chosen = self.dataset, self._chosen
         step = min(dataset.features.chunk_rows, 2**16)
         for start, stop in ranges_to_read(dataset.features, first, last, step):
-            batch = Batch(
-                None, {role: self._read(held, start, stop) for role, held in self._stored_roles.items()}
-            )
+            held = {
+                role: role_values(self._whole, one, start, stop) for role, one in self._stored_roles.items()
+            }
+            kept = {role: rows.read(start, stop) for role, rows in dataset.columns.items() if is_kept(role)}
+            batch = Batch(None, held | kept)
             if with_features:
                 values = dataset.features.read(start, stop)
                 batch.features = values.take(chosen.features, axis=1) if self.in_place is None else values
@@ -175,7 +186,11 @@ class StoredSource(Source):
             if "status" in dataset.columns:
                 codes = dataset.columns["status"].read(start, stop)
                 batch.bad_rows = [
-                    BadRow(row, dataset.statuses[codes[row]], f"{self.name}, row {start + row}")
+                    BadRow(
+                        row,
+                        DELETED_TEXT if codes[row] == DELETED else dataset.statuses[codes[row]],
+                        f"{self.name}, row {start + row}",
+                    )
                     for row in np.flatnonzero(codes).tolist()
                 ]
             yield self._screened(batch, start)
@@ -189,8 +204,10 @@ class StoredSource(Source):
         """Flag the faults of stored features that now serve as roles, or as numbers in place of words."""
         screen = Screen(self._request)
 
-        def locate(at: int, row: int) -> str:
-            return f"{self.name}, row {start + row}, column {self.dataset.layout.title(at)}"
+        def locate(at: int | str, row: int) -> str:
+            layout = self._whole.layout
+            column = layout.title(at) if isinstance(at, int) else repr(layout.roles[at])
+            return f"{self.name}, row {start + row}, column {column}"
 
         good = np.ones(batch.rows, bool)
         good[[bad.position for bad in batch.bad_rows]] = False
@@ -199,21 +216,43 @@ class StoredSource(Source):
             if self._request.requires(role):
                 lacking = values == "" if values.dtype == object else np.isnan(values)
                 screen.flag(lacking & good, MISSING, partial(locate, at))
+        for role, held in self._stored_roles.items():
+            if is_kept(held) and self._request.requires(role):
+                screen.flag((batch.columns[role] == "") & good, MISSING, partial(locate, held))
         for index in self._not_categories if self._request.surveyed is None else ():
             assert batch.features is not None
             words = np.isin(dense(batch.features.take([index], axis=1))[:, 0], list(self._texts))
             screen.flag(words & good, NOT_A_NUMBER, partial(locate, self._chosen.features[index]))
         return screen.finish(batch)
 
-    def _read(self, role: str, start: int, stop: int) -> Array:
-        values, classes = self.dataset.columns[role].read(start, stop), self.dataset.classes
-        if role == "time" and values.dtype.kind == "i":
-            return values.astype("datetime64[us]").astype(str).astype(object)
-        if role != "label" or classes is None:
-            return values
-        if (values < 0).any():
-            classes = np.append(classes.astype(object), np.array([None]))
-        return classes[values]
+
+def _with_kept(dataset: Dataset, features: SourceColumns, request: Request) -> Dataset:
+    """The dataset with the kept columns that are asked for. Any of its columns can be one, where it lies."""
+    layout, longest = dataset.layout, dataset.longest_text
+    roles = {role: name for role, name in layout.roles.items() if not is_kept(role)}
+    columns, types = (
+        {role: rows for role, rows in dataset.columns.items() if not is_kept(role)},
+        dict[str, str](),
+    )
+    # A kept column has the text as it was typed, so it goes before a feature of its name.
+    by_name = {
+        name_key(name): role for role, name in sorted(layout.roles.items(), key=lambda one: is_kept(one[0]))
+    }
+    for role, reference in request.roles.items():
+        if not is_kept(role):
+            continue
+        held = by_name.get(name_key(reference))
+        if held is None and not features.has(reference) and name_key(reference) in roles:
+            held = name_key(reference)
+        if held is None:
+            at = features.require(reference, request.option(role))
+            roles[role], columns[role] = layout.name(at), feature_text(dataset, at)
+            longest = max(longest, *(len(value.encode()) for value in layout.categories.get(at, ())), 0)
+        else:
+            roles[role], columns[role] = layout.roles[held], role_text(dataset, held)
+            types |= {role: layout.kept_types[held]} if held in layout.kept_types else {}
+    layout = replace(layout, roles=roles, kept_types=types)
+    return replace(dataset, layout=layout, columns=columns, longest_text=longest)
 
 
 def _renumbered(facts: Mapping[int, Any], places: Iterable[int]) -> dict[int, Any]:

@@ -163,9 +163,10 @@ def _unknown_role(container: Container, option: str, given: str) -> InputError:
 
 
 def open_role_file(
-    part: paths.FilePart, role: str, request: Request, rows: int | None, count_rows: Callable[[], int]
+    part: paths.FilePart, role: str, request: Request, rows: int | None, count_rows: Callable[[], int] | None
 ) -> RawArray:
-    """Open one role's values in a file. `rows` and `count_rows` are those of `TextColumn.align`."""
+    """Open one role's values in a file. `rows` and `count_rows` are those of `TextColumn.align`.
+    Without the latter, the values stand beside no rows."""
     if part.format in (DELIMITED, WORKBOOK):
         if part.format == WORKBOOK:
             from tileknn.storage.readers.formats.workbook import SheetText
@@ -175,7 +176,10 @@ def open_role_file(
         else:
             text, column = TextFile(part.location, request), part.inner
         if not column and not (lines := TextColumn(text, role, request)).has_columns:
-            lines.align(rows, count_rows)
+            if count_rows is None:
+                lines.take_every_line()
+            else:
+                lines.align(rows, count_rows)
             return lines
         from tileknn.storage.readers.roles.table_column import open_delimited_column
 

@@ -102,6 +102,10 @@ class TextColumn(RawArray):
             )
             self.notation = found or PLAIN
 
+    def take_every_line(self) -> None:
+        """Make a value of each line that is not blank, where no rows have to be matched."""
+        self._skips_blanks, self.shape = True, (sum(1 for value in self._values() if value.strip()),)
+
     def _refuse(self, first: str, looks_like: str, rows: int) -> None:
         raise InputError(
             f"{self.name}: line 1 ({quoted(first)}) looks like {looks_like} the {rows:,} rows. Give one "

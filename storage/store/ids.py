@@ -1,0 +1,106 @@
+"""Finds a dataset's rows by their ids, in one pass over those for as many as memory holds."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from tileknn.storage.rows import Array, WritableRows, ranges
+from tileknn.storage.store.chunks import TEXT
+from tileknn.storage.store.dataset import DELETED, Dataset
+from tileknn.storage.store.labels import label_text, whole_numbers
+
+MARKED_ROWS = 2**18  # In a chunk of the array that marks the rows.
+_BYTES_AN_ID = 256  # As a Python object in a list and a dict.
+_EXAMPLES = 5
+
+
+def ids_to_hold(dataset: Dataset, memory: int) -> int:
+    """How many ids can be looked for at once."""
+    return max(1, memory // (_BYTES_AN_ID + 4 * dataset.longest_text))
+
+
+@dataclass
+class Matches:
+    """What became of some ids. The lists have only the first few."""
+
+    found: int = 0
+    unknown: int = 0
+    examples: list[Any] = field(default_factory=list)  # Of those that were found.
+    shared: list[Any] = field(default_factory=list)  # Those that several earlier rows have,
+    repeated: list[Any] = field(default_factory=list)  # and several later ones.
+
+
+def match_ids(
+    dataset: Dataset,
+    batches: Iterable[Array],
+    earlier_rows: int,
+    marks: WritableRows | None = None,
+    uncounted: Sequence[tuple[int, int]] = (),
+) -> Matches:
+    """Look for the ids of each batch among the first `earlier_rows`, and mark those rows in `marks`.
+
+    An id is not `shared` for being a bad row's too, or that of a row in one of the ranges `uncounted`.
+    """
+    matches = Matches()
+    for number, batch in enumerate(batches):
+        wanted, impossible = _as_stored(batch, dataset.columns["id"].dtype)
+        is_found, earlier, later = np.zeros(len(wanted), bool), *np.zeros((2, len(wanted)), np.int64)
+        for (start, stop), which in _places(dataset, wanted):
+            codes = dataset.status_codes(start, stop)
+            hits = np.flatnonzero((which >= 0) & (codes != DELETED))
+            old, counted = hits[start + hits < earlier_rows], hits[codes[hits] == 0]
+            for first, last in uncounted:
+                counted = counted[(start + counted < first) | (start + counted >= last)]
+            is_found[which[old]] = True
+            np.add.at(earlier, which[counted[start + counted < earlier_rows]], 1)
+            np.add.at(later, which[counted[start + counted >= earlier_rows]], 1)
+            if marks is not None and (len(old) or not number):
+                marked = marks.read(start, stop).copy() if number else np.zeros(stop - start, bool)
+                marked[old] = True
+                marks.write(start, marked)
+        matches.found += int(is_found.sum())
+        matches.unknown += int((~is_found).sum()) + impossible
+        for listed, are_such in (
+            (matches.examples, is_found),
+            (matches.shared, earlier > 1),
+            (matches.repeated, later > 1),
+        ):
+            listed += wanted[are_such][: _EXAMPLES - len(listed)].tolist()
+    return matches
+
+
+def later_ids(dataset: Dataset, first_row: int, most: int) -> Iterator[Array]:
+    """The ids of the good rows from `first_row` on, so many at a time."""
+    for start in range(first_row, len(dataset), most):
+        rows = start, min(start + most, len(dataset))
+        yield dataset.columns["id"].read(*rows)[dataset.status_codes(*rows) == 0]
+
+
+def _as_stored(ids: Array, dtype: np.dtype[Any]) -> tuple[Array, int]:
+    """The distinct ids in the type of the dataset's, and the number of those that cannot be of it."""
+    if ids.dtype == dtype != TEXT:
+        return np.unique(ids), 0
+    texts = [text for text in dict.fromkeys(map(label_text, ids.tolist())) if text]
+    if dtype == TEXT:
+        return np.array(texts, TEXT), 0
+    numbers = whole_numbers(texts)
+    return np.unique(numbers), len(texts) - len(numbers)
+
+
+def _places(dataset: Dataset, wanted: Array) -> Iterator[tuple[tuple[int, int], Array]]:
+    """Ranges of rows, and for each row its id's place among the `wanted`, or -1."""
+    ids = dataset.columns["id"]
+    place_of = {text: place for place, text in enumerate(wanted.tolist())} if ids.dtype == TEXT else {}
+    for start, stop in ranges(0, len(dataset), MARKED_ROWS):
+        which = np.full(stop - start, -1)
+        for first, last in ranges(start, stop, ids.chunk_rows):
+            own, places = ids.read(first, last), which[first - start : last - start]
+            if ids.dtype == TEXT:
+                places[:] = np.fromiter(map(place_of.get, own.tolist(), repeat(-1)), np.int64, len(own))
+            else:
+                is_wanted = np.isin(own, wanted)
+                places[is_wanted] = wanted.searchsorted(own[is_wanted])
+        yield (start, stop), which
