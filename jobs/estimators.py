@@ -30,7 +30,7 @@ from tileknn.errors import InputError
 from tileknn.jobs.api import perform
 from tileknn.jobs.inputs.input import Input, is_lazy
 from tileknn.jobs.inputs.rules import Usage, check_resolved
-from tileknn.jobs.kept import Kept
+from tileknn.jobs.kept import KeptIndex
 from tileknn.jobs.result import Result
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.settings.spelling import for_estimator, spelling
@@ -95,7 +95,7 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
         with _as_parameters(options := self._options()):
             Settings.parse("search", options)
             source = Input(X, Request(), "train").source if _is_source(X) else None
-        self._kept = Kept()
+        self._kept = KeptIndex()
         if source is None:
             self._training = validate_data(self, _loaded(X, "X"), accept_sparse="csr")
             self.n_samples_fit_ = self._training.shape[0]

@@ -43,7 +43,7 @@ class _Held:
         return k <= self.k and bool(np.can_cast(dtype, self.dtype))
 
 
-class Kept:
+class KeptIndex:
     """The index of one estimator's training rows. Threads may share it, and a copy or a pickle starts empty.
 
     The first search under any settings is an ordinary job. That refuses whatever is wrong with them or with
@@ -55,8 +55,8 @@ class Kept:
         self._accepted: object = None  # The settings of the last job.
         self._held: _Held | None = None
 
-    def __reduce__(self) -> tuple[type["Kept"], tuple[()]]:
-        return Kept, ()
+    def __reduce__(self) -> tuple[type["KeptIndex"], tuple[()]]:
+        return KeptIndex, ()
 
     def nearest(
         self, training: Any, queries: Any, settings: Settings, job: Callable[[], Result]
