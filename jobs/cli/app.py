@@ -87,13 +87,20 @@ def _settings_parameters(name: str) -> list[inspect.Parameter]:
     return parameters
 
 
-class _OnceEach(TyperCommand):
-    """A command that notes the options which are given twice. Left alone, the last would win."""
+class _TextCommand(TyperCommand):
+    """A command of texts and flags. It notes options that are given twice, of which the last would win."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        *_, given = self.make_parser(ctx).parse_args(list(args))
+        parsed, extra, given = self.make_parser(ctx).parse_args(list(args))
         ctx.meta["repeated"] = [one.opts[0] for one in given if given.count(one) > 1 and not one.multiple]
-        return super().parse_args(ctx, args)
+        values = {name: value for name, value in parsed.items() if isinstance(value, str | bool | list)}
+        defaults = {one.name: one.default for one in self.params}
+        is_lacking = any(one.required and one.name not in values for one in self.params)
+        if extra or is_lacking or values.keys() - defaults.keys():  # For Typer's help and its complaints.
+            return super().parse_args(ctx, args)
+        # Texts need no conversion, and Typer takes a tenth of a small job's time to load its converters.
+        ctx.params = defaults | values
+        return []
 
 
 def command(name: str) -> Callable[[Command], Command]:
@@ -117,7 +124,7 @@ def command(name: str) -> Callable[[Command], Command]:
         run.__annotations__ = {}
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         epilog = "Defaults stand in parentheses." if has_settings else None
-        app.command(name, cls=_OnceEach, help=function.__doc__, epilog=epilog)(run)
+        app.command(name, cls=_TextCommand, help=function.__doc__, epilog=epilog)(run)
         return function
 
     return register
