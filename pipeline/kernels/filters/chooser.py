@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from tileknn.pipeline.kernels import timing
 from tileknn.pipeline.kernels.collector import Collector
 from tileknn.pipeline.kernels.costs import (
+    FEWEST_CHECKED_FEATURES,
     PIECE_ROWS,
     SAMPLE_VALUES,
     filter_bound,
@@ -53,6 +54,8 @@ _SURE_PAIRS = 2**21
 _LONG_SCAN_ROWS = 2**14
 # With fewer queries, measuring a row takes about as long as searching it.
 _FEWEST_DIRECTIONS = 8
+# With fewer queries, sorting rows by length takes longer than the tiles that it lets the checks skip.
+_FEWEST_TO_SORT_FOR = 128
 _PROJECTED, _CLUSTERED = "projection + ", "clusters + "
 
 
@@ -88,8 +91,8 @@ class _Rows:
         self, train: KernelRows, numbers: NDArray[np.int64], positions: NDArray[np.intp] | None
     ) -> None:
         self._train, self._numbers, self._positions, self._done = train, numbers, positions, 0
-        # Of all the slab's rows. If set, a piece is sorted by them, so that short rows share their panels.
-        self.lengths: NDArray[np.float64] | None = None
+        self.lengths: NDArray[np.float64] | None = None  # Of all the slab's rows.
+        self.sorts = False  # Whether a piece is sorted by them, so that short rows share their panels.
 
     def __len__(self) -> int:
         return len(self._numbers if self._positions is None else self._positions) - self._done
@@ -101,12 +104,12 @@ class _Rows:
 
     def take(self, count: int) -> tuple[KernelRows, NDArray[np.int64]]:
         start, self._done = self._done, self._done + count
-        if self._positions is None and self.lengths is None:
+        if self._positions is None and not self.sorts:
             return self._train.between(start, self._done), self._numbers[start : self._done]
         which = (
             np.arange(start, self._done) if self._positions is None else self._positions[start : self._done]
         )
-        if self.lengths is not None:
+        if self.sorts and self.lengths is not None:
             which = which[np.argsort(-self.lengths[which])]
         return self._train.take(which), frozen(self._numbers[which])
 
@@ -157,6 +160,7 @@ class FilterChooser:
         enough_to_judge = min(len(numbers), _TRIAL_ROWS)
         if self._directions:
             left.lengths = lengths_above(train)
+            left.sorts = self._features >= FEWEST_CHECKED_FEATURES and self._count >= _FEWEST_TO_SORT_FOR
         while len(left) and (not self._directions or self._drop_short(left, int(numbers.min()))):
             if self._may_drop_copies and not thinned and (self.struggling or self._expects_copies):
                 before, thinned = len(left), True

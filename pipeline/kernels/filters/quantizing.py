@@ -1,5 +1,6 @@
 """Rounds vectors to 8 bits: a row becomes v, a step of its own times whole codes in [-127, 127]."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ STEP, SQUARE, MISS, CODE_SUM = range(FACTS := 4)
 def quantize(vectors: Vectors, bias: int, codes: NDArray[Any], facts: Floats) -> None:
     """Write each vector's codes, with `bias` added, and its facts."""
     # The misses are taken from quotients of at most 127 that were themselves rounded twice.
-    unseen = 256 * FLOAT32_ROUNDING * np.sqrt(vectors.shape[1])
+    unseen = 256 * FLOAT32_ROUNDING * math.sqrt(vectors.shape[1])
     # A pass of its own, so that no row waits for its divisions.
     for row in range(len(vectors)):
         largest = np.int32(0)
@@ -44,4 +45,4 @@ def quantize(vectors: Vectors, bias: int, codes: NDArray[Any], facts: Floats) ->
             squares, total = add_int32(squares, code * code), add_int32(total, code)
             misses = add_in_any_order(misses, miss * miss)
         facts[row, SQUARE], facts[row, CODE_SUM] = step * step * squares, total
-        facts[row, MISS] = step * (SUM_SLACK * np.sqrt(np.float64(misses)) + unseen)
+        facts[row, MISS] = step * (SUM_SLACK * math.sqrt(np.float64(misses)) + unseen)

@@ -59,7 +59,7 @@ def unpack_pairs(
                 count += np.uint64((mask != 0) & (row < rows))
                 mask &= mask - 1
         record += 1
-    return record, int(np.int64(count))
+    return record, np.int64(count)  # type: ignore[return-value]
 
 
 @functools.cache
@@ -105,7 +105,8 @@ def _refiner(formula: Formula, byte_norm: Norm | None) -> Callable[..., tuple[in
                 passed += np.uint64(distance <= limits[query])
                 useful += distance < limits[query]
             for place in range(passed):
-                admit(best, int(np.int64(query_rows[place])), distances[place], numbers[train_rows[place]])
+                asking: int = np.int64(query_rows[place])  # type: ignore[assignment]
+                admit(best, asking, distances[place], numbers[train_rows[place]])
             seen += count
         return useful, seen - useful
 
