@@ -5,40 +5,31 @@ import math
 import numpy as np
 
 from tileknn.pipeline.kernels.codegen.compiler import kernel
+from tileknn.pipeline.kernels.codegen.projecting import TILE_AXES, TILE_ROWS, project_tile
 from tileknn.storage.rows import Array
+
+_CACHED_ROWS = 8 * TILE_ROWS
 
 
 def project(values: Array, basis: Array) -> Array:
     """Compute `values @ basis`, with each entry summed in column order."""
-    projected = np.zeros((len(values), basis.shape[1]))
-    _project(values, np.array(basis, order="C"), projected)
+    projected = np.empty((len(values), basis.shape[1]))
+    flat = np.zeros(basis.size + TILE_AXES)  # The last tile reads beyond the last axis.
+    flat[: basis.size].reshape(basis.shape)[:] = basis
+    _project(np.ascontiguousarray(values, np.float64), flat, np.empty((TILE_ROWS, TILE_AXES)), projected)
     return projected
 
 
 @kernel
-def _project(values: Array, basis: Array, projected: Array) -> None:
-    width = values.shape[1]
-    for row in range(len(values)):
-        totals = projected[row]
-        # Four columns at a time spare the loads and stores of `totals`; the order stays the same.
-        for column in range(0, width - 3, 4):
-            a, b, c, d = (
-                values[row, column],
-                values[row, column + 1],
-                values[row, column + 2],
-                values[row, column + 3],
-            )
-            for axis in range(len(totals)):
-                totals[axis] = (
-                    totals[axis]
-                    + a * basis[column, axis]
-                    + b * basis[column + 1, axis]
-                    + c * basis[column + 2, axis]
-                    + d * basis[column + 3, axis]
-                )
-        for column in range(width - width % 4, width):
-            for axis in range(len(totals)):
-                totals[axis] += values[row, column] * basis[column, axis]
+def _project(values: Array, basis: Array, tile: Array, projected: Array) -> None:
+    rows, axes = projected.shape
+    for start in range(0, rows, _CACHED_ROWS):
+        for axis in range(0, axes, TILE_AXES):
+            for row in range(start, min(start + _CACHED_ROWS, rows), TILE_ROWS):
+                project_tile(values, row, basis, axes, axis, tile)
+                for place in range(min(TILE_ROWS, rows - row)):
+                    for lane in range(min(TILE_AXES, axes - axis)):
+                        projected[row + place, axis + lane] = tile[place, lane]
 
 
 @kernel

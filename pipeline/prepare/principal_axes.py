@@ -15,13 +15,14 @@ from tileknn.pipeline.kernels.codegen.compiler import kernel
 from tileknn.pipeline.ordered_math import project
 from tileknn.pipeline.prepare.reduce import Passes, Sums, block_rows, pass_bytes
 from tileknn.pipeline.view import Slab, View
-from tileknn.storage.rows import Array
+from tileknn.storage.rows import Array, ranges
 
 # Up to this many columns, every sum has a fixed order. Beyond, BLAS and LAPACK are too much faster to forgo.
 ORDERED_WIDTH = 128
 # A variance below this share of the sums that it comes from has lost half its digits.
 _FAINT = 2.0**-26
 _MOST_SWEEPS = 60
+_BAND_COLUMNS = 192
 
 
 def summed_bytes(width: int, rows: int) -> int:
@@ -70,7 +71,8 @@ def _by_jacobi_svd(rows: Array) -> Array:
 
 def _axes_of_scatter(passes: Passes, centered: View, count: int) -> Array:
     def scatter_of(view: View, name: str) -> Array:
-        return passes.reduce(name, view, _scatter, add_tallies, 8 * view.width**2)["scatter"]
+        lower = passes.reduce(name, view, _scatter, add_tallies, 8 * view.width**2)["scatter"]
+        return np.where(np.tri(len(lower), dtype=bool), lower, lower.T)
 
     scatter = scatter_of(centered, "scatter")
     variances, axes = _eigen(scatter)
@@ -89,11 +91,16 @@ def _axes_of_scatter(passes: Passes, centered: View, count: int) -> Array:
 
 
 def _scatter(slab: Slab) -> Sums:
+    """The scatter matrix of a slab, of which only the lower triangle is sure to be filled."""
     values = slab.array
     if values.shape[1] <= ORDERED_WIDTH:
-        return {"scatter": project(np.ascontiguousarray(values.T), values)}
+        return {"scatter": project(values.T, values)}
+    # In bands that end at the diagonal. Mirroring the triangle would take longer than a slab's products.
+    scatter = np.zeros((values.shape[1],) * 2)
     with np.errstate(under="ignore"):
-        return {"scatter": values.T @ values}
+        for start, stop in ranges(0, len(scatter), _BAND_COLUMNS):
+            np.matmul(values[:, start:stop].T, values[:, :stop], out=scatter[start:stop, :stop])
+    return {"scatter": scatter}
 
 
 def _eigen(scatter: Array) -> tuple[Array, Array]:

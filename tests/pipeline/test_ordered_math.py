@@ -13,9 +13,10 @@ def test_the_exponential_is_within_two_roundings():
     assert exp_negative(np.array([0, 746, np.inf])).tolist() == [1, 0, 0]
 
 
-def test_a_projection_is_the_plain_sum_in_column_order():
+@pytest.mark.parametrize("shape", [(0, 3, 2), (1, 1, 1), (9, 23, 37), (6, 9, 8), (101, 130, 3)])
+def test_a_projection_is_the_plain_sum_in_column_order(shape):
     rng = np.random.default_rng(0)
-    values, basis = rng.normal(size=(9, 23)), rng.normal(size=(23, 37))
+    values, basis = rng.normal(size=shape[:2]), rng.normal(size=shape[1:])
     expected = np.cumsum(values[:, :, None] * basis, axis=1)[:, -1]
     assert np.array_equal(project(values, basis), expected)
 

@@ -6,6 +6,7 @@ sums       the true distance's one order of summation; `byte_sums` gives the sam
 bit_sums   the true distances of rows of packed bits
 tiles      the 8-bit inner loops of the filters
 columns    the inner loops of the KD-tree
+projecting the inner loop of PCA's projection
 places     puts a row among a query's nearest
 cpus       the instructions that each kind of CPU brings to the tiles
 simd       the helpers in which the vector code is written
