@@ -10,7 +10,7 @@ NAMES = (
     "skipping",
     "questions",
     "living",
-    "metrics",
+    "sweep",
     "sparse",
     "choosing",
     "scale",

@@ -3,7 +3,7 @@
 FOLDER holds train.npy and, unless the rows are searched for among themselves, queries.npy. Each line of input
 asks for one search, and each line of output gives its figures. The stores and the first answer are left in
 FOLDER/NAME. Only public names are used, so that an earlier version can run this too. With `fit` a model is
-searched, and with `packed` the rows are packed bits.
+searched.
 """
 
 import json
@@ -35,10 +35,8 @@ def timed(job: Any, output: Path) -> tuple[float, Any]:
     raise RuntimeError(f"Every run that wrote {output} compiled something, so none was warm.")
 
 
-def main(name: str, folder: Path, metric: str, k: int, cores: int, fit: bool, packed: bool) -> None:
+def main(name: str, folder: Path, metric: str, k: int, cores: int, fit: bool) -> None:
     own, options = folder / name, {"k": k, "metric": metric, "workers": cores}
-    if packed:
-        options["packed_bits"] = True
     own.mkdir()
     files = [file for file in (folder / "train.npy", folder / "queries.npy") if file.exists()]
     stores = [str(own / f"{file.stem}.zarr") for file in files]
@@ -68,4 +66,4 @@ def main(name: str, folder: Path, metric: str, k: int, cores: int, fit: bool, pa
 if __name__ == "__main__":
     logging.getLogger("tileknn").setLevel(logging.ERROR)  # Some rows are badly scaled on purpose.
     name, folder, metric, k, cores, *flags = sys.argv[1:]
-    main(name, Path(folder), metric, int(k), int(cores), "fit" in flags, "packed" in flags)
+    main(name, Path(folder), metric, int(k), int(cores), "fit" in flags)

@@ -130,7 +130,9 @@ def _run(prepare: Callable[[], Search], queries: Array) -> tuple[float, float, A
     return prepared - start, time.perf_counter() - prepared, found
 
 
-def _fastest(prepare: Callable[..., Search], choices: tuple[Settings, ...], queries: Array) -> Settings:
+def fastest_settings(
+    prepare: Callable[..., Search], choices: tuple[Settings, ...], queries: Array
+) -> Settings:
     """The settings with which building and answering all the queries should take least, by a trial."""
     trial = queries[: max(2000, len(queries) // 100)]
 
@@ -159,7 +161,7 @@ def main(name: str, folder: Path, metric: str, k: int, cores: int) -> None:
         peer.build(module, train[:_WARM_UP_ROWS].copy(), *arguments)(queries[:1])
     prepare = partial(peer.build, module, train, *arguments)
     timed = queries[cKDTree(queries).indices] if peer.in_tree_order else queries  # Off the clock too.
-    settings = _fastest(prepare, peer.settings, timed)
+    settings = fastest_settings(prepare, peer.settings, timed)
     for line in sys.stdin:
         *seconds, found = _run(partial(prepare, **settings), timed[: int(line)])
         if peer.in_tree_order:  # The answers are checked in the rows' own order.

@@ -1,7 +1,7 @@
-"""Real text, the descriptions of Debian's packages, and its sentence embeddings by all-MiniLM-L6-v2.
+"""Real text, the descriptions of Debian's packages, and its sentence embeddings by two models.
 
-Both are made once and kept in the user's cache folder, so that an update of the package lists changes
-neither. `python -m benchmarks.sentences` makes them ahead of time.
+All are made once and kept in the user's cache folder, so that an update of the package lists changes
+none. `python -m benchmarks.sentences` makes them ahead of time.
 """
 
 import importlib.util
@@ -10,15 +10,18 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from benchmarks import mpnet
+
 MODEL = "Xenova/all-MiniLM-L6-v2"
-_WIDTH, _BATCH = 384, 128
-_PACKAGES = ("huggingface_hub", "onnxruntime", "tokenizers")
+_BATCH, _WIDE_ROWS = 128, 10_000
+_PACKAGES = ("huggingface_hub", "onnxruntime", "safetensors", "tokenizers")
 
 
 def _cached(name: str) -> Path:
@@ -54,42 +57,58 @@ def missing() -> str | None:
 
 
 def embeddings() -> NDArray[np.float32]:
-    """A row of unit length for each of the texts."""
+    """A row of 384 features and unit length for each of the texts."""
+    return _embedded(MODEL, _minilm, texts())
+
+
+def wide_embeddings() -> NDArray[np.float32]:
+    """A row of 768 features and unit length for each of 10,000 texts, which take two minutes to make."""
     lines = texts()
-    digest = xxhash.xxh3_64_hexdigest("\n".join([MODEL, *lines]).encode())
+    return _embedded(mpnet.MODEL, mpnet.load, lines[:: max(1, len(lines) // _WIDE_ROWS)][:_WIDE_ROWS])
+
+
+def _embedded(model: str, load: Callable[[], mpnet.Encoder], lines: list[str]) -> NDArray[np.float32]:
+    digest = xxhash.xxh3_64_hexdigest("\n".join([model, *lines]).encode())
     path = _cached(f"embeddings-{digest}.npy")
     if not path.exists():
-        np.save(packed := io.BytesIO(), _embed(lines))
+        encode = load()
+        parts = [(places, encode(ids).mean(axis=1)) for places, ids in _batches(model, lines)]
+        places, rows = map(np.concatenate, zip(*parts, strict=True))
+        rows = rows[np.argsort(places)]
+        np.save(packed := io.BytesIO(), rows / np.linalg.norm(rows, axis=1, keepdims=True))
         _keep(path, packed.getvalue())
     return np.load(path)
 
 
-def _embed(lines: list[str]) -> NDArray[np.float32]:
-    import onnxruntime
+def _batches(model: str, lines: list[str]) -> Iterator[tuple[NDArray[np.intp], NDArray[np.int64]]]:
+    """Yields the places and the tokens of texts of one length, which need no padding."""
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json")).compile()
+    tokens = [tokenizer.encode(line, padding=None).ids for line in lines]
+    lengths = np.array([len(ids) for ids in tokens])
+    for length in np.unique(lengths):
+        alike = np.flatnonzero(lengths == length)
+        for batch in np.split(alike, range(_BATCH, len(alike), _BATCH)):
+            yield batch, np.array([tokens[place] for place in batch], np.int64)
+
+
+def _minilm() -> mpnet.Encoder:
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
 
     onnxruntime.disable_telemetry_events()
     model = onnxruntime.InferenceSession(
         hf_hub_download(MODEL, "onnx/model.onnx"), providers=["CPUExecutionProvider"]
     )
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
-    tokens = [tokenizer.encode(line, padding=None).ids for line in lines]
-    lengths, rows = np.array([len(ids) for ids in tokens]), np.empty((len(lines), _WIDTH), np.float32)
-    for length in np.unique(lengths):  # Texts of one length need no padding.
-        alike = np.flatnonzero(lengths == length)
-        for batch in np.split(alike, range(_BATCH, len(alike), _BATCH)):
-            ids = np.array([tokens[place] for place in batch], np.int64)
-            feed = {
-                "input_ids": ids,
-                "attention_mask": np.ones_like(ids),
-                "token_type_ids": np.zeros_like(ids),
-            }
-            rows[batch] = model.run(None, feed)[0].mean(axis=1)
-    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+    return lambda ids: model.run(
+        None, {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    )[0]
 
 
 if __name__ == "__main__":
     if reason := missing():
         raise SystemExit(f"No embeddings: {reason}.")
-    print("{:,} × {} in {}".format(*embeddings().shape, _cached("")))
+    for make in (embeddings, wide_embeddings):
+        print("{:,} × {} in {}".format(*make().shape, _cached("")))

@@ -132,7 +132,7 @@ class _Race:
         arguments, variables = [name, self._folder, work.metric, work.k, CORES], environment(work.avx2)
         if name in self._trees:
             module, variables["PYTHONPATH"] = "benchmarks.contender", str(self._trees[name] / "src")
-            arguments += ["fit"] * work.fitted + ["packed"] * work.packed_bits
+            arguments += ["fit"] * work.fitted
         divisible = name in PEERS and PEERS[name].divisible
         self.counts[name] = min(self._queries, _INDEX_QUERIES) if divisible else self._queries
         with _process(module, arguments, variables) as self._asks[name]:
@@ -224,8 +224,7 @@ def measure(
             figures["same_bits"] = digests[peer] == digests["tileknn"]
         else:
             figures["recall"] = recall(indices, np.load(folder / f"{peer}.npy"))
-    form = "packed bits" if workload.packed_bits else None
-    exact = is_exact(distances, indices[ASKED], train, queries, workload.metric, form)
+    exact = is_exact(distances, indices[ASKED], train, queries, workload.metric)
     row = ours | {
         "name": workload.name,
         "title": workload.title,

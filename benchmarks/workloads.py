@@ -1,4 +1,4 @@
-"""The data of the speed, skipping and metrics benchmarks, and the ratios that each row should reach."""
+"""The data of the speed and skipping benchmarks, and the ratios that each row should reach."""
 
 import gzip
 from collections.abc import Callable, Mapping
@@ -38,7 +38,6 @@ class Workload:
     targets: Mapping[str, float] = field(default_factory=dict)
     # Whether a model is fitted first, off the clock.
     fitted: bool = False
-    packed_bits: bool = False
     missing_data: Callable[[], str | None] = lambda: None
 
     def missing(self) -> str | None:
@@ -179,21 +178,6 @@ def _fashion_shifted(cut: int) -> tuple[Array, None]:
     return np.vstack([(each.reshape(images.shape) - mean) @ leading for each in moved]), None
 
 
-def _places(random: np.random.Generator, shape: tuple[int, int]) -> Array:
-    """Evenly over the globe, in degrees."""
-    heights, turns = random.uniform(-1, 1, shape).T
-    return np.column_stack([np.degrees(np.arcsin(heights)), 180 * turns])
-
-
-def _of_many_lengths(sigma: float) -> Maker:
-    """Gaussian rows, each times a log-normal factor."""
-
-    def draw(random: np.random.Generator, shape: tuple[int, int]) -> Array:
-        return _normal(random, shape) * random.lognormal(0, sigma, (shape[0], 1)).astype(np.float32)
-
-    return _drawn(draw, 300_000, 10_000, 384)
-
-
 def _sentences(cut: int) -> tuple[Array, Array]:
     rows = sentences.embeddings()[::cut]
     return _held_out(rows, min(10_000 // cut, len(rows) // 2))
@@ -203,8 +187,8 @@ def _on_fashion(name: str, title: str, make: Maker, target: float | None, **opti
     return Workload(name, f"Fashion-MNIST {title}", make, target, missing_data=missing_fashion, **options)
 
 
-def _hostile(name: str, title: str, make: Maker) -> Workload:
-    return Workload(name, f"Hostile: {title}", make, 0.5, peers=("scikit-learn",))
+def _hostile(name: str, title: str, make: Maker, target: float = 0.5) -> Workload:
+    return Workload(name, f"Hostile: {title}", make, target, peers=("scikit-learn",))
 
 
 _EMBEDDINGS = _drawn(_normal, 300_000, 10_000, 384)
@@ -234,6 +218,7 @@ WORKLOADS = (
         "near-ties",
         "near ties inside the 8-bit step",
         _spoiled(lambda rows: rows * 1e-4 + np.where(_every(rows, 2), 1, -1)),
+        target=1,
     ),
     _hostile("huge-column", "one huge column", _spoiled(lambda rows: rows * np.r_[1e6, np.ones(127)])),
     _hostile("outliers", "outliers", _spoiled(lambda rows: np.where(_every(rows, 97), rows * 1e8, rows))),
@@ -290,30 +275,5 @@ SKIPPING = (
         peers=(RELEASE,),
         targets={RELEASE: 10},
         fitted=True,
-    ),
-)
-
-OTHER_METRICS = (
-    # The more the lengths vary, the more rows are too short to be searched at all.
-    Workload("ip", "Log-normal lengths, σ = 1", _of_many_lengths(1), 3, metric="ip", peers=("faiss",)),
-    Workload(
-        "ip-even", "Log-normal lengths, σ = 0.5", _of_many_lengths(0.5), 3, metric="ip", peers=("faiss",)
-    ),
-    Workload(
-        "hamming",
-        "1,024 random bits, packed",
-        _drawn(_bytes, 500_000, 5_000, 128),
-        2,
-        metric="hamming",
-        peers=("IndexBinaryFlat",),
-        packed_bits=True,
-    ),
-    Workload(
-        "haversine",
-        "Places all over the globe",
-        _drawn(_places, 1_000_000, 100_000, 2),
-        5,
-        metric="haversine",
-        peers=("BallTree",),
     ),
 )
