@@ -148,12 +148,13 @@ def take(rows: Rows, positions: Array) -> Array:
     """The rows at `positions` (of any shape), with one chunk in memory at a time."""
     if isinstance(rows, MemoryRows):
         return rows.values[positions].astype(rows.dtype, copy=False)
-    if rows.shape[0] <= rows.chunk_rows:
-        return rows.read(0, rows.shape[0])[positions]
+    if rows.shape[0] <= max(rows.chunk_rows, positions.size // 2):  # Then the result is the larger.
+        return rows.read(0, rows.shape[0]).take(positions, axis=0)
     flat = positions.ravel()
     found = np.empty((len(flat), *rows.shape[1:]), rows.dtype)
     chunks = flat // rows.chunk_rows
-    order = np.argsort(chunks)
+    narrow = np.min_scalar_type(rows.shape[0] // rows.chunk_rows)  # NumPy sorts up to 16 bits by counting.
+    order = np.argsort(chunks.astype(narrow), kind="stable" if narrow.itemsize <= 2 else None)
     for members in np.split(order, np.flatnonzero(np.diff(chunks[order])) + 1):
         if len(members):
             start = int(chunks[members[0]]) * rows.chunk_rows

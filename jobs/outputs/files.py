@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from tileknn.errors import InputError
-from tileknn.jobs.cluster.resources import stream_memory
+from tileknn.jobs.cluster.resources import local_capacity, stream_memory
 from tileknn.jobs.outputs.table_parts import write_parts
 from tileknn.jobs.result import Result
 from tileknn.jobs.settings.options import Settings
@@ -98,7 +98,10 @@ def export_store(
         )
 
     def write(stream: BinaryIO) -> ExportManifest:
-        return described(write_export(store, stream, claim.output.suffix, raw_text=raw_text, memory=memory))
+        suffix, threads = claim.output.suffix, local_capacity(settings).threads
+        return described(
+            write_export(store, stream, suffix, raw_text=raw_text, memory=memory, threads=threads)
+        )
 
     if not claim.output.is_parts:
         return claim.write_file(write)

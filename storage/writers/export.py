@@ -12,14 +12,19 @@ SUFFIXES = (*TABLE_SUFFIXES, *GRAPH_WRITERS)
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
 
-def write_export(result: ResultStore, stream: BinaryIO, suffix: str, *, raw_text: bool, memory: int) -> int:
-    """Write `result` to a stream that need not seek, and leave it open. The bytes do not depend on
-    `memory`. Returns the number of cells that got an apostrophe, so that no spreadsheet runs them."""
+def write_export(
+    result: ResultStore, stream: BinaryIO, suffix: str, *, raw_text: bool, memory: int, threads: int = 1
+) -> int:
+    """Write `result` to a stream that need not seek, and leave it open. The bytes depend neither on
+    `memory` nor on `threads`. Returns the number of cells that got an apostrophe, so that no spreadsheet runs
+    them."""
     # Imported here, since Arrow takes time and memory that a job with a Zarr output need not spend.
     if suffix in SEPARATORS:
         from tileknn.storage.writers.delimited import write_delimited
 
-        return write_delimited(result, stream, SEPARATORS[suffix], raw_text=raw_text, memory=memory)
+        return write_delimited(
+            result, stream, SEPARATORS[suffix], raw_text=raw_text, memory=memory, threads=threads
+        )
     if suffix == ".parquet":
         from tileknn.storage.writers.parquet import write_parquet
 
