@@ -1,4 +1,4 @@
-"""A radius beside FAISS, and groups, updates and duplicates beside an ordinary search.
+"""Radii, duplicates and tables beside their peers, and groups and updates beside an ordinary search.
 
 tileknn is timed warm, from store to store. Each pair of contenders takes turns, on two cores.
 """
@@ -132,8 +132,90 @@ def copies(folder: Path, cut: int, runs: int) -> None:
     )
 
 
+def _seconds(work: Callable[[], object]) -> Job:
+    def job() -> float:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    return job
+
+
+def exact(folder: Path, cut: int, runs: int) -> None:
+    """A tenth of the rows are copies."""
+    import pandas as pd
+
+    for count, width in ((1_000_000 // cut, 16), (200_000 // cut, 256)):
+        random = np.random.default_rng(0)
+        rows = random.standard_normal((count, width), np.float32)
+        rows[random.integers(0, count, count // 10)] = rows[random.integers(0, count, count // 10)]
+        tileknn.import_data(rows, output=(data := folder / f"{width}.zarr"))
+        table, output = pd.DataFrame(rows), folder / "dedup.zarr"
+        ours, theirs = timing.medians_in_turns(
+            runs, _ours(tileknn.dedup, output, data), _seconds(table.duplicated)
+        )
+        assert np.array_equal(tileknn.dedup(data, output=output).keep, ~table.duplicated())
+        work = f"`dedup` at radius 0, {count:,} × {width}"
+        _line(work, ours, "pandas' `duplicated`", theirs, f"**{theirs / ours:.1f}×** (1×)")
+
+
+def hashes(folder: Path, cut: int, runs: int) -> None:
+    """A tenth of the hashes are others with up to two bits flipped. FAISS's time includes its index."""
+    import faiss
+
+    random, count, found = np.random.default_rng(0), 400_000 // cut, []
+    words = random.integers(0, 2**64, count, np.uint64)
+    flips = np.bitwise_xor(*(np.uint64(1) << random.integers(0, 64, (2, count // 10), np.uint64)))
+    words[random.integers(0, count, len(flips))] = words[random.integers(0, count, len(flips))] ^ flips
+    tileknn.import_data(rows := words.view(np.uint8).reshape(-1, 8), output=(data := folder / "rows.zarr"))
+    faiss.omp_set_num_threads(timing.CORES)
+
+    def peer() -> None:
+        (index := faiss.IndexBinaryMultiHash(64, 4, 16)).add(rows)
+        found.append(len(index.range_search(rows, 4)[2]) - count)
+
+    options = {"metric": "hamming", "packed_bits": True, "radius": 3 / 64}
+    jobs = (tileknn.search, tileknn.dedup)
+    ours, dedup, theirs = timing.medians_in_turns(
+        runs, *(_ours(job, folder / f"{job.__name__}.zarr", data, **options) for job in jobs), _seconds(peer)
+    )
+    assert tileknn.search(data, output=folder / "search.zarr", **options).summary["pairs"] == found[0]
+    work = f"All {found[0]:,} pairs within 3 bits, {count:,} hashes of 64"
+    _line(work, ours, "FAISS's `IndexBinaryMultiHash`", theirs, f"**{theirs / ours:.1f}×** (2×)")
+    _line("`dedup` of the same", dedup, "The same", theirs, f"**{theirs / dedup:.1f}×** (2×)")
+
+
+def table(folder: Path, cut: int, runs: int) -> None:
+    """The search is of points, so that writing its table is most of the work."""
+    import polars as pl
+
+    count, k = 240_000 // cut, 10
+    rows = np.random.default_rng(0).random((count, 3), np.float32)
+    ids = pl.Series([f"item-{row:08d}" for row in range(count)])
+    tileknn.import_data(rows, id=ids.to_list(), output=(data := folder / "rows.zarr"))
+
+    def peer() -> None:
+        found = tileknn.search(rows, k=k, workers=timing.CORES)
+        lines = {"id": ids.gather(np.arange(count).repeat(k)), "rank": np.tile(np.arange(1, k + 1), count)}
+        lines |= {"neighbor": ids.gather(found.indices.ravel()), "distance": found.distances.ravel()}
+        pl.DataFrame(lines).write_csv(folder / "theirs.csv")
+
+    def fresh(job: Job, name: str) -> float:
+        (folder / name).unlink(missing_ok=True)
+        return job()
+
+    search = _seconds(partial(tileknn.search, data, k=k, workers=timing.CORES, output=folder / "ours.csv"))
+    jobs = partial(fresh, search, "ours.csv"), partial(fresh, _seconds(peer), "theirs.csv")
+    for job in jobs:  # So that both are warm.
+        job()
+    ours, theirs = timing.medians_in_turns(runs, *jobs)
+    assert pl.read_csv(folder / "ours.csv").equals(pl.read_csv(folder / "theirs.csv"))
+    work = f"{count * k:,} lines with text ids, to CSV"
+    _line(work, ours, "Our search in memory, and polars", theirs, f"**{theirs / ours:.2f}×** (0.5×)")
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (radius, groups, update, copies)}
+    parts = {part.__name__: part for part in (radius, groups, update, copies, exact, hashes, table)}
     parser = timing.option_parser("questions", __doc__)
     parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
     options = parser.parse_args()

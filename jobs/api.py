@@ -98,7 +98,8 @@ def predict(train: Any, query: Any = None, **options: Unpack[PredictKeywords]) -
 @_showing_options("dedup")
 def dedup(data: Any, **options: Unpack[DedupKeywords]) -> Result:
     """Find duplicates: in row order, `keep` a row unless an earlier kept row is within `radius`.
-    `duplicate_of` is the nearest such row or -1, and `distance` is how far that is.
+    `duplicate_of` is the nearest such row or -1, and `distance` is how far that is. With `prefer`, the
+    rows go from its highest value down. With `among="same-group"`, only rows of one `group` are duplicates.
 
     >>> dedup([[0.0], [1.0], [0.0], [2.0]], radius=1).duplicate_of.tolist()
     [-1, 0, 0, -1]

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 ROLES = ("label", "target", "id", "group", "time")
+JOB_ROLES = (*ROLES, "prefer")  # With the one that no dataset stores.
 _KEPT = "kept_"  # A column that is only copied to the output has the role kept_0, kept_1 and so on.
 # How labels and ids in text are taken. `clean` trims and normalizes labels, takes a text file's `NA` for
 # missing and its whole ids for numbers; `na_is_text` keeps that `NA`; `as_typed` is format version 1.
@@ -37,6 +38,11 @@ def kept_name(reference: object) -> str:
 
 def is_kept(role: str) -> bool:
     return role.startswith(_KEPT)
+
+
+def is_staged_as_text(role: str) -> bool:
+    """Whether a role's cells may be anything, or missing. They are staged as text, which loses nothing."""
+    return is_kept(role) or role == "prefer"
 
 
 @dataclass(frozen=True)

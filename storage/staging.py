@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tileknn.errors import InputError
-from tileknn.storage.layout import Layout, is_kept, widened
+from tileknn.storage.layout import Layout, is_kept, is_staged_as_text, widened
 from tileknn.storage.limits import MAX_CATEGORY_VALUES, MAX_CLASSES, MAX_TEXT_BYTES
 from tileknn.storage.location import Location
 from tileknn.storage.prefetch import map_ahead
@@ -138,7 +138,7 @@ class DatasetWriter:
     def add(self, batch: Batch) -> None:
         bad_rows = [bad.position for bad in batch.bad_rows]
         for role, values in batch.columns.items():
-            if is_kept(role):
+            if is_staged_as_text(role):
                 values = spelled(values)
             if values.dtype == TEXT:
                 self._measure_text(role, values)

@@ -55,14 +55,19 @@ def padded(found, k):
     return distances, indices
 
 
-def duplicates(rows, radius, metric="euclidean"):
+def duplicates(rows, radius, metric="euclidean", form=None, prefer=None, groups=None, inside=None):
     """For each row, the distance and the position of its nearest earlier kept row within the radius, or NaN
-    and -1 if it is kept."""
+    and -1 if it is kept. With `prefer`, "earlier" goes by descending value, with None last, and then by row.
+    Rows of different `groups` never meet, and a row that is not `inside` meets none."""
+    rows, order = np.asarray(rows), [row for row in range(len(rows)) if inside is None or inside[row]]
+    if prefer is not None:
+        order.sort(key=lambda row: (prefer[row] is None, -(prefer[row] or 0)))
     distances, indices, kept = np.full(len(rows), np.nan), np.full(len(rows), -1), []
-    for number, row in enumerate(np.asarray(rows)):
-        (to_kept,) = all_distances(np.asarray(rows)[kept], [row], metric)
+    for number in order:
+        met = [row for row in kept if groups is None or groups[row] == groups[number]]
+        (to_kept,) = all_distances(rows[met], [rows[number]], metric, form=form)
         if (to_kept <= radius).any():
-            distances[number], indices[number] = to_kept.min(), kept[to_kept.argmin()]
+            distances[number], indices[number] = to_kept.min(), met[to_kept.argmin()]
         else:
             kept.append(number)
     return distances, indices

@@ -1,6 +1,5 @@
 """`dedup` keeps each row unless an earlier kept row is within a radius."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial as bind
 from typing import Any
@@ -18,21 +17,23 @@ from tileknn.jobs.plan.stage import Needs, Run, Stage
 from tileknn.jobs.stages.inputs import prepare_stage, read_stages
 from tileknn.jobs.stages.outputs import output_stages, store_result, summarize_stage
 from tileknn.jobs.stages.search import answer_stage
-from tileknn.pipeline.answer import Answering
+from tileknn.jobs.summary import PlanSummary
+from tileknn.pipeline.answer import Answering, BlockReader
+from tileknn.pipeline.dedup.sizes import bucket_count, stretches
 from tileknn.pipeline.predict.result_rows import ResultBuilder
 from tileknn.pipeline.prepare.training_set import Prepared, TrainingSet, prepare
 from tileknn.pipeline.query_rows import Consecutive
 from tileknn.pipeline.search.question import Question, require_rows
 from tileknn.pipeline.search.sink import Answered, plain_sink
-from tileknn.pipeline.shuffle.costs import grouped_row_bytes
-from tileknn.pipeline.stages.dedup import decide, decided_neighbors, dedup_work
+from tileknn.pipeline.stages.dedup import Dedup
+from tileknn.pipeline.stages.leaves import among_kept, leaves_work
 from tileknn.pipeline.view import View
-from tileknn.storage.rows import MemoryRows, Rows
+from tileknn.storage.rows import MemoryRows
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
 from tileknn.storage.workspace.folder import Folder
 
-_DECISION_BYTES = 32  # A row's nearest kept row as it is decided, and as searches have found it.
+_HASHES_ROUTE = "hashes"
 
 
 def dedup_stages(planning: Planning) -> list[Stage[Any]]:
@@ -44,8 +45,7 @@ def dedup_stages(planning: Planning) -> list[Stage[Any]]:
     decided = _dedup_stage(planning, training, ready)
 
     def answer(run: Run, folder: Folder) -> Answered:
-        found = bind(decided_neighbors, run[decided])
-        return _answering(run[ready].view).run(run.engine, found, folder, folder / "result")
+        return _answering(run[ready].view).run(run.engine, run[decided], folder, folder / "result")
 
     def store(run: Run, _: Folder) -> Store:
         prepared, (arrays, tally) = run[ready], run[answered]
@@ -77,29 +77,43 @@ def _prepare(job: Job, run: Run, folder: Folder) -> Prepared:
     return prepared
 
 
-def _dedup_stage(
-    planning: Planning, training: TrainingSet, ready: Stage[Prepared]
-) -> Stage[Mapping[str, Rows]]:
-    """The stage that decides the rows. It is planned as if all were kept, and searched among each other."""
-    view, rows, radius = training.sketch, len(training.dataset), planning.job.settings.radius or 0.0
-    question, work = Question(replace(view), Consecutive(0, rows), view, 1, radius), dedup_work(view)
-    search = planning.planner.plan(
-        question, plain_sink(1, work.chunk_rows), planning.sampler(training, question)
-    )
+def _dedup_stage(planning: Planning, training: TrainingSet, ready: Stage[Prepared]) -> Stage[BlockReader]:
+    """The stage that decides the rows. It is planned as if all were kept."""
+    settings, planned = planning.job.settings, _dedup(planning.job, training.sketch)
+    view, rows, radius, search = planned.view, len(training.dataset), planned.radius, None
+    if not planned.by_hashes:
+        question = among_kept(replace(view), Consecutive(0, rows), view, radius)
+        sink = plain_sink(1, leaves_work(view, radius).chunk_rows)
+        search = planning.planner.plan(question, sink, planning.sampler(training, question))
 
-    def run(run: Run, folder: Folder) -> Mapping[str, Rows]:
-        return decide(
-            run.engine, run[ready].view, radius, folder, tries_cells=search.route.forecast is not None
+    def run(run: Run, folder: Folder) -> BlockReader:
+        dedup, tries_cells = (
+            _dedup(planning.job, run[ready].view),
+            search is None or bool(search.route.forecast),
         )
+        return dedup.run(run.engine, _answering(dedup.view).block_rows, folder, tries_cells=tries_cells)
 
     def needs() -> Needs:
+        if search is None:
+            tasks = len(stretches(view))
+            figures = PlanSummary(rows=rows, training_rows=rows, tasks=tasks)
+            read = training.dataset.feature_bytes
+            return Needs(tasks + bucket_count(view), planned.disk_bytes, 0, read, figures=figures)
         # The largest search is of one half among the other.
         cells = search.cell_bytes(planning.planner.capacity) * 2 // 3 * (not planning.planner.in_memory)
-        own = Needs(0, rows * (grouped_row_bytes(view) + _DECISION_BYTES), cells)
-        return search_needs(work, planning).plus(own)
+        return search_needs(leaves_work(view, radius), planning).plus(Needs(0, planned.disk_bytes, cells))
 
-    does = f"Keep each of {rows:,} rows unless an earlier kept one is within {radius:g}"
-    return Stage("dedup", does, run, needs, task_bytes=work.least_task_bytes, route=search.route.name)
+    better = "an earlier" if settings.prefer is None else "a preferred"
+    does = f"Keep each of {rows:,} rows unless {better} kept one{' of its group' * bool(settings.among)}"
+    route = _HASHES_ROUTE if search is None else search.route.name
+    return Stage(
+        "dedup", f"{does} is within {radius:g}", run, needs, task_bytes=planned.task_bytes, route=route
+    )
+
+
+def _dedup(job: Job, view: View) -> Dedup:
+    groups = view.dataset.columns["group"] if job.settings.among else None
+    return Dedup(replace(view, groups=groups).selected(), job.settings.radius or 0.0)
 
 
 def _builder(dataset: Dataset) -> ResultBuilder:

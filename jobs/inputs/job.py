@@ -29,7 +29,7 @@ from tileknn.jobs.summary import JobName, Summary
 from tileknn.jobs.text import some_of
 from tileknn.marks import as_typed
 from tileknn.pipeline.kernels.metric import METRICS
-from tileknn.storage.layout import ROLES, Layout
+from tileknn.storage.layout import JOB_ROLES, ROLES, Layout
 from tileknn.storage.schema import SHARED_ID, name_key
 from tileknn.storage.store.group import ResultStore, Store
 from tileknn.storage.store.import_command import import_command
@@ -107,7 +107,7 @@ def open_job(command: JobName, given: Settings, train: Any, query: Any = None) -
     search, train = None if given.from_ is None else _stored_search(given.from_), opened(train)
     store = train if isinstance(train, Store) else None
     given = with_column_names(
-        with_column_names(given, train, ROLES), query, ("truth", "query_id", "query_group")
+        with_column_names(given, train, JOB_ROLES), query, ("truth", "query_id", "query_group")
     )
     inherited = resolve(command, given, search, store, None)
     request = training_request(inherited, memory, purpose_of(command, inherited))

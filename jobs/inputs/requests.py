@@ -9,7 +9,7 @@ from tileknn.jobs.inputs.input import Input, names_a_file
 from tileknn.jobs.settings.options import Settings, role_text
 from tileknn.pipeline.condition import parse_condition
 from tileknn.storage.column_advice import FixedStore
-from tileknn.storage.layout import ROLES, is_kept, kept_roles, query_option
+from tileknn.storage.layout import JOB_ROLES, is_kept, kept_roles, query_option
 from tileknn.storage.readers.columns.source_columns import as_position
 from tileknn.storage.readers.files.listing import is_name
 from tileknn.storage.readers.formats.in_memory import is_instance
@@ -28,7 +28,7 @@ def request_like(store: Store | None, settings: Settings, memory: int) -> Reques
 def training_request(settings: Settings, memory: int, purpose: Purpose = "search") -> Request:
     schema = Schema(dict.fromkeys(settings.categorical, DECLARED_CATEGORY), purpose)
     return Request(
-        roles={role: getattr(settings, role) for role in ROLES if getattr(settings, role) is not None},
+        roles={role: getattr(settings, role) for role in JOB_ROLES if getattr(settings, role) is not None},
         features=settings.features,
         drop=settings.drop,
         schema=None if settings.every_column else schema,

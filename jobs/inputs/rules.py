@@ -223,15 +223,14 @@ _ONCE_RESOLVED = (
     ),
     Rule(
         "group",
-        lambda use: use.command in ("search", "predict") and use.settings.among is None,
-        "`--group` does nothing in a search without `--among`. Add that, or remove `--group` and, if it "
+        lambda use: "among" in options_of(use.command) and use.settings.among is None,
+        "`--group` does nothing without `--among`. Add that, or remove `--group` and, if it "
         "names a column that is no feature, leave that out with `--drop`.",
     ),
     Rule(
-        "group",
-        lambda use: use.command == "dedup",
-        "`--group` does nothing in dedup, which compares rows across groups. Remove it and, if it names a "
-        "column that is no feature, leave that out with `--drop`.",
+        "among",
+        lambda use: use.command == "dedup" and use.settings.among != "same_group",
+        "dedup takes only `--among same-group`. For near rows of other groups, search with `--radius`.",
     ),
     _only_with("query_group", "`--among`", lambda use: use.settings.among),
     Rule(

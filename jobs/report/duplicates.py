@@ -63,7 +63,7 @@ def _commonest(owners: Rows) -> list[tuple[int, int]]:
     count, best = owners.shape[0], list[tuple[int, int]]()
     for first, last in ranges(0, count, _COUNTED_AT_ONCE):
         sizes: Array = np.zeros(last - first, np.int64)
-        for part in ranges(first, count, _READ_AT_ONCE):  # A duplicate comes after its kept row.
+        for part in ranges(0, count, _READ_AT_ONCE):
             of = owners.read(*part)
             np.add.at(sizes, of[(of >= first) & (of < last)] - first, 1)
         rows = np.flatnonzero(sizes)

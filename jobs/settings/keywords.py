@@ -104,6 +104,8 @@ class SearchKeywords(_QueryKeywords, total=False):
 class DedupKeywords(_SearchingKeywords, _ResultKeywords, total=False):
     """The keywords of `dedup`."""
 
+    prefer: Role
+    among: Literal["same-group"] | None
     radius: float | None
     metric: str | None
     scale: str | None

@@ -84,6 +84,8 @@ class Settings:
         "Groups that must not straddle folds, or that --among goes by.")
     time: Any = _option(None, INPUT, "import fit cv info", "X", as_given,
         "Numbers, dates or ISO date text. cv validates each fold on rows later than all that it trains on.")
+    prefer: Any = _option(None, INPUT, "dedup", "X", as_given,
+        "Numbers or dates, given like --label. Rows are decided from the highest down, and not in row order.")
     truth: Any = _option(None, INPUT, "predict", "X", as_given,
         "QUERY's true labels or targets, if not in a column named like TRAIN's.")
     query_id: Any = _option(None, INPUT, _QUERYING, "X", as_given,
@@ -122,7 +124,7 @@ class Settings:
         "Neighbors (5).")
     radius: float | None = _option(None, MODEL, "search dedup", "R", _finite,
         "Every row at most this far away; with -k, at most k of them.")
-    among: str | None = _option(None, MODEL, _QUERYING, "WHICH", _among,
+    among: str | None = _option(None, MODEL, f"{_QUERYING} dedup", "WHICH", _among,
         "Which training rows may be neighbors, by --group: same-group or other-groups (all).")
     where: str | None = _option(None, MODEL, "search predict cv dedup", "CONDITION", parsers.text,
         "Only training rows that meet this may be neighbors, as in \"year >= 2024 and lang == 'de'\".")
@@ -302,14 +304,17 @@ class Settings:
         names = [
             name for name, option in options_of(command).items() if option.group in (INPUT, MODEL, VALIDATION)
         ]
-        return {name: _plain(name, getattr(self, name), command) for name in names}
+        unused = [name for name in _ADDED_LATER.get(command, ()) if getattr(self, name) is None]
+        return {name: _plain(name, getattr(self, name), command) for name in names if name not in unused}
 
 
 OPTIONS: dict[str, Option] = {one.name: one.metadata["option"] for one in fields(Settings) if one.metadata}
 SIDE_FILES = ("report", "neighbors")
 GRID = ("k", "metric", "weights", "scale")
+# The options that a command of release 0.2.0 lacked. They count only if used, so its outputs stay done.
+_ADDED_LATER = {"dedup": ("prefer", "among")}
 _OFF = ("none", ("none",), "fail")
-_ROLES = ("label", "target", "id", "group", "time", "truth", "query_id", "query_group")
+_ROLES = ("label", "target", "id", "group", "time", "prefer", "truth", "query_id", "query_group")
 
 
 @cache

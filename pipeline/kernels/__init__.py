@@ -8,6 +8,8 @@
     collector       takes the rows that a scan finds: `running_topk` the k nearest, `running_pairs` all near
     finds           what a block has found, through many scans; `tags` keeps it from its own groups
     thinning        keeps only the first of near rows
+    hashing         proposes the rows that are equal
+    substrings      an index for hamming within a few bits
     plain, kdtree   the two searches that need no filter
     kdtree_build    makes a slab's tree; `kdtree_choice` says which slabs get one
     kdtree_index    one tree of all rows, which any number of searches share; `kdtree_sweep` is its fast way

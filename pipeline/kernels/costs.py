@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 MOST_FILTERED_FEATURES = 2**17
 # The bits of two such rows together still count in 16 bits.
 MOST_COUNTED_FEATURES = 2**14
+_MOST_SUBSTRINGS, _SHORTEST_SUBSTRING = 16, 10
 _PROJECTED_FEATURES = range(48, 4097)
 PROJECTED_WIDTHS = (16, 32, 64, 96, 128, 192)
 _MOST_TREE_FEATURES = 10
@@ -90,6 +91,15 @@ def fits_second_look(features: int, dtype: np.dtype[Any], bound: FilterBound, k:
     )
 
 
+def fits_substrings(columns: int, metric: Metric, limit: float) -> bool:
+    """Whether an index of substrings may pay within this limit: it has few of them, and they are long."""
+    if (counts := metric.definition.count_bound) is None or counts.of_union:
+        return False
+    features = columns * (8 if counts.packed else 1)
+    most = min(_MOST_SUBSTRINGS, features // _SHORTEST_SUBSTRING)
+    return features <= MOST_COUNTED_FEATURES and 0 <= limit * features < most
+
+
 def place_count(k: int) -> int:
     """The length of a query's running top k: whole vectors for a small k, and otherwise k and a queue.
 
@@ -135,6 +145,9 @@ def costs(features: int, query_dtype: DTypeLike, train_dtype: DTypeLike, metric:
     train_value = converted + narrowed + rescued + max(codes, blas) + copied
     beside = converting + (64 * CHECKS if metric.definition.negated_product else 0)
     query_values, train_values = query_value * features + beside, train_value * features + beside
+
+    if fits_substrings(features, metric, 0):
+        train_values += 12 * _MOST_SUBSTRINGS  # In each table, a place and at most one slot.
 
     places = 16 * place_count(k)
     fixed = 2**20 + places + 40 * features

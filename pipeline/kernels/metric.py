@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 _LARGEST = sys.float_info.max
 EARTH_KILOMETRES = 6371.0088  # Its mean radius.
+# Values of at least this size are equal or 2^-453 apart, so no square of a difference underflows.
+_SQUARES_RESOLUTION = 2.0**-400
 RADIANS, PACKED_BITS = "radians", "packed bits"  # The forms.
 
 
@@ -114,6 +116,9 @@ class MetricDefinition:
     # formula also needs the number of features, `overlap` must count.
     skips_zeros: bool = False
     overlap: str | None = None  # The bound for an inverted index, by its name in `sparse.overlaps.OVERLAPS`.
+    # Claims that two rows are at distance 0 just if the formula is given equal values for them, as long as
+    # none of those but 0 is smaller than this. `dedup` then finds them by their hashes.
+    resolution: float | None = None
     cost: Callable[[float], FormulaCost] = lambda p: FormulaCost()
 
     @property
@@ -171,6 +176,7 @@ def _on_sphere(formula: str, radius: float, vectors: str, pole: float) -> Metric
         kdtree=True,
         # No chord is longer than its arc, and its square may lose up to 2^-1000 to underflow.
         filter_bound=FilterBound(L2, lambda limits: limits / radius + 2.0**-499, drops_copies=True),
+        resolution=_SQUARES_RESOLUTION,
     )
 
 
@@ -181,6 +187,7 @@ def _of_bits(formula: str, conversion: Conversion, *, of_union: bool) -> MetricD
         conversion=conversion,
         untransformed="bits",
         count_bound=CountBound(packed=True, of_union=of_union),
+        resolution=0,
         cost=lambda p: FormulaCost(2, 3.5 if of_union else 2, 0.05),
     )
 
@@ -199,6 +206,7 @@ METRICS: dict[str, MetricDefinition] = {
         filter_bound=_bound_of(L2),
         skips_zeros=True,
         overlap="euclidean",
+        resolution=0,
     ),
     "manhattan": MetricDefinition(
         _formula("MANHATTAN"),
@@ -209,6 +217,7 @@ METRICS: dict[str, MetricDefinition] = {
         filter_bound=_bound_of(L1),
         skips_zeros=True,
         overlap="manhattan",
+        resolution=0,
     ),
     "chebyshev": MetricDefinition(
         _formula("CHEBYSHEV"),
@@ -217,6 +226,7 @@ METRICS: dict[str, MetricDefinition] = {
         kdtree=True,
         filter_bound=_bound_of(L_INFINITY),
         skips_zeros=True,
+        resolution=0,
     ),
     "cosine": MetricDefinition(
         _formula("COSINE"),
@@ -234,6 +244,7 @@ METRICS: dict[str, MetricDefinition] = {
         ),
         skips_zeros=True,
         overlap="cosine",
+        resolution=_SQUARES_RESOLUTION,
     ),
     "minkowski": MetricDefinition(
         _lazy("distance", "minkowski"),
@@ -243,6 +254,7 @@ METRICS: dict[str, MetricDefinition] = {
         kdtree=True,
         kdtree_bound=_lazy("distance", "minkowski_bound"),
         skips_zeros=True,
+        resolution=0,
         cost=lambda p: FormulaCost(4, 12, 0.15) if p.is_integer() else FormulaCost(4, 200, 1.5),
     ),
     "ip": MetricDefinition(
@@ -263,6 +275,7 @@ METRICS: dict[str, MetricDefinition] = {
         count_bound=CountBound(packed=False),
         skips_zeros=True,
         overlap="hamming",
+        resolution=0,
     ),
     "jaccard": replace(
         _of_bits("JACCARD_OF_BITS", _TO_BITS, of_union=True),

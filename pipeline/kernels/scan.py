@@ -17,6 +17,7 @@ from tileknn.pipeline.kernels.plain import PLAIN, plain_scan
 from tileknn.pipeline.kernels.rows import KernelRows, contiguous, kernel_rows
 from tileknn.pipeline.kernels.running_topk import RunningTopK
 from tileknn.pipeline.kernels.scratch import Scratch
+from tileknn.pipeline.kernels.substrings import SUBSTRINGS, search_by_substrings
 from tileknn.pipeline.kernels.topk import TopK
 
 # A plain scan that takes less than this is over before anything cleverer is set up.
@@ -63,6 +64,8 @@ class CollectingScan:
             self.paths.add(PLAIN)
         elif self._add_by_tree(queries, slab, numbers):
             self.paths.add(KD_TREE)
+        elif search_by_substrings(queries, slab, numbers, self._metric, self._best):
+            self.paths.add(SUBSTRINGS)
         else:
             if self._chooser is None:
                 self._chooser = FilterChooser(

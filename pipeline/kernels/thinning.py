@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tileknn.pipeline.kernels.cells.visits import visit_own_groups
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.costs import working_dtype
 from tileknn.pipeline.kernels.distance import formula_of, pair_distance
@@ -17,6 +18,7 @@ from tileknn.pipeline.kernels.finds import NearestFinds
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.rows import Integers, contiguous
 from tileknn.pipeline.kernels.sparse.distance import any_kernel_rows, sparse_distance
+from tileknn.pipeline.kernels.substrings import SUBSTRINGS, thin_by_substrings
 from tileknn.pipeline.kernels.tags import Tagger
 from tileknn.pipeline.kernels.topk import TopK
 
@@ -26,47 +28,66 @@ if TYPE_CHECKING:
 _ONE_BY_ONE_ROWS = 256
 
 
-def thin(rows: "Matrix", numbers: Integers, metric: Metric, nearest: TopK) -> set[str]:
+def thin(
+    rows: "Matrix", numbers: Integers, groups: Integers | None, metric: Metric, nearest: TopK
+) -> set[str]:
     """Decide which rows are kept, and return the paths taken. `nearest` has each row's nearest earlier kept
-    row so far, or else -1 and the least distance beyond the radius. Afterwards the rows with -1 are kept."""
+    row so far, or else -1 and the least distance beyond the radius. Afterwards the rows with -1 are kept.
+    With `groups`, a row meets only those of its own."""
+    is_dense, numbers = isinstance(rows, np.ndarray), contiguous(numbers, numbers.dtype)
+    dtype = working_dtype(rows.dtype, rows.dtype)
     if len(rows) <= _ONE_BY_ONE_ROWS:
-        points = any_kernel_rows(rows, working_dtype(rows.dtype, rows.dtype), metric)
-        distance = (
-            pair_distance(formula_of(metric)) if isinstance(rows, np.ndarray) else sparse_distance(metric)
-        )
-        numbers, kept = contiguous(numbers, numbers.dtype), np.empty(len(rows), np.int64)
-        _one_by_one(distance)(points, numbers, float(metric.p), nearest, kept)
+        distance = pair_distance(formula_of(metric)) if is_dense else sparse_distance(metric)
+        own = np.zeros(len(rows), np.int64) if groups is None else groups.astype(np.int64)
+        points, kept = any_kernel_rows(rows, dtype, metric), np.empty(len(rows), np.int64)
+        _one_by_one(distance)(points, numbers, own, float(metric.p), nearest, kept)
         return set()
+    if isinstance(rows, np.ndarray) and groups is None and thin_by_substrings(rows, numbers, metric, nearest):
+        return {SUBSTRINGS}
     first, second = slice(len(rows) // 2), slice(len(rows) // 2, None)
-    paths = thin(rows[first], numbers[first], metric, nearest.take(first))
+    paths = thin(rows[first], numbers[first], _of(groups, first), metric, nearest.take(first))
     later = nearest.take(second)
     if len(kept := np.flatnonzero(nearest.indices[first, 0] < 0)):
-        slabs = [(rows.take(kept, axis=0), numbers[kept])]
-        paths |= meet(rows[second], int(numbers[second][0]), metric, later, slabs, len(kept))
-    return paths | thin(rows[second], numbers[second], metric, later)
+        slabs = [(rows.take(kept, axis=0), numbers[kept], _of(groups, kept))]
+        paths |= meet(
+            rows[second], int(numbers[second][0]), _of(groups, second), metric, later, slabs, len(kept)
+        )
+    return paths | thin(rows[second], numbers[second], _of(groups, second), metric, later)
+
+
+def _of(groups: Integers | None, which: Integers | slice) -> Integers | None:
+    return None if groups is None else groups[which]
 
 
 def meet(
     rows: "Matrix",
     first_number: int,
+    groups: Integers | None,
     metric: Metric,
     nearest: TopK,
-    kept: Iterable[tuple["Matrix", Integers]],
+    kept: Iterable[tuple["Matrix", Integers, Integers | None]],
     count: int,
 ) -> set[str]:
-    """Bring `nearest` up to date with `count` earlier kept rows, which come with their numbers."""
+    """Bring `nearest` up to date with `count` earlier kept rows, which come with their numbers and groups."""
     finds = NearestFinds(rows, metric, Tagger(), nearest, first_number)
-    finds.scan(slice(None), kept, count)
+    if groups is None:
+        finds.scan(slice(None), (slab[:2] for slab in kept), count)
+    else:
+        visit_own_groups(finds, groups, kept)
     return finds.paths
 
 
 @functools.cache
 def _one_by_one(distance_of: Callable[..., float]) -> Callable[..., None]:
     @bare_kernel
-    def one_by_one(rows: Any, numbers: Integers, p: float, nearest: TopK, kept: Integers) -> None:
+    def one_by_one(
+        rows: Any, numbers: Integers, groups: Integers, p: float, nearest: TopK, kept: Integers
+    ) -> None:
         count = 0
         for row in range(len(numbers)):
             for place in range(count):
+                if groups[kept[place]] != groups[row]:
+                    continue
                 distance = distance_of(rows, row, rows, kept[place], p)
                 if distance < nearest.distances[row, 0]:  # A tie stays with the earlier row.
                     nearest.distances[row, 0], nearest.indices[row, 0] = distance, numbers[kept[place]]

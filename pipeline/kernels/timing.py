@@ -48,6 +48,12 @@ def counts(codes: int, features: int) -> Timing:
     return Timing(_per_float(L0.tile_instructions * codes + 3), 10 + 0.5 * codes + 0.1 * features)
 
 
+def substrings(sets: int, features: int, columns: int) -> Timing:
+    """The time of a pair that shares a slot, and of a row's or a query's way through the tables."""
+    words = -(-features // 64)
+    return Timing(2 + words, 0.1 * columns + sets * (10 + 3 * words))
+
+
 def projected(features: int, width: int, norm: Norm) -> Timing:
     narrow = tiles(width, norm)
     return Timing(narrow.pair, narrow.row + 0.15 * features + width * _per_float(features))

@@ -1,265 +1,112 @@
 """The stage that keeps each row unless an earlier kept row is within a radius.
 
-A row meets only kept rows, so copies cost time and disk in proportion.
-The rows are cut into leaves, each of which one task decides in memory. Before that, it must have met all that
-earlier leaves have kept. So after leaf n - 1, the next s leaves search what the last s have kept, where s is
-the largest power of two in n. Those are ordinary searches, and nearly all of the work is in the largest.
-A leaf of sparse rows that is too full for memory is decided in slices, one after another.
+At radius 0, hashes bring the equal rows together. Otherwise `leaves.py` decides the rows in turn: where they
+are, or in a copy if they have an order of preference or only some of them take part.
 """
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial as bind
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from tileknn.pipeline.engine.engine import Engine, Observer
-from tileknn.pipeline.engine.tally import Tally
-from tileknn.pipeline.planner import Planner
+from tileknn.pipeline.answer import Answering, BlockReader
+from tileknn.pipeline.dedup.sizes import shuffled_bytes, shuffling_bytes
+from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.query_rows import Consecutive
-from tileknn.pipeline.search.question import Neighbors, Question
-from tileknn.pipeline.search.sink import Sink, make_arrays, neighbor_columns, plain_lists
-from tileknn.pipeline.search.sizes import Work, work_of
-from tileknn.pipeline.stages.nearest import Placed, find_nearest
+from tileknn.pipeline.search.question import Question
+from tileknn.pipeline.shuffle.costs import grouped_row_bytes
+from tileknn.pipeline.stages.leaves import (
+    decide_leaves,
+    decided_neighbors,
+    leaf_rows,
+    leaves_work,
+    numbering_sink,
+)
 from tileknn.pipeline.view import View
-from tileknn.storage.layout import Layout
-from tileknn.storage.rows import (
-    Array,
-    MemoryRows,
-    Rows,
-    Stacked,
-    WritableRows,
-    are_written,
-    power_of_two_below,
-    ranges,
-    take,
-)
-from tileknn.storage.sparse_matrix import COLUMN, START, Matrix
-from tileknn.storage.sparse_rows import (
-    COLUMNS_NAME,
-    DENSE_NAME,
-    STARTS_NAME,
-    VALUES_NAME,
-    FeatureRows,
-    SparseRows,
-    arrays_of,
-    held_in_memory,
-    stacked_features,
-)
-from tileknn.storage.store.chunks import chunk_rows_for
-from tileknn.storage.store.dataset import Dataset
-from tileknn.storage.workspace.checkpoints import Range
+from tileknn.storage.rows import Rows, ranges
 from tileknn.storage.workspace.folder import Folder
 
-if TYPE_CHECKING:
-    from tileknn.pipeline.kernels.topk import TopK
+if TYPE_CHECKING:  # It loads Arrow.
+    from tileknn.storage.workspace.spill import Batch
 
-_INTEGER = np.dtype(np.int64)
-_LEAF_BYTES, _LEAF_SECONDS, _MOST_LEAF_ROWS = 2**23, 0.1, 2**17
-_CHUNKS_A_LEAF, _NEAREST_ROW_BYTES = 16, 128
-
-
-class Kept(NamedTuple):
-    """The rows that a leaf, or a slice of one, has kept, as they are searched, and their numbers."""
-
-    rows: FeatureRows
-    numbers: Rows
-
-    def read(self) -> tuple[Matrix, Array]:
-        count = self.numbers.shape[0]
-        return self.rows.read(0, count), self.numbers.read(0, count)
-
-
-def leaf_rows(view: View) -> int:
-    """The rows of a leaf. They depend on the shapes alone, so that any run can take up another's leaves."""
-    pair_seconds = work_of(Question(view, Consecutive(0, 1), view, 1), 1, 0).costs.pair_seconds
-    fits = min(_LEAF_BYTES // view.searched_row_bytes, int((_LEAF_SECONDS / pair_seconds) ** 0.5))
-    return power_of_two_below(min(fits, _MOST_LEAF_ROWS))
-
-
-def dedup_work(view: View) -> Work:
-    """The work of all leaves and searches, roughly, as one search. Its smallest task is a leaf."""
-    rows = len(view.dataset)
-    question = Question(view, Consecutive(0, rows), view, 1)
-    work = work_of(question, max(1, min(rows, leaf_rows(view))), _NEAREST_ROW_BYTES)
-    return replace(work, query_bytes=work.query_bytes + work.training_bytes // 2)
-
-
-def kept_sink(view: View, numbers: Rows) -> Sink:
-    """The sink of a search among the kept rows that have these numbers."""
-    chunk_rows = math.ceil(leaf_rows(view) / _CHUNKS_A_LEAF)
-    return Sink(neighbor_columns(1), chunk_rows, _NEAREST_ROW_BYTES, bind(_nearest_kept, numbers), ["id"])
-
-
-def _nearest_kept(numbers: Rows, found: Neighbors) -> tuple[dict[str, Array], Tally]:
-    """The neighbors of a search among kept rows, under their own numbers again."""
-    own = found.looked_up["id"] if found.looked_up else take(numbers, found.indices.clip(min=0))
-    return plain_lists(found._replace(indices=np.where(found.indices < 0, -1, own)))
+_DECISION_BYTES = 32  # A row's nearest kept row as it is decided, and as searches have found it.
+_RANK_BYTES = 16
+_RETURNED_ROWS = 2**18
 
 
 @dataclass(frozen=True)
-class _Leaves:
-    """What the tasks that decide leaves have in common."""
+class Dedup:
+    """The stage for one view, which may be a sketch: the way that it takes, what that needs, and its run."""
 
-    view: View
+    view: View  # With groups, if rows of different groups are never duplicates.
     radius: float
-    decided: Mapping[str, WritableRows]  # Each row's nearest earlier kept row, its distance and status.
-    folder: Folder
 
-    def _array(self, first_row: int, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> WritableRows:
-        chunk_rows = max(1, min(shape[0], chunk_rows_for(shape[1:], dtype)))
-        return (self.folder / str(first_row)).array(name, shape, dtype, chunk_rows)
+    @property
+    def by_hashes(self) -> bool:
+        return self.radius == 0 and self.view.metric.definition.resolution is not None
 
-    def _keep(self, first_row: int, rows: Matrix, numbers: Array) -> Kept:
-        held, arrays = held_in_memory(rows), dict[str, Rows]()
-        for name, array in (arrays_of(held) | {"numbers": MemoryRows(numbers)}).items():
-            arrays[name] = written = self._array(first_row, name, array.shape, array.dtype)
-            written.write(0, array.read(0, array.shape[0]))
-        if isinstance(held, SparseRows):
-            return Kept(SparseRows.from_arrays(arrays, held.width, held.longest), arrays["numbers"])
-        return Kept(arrays[DENSE_NAME], arrays["numbers"])
+    @property
+    def _is_ranked(self) -> bool:
+        return "prefer" in self.view.dataset.columns
 
-    def _kept_earlier(self, first_row: int, count: int) -> Kept | None:
-        def whole(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Rows | None:
-            array = self._array(first_row, name, shape, dtype)
-            return array if are_written([array], 0, shape[0]) else None
+    @property
+    def _copies_rows(self) -> bool:
+        """Whether leaves would be of a copy of the rows."""
+        return self._is_ranked or self.view.mask is not None
 
-        view, numbers = self.view, whole("numbers", (count,), _INTEGER)
-        if not view.sparse:
-            rows = whole(DENSE_NAME, (count, view.width), view.dtype)
-            return None if rows is None or numbers is None else Kept(rows, numbers)
-        if numbers is None or (starts := whole(STARTS_NAME, (count + 1,), START)) is None:
-            return None
-        lengths = np.diff(starts.read(0, count + 1))
-        shape = (int(lengths.sum()),)
-        columns, values = whole(COLUMNS_NAME, shape, COLUMN), whole(VALUES_NAME, shape, view.dtype)
-        if columns is None or values is None:
-            return None
-        return Kept(SparseRows(starts, columns, values, view.width, int(lengths.max(initial=0))), numbers)
+    @property
+    def task_bytes(self) -> int:
+        """The least memory of a task. Values too fine for the metric's resolution are left to the leaves."""
+        may_have_leaves = not self.by_hashes or bool(self.view.metric.definition.resolution)
+        leaves = may_have_leaves * leaves_work(self.view, self.radius).least_task_bytes
+        return max(leaves, (self.by_hashes or self._copies_rows) * shuffling_bytes(self.view))
 
-    def earlier(self, leaf: Range) -> list[Kept] | None:
-        """What the leaf has kept, if an earlier run has decided it."""
-        if not are_written(self.decided.values(), *leaf):
-            return None
-        is_kept = (self.decided["indices"].read(*leaf)[:, 0] < 0) & (self.decided["status"].read(*leaf) == 0)
-        slices = self.view.slices(np.arange(*leaf))
-        found = [self._kept_earlier(leaf.start + some.start, int(is_kept[some].sum())) for some in slices]
-        kept = [one for one in found if one is not None]
-        return kept if len(kept) == len(slices) else None
+    @property
+    def disk_bytes(self) -> int:
+        """The disk that it takes if all rows are kept, without the cells of its searches."""
+        rows = len(self.view.dataset)
+        shuffled = shuffled_bytes(self.view) + self._is_ranked * rows * _RANK_BYTES
+        kept = rows * (grouped_row_bytes(self.view) + _DECISION_BYTES)
+        return shuffled if self.by_hashes else kept + self._copies_rows * (shuffled + kept)
 
-    def decide(
-        self, leaf: Range, searches: Sequence[tuple[int, Mapping[str, Rows]]]
-    ) -> tuple[list[Kept], set[str]]:
-        """Decide a leaf, given the first query and the result of each search that it was in."""
-        from tileknn.pipeline.kernels.topk import TopK
+    def run(self, engine: Engine, block_rows: int, folder: Folder, *, tries_cells: bool) -> BlockReader:
+        """Decide all rows. Returns the reader of blocks of so many, in which a kept row has an empty list."""
+        if self.by_hashes or self._copies_rows:
+            return self._run_in_another_order(engine, block_rows, folder, tries_cells)
+        decided = decide_leaves(engine, self.view, self.radius, folder, tries_cells=tries_cells)
+        return bind(decided_neighbors, decided)
 
-        rows, nearest = np.arange(*leaf), TopK.empty(leaf.rows, 1, self.radius)
-        for first, found in searches:
-            distances, indices = (
-                found[name].read(leaf.start - first, leaf.stop - first) for name in nearest._fields
-            )
-            is_nearer = distances < nearest.distances
-            nearest.distances[is_nearer] = distances[is_nearer]
-            nearest.indices[is_nearer] = indices[is_nearer]
-        kept, paths, status = list[Kept](), set[str](), np.empty(leaf.rows, np.uint8)
-        for some in self.view.slices(rows):
-            status[some], own_paths = self._decide_slice(rows[some], nearest.take(some), kept)
-            paths |= own_paths
-        nearest.distances[nearest.indices < 0] = np.nan
-        for name, values in (nearest._asdict() | {"status": status}).items():
-            self.decided[name].write(leaf.start, values)
-        return kept, paths
+    def _run_in_another_order(
+        self, engine: Engine, block_rows: int, folder: Folder, tries_cells: bool
+    ) -> BlockReader:
+        from tileknn.pipeline.dedup.copies import TooFineError, find_copies
+        from tileknn.pipeline.dedup.decisions import in_row_order
+        from tileknn.pipeline.dedup.ranked import ranked_copy
+        from tileknn.pipeline.dedup.ranks import preference_ranks
 
-    def _decide_slice(self, rows: Array, nearest: "TopK", kept: list[Kept]) -> tuple[Array, set[str]]:
-        """Decide some rows into `nearest` and `kept`, and return their status codes and the paths taken."""
-        from tileknn.pipeline.kernels.thinning import meet, thin
-
-        slab = self.view.gather(rows, power_of_two_below(2**22 // self.view.row_bytes))
-        own = nearest.take(usable := np.flatnonzero(slab.status == 0))
-        metric, earlier = self.view.metric, [one for one in kept if one.numbers.shape[0]]
-        paths = set[str]()
-        if earlier and len(usable):
-            count = sum(one.numbers.shape[0] for one in earlier)
-            paths = meet(slab.values, int(rows[0]), metric, own, map(Kept.read, earlier), count)
-        paths |= thin(slab.values, slab.usable_rows, metric, own)
-        nearest.distances[usable], nearest.indices[usable] = own
-        is_kept = own.indices[:, 0] < 0
-        kept.append(self._keep(int(rows[0]), slab.values[is_kept], slab.usable_rows[is_kept]))
-        return slab.status, paths
+        view, radius, finders = self.view, self.radius, []
+        ranks = preference_ranks(engine, view, folder / "preference") if self._is_ranked else None
+        if self.by_hashes:
+            with suppress(TooFineError):
+                return find_copies(engine, view, ranks, block_rows, folder)
+        if (copy := ranked_copy(engine, view, ranks, folder / "ranked")) is not None:
+            rows, numbered = len(copy.dataset), folder / "numbered"
+            decided = decide_leaves(engine, copy, radius, folder / "leaves", tries_cells=tries_cells)
+            sink = numbering_sink(copy, min(rows, leaf_rows(copy, radius)))
+            numbering = Answering(Question(copy, Consecutive(0, rows), copy, 1), sink)
+            arrays, _ = numbering.run(engine, bind(decided_neighbors, decided), numbered, numbered)
+            own = copy.dataset.columns["id"]
+            finders = [bind(_duplicates, own, arrays, *some) for some in ranges(0, rows, _RETURNED_ROWS)]
+        return in_row_order(engine, view, finders, block_rows, folder / "duplicates")
 
 
-def decide(
-    engine: Engine, view: View, radius: float, folder: Folder, *, tries_cells: bool
-) -> Mapping[str, Rows]:
-    """Each row's `status`, and as rows × 1 the `indices` and `distances` of its nearest earlier kept row.
+def _duplicates(numbers: Rows, decided: Mapping[str, Rows], start: int, stop: int) -> Iterator["Batch"]:
+    """The duplicates in a range of the copy, whose rows have these numbers."""
+    from tileknn.pipeline.dedup.decisions import DUPLICATE
 
-    Only the run shows how many rows are kept. So where cells suit the rows, each search is planned by itself.
-    """
-    rows, step, observer = len(view.dataset), leaf_rows(view), engine.observer
-    columns = neighbor_columns(1) | {"status": ((), np.dtype(np.uint8))}
-    common = _Leaves(
-        view, radius, make_arrays(folder, columns, rows, max(1, min(rows, step))), folder / "kept"
+    indices, distances = (decided[name].read(start, stop)[:, 0] for name in ("indices", "distances"))
+    dropped = indices >= 0
+    yield DUPLICATE.batch(
+        numbers.read(start, stop)[dropped], index=indices[dropped], distance=distances[dropped]
     )
-    leaves, task_bytes = [Range(*leaf) for leaf in ranges(0, rows, step)], dedup_work(view).least_task_bytes
-    earlier: list[list[Kept] | None] = [None] * len(leaves)
-    if common.folder.names():
-        earlier = list(engine.map((bind(_Leaves.earlier, common, leaf) for leaf in leaves), task_bytes))
-    kept, searched, working = list[list[Kept]](), dict[int, Mapping[str, Rows] | None](), folder / "searches"
-    observer.begin("deduplicating", rows)
-    engine = replace(engine, observer=Observer())  # Its many searches are no news.
-    for number, (leaf, done) in enumerate(zip(leaves, earlier, strict=True)):
-        engine.counts.tasks += 1
-        engine.counts.reused += done is not None
-        if done is None:
-            for start in _searches_of(number):
-                if start not in searched:
-                    size = start & -start
-                    asking = Consecutive(start * step, min((start + size) * step, rows))
-                    among = [one for own in kept[start - size : start] for one in own]
-                    searched[start] = _search(
-                        engine, common, asking, among, working / str(start), tries_cells
-                    )
-            found = [(start * step, own) for start in _searches_of(number) if (own := searched[start])]
-            ((done, paths),) = engine.map([bind(_Leaves.decide, common, leaf, found)], task_bytes)
-            engine.counts.kernels |= paths
-        kept.append(done)
-        for start in searched.keys() - _searches_of(number + 1):
-            del searched[start]
-            working.remove(str(start))
-        observer.advance(leaf.rows)
-    return common.decided
-
-
-def decided_neighbors(decided: Mapping[str, Rows], block: Range) -> Neighbors:
-    """A block's decisions as neighbors: the kept row that each duplicates, or an empty list."""
-    status = decided["status"].read(*block)
-    distances, indices = (decided[name].read(*block)[status == 0] for name in ("distances", "indices"))
-    return Neighbors(np.arange(*block), status, distances, indices)
-
-
-def _searches_of(leaf: int) -> list[int]:
-    """The first leaf of each search that this one is in, ascending."""
-    return [leaf >> bit << bit for bit in reversed(range(leaf.bit_length())) if leaf >> bit & 1]
-
-
-def _search(
-    engine: Engine,
-    common: _Leaves,
-    asking: Consecutive,
-    kept: Sequence[Kept],
-    folder: Folder,
-    tries_cells: bool,
-) -> Mapping[str, Rows] | None:
-    """The nearest of these kept rows within the radius of each asking row, or None if none were kept."""
-    if not (kept := [one for one in kept if one.rows.shape[0]]):
-        return None
-    view, rows = common.view, stacked_features([one.rows for one in kept])
-    numbers = Stacked([one.numbers for one in kept])
-    dataset = Dataset(view.dataset.name, Layout(view.width, view.dtype), rows, {"id": numbers})
-    training = View(dataset, view.metric, skip_bad_rows=False, sparse=view.sparse)
-    question = Question(view, asking, training, 1, common.radius)
-    planner = Planner(engine.capacity(), engine, folder.in_memory, folder)
-    search = planner.plan(question, kept_sink(view, numbers), lambda: question if tries_cells else None)
-    return find_nearest(engine, [Placed(search, folder, folder)])[0].arrays

@@ -8,10 +8,17 @@ from dataclasses import replace
 import numpy as np
 
 from tileknn.errors import InputError
-from tileknn.storage.layout import is_kept
+from tileknn.storage.layout import is_staged_as_text
 from tileknn.storage.limits import MAX_EXACT_INTEGER
 from tileknn.storage.readers.source import BadRow, Batch, Request, Source
-from tileknn.storage.readers.values.numerals import MISSING_LABELS, MISSING_WORDS, PLAIN, Notation, is_number
+from tileknn.storage.readers.values.numerals import (
+    MISSING_LABELS,
+    MISSING_WORDS,
+    PLAIN,
+    Notation,
+    is_number,
+    plain_numbers,
+)
 from tileknn.storage.readers.values.times import plain_times
 from tileknn.storage.rows import Array
 from tileknn.storage.sparse_matrix import (
@@ -100,6 +107,8 @@ class Screen:
             self.flag(np.array([not text.strip() for text in values], bool), EMPTY, locate)
             values = plain_times(values, notation)
             self.flag(values == "", NOT_A_TIME, locate)
+        if role == "prefer" and values.dtype == object:
+            values = plain_numbers(values, notation)
         if role == "target" and values.dtype == object:
             numbers, faults = parse_numbers(values.tolist(), notation, locate)
             for bad in faults:
@@ -110,7 +119,7 @@ class Screen:
             values = values.astype(np.float64)
         if values.dtype.kind == "f":
             values = values if missing is None else np.where(missing, np.nan, values)
-            if role != "id" and not is_kept(role):
+            if role != "id" and not is_staged_as_text(role):
                 faulty = ~np.isfinite(values) if required else np.isinf(values)
                 self.flag(faulty, NOT_FINITE, locate)
                 values = np.where(faulty, 0, values)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tileknn.storage.column_advice import FixedStore, dropping
-from tileknn.storage.layout import Coding, Layout, TextRule, is_kept
+from tileknn.storage.layout import Coding, Layout, TextRule, is_kept, is_staged_as_text
 from tileknn.storage.rows import Array, power_of_two_below
 from tileknn.storage.schema import Schema
 from tileknn.storage.sparse_matrix import Matrix
@@ -82,7 +82,7 @@ class Request:
 
     def requires(self, role: str) -> bool:
         """Whether a row without this role's value is bad. A row needs no id, and a query no truth."""
-        return role != "id" and not is_kept(role) and role not in self.optional
+        return role != "id" and not is_staged_as_text(role) and role not in self.optional
 
 
 class BadRow(NamedTuple):

@@ -25,6 +25,7 @@ _ARRAY_NAMES = {
     "id": "id",
     "group": "group",
     "time": "time",
+    "prefer": "prefer",
     "status": "status_code",
 }
 # The fields that a manifest stores as they are: of a layout, and of a dataset.

@@ -18,7 +18,7 @@ from tests.end_to_end.store_model import files_under
 from tests.jobs.questions import write_tables
 from tests.jobs.test_sparse import texts
 from tests.oracle import flat, lists
-from tileknn.pipeline.stages import dedup as decide
+from tileknn.pipeline.stages import leaves as decide
 from tileknn.storage.location import Location
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("here")]
@@ -26,6 +26,8 @@ JOBS = [
     "search {}/rows.zarr --radius 1 --among other-groups",
     "search {}/rows.zarr --radius 1 -k 3 --among same-group",
     "dedup {}/rows.zarr --radius 1",
+    "dedup {}/rows.zarr --among same-group --prefer c",
+    "dedup {}/rows.zarr --radius 1 --among same-group --prefer c",
     "predict {0}/rows.zarr --from {0}/near.zarr -k 2",
     "dedup {}/sparse.zarr --radius 0.4 --metric cosine",
     "search {}/sparse.zarr -k 3 --metric cosine --span-rows 70",

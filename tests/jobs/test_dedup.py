@@ -16,7 +16,7 @@ from tests.commands import cli, contents, refusal, summary
 from tests.jobs.questions import fail_once, features, tied, write_tables
 from tileknn.jobs.report import duplicates
 from tileknn.pipeline.kernels.finds import Finds
-from tileknn.pipeline.stages import dedup as decide
+from tileknn.pipeline.stages import leaves as decide
 
 pytestmark = pytest.mark.usefixtures("here")
 LINE = "dedup train.parquet --id name --features a,b,c --radius 1"

@@ -53,7 +53,8 @@ JOBS = {
     "cv rows.csv --drop name,site --label kind -k 20 --pca 2 -o out/a.zarr --save-model out/b.zarr": PLAIN,
     "cv rows.parquet --label name --drop kind,site -k 1 --folds 2 --scale none -o out/cv.csv": PLAIN,
     f"dedup rows.csv {NAMED} --radius 0.3 -o out/dedup.csv": PLAIN,
-    "dedup rows.npy -o out/dedup.zarr": PLAIN,
+    "dedup rows.npy -o out/dedup.zarr": ("hashes",),
+    "dedup rows.zarr --radius 0.3 --prefer a --among same-group -o out/dedup.zarr": ("own group",),
 }
 # The same, where cells always pay.
 JOBS_WITH_CELLS = {

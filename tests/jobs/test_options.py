@@ -58,6 +58,7 @@ SAMPLES = {
     "id": sample("key"),
     "group": sample("shop"),
     "time": sample("day"),
+    "prefer": sample("price"),
     "truth": sample("y2"),
     "query_id": sample("key"),
     "query_group": sample("day", group="shop", among="other-groups"),
@@ -78,6 +79,7 @@ SAMPLES = {
     "k": sample(2),
     "radius": sample(0.5),
     "among": sample("other-groups", group="shop"),
+    ("dedup", "among"): sample("same-group", group="shop"),
     "where": sample("day >= 3"),
     "include_self": sample(True, query=None),
     "metric": sample("manhattan"),
@@ -147,7 +149,8 @@ CONTEXTS = {
     "few ids": Context("delete", {}, " ".join(OPTIONS), moot="memory"),
     "no --among": Context("search predict dedup", {}, " ".join(OPTIONS), refused="group"),
     "--among": Context("search predict", {"among": "other-groups"}, "group"),
-    "no groups": Context("search predict", {"group": None}, "among", refused="among"),
+    "dedup --among": Context("dedup", {"among": "same-group"}, "group"),
+    "no groups": Context("search predict dedup", {"group": None}, "among", refused="among"),
     "no QUERY": Context(
         "search", {"query": None}, "query_id query_group max_drift rows", "query_id query_group max_drift"
     ),

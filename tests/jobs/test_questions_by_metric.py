@@ -8,7 +8,7 @@ from tests import oracle
 from tests.cells import force_cells
 from tests.jobs.questions import assert_flat, assert_padded, tied
 from tileknn.pipeline.kernels.metric import METRICS
-from tileknn.pipeline.stages import dedup as decide
+from tileknn.pipeline.stages import leaves as decide
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ import tileknn
 from tests import oracle
 from tests.commands import chunks, contents, refusal, summary
 from tileknn.errors import InputError
-from tileknn.pipeline.stages import dedup as decide
+from tileknn.pipeline.stages import leaves as decide
 from tileknn.storage import sparse_rows
 from tileknn.storage.sparse_matrix import SparseMatrix
 from tileknn.storage.sparse_rows import SparseRows, pieces_to_hold

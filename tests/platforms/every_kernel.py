@@ -119,6 +119,12 @@ def jobs(paths):
     assert_flat(found, oracle.lists(rows, radius=5.4, among="other-groups", groups=(groups, groups)))
     yield "a radius among other groups", digest(found.distances, found.indices)
     yield "duplicates", digest(tileknn.dedup(rows[:200], radius=6).duplicate_of)
+    yield "copies", digest(tileknn.dedup(rows[np.arange(300) % 200]).duplicate_of)
+    hashes = np.random.default_rng(0).integers(0, 256, (8000, 8), np.uint8)[np.arange(8192) % 8000]
+    near = {"metric": "hamming", "packed_bits": True, "radius": 1 / 64}
+    for found in (tileknn.search(hashes, hashes, **near), tileknn.dedup(hashes, **near)):
+        assert "substrings" in found.summary["kernels"]
+    yield "duplicates by substrings", digest(found.duplicate_of)
 
     rows = noise(5000, 2)
     fitted = tileknn.NearestNeighbors(3).fit(rows)

@@ -39,11 +39,24 @@ def code_count(columns: int, bound: CountBound, by_bits: bool) -> int:
     return (columns if bound.packed else -(-columns // 8)) * 8 // current_cpu().bit_counts.bits
 
 
+def bit_codes(values: NDArray[Any], first: NDArray[Any], bound: CountBound) -> NDArray[Any]:
+    """The rows' bits, eight to a byte. Of rows that are not packed, a bit says whether the value is another
+    than in the row `first`. That loses nothing on features of two values."""
+    return values if bound.packed else np.packbits(values != first, axis=1)
+
+
+def most_differing(limits: Floats, ties_lose: NDArray[np.bool_], features: int) -> Floats:
+    """The largest count that is within each hamming limit."""
+    with np.errstate(under="ignore"):
+        nearest = np.rint((capped := np.minimum(limits, 1.5)) * features)
+    distances = nearest / features
+    return np.asarray(nearest - ((distances > capped) | ((distances == capped) & ties_lose)))
+
+
 class CountFilter:
     """Counts the bits, or the bytes, in which two rows' codes differ.
 
-    Of rows that are not packed, a bit says whether the value is another than the first query's. That loses
-    nothing on features of two values. A byte is the value itself, or else a hash of it.
+    The bits are those of `bit_codes`, by the first query. A byte is the value itself, or else a hash of it.
     """
 
     def __init__(self, queries: KernelRows, bound: CountBound, by_bits: bool, scratch: Scratch) -> None:
@@ -65,10 +78,7 @@ class CountFilter:
     def _encode(self, values: NDArray[Any], codes: NDArray[Any], set_bits: NDArray[np.int32]) -> None:
         if self._bound.of_union:
             set_bits[:] = np.bitwise_count(values).sum(axis=1, dtype=np.uint16)
-        if not self._by_bits:
-            values = _hashed(values)
-        elif not self._bound.packed:
-            values = np.packbits(values != self._first, axis=1)
+        values = bit_codes(values, self._first, self._bound) if self._by_bits else _hashed(values)
         if self._in_halves:
             np.bitwise_and(values, 15, out=codes[:, : values.shape[1]])
             np.right_shift(values, 4, out=codes[:, values.shape[1] :])
@@ -96,9 +106,7 @@ class CountFilter:
                 terms[1] = np.select([takes_all, takes_none], [MOST_COUNTED_FEATURES, -1], 0)
                 terms[2] = np.where(takes_all, 0, factors)
             else:
-                nearest = np.rint(capped * self._features)
-                distances = nearest / self._features
-                terms[1] = nearest - ((distances > capped) | ((distances == capped) & ties_lose))
+                terms[1] = most_differing(limits, ties_lose, self._features)
         return self._runner.survivors(panels)
 
 

@@ -152,7 +152,11 @@ class StoredSource(Source):
         self.in_place = (
             self.dataset.features if whole and not layout.roles and not self._not_categories else None
         )
-        self.as_it_is = self.in_place is not None and all(a == b for a, b in self._stored_roles.items())
+        moved = {role: held for role, held in self._stored_roles.items() if role != held}
+        if moved.get("prefer", "label") != "label":  # Any other column serves as it is stored.
+            preferred = self._whole.columns[moved.pop("prefer")]
+            self.dataset = replace(self.dataset, columns={**self.dataset.columns, "prefer": preferred})
+        self.as_it_is = self.in_place is not None and not moved
         if request.like is None and categories != stored.categories:
             self.as_it_is = False
 

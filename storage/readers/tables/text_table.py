@@ -42,6 +42,7 @@ from tileknn.storage.readers.values.numerals import (
     Notation,
     is_number,
     is_text,
+    plain_numbers,
 )
 from tileknn.storage.readers.values.times import is_date, plain_times
 from tileknn.storage.rows import Array
@@ -379,6 +380,8 @@ class TextTable(Source):
                 is_marker = pc.is_in(pc.utf8_trim_whitespace(column), pa.array(list(MISSING_LABELS)))
                 column = pc.if_else(is_marker, "", column)
             batch.columns[role] = column.to_numpy()
+            if role == "prefer":
+                batch.columns[role] = plain_numbers(batch.columns[role], self.notation or PLAIN)
             if self.request.requires(role):
                 doubtful |= pc.binary_length(pc.utf8_trim_whitespace(column)).to_numpy() == 0
         return batch, np.flatnonzero(doubtful)

@@ -4,9 +4,12 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
+
 from tileknn.errors import InputError
 from tileknn.storage.limits import MAX_EXACT_INTEGER
 from tileknn.storage.readers.source import Request
+from tileknn.storage.rows import Array
 from tileknn.storage.wording import quoted
 
 MISSING_WORDS = frozenset({"", "na", "n/a", "#n/a", "<na>", "null", "none", "\\n", "?", "-", "."})
@@ -75,6 +78,16 @@ class Notation:
 
 
 PLAIN = Notation(".", grouped=False)
+
+
+def plain_numbers(texts: Array, notation: Notation) -> Array:
+    """The texts, with those that are numbers in this notation spelled plainly."""
+    if notation == PLAIN:
+        return texts
+    numbers = {text: notation.parse(text) for text in set(texts.tolist())}
+    return np.array(
+        [text if numbers[text] is None else repr(numbers[text]) for text in texts.tolist()], object
+    )
 
 
 def named_notation(request: Request) -> Notation | None:

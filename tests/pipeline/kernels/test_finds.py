@@ -162,7 +162,7 @@ def test_a_tree_passes_over_the_nodes_of_the_own_group():
 @given(st.integers(0, 1000), st.integers(1, 700), st.sampled_from([0, 0.5, 1, 2**0.5, 9]))
 def test_thinning_is_the_oracles(seed, count, radius):
     rows = np.rint(4 * np.random.default_rng(seed).standard_normal((count, 2))) / 2
-    thin(rows, np.arange(count), EUCLIDEAN, nearest := TopK.empty(count, 1, radius))
+    thin(rows, np.arange(count), None, EUCLIDEAN, nearest := TopK.empty(count, 1, radius))
     distances, indices = oracle.duplicates(rows, radius)
     assert np.array_equal(nearest.indices[:, 0], indices)
     assert np.array_equal(nearest.distances[indices >= 0, 0], distances[indices >= 0])
