@@ -97,7 +97,7 @@ def where(folder: Path, rows: int, runs: int) -> None:
     source = _write(folder / "rows.parquet", np.arange(rows), 0)
     _import(source, keep="coin,day", output=(data := folder / "rows.zarr"))
     queries = np.random.default_rng(1).standard_normal((max(100, QUERIES * rows // ROWS), WIDTH), np.float32)
-    tileknn.import_data(queries, output=(asked := folder / "queries.zarr"))
+    tileknn.import_data(queries, id=np.arange(len(queries)), output=(asked := folder / "queries.zarr"))
 
     def search(condition: str | None) -> float:
         job = partial(tileknn.search, data, asked, k=10, where=condition, workers=timing.CORES)

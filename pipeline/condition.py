@@ -53,6 +53,8 @@ class Comparison:
             text: read(text) in wanted if order is None else bool(text) and order(read(text), bound)
             for text in set(listed)
         }
+        if len(verdicts := set(meets.values())) == 1:
+            return np.full(len(listed), verdicts.pop())
         return np.fromiter(map(meets.__getitem__, listed), bool, len(listed))
 
     def _reader(self) -> Callable[[str], Any]:

@@ -98,9 +98,9 @@ def _places(dataset: Dataset, wanted: Array) -> Iterator[tuple[tuple[int, int], 
         which = np.full(stop - start, -1)
         for first, last in ranges(start, stop, ids.chunk_rows):
             own, places = ids.read(first, last), which[first - start : last - start]
-            if ids.dtype == TEXT:
-                places[:] = np.fromiter(map(place_of.get, own.tolist(), repeat(-1)), np.int64, len(own))
-            else:
+            if ids.dtype != TEXT:
                 is_wanted = np.isin(own, wanted)
                 places[is_wanted] = wanted.searchsorted(own[is_wanted])
+            elif not place_of.keys().isdisjoint(texts := own.tolist()):
+                places[:] = np.fromiter(map(place_of.get, texts, repeat(-1)), np.int64, len(own))
         yield (start, stop), which
