@@ -1,21 +1,24 @@
 """Cross-validation beside GridSearchCV, and the estimators beside scikit-learn's."""
 
 import argparse
+import copy
 import itertools
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from scipy.spatial import cKDTree
 from sklearn import neighbors
 from sklearn.datasets import load_iris
 from sklearn.model_selection import GridSearchCV, PredefinedSplit
 
 import tileknn
 from benchmarks import process
-from benchmarks.workloads import fashion_file
+from benchmarks.workloads import fashion_file, points
 
 KS, WEIGHTS = [1, 3, 5, 8, 10, 15, 20, 30, 50], ["uniform", "distance"]
 
@@ -112,10 +115,27 @@ def estimators(folder: Path, images: np.ndarray, labels: np.ndarray, queries: np
     print(f"tileknn --help: {helping:.2f} s")
 
 
+def fitted(cut: int) -> None:
+    """Batches for an estimator that is fitted already. scikit-learn has its best settings for each."""
+    rows, asked = np.split(points(cut, 1_100_000)[0], [1_000_000 // cut])
+    ours = tileknn.NearestNeighbors(10, n_jobs=2).fit(rows)
+    peers = [neighbors.NearestNeighbors(n_neighbors=10, leaf_size=size).fit(rows) for size in (10, 30)]
+    peers += [copy.copy(peer).set_params(n_jobs=2) for peer in peers]
+    for queries, repeats, target in ((asked[:100], 51, 0.5), (asked, 3, 2)):
+        queries = queries[cKDTree(queries).indices]  # In which order a tree is fastest.
+        assert np.array_equal(ours.kneighbors(queries)[1], peers[0].kneighbors(queries)[1])
+        own, *theirs = medians(repeats, *(partial(one.kneighbors, queries) for one in (ours, *peers)))
+        print(
+            f"kneighbors of {len(queries):,} queries, fitted on {len(rows):,} × 3: {own * 1e3:.2f} ms, "
+            f"scikit-learn {min(theirs) * 1e3:.2f} ms, {min(theirs) / own:.1f}× as fast (target {target}×)"
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="a hundredth of the rows, to see that it works")
     cut = 100 if parser.parse_args().tiny else 1
+    fitted(cut)
     images, labels, queries = (
         fashion_file(name, cut) for name in ("train-images", "train-labels", "t10k-images")
     )

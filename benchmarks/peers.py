@@ -94,7 +94,7 @@ class Peer(NamedTuple):
     exact: bool = True
     # Whether it can be timed on some of the queries.
     divisible: bool = True
-    # Whether its queries are put in a tree's order first, which makes a self-search several times faster.
+    # Whether its queries are put in a tree's order first, which makes a tree up to several times faster.
     in_tree_order: bool = False
 
 
@@ -113,9 +113,9 @@ PEERS = {
     "IndexBinaryFlat": Peer("faiss", _binary, dtype=np.uint8),
     "sklearnex": Peer("sklearnex.neighbors", _scikit, _BRUTE),
     "scikit-learn": Peer("sklearn.neighbors", _scikit, _BRUTE),
-    "KDTree": Peer("sklearn.neighbors", _scikit, _SCIKIT_TREES, np.float64),
-    "BallTree": Peer("sklearn.neighbors", _ball_tree, _BALL_TREES, np.float64),
-    "cKDTree": Peer("scipy.spatial", _tree, _SCIPY_TREES, np.float64),
+    "KDTree": Peer("sklearn.neighbors", _scikit, _SCIKIT_TREES, np.float64, in_tree_order=True),
+    "BallTree": Peer("sklearn.neighbors", _ball_tree, _BALL_TREES, np.float64, in_tree_order=True),
+    "cKDTree": Peer("scipy.spatial", _tree, _SCIPY_TREES, np.float64, in_tree_order=True),
     "pykdtree": Peer("pykdtree.kdtree", _pykdtree, _PYKDTREES, np.float64, in_tree_order=True),
     "HNSW": Peer("faiss", _hnsw, exact=False),
     "PyNNDescent": Peer("pynndescent", _descent, exact=False, divisible=False),

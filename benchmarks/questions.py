@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.spatial import cKDTree
 
 import tileknn
 from benchmarks import process, sentences, timing
 from benchmarks.contender import timed
+from benchmarks.workloads import points
 from tests.commands import contents
 
 Job = Callable[[], float]
@@ -66,6 +68,33 @@ def radius(folder: Path, cut: int, runs: int) -> None:
         f"**{theirs / ours:.1f}×** (12×)",
     )
     _line("`dedup` of the same", dedup, "The same", theirs, f"{theirs / dedup:.1f}×")
+
+
+def pairs(folder: Path, cut: int, runs: int) -> None:
+    """About 50 for each row. cKDTree has its queries in its own order, and gives no distances."""
+    rows, reach = points(cut, 100_000)[0], 0.0503 * cut ** (1 / 3)
+    tileknn.import_data(rows, output=(data := folder / "rows.zarr"))
+    ordered, found = rows[cKDTree(rows).indices], []
+
+    def lists() -> float:
+        start = time.perf_counter()
+        tree = cKDTree(rows, balanced_tree=False)
+        each = tree.query_ball_point(ordered, reach, workers=timing.CORES, return_sorted=False)
+        seconds = time.perf_counter() - start
+        found.append(sum(map(len, each)) - len(rows))
+        return seconds
+
+    def bare_pairs() -> float:
+        start = time.perf_counter()
+        cKDTree(rows, balanced_tree=False).query_pairs(reach, output_type="ndarray")
+        return time.perf_counter() - start
+
+    job = _ours(tileknn.search, output := folder / "near.zarr", data, radius=reach)
+    ours, theirs, bare = timing.medians_in_turns(runs, job, lists, bare_pairs)
+    assert tileknn.search(data, output=output, radius=reach).summary["pairs"] == found[0]
+    work = f"All {found[0]:,} pairs within a radius, {len(rows):,} × 3"
+    _line(work, ours, "cKDTree's `query_ball_point`", theirs, f"**{theirs / ours:.2f}×** (1×)")
+    _line("The same", ours, "Its `query_pairs`: each pair once, in no order", bare, f"{bare / ours:.2f}×")
 
 
 def groups(folder: Path, cut: int, runs: int) -> None:
@@ -215,7 +244,7 @@ def table(folder: Path, cut: int, runs: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (radius, groups, update, copies, exact, hashes, table)}
+    parts = {part.__name__: part for part in (radius, pairs, groups, update, copies, exact, hashes, table)}
     parser = timing.option_parser("questions", __doc__)
     parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
     options = parser.parse_args()

@@ -3,6 +3,7 @@
 import gzip
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -132,8 +133,8 @@ def _farthest_first(cut: int) -> tuple[Array, Array]:
     return train / np.linalg.norm(train, axis=1, keepdims=True) * radii, queries * np.float32(1e-4)
 
 
-def points(cut: int, rows: int = 4_000_000) -> tuple[Array, None]:
-    return np.random.default_rng(0).random((rows // cut, 3)), None
+def points(cut: int, rows: int = 4_000_000, features: int = 3) -> tuple[Array, None]:
+    return np.random.default_rng(0).random((rows // cut, features)), None
 
 
 def _held_out(table: Array, queries: int) -> tuple[Array, Array]:
@@ -210,7 +211,7 @@ WORKLOADS = (
         "Uniform float64",
         _drawn(np.random.Generator.random, 2_000_000, 200_000, 3),
         0.8,
-        peers=("cKDTree",),
+        peers=("cKDTree", "pykdtree"),
     ),
     _on_fashion("fashion-avx2", "uint8, held to AVX2", _fashion, 1, avx2=True),
     Workload("cosine-avx2", "Gaussian float32, held to AVX2", _EMBEDDINGS, 1, metric="cosine", avx2=True),
@@ -231,15 +232,20 @@ WORKLOADS = (
 
 _APPROXIMATE = ("HNSW", "PyNNDescent")
 _TREES = ("KDTree", "cKDTree", RELEASE)
+_EUCLIDEAN_TREES = ("pykdtree", *_TREES)
 _SORTED = _series(_time_sorted, 100_000, 10_000, 16)
 
 # Rows with structure, where most pairs need never be looked at.
 SKIPPING = (
     Workload("points", "Uniform float64", points, 2, peers=("pykdtree", RELEASE, *_APPROXIMATE)),
+    Workload("points-2", "Uniform float64", partial(points, features=2), 2, peers=("pykdtree",)),
+    Workload("points-8", "Uniform float64", partial(points, features=8), 2, peers=("pykdtree",)),
     Workload("sorted-manhattan", "Sorted by time", _SORTED, 0.5, metric="manhattan", peers=_TREES),
     Workload("sorted-chebyshev", "Sorted by time", _SORTED, 0.5, metric="chebyshev", peers=_TREES),
-    Workload("sorted", "Sorted by time", _series(_time_sorted, 500_000, 100_000, 12), 1, peers=_TREES),
-    Workload("walk", "A random walk", _series(_walk, 500_000, 100_000, 12), 1, peers=_TREES),
+    Workload(
+        "sorted", "Sorted by time", _series(_time_sorted, 500_000, 100_000, 12), 1, peers=_EUCLIDEAN_TREES
+    ),
+    Workload("walk", "A random walk", _series(_walk, 500_000, 100_000, 12), 1, peers=_EUCLIDEAN_TREES),
     Workload(
         "clusters",
         "40 clusters",

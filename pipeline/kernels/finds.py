@@ -142,7 +142,7 @@ class FindsWithin(Finds):
                 fullness, found = best.fullness, best.drain()
                 if fullness > 1:
                     assert stop - start > 1
-                    step = math.ceil((stop - start) / (2 * fullness))
+                    step = max(1, math.floor((stop - start) / (1.25 * fullness)))
                     continue
                 start, step = stop, step * 2 if 4 * fullness < 1 and step < count else step
                 if fullness:

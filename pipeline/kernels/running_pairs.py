@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,10 +22,11 @@ class Pairs(NamedTuple):
     indices: NDArray[np.int64]
     distances: NDArray[np.float64]
 
-    def take(self, which: NDArray[np.generic] | slice) -> "Pairs":
-        if isinstance(which, np.ndarray) and which.dtype == np.bool_:  # Three masks would each mispredict.
-            which = np.flatnonzero(which)
-        return Pairs(self.queries[which], self.indices[which], self.distances[which])  # type: ignore[index]
+    def take(self, which: NDArray[Any] | slice) -> "Pairs":
+        if isinstance(which, slice):
+            return Pairs(self.queries[which], self.indices[which], self.distances[which])
+        places = np.flatnonzero(which) if which.dtype == np.bool_ else which  # Three masks would mispredict.
+        return Pairs(self.queries.take(places), self.indices.take(places), self.distances.take(places))
 
 
 class RunningPairs(NamedTuple):

@@ -43,9 +43,9 @@ class _Sorter:
         own = np.flatnonzero(self.question.queries.statuses(rows) == 0) if self.includes_self else None
         appender = self.folder.appender(name, (2,), _INTEGER)
         for queries, indices, distances in in_order(bind(self._pairs, block, rows, own, bucket), self.folder):
-            lengths += np.bincount(queries - block.start, minlength=block.rows)
-            bits = np.where(np.isneginf(distances), 0.0, distances).view(np.int64)
-            appender.add(np.column_stack([indices, bits]))
+            lengths += np.diff(queries.searchsorted(np.arange(block.start, block.stop + 1)))
+            listed = distances if own is None else np.where(np.isneginf(distances), 0.0, distances)
+            appender.add(np.column_stack([indices, listed.view(np.int64)]))
         pairs = appender.finish()
         self.lengths.write(block.start, lengths)
         return pairs

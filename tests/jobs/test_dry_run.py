@@ -176,13 +176,14 @@ def test_the_run_goes_the_planned_way_with_cells(line, routes, monkeypatch):
 @pytest.mark.parametrize(
     ("rows", "options", "route"),
     [
-        (lambda: on_a_grid(1_200_000, 2, 4096), "--memory 4GB", "trees"),
+        (lambda: on_a_grid(1_200_000, 2, 4096), "--memory 4GB", "one tree"),
+        (lambda: on_a_grid(1_200_000, 2, 4096), "--memory 4GB --block-rows 300000", "trees"),
         (lambda: on_a_grid(1_200_000, 2, 4096), "--memory 600MB", "cells"),
         (lambda: clustered(100_000), "", "cells"),
         (lambda: on_a_grid(1_200_000, 2, 128), "--memory 600MB --among same-group --group 0.npy", "bundles"),
         (lambda: on_a_grid(150_000, 2, 128), "--among same-group --group 0.npy", "own group"),
     ],
-    ids=["trees", "boxes", "centers", "bundles", "own group"],
+    ids=["one tree", "trees", "boxes", "centers", "bundles", "own group"],
 )
 def test_a_large_run_goes_the_planned_way(rows, options, route):
     # Only of rows that need no staging does the plan count the cells exactly.
