@@ -10,7 +10,7 @@ from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.query_rows import QueryRows, spread_sample
 from tileknn.pipeline.shuffle.costs import SIZES
 from tileknn.pipeline.view import View
-from tileknn.storage.rows import Array, MemoryRows, RunRows, power_of_two_below, ranges, take
+from tileknn.storage.rows import Array, MemoryRows, RunRows, power_of_two_below, ranges, runs_of, take
 from tileknn.storage.sparse_matrix import Matrix, stack
 from tileknn.storage.sparse_rows import held_in_memory, take_features
 from tileknn.storage.workspace.checkpoints import Range
@@ -80,10 +80,8 @@ def rows_at(view: View, positions: Array) -> View:
     without their chunks' checksums, so they serve only for advice and for plans."""
     dataset, features = view.dataset, view.dataset.features
     rows: Matrix
-    if isinstance(features, RunRows) and len(positions):
-        breaks = np.flatnonzero(np.diff(positions) != 1)
-        runs = np.column_stack([positions[np.r_[0, breaks + 1]], positions[np.r_[breaks, -1]] + 1])
-        rows = features.read_runs(runs).astype(features.dtype)
+    if not isinstance(features, MemoryRows) and isinstance(features, RunRows) and len(positions):
+        rows = features.read_runs(runs_of(positions)).astype(features.dtype, copy=False)
     else:
         rows = take_features(features, positions)
     status = {

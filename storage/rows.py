@@ -150,6 +150,8 @@ def take(rows: Rows, positions: Array) -> Array:
         return rows.values[positions].astype(rows.dtype, copy=False)
     if rows.shape[0] <= max(rows.chunk_rows, positions.size // 2):  # Then the result is the larger.
         return rows.read(0, rows.shape[0]).take(positions, axis=0)
+    if (own := getattr(rows, "take", None)) is not None:  # It has less to check for all than for each chunk.
+        return np.asarray(own(positions))
     flat = positions.ravel()
     found = np.empty((len(flat), *rows.shape[1:]), rows.dtype)
     chunks = flat // rows.chunk_rows
@@ -158,9 +160,14 @@ def take(rows: Rows, positions: Array) -> Array:
     for members in np.split(order, np.flatnonzero(np.diff(chunks[order])) + 1):
         if len(members):
             start = int(chunks[members[0]]) * rows.chunk_rows
-            chunk = rows.read(start, min(start + rows.chunk_rows, rows.shape[0]))
-            found[members] = chunk[flat[members] - start]
+            found[members] = _of_chunk(rows, start, flat[members] - start)
     return found.reshape(*positions.shape, *rows.shape[1:])
+
+
+def _of_chunk(rows: Rows, start: int, places: Array) -> Array:
+    if rows.dtype == object and places.size and (pick := getattr(rows, "pick_texts", None)) is not None:
+        return np.asarray(pick(start, places))
+    return np.asarray(rows.read(start, min(start + rows.chunk_rows, rows.shape[0]))[places])
 
 
 def slices(array: Rows, step: int, rows: tuple[int, int] | None = None) -> Iterator[Array]:
@@ -180,6 +187,12 @@ def ranges(start: int, stop: int, step: int) -> list[tuple[int, int]]:
     """Cut a range of rows at the multiples of `step`."""
     cuts = [start, *range(start // step * step + step, stop, step), stop]
     return [(first, last) for first, last in pairwise(cuts) if first < last]
+
+
+def runs_of(positions: Array) -> Array:
+    """The (start, stop) of each run of consecutive positions. There must be at least one position."""
+    gaps = np.diff(positions) != 1
+    return np.column_stack([positions[np.append(True, gaps)], positions[np.append(gaps, True)] + 1])
 
 
 def power_of_two_below(limit: int) -> int:

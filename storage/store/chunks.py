@@ -6,12 +6,12 @@ chunk twice, on one event loop that all threads share, and would be slower than 
 
 import io
 import math
-from collections import defaultdict
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import groupby
-from operator import itemgetter
+from itertools import pairwise, repeat
+from operator import add
 from typing import Any, NamedTuple
 
 import google_crc32c
@@ -28,11 +28,11 @@ TEXT = np.dtype(object)
 TEXT_BYTES = 160  # A short Python string, its pointer and its encoded form.
 _CHECKSUM_BYTES = 4
 CHUNK_BYTES = 2**22
-_REQUEST_BYTES = 2**18
 _MOST_CACHED_BYTES, _CHUNKS_IN_FLIGHT = 2**28, 8
+REQUEST_BYTES = 2**20  # An object store sends about so many in the time that one more request takes.
+_LENGTH_BYTES = 4  # Before each text, and before them all for their number.
+_FEW_TEXTS = 16
 CHUNK_NAME = r"(c\.)?\d+(\.0)*"
-
-_Stretch = tuple[int, memoryview]  # Where some bytes of a chunk start, and where they go.
 
 
 def row_bytes(row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
@@ -44,7 +44,7 @@ def chunk_rows_for(row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
     return power_of_two_below(min(most_rows, CHUNK_BYTES // max(1, row_bytes(row_shape, dtype))))
 
 
-def checksum(content: Array) -> bytes:
+def checksum(content: Array | bytes) -> bytes:
     return int(google_crc32c.value(content)).to_bytes(_CHECKSUM_BYTES, "little")
 
 
@@ -134,6 +134,11 @@ class ChunkedRows:
             raise _damaged(location, "is missing") from None
 
     def read(self, start: int, stop: int) -> Array:
+        first = start % self.chunk_rows
+        if self.dtype != TEXT and self.chunk_rows < 2 * (stop - start) <= 2 * (self.chunk_rows - first):
+            # Only while it sums up `bytes` does the checksum's library let other threads run.
+            chunk = self._checked_content(start).view(self.dtype).reshape(self.chunk_shape)
+            return chunk[first : first + stop - start]
         values = np.empty((stop - start, *self.shape[1:]), self.dtype)
         for first, last in ranges(start, stop, self.chunk_rows):
             target = values[first - start : last - start]
@@ -145,34 +150,59 @@ class ChunkedRows:
         return values
 
     def read_runs(self, runs: Array) -> Array:
-        size = row_bytes(self.shape[1:], self.dtype)
+        size, is_local = row_bytes(self.shape[1:], self.dtype), self.location.is_local
         values = np.empty((int((runs[:, 1] - runs[:, 0]).sum()), *self.shape[1:]), self.dtype)
-        unfilled, stretches = as_bytes(values).data, defaultdict[int, list[_Stretch]](list)
-        for start, stop in runs.tolist():
-            while start < stop:
-                chunk, row = divmod(start, self.chunk_rows)
-                rows = min(stop - start, self.chunk_rows - row)
-                stretches[chunk].append((row * size, unfilled[: rows * size]))
-                start, unfilled = start + rows, unfilled[rows * size :]
-        chunks = ((self.chunk_location(at * self.chunk_rows), wanted) for at, wanted in stretches.items())
-        if self.location.is_local:
-            for location, wanted in chunks:
-                _read_stretches(location, wanted)
-        else:
-            requests = ((location, near) for location, wanted in chunks for near in _near(wanted))
-            list(map_ahead(lambda request: _read_stretches(*request), requests, threads=16))
+        starts, lengths = _cut_runs(runs, self.chunk_rows)
+        chunks, offsets = starts // self.chunk_rows, starts % self.chunk_rows * size
+        # One request costs less than several, even with the bytes in between.
+        windows = offsets // REQUEST_BYTES * (not is_local)
+        firsts = np.flatnonzero(np.diff(chunks, prepend=-1) | np.diff(windows, prepend=-1)).tolist()
+        target, edges = as_bytes(values), np.append(0, size * lengths.cumsum())
+
+        def read(request: tuple[int, int]) -> None:
+            first, stop = request
+            location = self.chunk_location(int(starts[first]))
+            _read_stretches(location, offsets[first:stop].tolist(), target, edges[first : stop + 1].tolist())
+
+        requests = pairwise([*firsts, len(starts)])
+        list(map(read, requests) if is_local else map_ahead(read, requests, threads=16))
         return values
 
+    def pick_texts(self, start: int, places: Array) -> Array:
+        """Some texts of the chunk that begins at row `start`. If they are few, no others are decoded."""
+        content = self._checked_content(start)
+        is_few = _FEW_TEXTS * places.size < self.chunk_rows and len(self.shape) == 1
+        if not is_few or (edges := _text_edges(content, self.chunk_rows)) is None:
+            return np.asarray(self._texts(start, content)[places])
+        spans = zip(edges[places.ravel()].tolist(), edges[places.ravel() + 1].tolist(), strict=True)
+        texts = (str(content.data[first + _LENGTH_BYTES : stop], "utf-8") for first, stop in spans)
+        return np.fromiter(texts, TEXT, places.size).reshape(places.shape)
+
     def _read_chunk(self, start: int, chunk: Array) -> None:
+        if self.dtype == TEXT:
+            chunk[...] = self._texts(start, self._checked_content(start))
+        else:
+            self._checked_content(start, as_bytes(chunk))
+
+    def _texts(self, start: int, content: Array) -> Array:
+        texts: Array = _text_codec().decode(content)
+        if texts.size != math.prod(self.chunk_shape):
+            raise _damaged(self.chunk_location(start), "has the wrong length")
+        return texts.reshape(self.chunk_shape)
+
+    def _checked_content(self, start: int, target: Array | None = None) -> Array:
+        """The bytes of a chunk, which are read into `target` if there is one."""
         location = self.chunk_location(start)
         try:
             file: Any = location.open() if location.is_local else io.BytesIO(location.read())
             with file:
                 if self.dtype == TEXT:
-                    stored = np.frombuffer(file.read(), np.uint8)
-                    content, trailer = stored[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:].tobytes()
+                    stored = file.read()
+                    content, trailer = stored[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:]
                 else:
-                    file.readinto((content := as_bytes(chunk)).data)
+                    content = file.read(row_bytes(self.chunk_shape, self.dtype)) if target is None else target
+                    if target is not None:
+                        file.readinto(target.data)
                     trailer = file.read(_CHECKSUM_BYTES + 1)
         except FileNotFoundError:
             raise _damaged(location, "is missing") from None
@@ -180,10 +210,7 @@ class ChunkedRows:
             raise _damaged(location, "has the wrong length")
         if checksum(content) != trailer:
             raise _damaged(location, "fails its checksum")
-        if self.dtype == TEXT:
-            if (texts := _text_codec().decode(content)).size != chunk.size:
-                raise _damaged(location, "has the wrong length")
-            chunk[...] = texts.reshape(chunk.shape)
+        return np.frombuffer(content, np.uint8)
 
     def write(self, start: int, values: Array) -> str:
         assert start % self.chunk_rows == 0 and values.dtype == self.dtype
@@ -272,24 +299,53 @@ class ChunkAppender:
         self._array.write(start, rows)
 
 
-def _near(stretches: list[_Stretch]) -> Iterator[list[_Stretch]]:
-    """Group a chunk's ranges into requests. One costs less than several, even with the bytes in between."""
-    for _, near in groupby(sorted(stretches, key=itemgetter(0)), lambda one: one[0] // _REQUEST_BYTES):
-        yield list(near)
+def _cut_runs(runs: Array, chunk_rows: int) -> tuple[Array, Array]:
+    """The starts and the lengths of the runs, once they are cut where chunks end."""
+    starts, stops = runs[runs[:, 0] < runs[:, 1]].T
+    counts = (stops - 1) // chunk_rows - starts // chunk_rows + 1
+    chunks = np.repeat(starts // chunk_rows - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+    starts = np.maximum(np.repeat(starts, counts), chunks * chunk_rows)
+    return starts, np.minimum(np.repeat(stops, counts), (chunks + 1) * chunk_rows) - starts
 
 
-def _read_stretches(chunk: Location, stretches: list[_Stretch]) -> None:
-    first = 0 if chunk.is_local else stretches[0][0]
-    stop = max(offset + len(stretch) for offset, stretch in stretches)
+def _read_stretches(chunk: Location, offsets: list[int], target: Array, edges: list[int]) -> None:
+    """Fill the bytes of `target` between each two edges with those of the chunk from that offset on."""
+    whole = target.data
+    stretches, first = [whole[start:stop] for start, stop in pairwise(edges)], 0
     try:
-        file = io.FileIO(chunk.url) if chunk.is_local else io.BytesIO(chunk.read(first, stop))
+        if chunk.is_local:
+            file: io.FileIO | io.BytesIO = io.FileIO(chunk.url)
+        else:
+            first, stop = min(offsets), max(map(add, offsets, map(len, stretches)))
+            file = io.BytesIO(chunk.read(first, stop))
     except FileNotFoundError:
         raise _damaged(chunk, "is missing") from None
     with file:
-        for offset, stretch in stretches:
-            file.seek(offset - first)
-            if file.readinto(stretch) != len(stretch):
-                raise _damaged(chunk, "has the wrong length")
+        if chunk.is_local and hasattr(os, "preadv"):  # One call of the system for each, and not two.
+            filled = sum(map(os.preadv, repeat(file.fileno()), zip(stretches), offsets))
+        else:
+            filled = 0
+            for offset, stretch in zip(offsets, stretches, strict=True):
+                file.seek(offset - first)
+                filled += file.readinto(stretch)
+    if filled != edges[-1] - edges[0]:
+        raise _damaged(chunk, "has the wrong length")
+
+
+def _text_edges(content: Array, count: int) -> Array | None:
+    """Where each of a chunk's texts begins, with its length, and where the last ends. None unless the zeros
+    of the lengths give them away, as they do where texts have under 256 bytes and none of those is 0."""
+    is_zero = content[_LENGTH_BYTES:] == 0
+    starts = np.flatnonzero(is_zero[1:] > is_zero[:-1]) + _LENGTH_BYTES
+    # The empty texts that fill up a last chunk are all zeros.
+    empty = len(content) - _LENGTH_BYTES * np.arange(count - len(starts), -1, -1)
+    edges = np.append(starts, empty)
+    if len(edges) != count + 1 or edges[0] != _LENGTH_BYTES or edges[-2] + _LENGTH_BYTES > len(content):
+        return None
+    if (gaps := np.diff(edges) - _LENGTH_BYTES).min() < 0:
+        return None
+    lengths = np.ndarray(len(content) - _LENGTH_BYTES + 1, "<u4", content, strides=(1,))[edges[:-1]]
+    return edges if np.array_equal(lengths, gaps) else None
 
 
 def _text_codec() -> Any:

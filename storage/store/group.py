@@ -6,7 +6,7 @@ from typing import Any
 
 from tileknn.errors import DamagedChunkError, InputChangedError, InputError
 from tileknn.storage.location import Location
-from tileknn.storage.rows import Array, Rows, WrappedRows, ranges
+from tileknn.storage.rows import Array, Rows, WrappedRows, ranges, take
 from tileknn.storage.sparse_rows import DENSE_NAME, STARTS_NAME, VALUES_NAME, FeatureRows, SparseRows
 from tileknn.storage.store.chunks import ChunkedRows
 from tileknn.storage.store.manifest import DatasetManifest, Manifest, ResultManifest, digest_of
@@ -142,8 +142,13 @@ class PinnedRows(WrappedRows):
     def read_runs(self, runs: Array) -> Array:
         return self.pin.read(self.name, lambda rows: rows.read_runs(runs))
 
+    def take(self, positions: Array) -> Array:
+        return self._as_opened(self.pin.read(self.name, lambda rows: take(rows, positions)))
+
     def read(self, start: int, stop: int) -> Array:
-        values = self.pin.read(self.name, lambda rows: rows.read(start, stop))
+        return self._as_opened(self.pin.read(self.name, lambda rows: rows.read(start, stop)))
+
+    def _as_opened(self, values: Array) -> Array:
         if values.dtype == self.dtype:
             return values
         if self.name not in (DENSE_NAME, VALUES_NAME):  # An append has turned the labels into text.

@@ -66,3 +66,25 @@ def test_slices_of_a_range_begin_with_it(start, rows, step, chunk_rows):
     found = [one.tolist() for one in slices(MemoryRows(values, chunk_rows), step, (start, start + rows))]
     wanted = values[start:][:rows].tolist()
     assert found == [wanted[first:][:step] for first in range(0, rows, step)]
+
+
+@given(
+    st.lists(st.text("a\0é", max_size=3) | st.sampled_from(["b" * 255, "c" * 256]), min_size=1, max_size=6),
+    st.integers(0, 2**32),
+)
+def test_a_few_texts_are_picked_from_their_chunks(tmp_path_factory, words, seed):
+    random = np.random.default_rng(seed)
+    values = random.choice(np.array(words, object), 100)
+    array = DiskFolder(Location.of(tmp_path_factory.mktemp("store"))).array("id", (100,), values.dtype, 64)
+    array.write(0, values)
+    for positions in random.integers(0, 100, (5, 3, 1)):
+        assert take(array, positions).tolist() == values[positions].tolist()
+
+
+@given(st.lists(st.tuples(st.integers(0, 50), st.integers(0, 50)).map(sorted), max_size=6), st.integers(1, 9))
+def test_runs_of_rows_are_read_in_any_order(tmp_path_factory, runs, chunk_rows):
+    values = np.arange(100).reshape(50, 2)
+    folder = DiskFolder(Location.of(tmp_path_factory.mktemp("store")))
+    (array := folder.array("features", values.shape, values.dtype, chunk_rows)).write(0, values)
+    expected = [row for start, stop in runs for row in values[start:stop].tolist()]
+    assert array.read_runs(np.array(runs, int).reshape(-1, 2)).tolist() == expected
