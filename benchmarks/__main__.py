@@ -7,6 +7,7 @@ from benchmarks.timing import ROOT, environment
 
 NAMES = (
     "speed",
+    "models",
     "skipping",
     "questions",
     "living",

@@ -28,7 +28,7 @@ RUNS = 3
 _RUN_SECONDS = 4.0
 _PROBE_SECONDS = 0.4
 # A peer's idle threads spin for a while, on the cores that the next one needs.
-_SPIN_SECONDS = 0.3
+SPIN_SECONDS = 0.3
 # A peer that a probe shows to be this much slower than the best is not timed again.
 _OUT_OF_THE_RACE = 1.6
 # An index takes long to build, so it is not probed: it answers at most this many queries.
@@ -176,7 +176,7 @@ class _Race:
         self.times |= {name: [] for name in names}
         for _ in range(runs):
             for name in names:
-                time.sleep(_SPIN_SECONDS)
+                time.sleep(SPIN_SECONDS)
                 self.times[name].append(self.run(name))
 
     def figures(self, name: str) -> Report:

@@ -179,7 +179,7 @@ def _fashion_shifted(cut: int) -> tuple[Array, None]:
     return np.vstack([(each.reshape(images.shape) - mean) @ leading for each in moved]), None
 
 
-def _sentences(cut: int) -> tuple[Array, Array]:
+def held_out_sentences(cut: int) -> tuple[Array, Array]:
     rows = sentences.embeddings()[::cut]
     return _held_out(rows, min(10_000 // cut, len(rows) // 2))
 
@@ -267,7 +267,7 @@ SKIPPING = (
     Workload(
         "sentences",
         "Sentence embeddings",
-        _sentences,
+        held_out_sentences,
         6.5,
         metric="cosine",
         peers=("faiss", RELEASE),

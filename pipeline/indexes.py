@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
+from tileknn.pipeline.codes import sizes as code_sizes
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.kernels.costs import costs, fits_tree, scan_pair_nanoseconds, tree_nanoseconds
 from tileknn.pipeline.sampling import RowSource
 from tileknn.pipeline.shuffle.costs import grouping_bytes
 from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array
+from tileknn.storage.workspace.folder import MemoryFolder
 
 if TYPE_CHECKING:  # They load Numba.
     from tileknn.pipeline.kernels.kdtree_index import TreeIndex
@@ -66,5 +68,23 @@ def build_tree(engine: Engine, view: View, dtype: np.dtype[Any], k: int) -> "Tre
     return TreeIndex(values[:count], numbers[:count], dtype, view.metric, k, bind(engine.run, task_bytes=1))
 
 
+def _code_query(view: View, dtype: np.dtype[Any], k: int) -> float | None:
+    if not code_sizes.may_keep_codes(view) or k > code_sizes.MOST_USUAL_K:
+        return None
+    return len(view.dataset) * scan_pair_nanoseconds(view.width, view.metric, k)
+
+
+def _code_bytes(view: View, dtype: np.dtype[Any], k: int) -> int:
+    return code_sizes.code_bytes(view) + code_sizes.coding_bytes(view)
+
+
+def _build_codes(engine: Engine, view: View, dtype: np.dtype[Any], k: int) -> Index:
+    from tileknn.pipeline.codes.making import make_codes
+    from tileknn.pipeline.codes.scanner import CodeIndex, CodeScanner
+
+    codes = make_codes(engine, view, k, MemoryFolder(), MemoryFolder())
+    return CodeIndex(view, CodeScanner.of_model(codes, view.metric))
+
+
 # The first that suits the rows and has room is the one that a fitted estimator keeps.
-INDEXES = (IndexKind(_tree_query, tree_bytes, build_tree),)
+INDEXES = (IndexKind(_tree_query, tree_bytes, build_tree), IndexKind(_code_query, _code_bytes, _build_codes))

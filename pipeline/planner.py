@@ -11,18 +11,22 @@ from tileknn.pipeline.cells.forecast import (
     Kind,
     bundles_forecast,
     cell_counts,
+    model_bundles_forecast,
     model_forecast,
     share_of_own_group,
     trial_rows,
     try_cells,
 )
+from tileknn.pipeline.codes.sizes import FEWEST_CODED_VALUES, do_codes_pay
 from tileknn.pipeline.engine.capacity import Capacity
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.kernels.costs import costs, fits_tree
 from tileknn.pipeline.routes import (
     BUNDLES,
     CELLS,
+    MODEL_BUNDLES,
     MODEL_CELLS,
+    MODEL_CODES,
     ONE_TREE,
     OWN_GROUP,
     TREES,
@@ -44,6 +48,8 @@ FEWEST_MODEL_ROWS = 2**17
 FEWEST_ONE_TREE_QUERIES = 2**15
 _MOST_MODEL_SHARE = 0.25
 _FEWEST_PAIRS = 10**8  # Less work is over before cells could be weighed.
+# Each read of a model's cells looks its rows up in the whole mask, so more queries get cells of their own.
+_MOST_MASKED_QUERIES = 2**10
 _MARGIN = 1.25  # By which cells must win, since they also take disk.
 _TRIAL_SHARE = 0.04  # Of a search, that a trial may cost.
 
@@ -68,9 +74,10 @@ class Planner:
         search = self.without_cells(question, sink)
         if not self.capacity.has_room(search.least_task_bytes) or not len(question):
             return search
-        if question.indexes.cells and question.among is None and question.training.mask is None:
-            cells = Search(question, sink, Route(MODEL_CELLS, model_forecast(question.indexes.cells)))
-            return cells if self._has_room(cells) else search
+        if (route := _model_cells(question)) is not None:
+            return cells if self._has_room(cells := Search(question, sink, route)) else search
+        if do_codes_pay(question) and self._has_room(coded := Search(question, sink, Route(MODEL_CODES))):
+            search = coded
         if len(question) * len(question.training.dataset) < _FEWEST_PAIRS:
             return search
         if (noted := self.notes.load_json(name)) is not None:
@@ -165,6 +172,23 @@ def _one_tree(question: Question, others: Sequence[Route]) -> list[Route]:
     tried = [route.forecast for route in others if route.name == TREES]
     by_width = [Forecast("boxes", 1, 1, training.width)] * fits_tree(training.width, training.metric)
     return [Route(ONE_TREE, forecast) for forecast in tried or by_width]
+
+
+def _model_cells(question: Question) -> Route | None:
+    """The route through the cells or the bundles that the model keeps, if they serve this question."""
+    indexes = question.indexes
+    if question.training.mask is not None and len(question) > _MOST_MASKED_QUERIES:
+        return None
+    if indexes.bundles and question.among == "same_group":
+        return Route(MODEL_BUNDLES, model_bundles_forecast(question.training, indexes.bundles))
+    return Route(MODEL_CELLS, model_forecast(indexes.cells)) if indexes.cells and not question.among else None
+
+
+def may_keep_bundles(training: View) -> bool:
+    """Whether a model of these rows keeps each group's together. Grouped rows are all of one size."""
+    dataset = training.dataset
+    is_large = len(dataset) >= FEWEST_MODEL_ROWS or len(dataset) * training.width >= FEWEST_CODED_VALUES
+    return "group" in dataset.columns and is_large and not dataset.layout.is_sparse
 
 
 def may_keep_cells(question: Question) -> bool:

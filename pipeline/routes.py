@@ -12,6 +12,7 @@ import numpy as np
 
 from tileknn.pipeline.answer import Answering
 from tileknn.pipeline.cells.forecast import Forecast
+from tileknn.pipeline.codes.sizes import code_work
 from tileknn.pipeline.engine.capacity import Capacity, ChosenSizes
 from tileknn.pipeline.indexes import tree_bytes
 from tileknn.pipeline.kernels.cells import LEAST_PAIRS, PAIRS_A_QUERY
@@ -41,7 +42,8 @@ from tileknn.pipeline.view import View
 
 EVERY_ROW_ROUTE, TREES, OWN_GROUP = "every row", "trees", "own group"
 ONE_TREE = "one tree"
-CELLS, MODEL_CELLS, BUNDLES = "cells", "model cells", "bundles"
+CELLS, BUNDLES = "cells", "bundles"
+MODEL_CELLS, MODEL_BUNDLES, MODEL_CODES = "model cells", "model bundles", "model codes"
 # Fewer queries are searched in their own order, since they make few blocks anyway.
 MOST_UNGROUPED_QUERIES = 2**15
 _GROUPED_CHUNK_ROWS = 2**10
@@ -53,6 +55,7 @@ _ONE_TREE_BLOCK_BYTES, _ONE_TREE_BLOCK_SECONDS, _ONE_TREE_BLOCKS_A_THREAD = 2**2
 _FILTERED_GROUP = 200  # A filter's start costs each query about as much as so many true distances.
 _HELD_PAIR_BYTES = 3 * PAIR_BYTES  # As collected, as handed on, and as narrowed or mirrored.
 _FEWEST_MIRRORED_BLOCKS = 4
+_CODE_READING = 0.2  # The time of reading a row's codes, as a share of that of making them from its floats.
 
 
 class Route(NamedTuple):
@@ -63,7 +66,7 @@ class Route(NamedTuple):
 
     @property
     def has_cells(self) -> bool:
-        return self.name in (CELLS, MODEL_CELLS, BUNDLES)
+        return self.name in (CELLS, MODEL_CELLS, BUNDLES, MODEL_BUNDLES)
 
 
 @dataclass(frozen=True)
@@ -96,9 +99,11 @@ class Search:
     @functools.cached_property
     def work(self) -> Work:
         work, (name, forecast) = self._plain_work, self.route
-        if forecast is not None and name != ONE_TREE:
-            sized = {TREES: _tree_work, OWN_GROUP: _own_group_work, BUNDLES: _own_group_work}
-            work = sized.get(name, _cell_work)(self, work, forecast)
+        if name == MODEL_CODES:
+            work = code_work(self.question, work)
+        elif forecast is not None and name != ONE_TREE:
+            sized = _own_group_work if forecast.kind == "bundles" else _cell_work
+            work = (_tree_work if name == TREES else sized)(self, work, forecast)
         if self.question.k is not None:
             return work
         # A block meets itself whole, so mirroring saves little with few blocks.
@@ -143,7 +148,8 @@ class Search:
             each = 1e9 * projected_seconds(self._plain_work.costs.pair_seconds, training, k) * rows
             if forecast is not None:
                 each = min(each, math.ceil(rows / _TREE_SLAB_ROWS) * _tree_query(forecast, training, k))
-            return count * each + self._reading(self._plain_work, capacity)
+            reading = self._reading(self._plain_work, capacity)
+            return count * each + reading * (_CODE_READING if name == MODEL_CODES else 1)
         if name == OWN_GROUP:
             return count * _own_group_query(self, forecast) + self._reading(self.work, capacity)
         if name == BUNDLES:

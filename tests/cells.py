@@ -1,8 +1,9 @@
-"""Makes small jobs take the way of the cells, with every pass that a large one has."""
+"""Makes small jobs take the way of the cells or of a model's codes, with every pass that a large one has."""
 
 from tileknn.pipeline import planner, routes
 from tileknn.pipeline.cells import forecast as forecasts
 from tileknn.pipeline.cells.forecast import Forecast
+from tileknn.pipeline.codes import scanner, sizes
 from tileknn.pipeline.shuffle import costs
 
 
@@ -23,3 +24,12 @@ def force_cells(change, kind="boxes", cells=12, *, grouped_queries=True, piece_b
     change(costs, "_SETUP_NANOSECONDS", 0)
     change(costs.SIZES, "piece_bytes", piece_bytes)
     change(costs.SIZES, "most_slices", most_slices)
+
+
+def force_codes(change, *, chunk_rows=70, lone_rows=True):
+    """Gives small models codes and bundles. Floats are fetched row by row, or else in whole chunks."""
+    for module in (planner, sizes):
+        change(module, "FEWEST_CODED_VALUES", 0)
+    change(sizes, "CODED_WIDTHS", range(1, 2**14))
+    change(sizes, "chunk_rows_for", lambda *_: chunk_rows)
+    change(scanner, "_LONE_ROW_BYTES", 0 if lone_rows else 2**40)

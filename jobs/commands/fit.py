@@ -1,5 +1,6 @@
 """`fit` keeps rows, settings, transform and training profile together, as a model."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial as bind
@@ -16,7 +17,10 @@ from tileknn.jobs.plan.planning import Planning
 from tileknn.jobs.plan.stage import Needs, Run, Stage
 from tileknn.jobs.stages.inputs import prepare_stage, read_stages
 from tileknn.jobs.stages.outputs import output_stages, summarize_stage
-from tileknn.pipeline.planner import may_keep_cells, model_cell_bytes
+from tileknn.pipeline.cells.forecast import model_bundle_count
+from tileknn.pipeline.codes import sizes as code_sizes
+from tileknn.pipeline.planner import may_keep_bundles, may_keep_cells, model_cell_bytes
+from tileknn.pipeline.prepare.groups import make_bundles
 from tileknn.pipeline.prepare.training_set import Prepared, TrainingSet, prepare
 from tileknn.pipeline.prepare.typical_distances import typical_search
 from tileknn.pipeline.routes import Search
@@ -26,9 +30,12 @@ from tileknn.pipeline.shuffle.costs import grouping_bytes
 from tileknn.storage.rows import MemoryRows, Rows
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
-from tileknn.storage.store.manifest import ModelManifest
+from tileknn.storage.store.manifest import FORMAT_VERSION, ModelManifest
 from tileknn.storage.store.model import ModelIndexes
 from tileknn.storage.workspace.folder import Folder
+
+_Indexing = Stage[Mapping[str, Rows]]
+_Ready = Stage[tuple[Prepared, list[str]]]
 
 
 def fit_stages(planning: Planning) -> list[Stage[Any]]:
@@ -38,19 +45,21 @@ def fit_stages(planning: Planning) -> list[Stage[Any]]:
     training, (read,) = _training(job, dataset), read_stages(job)
     question, sink = typical_search(training.sketch, training.k, ModelIndexes())
     ready = prepare_stage(training, bind(_prepare, job))
-    grouped = _group_stage(planning, training, question, ready)
+    indexing, index_bytes = _index_stages(planning, training, question, ready)
     typical = Search(question, sink)
 
     def model_bytes() -> int:
-        cells = 0 if grouped is None else model_cell_bytes(training.sketch)[0]
-        return dataset_bytes(job.train) + training.fitted_bytes + cells
+        return dataset_bytes(job.train) + training.fitted_bytes + index_bytes
 
     def profile(run: Run, _: Folder) -> Store:
-        (prepared, warnings), indexes = run[ready], ModelIndexes({} if grouped is None else run[grouped])
+        prepared, warnings = run[ready]
+        indexes = ModelIndexes(**{kind: run[stage] for kind, stage in indexing.items()})
         fitted = {name: MemoryRows(values) for name, values in prepared.model_arrays(indexes).items()}
         dataset, summary = prepared.training.dataset, first_findings(len(training.dataset), prepared)
         summary["warnings"] += warnings + column_warnings(job.settings, prepared)
         described = replace(dataset.manifest(run.origin, summary), kind="model")
+        if indexes.codes or indexes.bundles:
+            described = replace(described, format_version=FORMAT_VERSION)
         manifest = ModelManifest(**vars(described), fitted_arrays=tuple(sorted(fitted)))
         arrays = dataset.arrays() | fitted | indexes.arrays()
         return _model_folder(run).make_store(manifest, arrays)
@@ -65,7 +74,31 @@ def fit_stages(planning: Planning) -> list[Stage[Any]]:
     task_bytes = max(typical.least_task_bytes, may_keep_cells(question) * grouping_bytes(training.sketch))
     stored = Stage("profile", does, profile, needs, task_bytes=task_bytes)
     outputs = output_stages(planning, summarize_stage(planning, lambda run, _: run[stored]), model_bytes)
-    return [read, ready, *([] if grouped is None else [grouped]), stored, *outputs]
+    return [read, ready, *indexing.values(), stored, *outputs]
+
+
+def _index_stages(
+    planning: Planning, training: TrainingSet, question: Question, ready: _Ready
+) -> tuple[dict[str, _Indexing], int]:
+    """The stages that make the model's indexes, by kind, and the bytes that those add to it."""
+    stages, size, planner = dict[str, _Indexing](), 0, planning.planner
+    if (grouped := _group_stage(planning, training, question, ready)) is not None:
+        stages["cells"], size = grouped, model_cell_bytes(training.sketch)[0]
+    codes = None if stages else _code_stage(training, ready)  # Cells spare more than codes would.
+    for kind, stage in {"codes": codes, "bundles": _bundle_stage(training, ready)}.items():
+        if stage is None:
+            continue
+        needs = stage.needs()
+        held = planner.in_memory * (size + needs.lasting_disk + needs.passing_disk)
+        # A model in memory does without what has no room there.
+        if not held or planner.capacity.has_room(held + stage.task_bytes):
+            stages[kind] = replace(stage, run=bind(_holding, held, stage), held_bytes=held)
+            size += needs.lasting_disk
+    return stages, size
+
+
+def _holding(held: int, stage: _Indexing, run: Run, folder: Folder) -> Mapping[str, Rows]:
+    return stage.run(replace(run, engine=run.engine.holding(held)), folder)
 
 
 def _model_folder(run: Run) -> Folder:
@@ -89,8 +122,8 @@ def _prepare(job: Job, run: Run, folder: Folder) -> tuple[Prepared, list[str]]:
 
 
 def _group_stage(
-    planning: Planning, training: TrainingSet, question: Question, ready: Stage[tuple[Prepared, list[str]]]
-) -> Stage[Mapping[str, Rows]] | None:
+    planning: Planning, training: TrainingSet, question: Question, ready: _Ready
+) -> _Indexing | None:
     """The stage that groups the rows into the model's cells, if it is to have any."""
     view, sample = training.sketch, planning.sampler(training, question)
     if (forecast := planning.planner.cells_for_model(question, sample)) is None:
@@ -113,3 +146,36 @@ def _group_stage(
 
     does = "Group near rows into cells, so that a batch reads only some"
     return Stage("group", does, group, needs, reads=forecast, task_bytes=grouping_bytes(view))
+
+
+def _code_stage(training: TrainingSet, ready: _Ready) -> _Indexing | None:
+    """The stage that makes the model's codes, if it is to have any."""
+    if not code_sizes.may_keep_codes(view := training.sketch):
+        return None
+
+    def code(run: Run, folder: Folder) -> Mapping[str, Rows]:
+        from tileknn.pipeline.codes.making import make_codes
+
+        return make_codes(run.engine, run[ready][0].view, training.k, folder, _model_folder(run))
+
+    tasks = math.ceil(len(view.dataset) / code_sizes.block_rows(view))
+    needs = Needs(tasks, code_sizes.code_bytes(view), read_bytes=2 * view.dataset.feature_bytes)
+    does = "Keep the rows in 8 bits too, so that a batch reads those"
+    return Stage("code", does, code, lambda: needs, task_bytes=code_sizes.coding_bytes(view))
+
+
+def _bundle_stage(training: TrainingSet, ready: _Ready) -> _Indexing | None:
+    """The stage that stores the rows of each group together, if the model is to have them so."""
+    if not may_keep_bundles(view := training.sketch):
+        return None
+    view, rows = replace(view, groups=view.dataset.columns["group"]), len(view.dataset)
+    size, working = model_cell_bytes(view)
+
+    def bundle(run: Run, folder: Folder) -> Mapping[str, Rows]:
+        return make_bundles(run.engine, run[ready][0].view, folder, _model_folder(run))
+
+    # Groups that are text have their numbers in the model too, and in the stage's folder.
+    size += 8 * (2 * rows + model_bundle_count(rows))
+    needs = Needs(len(RowSource(view).stretches()), size, working, 2 * view.dataset.feature_bytes)
+    does = "Store each group's rows together, so that a batch reads only its own groups"
+    return Stage("bundle", does, bundle, lambda: needs, task_bytes=grouping_bytes(view))

@@ -76,15 +76,16 @@ def describe_drift(
     missing, changes = _gap_drift(prepared, measured)
     shifts = np.maximum(found.shift, missing)
     order = np.argsort(-shifts, kind="stable")[:_MOVED_LISTED].tolist()
+    training_std, std = before.std, now.std
     columns: list[ColumnDrift] = [
         {
             "name": layout.name(int(prepared.numbers[column])),
             "shift": float(shifts[column]),
             "change": changes.get(column) or _change_in_words(found, now, column),
             "training_mean": float(before.mean[column]),
-            "training_std": float(before.std[column]),
+            "training_std": float(training_std[column]),
             "mean": float(now.mean[column]),
-            "std": float(now.std[column]),
+            "std": float(std[column]),
         }
         for column in order
     ]

@@ -34,7 +34,7 @@ from tileknn.storage.schema import SHARED_ID, name_key
 from tileknn.storage.store.group import ResultStore, Store
 from tileknn.storage.store.import_command import import_command
 from tileknn.storage.store.lists import is_flat
-from tileknn.storage.store.model import Model
+from tileknn.storage.store.model import Model, ModelIndexes
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,13 @@ class Job:
     appends_to: Store | None = None  # The dataset that `import --append` extends.
     chooses_scale: bool = False  # Whether the scaling is left to a trial,
     scale_trial: Summary | None = None  # and what that adds to the summary.
+
+    @property
+    def indexes(self) -> ModelIndexes:
+        """The indexes of its model, unless they are in memory, where other processes could not reach them."""
+        if self.model is None or (self.settings.is_shared and self.train.in_memory):
+            return ModelIndexes()
+        return self.model.indexes
 
     @property
     def inputs(self) -> list[Input]:

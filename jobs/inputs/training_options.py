@@ -15,14 +15,11 @@ from tileknn.pipeline.prepare.training_set import TrainingSet
 from tileknn.pipeline.view import SELECTED
 from tileknn.storage.rows import Array
 from tileknn.storage.store.dataset import Dataset
-from tileknn.storage.store.model import ModelIndexes
 
 
 def training_set(job: Job, dataset: Dataset) -> TrainingSet:
     """The job's training set of these rows, under the first of the settings where they are a grid."""
     settings, model = job.settings, job.model
-    if model is not None and settings.is_shared and job.train.in_memory:
-        model = replace(model, indexes=ModelIndexes())  # Other processes could not reach them.
     return TrainingSet(
         dataset,
         settings.metrics[0],
@@ -30,7 +27,7 @@ def training_set(job: Job, dataset: Dataset) -> TrainingSet:
         settings.bad_rows == "skip",
         steps_for(settings.scale[0], settings.min_variance, settings.pca),
         job.outcome,
-        model=model,
+        model=model and replace(model, indexes=job.indexes),
         imputes=settings.impute == "median",
     )
 

@@ -112,7 +112,9 @@ def _features(inputs: Sequence[Input]) -> dict[str, str]:
 def _roles(engine: Engine, prepared: Prepared, question: Question, training_rows: int) -> dict[str, str]:
     """The digests of what else decides who is a neighbor, among the first training rows."""
     digests = {_BAD_ROWS: prepared.bad_rows_digest(training_rows)}
-    if question.training.groups is not None:
+    if question.training.groups is not None and (bundles := question.indexes.bundles):
+        digests["train groups"] = int(bundles["digest"].read(0, 1)[0])
+    elif question.training.groups is not None:
         digests["train groups"] = groups_digest(engine, question.training.groups, training_rows)
     if (groups := question.queries.groups) is not None and not question.exclude_self:
         digests["query groups"] = groups_digest(engine, groups, groups.shape[0])

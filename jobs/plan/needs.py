@@ -14,7 +14,7 @@ from tileknn.jobs.summary import CellSummary, PlanSummary, StageSummary
 from tileknn.pipeline.cells.forecast import Forecast, sample_rows
 from tileknn.pipeline.engine.capacity import Capacity, ChosenSizes
 from tileknn.pipeline.planner import Sampler
-from tileknn.pipeline.routes import MODEL_CELLS, OneTree, Search
+from tileknn.pipeline.routes import MODEL_BUNDLES, MODEL_CELLS, OneTree, Search
 from tileknn.pipeline.search.question import Question
 from tileknn.pipeline.search.sizes import Work, task_sizes
 from tileknn.storage.workspace.folder import MemoryFolder
@@ -136,5 +136,5 @@ def route_needs(search: Search, planning: Planning, sample: Sampler) -> Needs:
     """What the cells of a search's route add, if it has any."""
     if search.route.forecast is None or not search.route.has_cells:
         return Needs(0)
-    rows = None if search.route.name == MODEL_CELLS else sample()
+    rows = None if search.route.name in (MODEL_CELLS, MODEL_BUNDLES) else sample()
     return cell_needs(search.route.forecast, planning, rows, search.cell_bytes(planning.planner.capacity))

@@ -32,7 +32,13 @@ def read_stages(job: Job) -> list[Stage[Any]]:
     if job.settings.among is not None:
         disk = partial(Needs, lasting_disk=8 * sum(one.source.estimate_rows() for one in job.inputs))
         stages.append(
-            Stage("number groups", "Give each group a number", _number_groups, disk, is_staging=True)
+            Stage(
+                "number groups",
+                "Give each group a number",
+                partial(_number_groups, job),
+                disk,
+                is_staging=True,
+            )
         )
     return stages if job.settings.where is None else [*stages, _select_stage(job)]
 
@@ -72,9 +78,10 @@ def _read_stage(job: Job, source: Input) -> Stage[None]:
     return Stage(f"read {source.name}", does, read, needs, is_staging=True)
 
 
-def _number_groups(run: Run, folder: Folder) -> None:
+def _number_groups(job: Job, run: Run, folder: Folder) -> None:
     grouped = {name: one for name, one in run.datasets.items() if "group" in one.columns}
-    numbers = group_numbers(run.engine, list(grouped.values()), folder)
+    bundles = job.indexes.bundles if "train" in grouped else None
+    numbers = group_numbers(run.engine, list(grouped.values()), folder, bundles)
     for (name, dataset), own in zip(grouped.items(), numbers, strict=True):
         run.datasets[name] = replace(dataset, columns={**dataset.columns, "group": own})
 

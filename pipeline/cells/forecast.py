@@ -24,7 +24,7 @@ _Sample = tuple[Array, Array | None]  # Usable rows, and their groups.
 SAMPLE_VALUES = 2**21
 _BOUND_VALUES = 2**18  # Of all cells. Every task has them.
 _BOX_ROWS, _CENTER_ROWS = 1024, 3072  # In a cell: enough to pay for a read, and for a filter's setup.
-_BUNDLE_ROWS = 1024
+_BUNDLE_ROWS, _MODEL_BUNDLE_ROWS = 1024, 16
 _ROWS_PER_NEIGHBOR = 16
 _MOST_BOXES, _MOST_CENTERS, FEWEST_CELLS = 2**15, 512, 16
 _SAMPLED_A_CELL = {"boxes": 16, "centers": 32}
@@ -145,6 +145,17 @@ def bundles_forecast(training: View, share: float) -> Forecast:
     """The forecast for a search within groups, in which that share of the pairs is of one group."""
     cells = max(1, min(len(training.dataset) // _BUNDLE_ROWS, _MOST_BOXES))
     return Forecast("bundles", cells, share, training.row_values)
+
+
+def model_bundle_count(rows: int) -> int:
+    """The bundles of a model. They are many, so that large groups seldom share one."""
+    return max(1, min(rows // _MODEL_BUNDLE_ROWS, _MOST_BOXES))
+
+
+def model_bundles_forecast(training: View, bundles: Mapping[str, Rows]) -> Forecast:
+    """The forecast for a search in a model's bundles, by queries whose groups are as common as its own."""
+    share = float(bundles["share"].read(0, 1)[0])
+    return Forecast("bundles", bundles["starts"].shape[0] - 1, share, training.row_values)
 
 
 def model_forecast(model_cells: Mapping[str, Rows]) -> Forecast:

@@ -1,21 +1,23 @@
 """Rows that are stored cell after cell, as a search sees them: usable, encoded and transformed."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from tileknn.errors import DamagedChunkError
 from tileknn.pipeline.kernels.cells.checks import check_words
+from tileknn.pipeline.kernels.cells.visits import spelled_out
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.sampling import NumberedRows
 from tileknn.pipeline.view import View
 from tileknn.storage.layout import Layout
 from tileknn.storage.prefetch import map_ahead_if_waiting
-from tileknn.storage.rows import Array, Rows, RunRows, SomeColumns
+from tileknn.storage.rows import Array, Rows, RunRows, SomeColumns, runs_of, take
 from tileknn.storage.store.dataset import Dataset
 
 _NUMBER, _CHECK, _GROUP = range(3)
+_MASK_ROWS = 2**18
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,13 @@ class GroupedRows:
     name: str
     rows: Rows
     origins: Rows  # Each row's number before it was grouped, its check word, and perhaps its group.
+    masked: View | None = None  # Their view, if it has a mask that they were not put through.
+
+    @staticmethod
+    def of_model(arrays: Mapping[str, Rows], view: View) -> "GroupedRows":
+        """The rows that a model has grouped, to be searched through this view of it."""
+        masked = None if view.mask is None else view
+        return GroupedRows(view.dataset.name, arrays["rows"], arrays["origins"], masked)
 
     def __len__(self) -> int:
         return self.rows.shape[0]
@@ -36,6 +45,25 @@ class GroupedRows:
 
     def numbers(self, start: int, stop: int) -> Array:
         return self.origins.read(start, stop)[:, _NUMBER]
+
+    def passes(self, numbers: Array) -> Array:
+        """Whether each of these rows, given by its number, is one that the mask passes."""
+        if self.masked is None:
+            return np.ones(len(numbers), bool)
+        passes, parts = np.empty(len(numbers), bool), numbers // _MASK_ROWS
+        for part in np.unique(parts).tolist():
+            own, start = parts == part, part * _MASK_ROWS
+            positions = self.masked.positions(start, min(start + _MASK_ROWS, len(self.masked.dataset)))
+            passes[own] = np.isin(numbers[own], positions, kind="table")
+        return passes
+
+    def narrowed(self, batches: Iterable[Array]) -> Iterator[Array]:
+        """The batches of runs without the rows that the mask does not pass."""
+        for runs in batches:
+            if self.masked is None:
+                yield runs
+            elif (passes := self.passes(take(self.origins, places := spelled_out(runs))[:, _NUMBER])).any():
+                yield runs_of(places[passes])
 
     def read(self, batches: Iterable[Array]) -> Iterator[NumberedRows]:
         """Read each batch, an array of (start, stop), as those rows one after another."""

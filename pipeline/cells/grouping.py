@@ -25,7 +25,7 @@ from tileknn.pipeline.shuffle.costs import SIZES, grouped_row_bytes, grouping_by
 from tileknn.pipeline.view import View
 from tileknn.storage.prefetch import map_ahead_if_waiting
 from tileknn.storage.rows import Array, WritableRows, are_written, ranges
-from tileknn.storage.store.model import CELL_PREFIX
+from tileknn.storage.store.model import BUNDLE_PREFIX, CELL_PREFIX
 from tileknn.storage.workspace.checkpoints import Range
 from tileknn.storage.workspace.folder import Folder, saved_arrays
 from tileknn.storage.workspace.spill import Batch, RecordType
@@ -108,12 +108,14 @@ class _Writer:
     bounded_by: Partition | None
 
     @staticmethod
-    def into(folder: Folder, view: View, starts: Array, bounded_by: Partition | None) -> "_Writer":
+    def into(
+        folder: Folder, view: View, starts: Array, bounded_by: Partition | None, prefix: str
+    ) -> "_Writer":
         count, fits = int(starts[-1]), SIZES.piece_bytes // _BUCKET_CHUNKS // grouped_row_bytes(view)
         chunk_rows = max(1, min(count, fits))
-        rows = folder.array(f"{CELL_PREFIX}rows", (count, view.width), view.dtype, chunk_rows)
+        rows = folder.array(f"{prefix}rows", (count, view.width), view.dtype, chunk_rows)
         origins = folder.array(
-            f"{CELL_PREFIX}origins", (count, 2 + (view.groups is not None)), _INTEGER, chunk_rows
+            f"{prefix}origins", (count, 2 + (view.groups is not None)), _INTEGER, chunk_rows
         )
         return _Writer(rows, origins, starts, view.metric, bounded_by)
 
@@ -158,15 +160,16 @@ def group(
     """Put the rows into their cells. The arrays go to `target`, and the working files to `folder`."""
     view, name = source.view, source.view.dataset.name
     bounded_by = None if source.query_rows is not None or isinstance(partition, Bundles) else partition
+    prefix = BUNDLE_PREFIX if isinstance(partition, Bundles) else CELL_PREFIX
     if (saved := folder.load_arrays("grouped")) is not None:
-        writer = _Writer.into(target, view, saved["starts"], bounded_by)
+        writer = _Writer.into(target, view, saved["starts"], bounded_by, prefix)
         written = ranges(0, writer.rows.shape[0], writer.bucket_rows)
         if all(list(engine.map((bind(writer.has, *one) for one in written), grouping_bytes(view)))):
             return Grouped(GroupedRows(name, writer.rows, writer.origins), saved["starts"], saved["bounds"])
     stage, passes = "grouping" if source.query_rows is None else "grouping queries", folder / "passes"
     engine.observer.begin(stage, len(source))
     homes, starts = _count(engine, source, partition, passes)
-    writer = _Writer.into(target, view, starts, bounded_by)
+    writer = _Writer.into(target, view, starts, bounded_by, prefix)
     bounds: dict[int, Array] = {}
     buckets = _place(engine, homes, starts, writer.bucket_rows, passes / "rows") if starts[-1] else []
     for measured in engine.map((bind(writer.write, bucket) for bucket in buckets), grouping_bytes(view)):

@@ -1,6 +1,6 @@
 """A search within each query's own group. Its cells are bundles of whole groups, and need no bounds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,7 @@ import numpy as np
 from tileknn.pipeline.query_rows import scramble
 from tileknn.pipeline.sampling import NumberedRows
 from tileknn.pipeline.view import View
-from tileknn.storage.rows import Array
+from tileknn.storage.rows import Array, Rows
 from tileknn.storage.workspace.checkpoints import Range
 
 if TYPE_CHECKING:
@@ -36,6 +36,13 @@ class SameGroup:
     grouped: "GroupedRows | None" = None
     starts: Array | None = None  # Each bundle's first row, and the number of rows.
 
+    @staticmethod
+    def of_model(arrays: Mapping[str, Rows], view: View) -> "SameGroup":
+        from tileknn.pipeline.cells.grouped_rows import GroupedRows
+
+        starts = arrays["starts"].read(0, arrays["starts"].shape[0])
+        return SameGroup(Bundles(len(starts) - 1), GroupedRows.of_model(arrays, view), starts)
+
     def scan(self, training: View, finds: "Finds", groups: Array | None, span: Range, slab_rows: int) -> None:
         from tileknn.pipeline.kernels.cells.visits import in_batches, visit_own_groups
 
@@ -46,5 +53,5 @@ class SameGroup:
             slabs = (NumberedRows(one.values, one.usable_rows, training.groups_of(one)) for one in stored)
         else:
             runs = self.starts[np.unique(self.partition.homes(groups))[:, None] + np.arange(2)]
-            slabs = self.grouped.read(in_batches(runs.clip(*span), slab_rows))
+            slabs = self.grouped.read(self.grouped.narrowed(in_batches(runs.clip(*span), slab_rows)))
         visit_own_groups(finds, groups, slabs)

@@ -35,10 +35,11 @@ class CellScanner:
 
     def scan(self, training: View, finds: Finds, groups: Array | None, span: Range, slab_rows: int) -> None:
         def read(batches: Iterable[Array]) -> Iterator[tuple[Array, Array]]:
-            return (
-                (one.array, finds.tagger.tagged(one.numbers, one.groups))
-                for one in self.grouped.read(batches)
-            )
+            for one in self.grouped.read(batches):
+                numbers = finds.tagger.tagged(one.numbers, one.groups)
+                if self.grouped.masked is not None:
+                    numbers = np.where(self.grouped.passes(one.numbers), numbers, -1)
+                yield one.array, numbers
 
         CellScan(finds, self.cells, read, slab_rows).search(*span)
 
@@ -49,11 +50,11 @@ class CellScanner:
         return arrays | {"rows": self.grouped.rows, "origins": self.grouped.origins}
 
     @staticmethod
-    def of_model(arrays: Mapping[str, Rows], name: str) -> "CellScanner":
+    def of_model(arrays: Mapping[str, Rows], view: View) -> "CellScanner":
         small = {key: rows.read(0, rows.shape[0]) for key, rows in arrays.items() if key not in _BY_ROW}
         forecast = model_forecast(arrays)
         cells = Cells(partition_of(small), small["starts"], small["bounds"], forecast.for_trees)
-        return CellScanner(GroupedRows(name, arrays["rows"], arrays["origins"]), cells, forecast)
+        return CellScanner(GroupedRows.of_model(arrays, view), cells, forecast)
 
     @staticmethod
     def grouped_anew(

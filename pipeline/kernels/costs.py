@@ -30,6 +30,10 @@ BATCH_VALUES = 2**19
 SAMPLE_VALUES = 2**20
 # Room for the pairs that wait for their true distance after a second look.
 WAITING_PER_NEIGHBOR = 4
+# Stored codes. A step of the sieve takes at most so many queries through so many rows.
+SIFTED_QUERIES, SIFTED_ROWS = 120, 256
+FEWEST_PROJECTED_QUERIES = 128  # For fewer, reading the projected codes takes longer than they save.
+RECORD_FACT_BYTES = 16
 LEAST_PAIR_PLACES, PAIR_PLACES_A_QUERY = 2**18, 16
 # Inner products of so many features are checked this often on their way, and given up once they are hopeless.
 FEWEST_CHECKED_FEATURES, CHECKS = 128, 8
@@ -111,6 +115,16 @@ def place_count(k: int) -> int:
 def pair_places(queries: int) -> int:
     """How many pairs within a radius a block of queries can hold at once."""
     return max(LEAST_PAIR_PLACES, PAIR_PLACES_A_QUERY * queries)
+
+
+def code_record_bytes(features: int) -> int:
+    """The bytes of a row's stored codes, which fill whole vectors of any CPU, and of its facts."""
+    return features + -features % 64 + RECORD_FACT_BYTES
+
+
+def waiting_places(queries: int, k: int) -> int:
+    """How many pairs can wait in a sieve for their floats."""
+    return queries * (8 * k + 256) + 2 * SIFTED_QUERIES * SIFTED_ROWS
 
 
 def working_dtype(query_dtype: DTypeLike, train_dtype: DTypeLike) -> np.dtype[Any]:

@@ -55,11 +55,11 @@ class Tagger:
 
 def without_own_group(survivors: Integers, numbers: Integers, tags: OwnTags) -> Integers:
     """Drop a filter's survivors that are of their query's own group. It overwrites the array."""
-    return survivors[: _clear_own(survivors, numbers, tags)] if tags.mask else survivors
+    return survivors[: clear_own(survivors, numbers, tags)] if tags.mask else survivors
 
 
 @bare_kernel
-def _clear_own(survivors: Integers, numbers: Integers, tags: OwnTags) -> int:
+def clear_own(survivors: Integers, numbers: Integers, tags: OwnTags) -> int:
     passed = 0
     for record in range(len(survivors)):
         head, mask = survivors[record, 0], survivors[record, 1]

@@ -1,20 +1,28 @@
-"""A number for each row's group, such that rows of one group get the same in any dataset."""
+"""A number for each row's group, such that rows of one group get the same in any dataset, and the bundles
+in which a model keeps its groups by those numbers."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial as bind
 
 import numpy as np
 import xxhash
 
+from tileknn.pipeline.cells.forecast import model_bundle_count
+from tileknn.pipeline.cells.same_group import Bundles
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.query_rows import rows_digest, scramble
+from tileknn.pipeline.sampling import RowSource
 from tileknn.pipeline.search.sizes import column_bytes
-from tileknn.storage.rows import Array, Rows, WritableRows, are_written, ranges
+from tileknn.pipeline.view import View
+from tileknn.storage.rows import Array, MemoryRows, Rows, WritableRows, are_written, ranges
 from tileknn.storage.store.chunks import TEXT
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.workspace.folder import Folder
 
 _CHUNK_ROWS = 2**16
+_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
 def group_hashes(groups: Array) -> Array:
@@ -23,17 +31,44 @@ def group_hashes(groups: Array) -> Array:
     return np.fromiter((xxhash.xxh3_64_intdigest(text.encode()) for text in texts), np.uint64, len(groups))
 
 
-def group_numbers(engine: Engine, datasets: Sequence[Dataset], folder: Folder) -> list[Rows]:
-    """Each dataset's groups as numbers. Texts are hashed once, since every block would decode them."""
+def _whole_numbers(groups: Array) -> Array:
+    """The numbers of groups beside whole numbers that stand for themselves. Only their spelling matches."""
+    numbers = group_hashes(groups).view(np.int64)
+    for place, text in enumerate(groups.tolist()):
+        if _WHOLE_NUMBER.fullmatch(text) and -(2**63) <= int(text) < 2**63:
+            numbers[place] = int(text)
+    return numbers
+
+
+def group_numbers(
+    engine: Engine, datasets: Sequence[Dataset], folder: Folder, bundles: Mapping[str, Rows] | None = None
+) -> list[Rows]:
+    """Each dataset's groups as numbers. Texts are hashed once, since every block would decode them.
+
+    If the first is a model with `bundles`, its groups keep the numbers by which those were made.
+    """
+    own = [dataset.columns["group"] for dataset in datasets]
+    if bundles and "numbers" in bundles:
+        return [bundles["numbers"], *_numbered(engine, datasets[1:], folder, group_hashes)]
     # Whole numbers stand for themselves, unless they must match text.
-    if not any(dataset.columns["group"].dtype == TEXT for dataset in datasets):
-        return [dataset.columns["group"] for dataset in datasets]
+    if not any(groups.dtype == TEXT for groups in own):
+        return own
+    if bundles:
+        return [own[0], *_numbered(engine, datasets[1:], folder, _whole_numbers)]
+    return _numbered(engine, datasets, folder, group_hashes)
+
+
+def _numbered(
+    engine: Engine, datasets: Sequence[Dataset], folder: Folder, number: Callable[[Array], Array]
+) -> list[Rows]:
+    if not datasets:
+        return []
     numbers = [
         folder.array(f"groups-{place}", (len(one),), np.dtype(np.int64), max(1, min(len(one), _CHUNK_ROWS)))
         for place, one in enumerate(datasets)
     ]
     tasks = (
-        bind(_hash, dataset.columns["group"], own, *chunk)
+        bind(_number, number, dataset.columns["group"], own, *chunk)
         for dataset, own in zip(datasets, numbers, strict=True)
         for chunk in ranges(0, len(dataset), _CHUNK_ROWS)
     )
@@ -41,11 +76,11 @@ def group_numbers(engine: Engine, datasets: Sequence[Dataset], folder: Folder) -
     return list(numbers)
 
 
-def _hash(groups: Rows, numbers: WritableRows, start: int, stop: int) -> None:
+def _number(
+    number: Callable[[Array], Array], groups: Rows, numbers: WritableRows, start: int, stop: int
+) -> None:
     if not are_written([numbers], start, stop):
-        parts = [
-            group_hashes(groups.read(*part)) for part in ranges(start, stop, max(groups.chunk_rows, 2**12))
-        ]
+        parts = [number(groups.read(*part)) for part in ranges(start, stop, max(groups.chunk_rows, 2**12))]
         numbers.write(start, np.concatenate(parts).view(np.int64))
 
 
@@ -57,3 +92,23 @@ def groups_digest(engine: Engine, groups: Rows, rows: int) -> int:
 
 def _digest(groups: Rows, start: int, stop: int) -> int:
     return rows_digest(groups.read(start, stop).astype(np.uint64) + scramble(np.arange(start, stop), 1))
+
+
+def make_bundles(engine: Engine, view: View, folder: Folder, target: Folder) -> dict[str, Rows]:
+    """The arrays with which a model keeps the rows of each group together. The large ones go to `target`."""
+    from tileknn.pipeline.cells.grouping import group
+
+    (numbers,), rows = group_numbers(engine, [view.dataset], folder), len(view.dataset)
+    source, bundles = RowSource(replace(view, groups=numbers)), Bundles(model_bundle_count(rows))
+    grouped, starts, _ = group(engine, source, bundles, folder, target)
+    if not len(grouped):
+        return {}
+    small = {
+        "starts": starts,
+        "share": np.array([sum(size * size for size in np.diff(starts).tolist()) / len(grouped) ** 2]),
+        "digest": np.array([groups_digest(engine, numbers, rows)], np.uint64),
+    }
+    arrays: dict[str, Rows] = {name: MemoryRows(values) for name, values in small.items()}
+    if numbers is not view.dataset.columns["group"]:
+        arrays["numbers"] = numbers
+    return arrays | {"rows": grouped.rows, "origins": grouped.origins}

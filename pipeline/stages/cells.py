@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tileknn.pipeline.cells.same_group import Bundles, SameGroup
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.query_rows import Consecutive
-from tileknn.pipeline.routes import BUNDLES, MODEL_CELLS, OWN_GROUP, Route, Search
+from tileknn.pipeline.routes import BUNDLES, MODEL_BUNDLES, MODEL_CELLS, MODEL_CODES, OWN_GROUP, Route, Search
 from tileknn.pipeline.sampling import RowSource
 from tileknn.pipeline.search.tasks import EveryRow, Scanner
 from tileknn.storage.store.manifest import digest_of
@@ -38,6 +38,10 @@ def group_rows(engine: Engine, search: Search, folder: Folder) -> Grouping:
         plain = Grouping(
             replace(search, route=Route(OWN_GROUP, forecast)), SameGroup(Bundles(forecast.cells)), engine
         )
+    if name == MODEL_CODES:
+        from tileknn.pipeline.codes.scanner import CodeScanner
+
+        return plain._replace(scanner=CodeScanner.of_model(question.indexes.codes, question.training.metric))
     if forecast is None or not search.route.has_cells:
         return plain
     from tileknn.pipeline.cells.grouping import group
@@ -47,7 +51,9 @@ def group_rows(engine: Engine, search: Search, folder: Folder) -> Grouping:
     engine, own = engine.holding(size * folder.in_memory), folder / "training"
     scanner: CellScanner | SameGroup | None
     if name == MODEL_CELLS:
-        scanner = CellScanner.of_model(question.indexes.cells, view.dataset.name)
+        scanner = CellScanner.of_model(question.indexes.cells, view)
+    elif name == MODEL_BUNDLES:
+        scanner = SameGroup.of_model(question.indexes.bundles, view)
     elif name == BUNDLES:
         rows, starts, _ = group(engine, RowSource(view), Bundles(forecast.cells), own, own)
         scanner = SameGroup(Bundles(forecast.cells), rows, starts)
@@ -55,7 +61,7 @@ def group_rows(engine: Engine, search: Search, folder: Folder) -> Grouping:
         scanner = CellScanner.grouped_anew(engine, view, forecast, own, own)
     # With too few rows, a search without cells has the message.
     if scanner is None or (queries := scanner.grouped) is None or len(queries) < question.list_length:
-        return plain if name == BUNDLES else plain._replace(search=replace(search, route=Route()))
+        return plain if forecast.kind == "bundles" else plain._replace(search=replace(search, route=Route()))
     engine.counts.cells = max(engine.counts.cells, scanner.partition.count)
     engine.counts.cell_bytes = max(engine.counts.cell_bytes, size)
     in_cells = replace(question, training=queries.view(view.metric))

@@ -47,6 +47,16 @@ _DIMENSIONS = {
     "cell_nodes": ("node", "node_field"),
     "cell_cuts": ("node",),
     "cell_forecast": ("forecast_field",),
+    "code_rows": ("row", "code_byte"),
+    "code_projected": ("row", "projected_byte"),
+    "code_center": ("coordinate",),
+    "code_gain": ("one",),
+    "code_basis": ("coordinate", "code_component"),
+    "bundle_rows": ("bundled_row", "coordinate"),
+    "bundle_origins": ("bundled_row", "bundle_field"),
+    "bundle_starts": ("bundle_edge",),
+    "bundle_share": ("one",),
+    "bundle_digest": ("one",),
 }
 
 

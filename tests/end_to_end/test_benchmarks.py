@@ -24,6 +24,7 @@ pytestmark = pytest.mark.slow
         ("drift", "| embedding | 0.0% |"),
         ("sweep --runs 1 --only function,metric,dtype/bfloat16,batch/float16,corner/pca", "| BallTree |"),
         ("sweep --runs 1 --only estimator,transform,command/export,command/run --size small", "| 100% |"),
+        ("models --only roles --runs 1", "| 1 | yes |"),
         ("sparse --only many", "Exact: yes"),
         ("ingest", "| Parquet |"),
         ("tables", "| 100.00% |"),

@@ -16,7 +16,7 @@ from scipy.spatial import cKDTree
 
 import tileknn
 from tests import oracle
-from tests.cells import force_cells
+from tests.cells import force_cells, force_codes
 from tests.end_to_end.deaths import small_chunks
 from tests.jobs.questions import assert_flat, assert_padded, clustered, on_a_grid, tied
 
@@ -49,6 +49,7 @@ class Crossing:
     to_disk: bool
     cells: tuple[str, bool] | None
     plan: dict
+    codes: bool  # Whether a model has codes, unless it has cells, and bundles of its groups.
 
     @property
     def is_refused(self):
@@ -98,6 +99,7 @@ def crossings(draw):
             "span_rows": pick(None, 50, 130),
             "memory": pick(None, "600MB"),
         },
+        codes=pick(False, True),
     )
 
 
@@ -249,6 +251,8 @@ def check(case):
     ):
         if case.cells is not None and not case.is_sparse:  # Sparse rows get none.
             force_cells(patch.setattr, case.cells[0], grouped_queries=case.cells[1], piece_bytes=2**16)
+        if case.codes:
+            force_codes(patch.setattr, lone_rows=case.seed % 3 > 0)
         if case.is_refused:
             with pytest.raises(tileknn.InputError, match=r"(?i)query"):
                 answer(case, train, query)
@@ -269,6 +273,13 @@ def test_any_crossing_gives_the_oracles_bits(case):
 def test_any_crossing_with_cells_that_never_touches_the_disk(case, grouped_queries):
     changes = {"source": "memory", "to_disk": False, "appends": 0, "is_sparse": False}
     check(replace(case, cells=("boxes", grouped_queries), **changes))
+
+
+@settings(max_examples=25, phases=[Phase.generate])
+@given(crossings())
+def test_any_crossing_on_a_model_with_codes(case):
+    metric = "euclidean" if case.metric == "manhattan" else case.metric
+    check(replace(case, source="model", codes=True, cells=None, appends=0, is_sparse=False, metric=metric))
 
 
 @pytest.mark.slow

@@ -138,6 +138,14 @@ def jobs(paths):
     assert all(np.array_equal(ours, its[:, 1:]) for ours, its in zip(some, right, strict=True))
     yield "one tree", digest(found.distances, found.indices)
 
+    rows = noise(22_000, 200).astype(np.float32)
+    rows[:400] = rows[0] + rows[:400] / 64  # So many are near that the likeliest are measured first.
+    model = tileknn.fit(rows, k=3, output="coded.zarr")
+    found = tileknn.search(model, rows[:4])
+    assert_right((found.distances, found.indices), rows, rows[:4], EUCLIDEAN)
+    paths.update(found.summary["kernels"])
+    yield "a model's codes", digest(found.distances, found.indices)
+
     for name, train, queries, options in searches():
         found = tileknn.search(train, queries, k=3, **options)
         some = found.distances[:CHECKED_QUERIES], found.indices[:CHECKED_QUERIES]

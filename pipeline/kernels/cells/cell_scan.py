@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.cells import LEAST_PAIRS, PAIRS_A_QUERY
 from tileknn.pipeline.kernels.cells.partition import QUERY_BITS, Askers, Partition, points_of
-from tileknn.pipeline.kernels.cells.visits import RunReader, Visits, in_batches, visit_stored
+from tileknn.pipeline.kernels.cells.visits import RunReader, Visits, in_batches, visit_stored, wanted_rows
 from tileknn.pipeline.kernels.finds import Finds, NearestFinds
 from tileknn.pipeline.kernels.rows import Integers
 
@@ -85,7 +85,7 @@ class CellScan:
             if np.diff(visits.runs).sum() <= _ROWS_PER_TREE_PAIR * len(own):
                 asking = np.unique(visits.queries)
                 for rows, numbers in self._read(in_batches(visits.runs, self._slab_rows)):
-                    self._finds.scan(asking, [(rows, numbers)], len(rows), self._total)
+                    self._finds.scan(asking, [wanted_rows(rows, numbers)], len(rows), self._total)
                 is_left[own] = False
         return pairs[is_left]
 

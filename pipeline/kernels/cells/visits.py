@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _BATCH_BYTES = 2**22  # Short runs are read together, and searched while they are in cache.
 
 # For each array of runs, given as rows of (start, stop): their rows one after another, and the rows' numbers.
+# A row whose number is -1 is not to be searched.
 RunReader = Callable[[Iterable[Integers]], Iterator[tuple[NDArray[Any], Integers]]]
 
 
@@ -87,7 +88,16 @@ def visit_stored(finds: Finds, visits: Visits, read: RunReader, slab_rows: int, 
     cached_rows = min(slab_rows, _BATCH_BYTES // (finds.queries[:1].nbytes + 16))
     batches = list(visits.cut(slab_rows).batches(cached_rows))
     for batch, (rows, numbers) in zip(batches, read(one.runs for one in batches), strict=True):
-        visit(finds, batch._replace(runs=end_to_end(_lengths(batch.runs))), rows, numbers, seen_rows)
+        runs = end_to_end(_lengths(batch.runs))
+        if not (is_wanted := numbers >= 0).all():
+            runs = np.append(0, is_wanted.cumsum())[runs]
+        if is_wanted.any():
+            visit(finds, batch._replace(runs=runs), *wanted_rows(rows, numbers), seen_rows)
+
+
+def wanted_rows(rows: NDArray[Any], numbers: Integers) -> tuple[NDArray[Any], Integers]:
+    """What a `RunReader` gave, without the rows that are not to be searched."""
+    return (rows, numbers) if (is_wanted := numbers >= 0).all() else (rows[is_wanted], numbers[is_wanted])
 
 
 def visit_own_groups(

@@ -89,7 +89,7 @@ def byte_summation(norm: Norm, cpu: CpuKind) -> Any:
 def code_products(cpu: CpuKind) -> Any:
     """An operation `(queries, i, train, j)`: the inner product of two rows of a tile's codes, modulo 2^32.
 
-    The rows are words that fill whole vectors.
+    The queries are words that fill whole vectors. A training row may be longer.
     """
     lanes = cpu.vector_bytes // 4
 
@@ -97,7 +97,7 @@ def code_products(cpu: CpuKind) -> Any:
     def products(builder: Builder, queries: ArrayArgument, i: Value, train: ArrayArgument, j: Value) -> Value:
         rows = train.row(j), queries.row(i)
         total = cgutils.alloca_once_value(builder, ir.VectorType(INT32, lanes)(None))
-        with cgutils.for_range_slice(builder, INT64(0), train.shape[1], INT64(lanes)) as (word, _):
+        with cgutils.for_range_slice(builder, INT64(0), queries.shape[1], INT64(lanes)) as (word, _):
             codes = [load(builder, row, word, lanes) for row in rows]
             builder.store(cpu.products.step(builder, builder.load(total), *codes), total)
         return halve(builder, builder.load(total), ir.IRBuilder.add)

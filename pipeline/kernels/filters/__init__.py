@@ -9,6 +9,9 @@ clustered    gives each tight cluster of queries an 8-bit filter of its own
 counts       the filters for hamming and jaccard
 quantizing   rounds each row to 8 bits with a step of its own
 second_look  bounds a survivor's distance from both sides, so that few need the true one
+code_records the form in which a model keeps rows in 8 bits
+sieve        takes such codes through the test of `products` and a second look
+code_scan    runs the sieve over stored codes, and fetches the floats of the pairs that are left
 centering    takes rows to float32 near the origin, for `products` and `grid`
 projection   shortens rows with correlated features first
 blas_check   whether matrix products are precise enough for the bounds

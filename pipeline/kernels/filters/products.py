@@ -30,7 +30,7 @@ from tileknn.pipeline.kernels.rows import Floats, KernelRows
 from tileknn.pipeline.kernels.scratch import Scratch
 
 # No term of the test is rounded more than 6 times, and no square is needed more than twice to bound them.
-_TEST_SLACK = 32 * FLOAT32_ROUNDING
+TEST_SLACK = 32 * FLOAT32_ROUNDING
 _BLAS_PANEL = 64
 _BLAS_QUERIES = 512
 _SEGMENT_FEATURES = 2048
@@ -97,7 +97,7 @@ class QuantizedFilter:
         batches = sides.query_centering.batches(sides.queries, errors, scratch, unprojected)
         for which, vectors in sides.watch(count, batches):
             quantize(vectors, 0, self._runner.query_codes[which], facts[which])
-        sides.meet_queries(facts[:, SQUARE].copy(), facts[:, MISS] + errors, _TEST_SLACK)
+        sides.meet_queries(facts[:, SQUARE].copy(), facts[:, MISS] + errors, TEST_SLACK)
         codes, terms = self._runner.query_codes.view(f"i{tile.code_bytes}"), self._runner.query_terms
         sums = [codes[:, :stop].sum(axis=1) for stop in self._runner.checked_features[:-1]]
         terms[0::QUERY_TERMS] = -tile.bias * np.array([*sums, facts[:, CODE_SUM]])
@@ -144,7 +144,7 @@ class BlasFilter:
     def __init__(self, queries: KernelRows, centering: Centering, scratch: Scratch) -> None:
         self._centering, self._scratch = centering, scratch
         roundings = min(centering.width, _SEGMENT_FEATURES) + len(_segments(centering.width))
-        slack = 2 * SUM_SLACK * roundings * FLOAT32_ROUNDING + _TEST_SLACK
+        slack = 2 * SUM_SLACK * roundings * FLOAT32_ROUNDING + TEST_SLACK
         self._sides = sides = _sides(queries, centering, [centering.width])
         count = len(queries.values)
         self._queries, errors = np.empty((count, centering.width), np.float32), np.empty(count)

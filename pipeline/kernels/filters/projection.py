@@ -12,20 +12,23 @@ from tileknn.pipeline.kernels.costs import PROJECTED_WIDTHS
 from tileknn.pipeline.kernels.filters.centering import Vectors
 
 
-def bases(sample: Vectors, order: float) -> Iterator[Vectors]:
-    """Yield bases of growing width, each features × width. A fit that breaks down yields none."""
+def bases(sample: Vectors, order: float, rounds: int = 2) -> Iterator[Vectors]:
+    """Yield bases of growing width, each features × width. A fit that breaks down yields none.
+
+    Principal components get better with more `rounds`.
+    """
     with contextlib.suppress(np.linalg.LinAlgError):
         # A NaN fails every comparison, so its filter would drop all rows, and look the best for it.
-        yield from (basis for basis in _fitted(sample, order) if np.isfinite(basis).all())
+        yield from (basis for basis in _fitted(sample, order, rounds) if np.isfinite(basis).all())
 
 
-def _fitted(sample: Vectors, order: float) -> Iterator[Vectors]:
+def _fitted(sample: Vectors, order: float, rounds: int) -> Iterator[Vectors]:
     most = min(sample.shape[1] // (2 if order == 2 else 3), len(sample) // 2)
     widths = [width for width in PROJECTED_WIDTHS if width <= most]
     if not widths or not _uses_few_directions(sample := _evened(sample)):
         return
     if order == 2:
-        yield from _principal_components(sample, widths)
+        yield from _principal_components(sample, widths, rounds)
     else:
         yield from (_column_sums if order == 1 else _single_columns)(sample, widths)
 
@@ -50,13 +53,13 @@ def _uses_few_directions(sample: Vectors) -> bool:
     return not 3 * used > sample.shape[1]
 
 
-def _principal_components(sample: Vectors, widths: list[int]) -> Iterator[Vectors]:
+def _principal_components(sample: Vectors, widths: list[int], rounds: int) -> Iterator[Vectors]:
     """Bases for the L2 norm. |M d| <= s |d|, where s^2 is the largest eigenvalue of M M', which is at most
     the largest row sum of |M M'|."""
     # Subspace iteration, from rows of the sample. With few features, their covariance makes rounds cheap.
     components = sample[:: len(sample) // widths[-1]][: widths[-1]].T
     covariance = sample.T @ sample if sample.shape[1] <= 3 * widths[-1] else None
-    for _ in range(2):
+    for _ in range(rounds):
         turned = sample.T @ (sample @ components) if covariance is None else covariance @ components
         components = _orthonormal(turned)
     for width in widths:

@@ -55,9 +55,20 @@ class Codes(NamedTuple):
         codes, facts = self.words[which].view(f"u{current_cpu().products.code_bytes}"), self.facts[which]
         codes[:, vectors.shape[1] :] = 0
         quantize(vectors, self.bias, codes, facts)
-        longest = np.sqrt(facts[:, SQUARE]) + facts[:, MISS]
-        residuals = facts[:, MISS] + _ROUNDING * longest + 2 * UNDERFLOW
-        facts[:, MISS] = np.where(longest < CLIP / 2, residuals, np.inf)
+        widen_misses(facts)
+
+
+def widen_misses(facts: Floats) -> None:
+    """Turn the misses of vectors without a basis into their r. That of a clipped row is infinite."""
+    longest = np.sqrt(facts[:, SQUARE]) + facts[:, MISS]
+    residuals = facts[:, MISS] + _ROUNDING * longest + 2 * UNDERFLOW
+    facts[:, MISS] = np.where(longest < CLIP / 2, residuals, np.inf)
+
+
+def upper_bounds(centering: Centering, best: RunningTopK) -> RunningTopK:
+    """The k smallest right sides of each query, which begin as the reaches of the rows that it has."""
+    reaches = np.maximum(centering.reach(best.distances[:-1, : best.k]), UNDERFLOW)
+    return RunningTopK.start(len(reaches), best.k, TopK(reaches, best.indices[:-1, : best.k]))
 
 
 class SecondLook:
@@ -79,11 +90,7 @@ class SecondLook:
 
     def begin(self, train: KernelRows, numbers: NDArray[np.int64]) -> None:
         """Start on the piece whose codes were last filled."""
-        best, self.in_vain = self._best, 0
-        reaches = self._centering.reach(best.distances[:-1, : best.k])
-        uppers = RunningTopK.start(
-            self._count, best.k, TopK(np.maximum(reaches, UNDERFLOW), best.indices[:-1, : best.k])
-        )
+        uppers, self.in_vain = upper_bounds(self._centering, self._best), 0
         self._piece: tuple[KernelRows, NDArray[np.int64], RunningTopK] | None = train, numbers, uppers
 
     def limits(self) -> Floats:
@@ -102,7 +109,7 @@ class SecondLook:
             if self._waiting_count + BATCH > len(self._waiting) and 2 * self._thin() > len(self._waiting):
                 self._settle()
             room = self._waiting[self._waiting_count :]
-            record, added, looked = _looker(current_cpu())(
+            record, added, looked = looker(current_cpu())(
                 survivors, record, *codes, numbers, reaches, uppers, room, *batch
             )
             self._waiting_count += added
@@ -117,7 +124,7 @@ class SecondLook:
     def _thin(self) -> int:
         """Drop the waiting pairs that the limits have overtaken. Returns how many stay."""
         reaches = self._centering.reach(self.limits())
-        self._waiting_count = _keep_within(self._waiting[: self._waiting_count], reaches)
+        self._waiting_count = keep_within(self._waiting[: self._waiting_count], reaches)
         return self._waiting_count
 
     def _settle(self) -> None:
@@ -132,7 +139,7 @@ class SecondLook:
 
 
 @bare_kernel
-def _keep_within(waiting: Survivors, reaches: Floats) -> int:
+def keep_within(waiting: Survivors, reaches: Floats) -> int:
     passed = 0
     for pair in range(len(waiting)):
         head, lower = waiting[pair, 0], waiting[pair, 1]
@@ -142,7 +149,7 @@ def _keep_within(waiting: Survivors, reaches: Floats) -> int:
 
 
 @functools.cache
-def _looker(cpu: CpuKind) -> Callable[..., tuple[int, int, int]]:
+def looker(cpu: CpuKind) -> Callable[..., tuple[int, int, int]]:
     products: Any = code_products(cpu)
 
     @bare_kernel

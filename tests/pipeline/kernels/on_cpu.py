@@ -8,6 +8,7 @@ from tests.pipeline.kernels import (
     test_inner_products,
     test_kdtree,
     test_second_look,
+    test_sieve,
 )
 from tests.pipeline.kernels.samples import (
     EUCLIDEAN,
@@ -43,6 +44,8 @@ def main():
     assert_right(test_kdtree.through_trees(train, queries, 11, EUCLIDEAN, 1), train, queries, EUCLIDEAN)
     train, queries = hostile("normal", 0, 150, 13, 67, np.float32)
     assert_right(test_second_look.look_at_all(train, queries, 5, EUCLIDEAN, 1)[0], train, queries, EUCLIDEAN)
+    train, queries = hostile("low rank", 0, 300, 13, 67, np.float32)
+    assert_right(test_sieve.sifted(train, queries, 5, EUCLIDEAN, projects=True)[0], train, queries, EUCLIDEAN)
     print(current_cpu().name)
 
 
