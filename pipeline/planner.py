@@ -45,7 +45,7 @@ from tileknn.storage.workspace.folder import Folder, MemoryFolder
 
 # A model with fewer rows is read in a moment.
 FEWEST_MODEL_ROWS = 2**17
-FEWEST_ONE_TREE_QUERIES = 2**15
+FEWEST_ONE_TREE_ROWS = 2**15  # On either side.
 _MOST_MODEL_SHARE = 0.25
 _FEWEST_PAIRS = 10**8  # Less work is over before cells could be weighed.
 # Each read of a model's cells looks its rows up in the whole mask, so more queries get cells of their own.
@@ -167,7 +167,8 @@ def _one_tree(question: Question, others: Sequence[Route]) -> list[Route]:
     """The route through one tree of all rows, if their features or a trial show that they suit one, and the
     queries are so many that each block would otherwise build its own."""
     training = question.training
-    if question.may_be_short or training.sparse or len(question) < FEWEST_ONE_TREE_QUERIES:
+    may_be_short = question.may_be_short if question.k else question.among is not None
+    if may_be_short or training.sparse or min(len(question), len(training.dataset)) < FEWEST_ONE_TREE_ROWS:
         return []
     tried = [route.forecast for route in others if route.name == TREES]
     by_width = [Forecast("boxes", 1, 1, training.width)] * fits_tree(training.width, training.metric)

@@ -37,6 +37,7 @@ from tileknn.pipeline.shuffle.costs import (
     grouped_row_bytes,
     grouping_bytes,
     joining_bytes,
+    sorting_bytes,
 )
 from tileknn.pipeline.view import View
 
@@ -56,6 +57,7 @@ _FILTERED_GROUP = 200  # A filter's start costs each query about as much as so m
 _HELD_PAIR_BYTES = 3 * PAIR_BYTES  # As collected, as handed on, and as narrowed or mirrored.
 _FEWEST_MIRRORED_BLOCKS = 4
 _CODE_READING = 0.2  # The time of reading a row's codes, as a share of that of making them from its floats.
+_SPILLED_PAIR_NANOSECONDS = 60
 
 
 class Route(NamedTuple):
@@ -178,7 +180,7 @@ class Search:
 
 @dataclass(frozen=True)
 class OneTree:
-    """What a search takes if this process holds one tree of all rows. The answer stage's tasks search it."""
+    """What a search takes if this process holds one tree of all rows, for its writing or sorting tasks."""
 
     search: Search
     capacity: Capacity  # Before the tree is held.
@@ -225,14 +227,18 @@ class OneTree:
 
     def _fits(self, answering: Answering) -> bool:
         """Whether every thread can work beside the tree."""
-        needed = max(answering.least_task_bytes, grouping_bytes(self.search.question.training))
+        question = self.search.question
+        searching = answering.least_task_bytes if question.k else sorting_bytes(question)
+        needed = max(searching, grouping_bytes(question.training))
         return replace(self.holding, elastic=False).has_room(needed)
 
     @property
     def nanoseconds(self) -> float:
         question, sorting = self.search.question, tree_row_nanoseconds(self.search.question.training.width)
         searching = len(question) * self._query_nanoseconds * self.answering.passes(self.holding)
-        return len(question.training.dataset) * sorting + searching
+        # On every other route, the pairs of a radius go through a spill, which their times leave out.
+        spared = len(question) * question.list_length * _SPILLED_PAIR_NANOSECONDS * (question.k is None)
+        return len(question.training.dataset) * sorting + searching - spared
 
 
 def center_nanoseconds(width: int) -> float:

@@ -17,6 +17,7 @@ from tileknn.pipeline.planner import Sampler
 from tileknn.pipeline.routes import MODEL_BUNDLES, MODEL_CELLS, OneTree, Search
 from tileknn.pipeline.search.question import Question
 from tileknn.pipeline.search.sizes import Work, task_sizes
+from tileknn.pipeline.shuffle.costs import sorting_bytes
 from tileknn.storage.workspace.folder import MemoryFolder
 
 
@@ -91,23 +92,25 @@ def search_needs(
     )
 
 
-def one_tree_needs(search: Search, planning: Planning) -> Needs:
-    """The needs of a search in one tree, which reads each row once and leaves no checkpoints."""
+def one_tree_needs(search: Search, planning: Planning, bucket_rows: int | None = None) -> Needs:
+    """The needs of a search in one tree, which reads each row once. That of a radius has `bucket_rows`."""
     sizes, work = OneTree(search, planning.planner.capacity), search.work
     answering, capacity = sizes.answering, sizes.holding
-    blocks = len(answering.blocks)
+    blocks = -(-work.queries // (block_rows := bucket_rows or answering.block_rows))
+    workers = min(blocks, capacity.threads)
+    sorting = capacity.peak_bytes(workers, sorting_bytes(search.question))
     return Needs(
         tasks=blocks,
         passing_disk=answering.disk_bytes(capacity),
         read_bytes=work.stored_row_bytes * (work.training_rows + answering.passes(capacity) * work.queries),
-        memory=answering.peak_bytes(capacity),
+        memory=sorting if bucket_rows else answering.peak_bytes(capacity),
         figures={
             "rows": work.queries,
             "training_rows": work.training_rows,
             "searches": 1,
-            "workers": min(blocks, capacity.threads),
+            "workers": workers,
             "blocks": blocks,
-            "block_rows": answering.block_rows,
+            "block_rows": block_rows,
             "span_rows": work.training_rows,
             "tasks": blocks,
         },

@@ -125,6 +125,8 @@ def _within_stage(
         working = within.within_disk_bytes(search, result.builder, pairs, planning.planner.capacity)
         cells = route_needs(search, planning, sample)
         own = Needs(0, result.stored_bytes + working + cells.passing_disk, figures={"pairs": pairs})
+        if search.route.name == ONE_TREE:
+            return one_tree_needs(search, planning, bucket_rows).plus(own)
         return search_needs(search.work, planning).plus(own, cells._replace(passing_disk=0))
 
     most = "all rows" if question.k is None else f"up to {question.k} rows"

@@ -1,18 +1,24 @@
 """One KD-tree of all training rows. Nothing changes it once it is built, so threads can share it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
+from tileknn.pipeline.kernels.kdtree import search_tree
 from tileknn.pipeline.kernels.kdtree_build import TaskRunner, build_tree, tree_order
 from tileknn.pipeline.kernels.kdtree_sweep import sweep_tree
 from tileknn.pipeline.kernels.metric import Metric
+from tileknn.pipeline.kernels.plain import plain_scan
 from tileknn.pipeline.kernels.rows import Integers, KernelRows, Positions, frozen, kernel_rows
+from tileknn.pipeline.kernels.running_pairs import Pairs, RunningPairs
 from tileknn.pipeline.kernels.scratch import Scratch
+from tileknn.pipeline.kernels.tags import NO_TAGS
 from tileknn.pipeline.kernels.topk import TopK
 
+_FIRST_QUERIES, _FASTEST_GROWTH = 256, 16  # Of those that search a radius at once.
 _LEAST_OWN_SHARE = 64  # For one in so many rows, a pass over all costs as much as sorting them.
 
 
@@ -48,6 +54,32 @@ class TreeIndex:
         top = TopK(scratch.array("distances", shape, np.float64), scratch.array("indices", shape, np.int64))
         sweep_tree(rows, self._order(rows, own), own, self._rows, self._tree, self._metric, top)
         return top
+
+    def within(self, queries: NDArray[Any], radius: float) -> Iterator[Pairs]:
+        """All pairs within the radius, in batches and in no order. It takes an index of `EVERY_COPY`."""
+        rows, metric = kernel_rows(queries, self._dtype, self._metric), self._metric
+        order, best = tree_order(rows, self._unit), RunningPairs.start(len(queries), radius, NO_TAGS)
+        start, step = 0, _FIRST_QUERIES
+        while start < len(order):
+            asking = order[start : start + step]
+            search_tree(rows, asking, self._rows, self._tree, metric, best)
+            fullness, found = best.fullness, best.drain()
+            step = max(1, int(len(asking) / max(1.25 * fullness, 1 / _FASTEST_GROWTH)))
+            if fullness <= 1:
+                yield Pairs(found.queries.copy(), found.indices.copy(), found.distances.copy())
+            elif len(asking) == 1:
+                yield from self._of_one_query(rows, int(asking[0]), best)
+            else:
+                continue  # Some pairs had no room, so fewer queries search again.
+            start += len(asking)
+
+    def _of_one_query(self, queries: KernelRows, query: int, best: RunningPairs) -> Iterator[Pairs]:
+        """The pairs of a query that alone has more than `best` can hold, from so many rows at a time."""
+        for start in range(0, len(self), step := len(best.found) - 1):
+            rows, numbers = self._rows.between(start, start + step), self._numbers[start : start + step]
+            plain_scan(queries.between(query, query + 1), rows, frozen(numbers), self._metric, best)
+            found = best.drain()
+            yield Pairs(found.queries + query, found.indices.copy(), found.distances.copy())
 
     def _order(self, queries: KernelRows, own: Integers | None) -> Positions:
         """An order in which near queries follow each other. A large run of the tree's own rows has one."""

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tileknn.pipeline.kernels.costs import pair_places
 from tileknn.pipeline.kernels.tags import OwnTags
 
+EVERY_COPY = 2**60
 _NO_ROW = np.iinfo(np.int64).max
 # A tree offers up to this many rows of a leaf at once, rather than the nearest first.
 _LEAF_ROWS = 64
@@ -48,7 +49,7 @@ class RunningPairs(NamedTuple):
     @property
     def most_copies(self) -> int:
         """How many identical rows can be neighbors: all of them, if one is."""
-        return 2**60
+        return EVERY_COPY
 
     @contextlib.contextmanager
     def restoring(self, queries: NDArray[np.uint64]) -> Iterator[None]:

@@ -84,16 +84,23 @@ def _tasks(grouping: Grouping, placed: Placed, partials: Folder | None = None) -
     return NearestTasks(search.question, grouping.scanner, search.work, partials, receipts, sink.write_block)
 
 
-def _in_one_tree(engine: Engine, placed: Placed, title: str) -> Answered:
-    """Hold a tree of all rows, in which each task of the answer stage finds its block's neighbors."""
+def hold_tree(engine: Engine, search: Search, most_copies: int) -> tuple[Engine, "TreeIndex"]:
+    """Build one tree of all rows, and give it with an engine that leaves room for it."""
     from tileknn.pipeline.kernels.kdtree import KD_TREE
+
+    sizes, training = OneTree(search, engine.capacity()), search.question.training
+    engine.observer.begin("building a tree", len(training.dataset))
+    engine.counts.kernels.add(KD_TREE)
+    engine = engine.holding(sizes.held_bytes)
+    return engine, build_tree(engine, training, sizes.dtype, most_copies)
+
+
+def _in_one_tree(engine: Engine, placed: Placed, title: str) -> Answered:
+    """Run a search in which each task of the answer stage finds its block's neighbors in one tree."""
     from tileknn.pipeline.kernels.scratch import Scratch
 
     question, sizes = placed.search.question, OneTree(placed.search, engine.capacity())
-    engine, training = engine.holding(sizes.held_bytes), question.training
-    engine.observer.begin("building a tree", len(training.dataset))
-    tree = build_tree(engine, training, sizes.dtype, question.list_length)
-    engine.counts.kernels.add(KD_TREE)
+    engine, tree = hold_tree(engine, placed.search, question.list_length)
     found = bind(_found_in_tree, question, tree, defaultdict(Scratch))
     return sizes.answering.run(engine, found, placed.folder, placed.target, counts_tasks=True, title=title)
 

@@ -1,5 +1,6 @@
 """The stage that finds the rows within a radius of each query, and writes them as flat lists."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial as bind
 from typing import TYPE_CHECKING
@@ -12,17 +13,18 @@ from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.predict.result_rows import ResultBuilder
 from tileknn.pipeline.query_rows import Consecutive
 from tileknn.pipeline.radius.tiles import PAIR_COLUMNS, RadiusTasks
-from tileknn.pipeline.routes import Search
+from tileknn.pipeline.routes import ONE_TREE, Search
 from tileknn.pipeline.search.question import MOST_PAIRS_HELD, Neighbors, Question
 from tileknn.pipeline.search.run import run_searches, seed_search
 from tileknn.pipeline.search.sink import Answered, Receipts, Sink, plain_sink
 from tileknn.pipeline.shuffle.costs import PAIR_BYTES, SIZES
 from tileknn.pipeline.stages.cells import group_rows, route_folder
-from tileknn.pipeline.stages.nearest import EarlierLists, Placed, find_nearest, update_nearest
-from tileknn.storage.rows import Rows
+from tileknn.pipeline.stages.nearest import EarlierLists, Placed, find_nearest, hold_tree, update_nearest
+from tileknn.storage.rows import Rows, ranges
 from tileknn.storage.workspace.checkpoints import Range
 
-if TYPE_CHECKING:  # It loads Arrow.
+if TYPE_CHECKING:  # They load Numba and Arrow.
+    from tileknn.pipeline.kernels.running_pairs import Pairs
     from tileknn.pipeline.shuffle.buckets import Bucket
 
 _MOST_BUCKET_ROWS, _FEWEST_BUCKETS = 2**16, 4
@@ -44,6 +46,7 @@ def within_disk_bytes(search: Search, builder: ResultBuilder, pairs: int, capaci
     """The disk beside the result: the pairs as they were found and as sorted, and the join of their ids."""
     count, k = len(search.question), search.question.k
     found = SIZES.disk_bytes(PAIR_BYTES * pairs) if k is None else 16 * count * k
+    found *= search.route.name != ONE_TREE
     joins = sum(one.disk_bytes(capacity) for one in _by_pair(search.question, builder, pairs))
     return found + 16 * pairs + 8 * count + joins
 
@@ -52,11 +55,20 @@ def find_within(
     engine: Engine, placed: Placed, builder: ResultBuilder, bucket_rows: int, earlier: EarlierLists | None
 ) -> Answered:
     """Find the pairs that the `earlier` result lacks, sort them all, and write the builder's columns."""
-    from tileknn.pipeline.radius.lists import sorted_pairs
+    from tileknn.pipeline.kernels.running_pairs import EVERY_COPY
+    from tileknn.pipeline.radius.lists import pairs_in_tree, sorted_pairs, spilled_pairs
 
-    (search, folder, target), question, buckets = placed, placed.search.question, None
-    if question.k is None:
-        buckets, stored = _find_pairs(engine, placed, bucket_rows, earlier), earlier.arrays if earlier else {}
+    (search, folder, target), question, sorting = placed, placed.search.question, engine
+    found: list[Callable[[], Iterator[Pairs]]] = []
+    stored = earlier.arrays if earlier else {}
+    if search.route.name == ONE_TREE:
+        sorting, tree = hold_tree(engine, search, EVERY_COPY)
+        found = [
+            bind(pairs_in_tree, question, tree, Range(*one)) for one in ranges(0, len(question), bucket_rows)
+        ]
+        del tree
+    elif question.k is None:
+        found = [bind(spilled_pairs, bucket) for bucket in _find_pairs(engine, placed, bucket_rows, earlier)]
     else:
         nearest = Placed(search, folder, folder / "nearest")
         stored = (
@@ -64,15 +76,17 @@ def find_within(
         ).arrays
     offsets = target.array("offsets", (len(question) + 1,), np.dtype(np.int64), search.sink.chunk_rows)
     pairs = sorted_pairs(
-        engine,
+        sorting,
         question,
-        buckets,
+        found,
         stored,
         offsets,
         folder,
         includes_self=builder.includes_self,
         bucket_rows=bucket_rows,
+        counts_tasks=search.route.name == ONE_TREE,
     )
+    del found  # With any tree, whose memory the writing has planned to use.
     arrays: dict[str, Rows] = {"offsets": offsets}
     for number, answering in enumerate(_by_pair(question, builder, pairs.shape[0])):
         arrays |= answering.run(

@@ -8,7 +8,10 @@ import pytest
 import tileknn
 from tests import oracle
 from tests.commands import chunks
+from tests.jobs.questions import assert_flat
 from tileknn.pipeline import planner
+from tileknn.pipeline.kernels import running_pairs
+from tileknn.pipeline.radius import estimate
 from tileknn.pipeline.search.sink import Sink
 from tileknn.pipeline.shuffle import costs
 
@@ -19,7 +22,7 @@ ROWS = np.random.default_rng(0).integers(1, 20, (1500, 3)) / 4
 @pytest.fixture
 def forced(monkeypatch):
     monkeypatch.setattr(planner, "_FEWEST_PAIRS", 0)
-    monkeypatch.setattr(planner, "FEWEST_ONE_TREE_QUERIES", 0)
+    monkeypatch.setattr(planner, "FEWEST_ONE_TREE_ROWS", 0)
     monkeypatch.setattr(planner.Planner, "_weighed", lambda _, search: search.route.name != "one tree")
     monkeypatch.setattr(costs, "_JOIN_NANOSECONDS", -1)
     monkeypatch.setattr(costs, "_SETUP_NANOSECONDS", 0)
@@ -32,9 +35,9 @@ def test_it_is_chosen_where_it_has_room_and_the_tasks_are_this_process_own():
         options = {"workers": 2, "memory": "2GB"} | options
         return tileknn.search("rows.npy", *queries, dry_run=True, **options).summary["plan"]
 
-    assert plan()["route"] == "one tree"
+    assert plan()["route"] == plan(radius=0.001)["route"] == "one tree"
     assert 500e6 < plan()["projected_memory"] <= 2e9
-    for options in ({"memory": "600MB"}, {"cluster": "local"}, {"block_rows": 4096}, {"radius": 0.001}):
+    for options in ({"memory": "600MB"}, {"cluster": "local"}, {"block_rows": 4096}, {"radius": 0.1, "k": 3}):
         assert plan(**options)["route"] != "one tree"
     assert plan(ROWS)["route"] != "one tree"
 
@@ -54,6 +57,9 @@ def test_it_finds_what_the_oracle_does_in_the_tasks_that_were_planned():
     [
         (tileknn.search, None, {"id": np.arange(1500).astype(str), "include_self": True}),
         (tileknn.search, None, {"rows": "100:900", "scale": "standard"}),
+        (tileknn.search, None, {"radius": 0.5, "include_self": True, "id": np.arange(1500).astype(str)}),
+        (tileknn.search, None, {"radius": 0.5, "rows": "100:900"}),
+        (tileknn.search, ROWS[:300] + 0.1, {"radius": 1e-3, "metric": "cosine"}),
         (tileknn.predict, ROWS[:700].astype(np.float32) + 0.1, {"label": np.arange(1500) % 3}),
     ],
 )
@@ -90,3 +96,28 @@ def test_any_plan_resumes_from_its_finished_blocks(monkeypatch, then):
     assert tileknn.search("rows.npy", output="near.zarr", **then).summary["blocks"]["reused"]
     tileknn.search("rows.npy", output="whole.zarr")
     assert chunks("near.zarr") == chunks("whole.zarr")
+
+
+@pytest.mark.usefixtures("forced")
+@pytest.mark.parametrize("places", [7, 2**18])
+@pytest.mark.parametrize("radius", [0, 0.5])
+def test_a_radius_has_every_copy_however_little_room_its_pairs_have(monkeypatch, places, radius):
+    monkeypatch.setattr(running_pairs, "pair_places", lambda _: places)
+    monkeypatch.setattr(costs.SIZES, "piece_bytes", 2**15)
+    rows = np.vstack([ROWS[:500], np.tile(ROWS[0], (100, 1))])
+    found = tileknn.search(rows, radius=radius)
+    assert_flat(found, oracle.lists(rows, radius=radius))
+    assert found.summary["route"] == "one tree"
+
+
+@pytest.mark.usefixtures("forced")
+def test_a_radius_resumes_from_its_sorted_buckets(monkeypatch):
+    np.save("rows.npy", ROWS)
+    monkeypatch.setattr(estimate, "MOST_PAIRS", 0)  # So that a run estimates its pairs, as a large one does.
+    planned = tileknn.search("rows.npy", radius=0.5, dry_run=True).summary["plan"]["tasks"]
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Sink, "write_block", lambda *_: 1 / 0)
+        tileknn.search("rows.npy", radius=0.5, output="near.zarr")
+    found = tileknn.search("rows.npy", radius=0.5, output="near.zarr")
+    assert found.summary["blocks"] == {"total": planned, "reused": planned}
+    assert_flat(found, oracle.lists(ROWS, radius=0.5))
