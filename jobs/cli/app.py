@@ -14,9 +14,9 @@ from types import FrameType
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from tileknn.errors import InputError, TileknnError
+from tileknn.jobs.cli.parsing import FlagGroup, TextCommand
 from tileknn.jobs.cluster import slurm
 from tileknn.jobs.exit_codes import Terminated, exit_code, failure, log_warnings
 from tileknn.jobs.settings.options import OPTIONS, OUTPUT, options_of, spelled
@@ -26,6 +26,7 @@ from tileknn.jobs.text import printable
 from tileknn.version import __version__
 
 app = typer.Typer(
+    cls=FlagGroup,
     help="Exact k-nearest-neighbor search, classification and regression on data larger than RAM.",
     no_args_is_help=True,
     add_completion=False,
@@ -87,22 +88,6 @@ def _settings_parameters(name: str) -> list[inspect.Parameter]:
     return parameters
 
 
-class _TextCommand(TyperCommand):
-    """A command of texts and flags. It notes options that are given twice, of which the last would win."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        parsed, extra, given = self.make_parser(ctx).parse_args(list(args))
-        ctx.meta["repeated"] = [one.opts[0] for one in given if given.count(one) > 1 and not one.multiple]
-        values = {name: value for name, value in parsed.items() if isinstance(value, str | bool | list)}
-        defaults = {one.name: one.default for one in self.params}
-        is_lacking = any(one.required and one.name not in values for one in self.params)
-        if extra or is_lacking or values.keys() - defaults.keys():  # For Typer's help and its complaints.
-            return super().parse_args(ctx, args)
-        # Texts need no conversion, and Typer takes a tenth of a small job's time to load its converters.
-        ctx.params = defaults | values
-        return []
-
-
 def command(name: str) -> Callable[[Command], Command]:
     """Register a function that returns a summary. If it takes `**options`, those are its settings."""
 
@@ -124,7 +109,7 @@ def command(name: str) -> Callable[[Command], Command]:
         run.__annotations__ = {}
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         epilog = "Defaults stand in parentheses." if has_settings else None
-        app.command(name, cls=_TextCommand, help=function.__doc__, epilog=epilog)(run)
+        app.command(name, cls=TextCommand, help=function.__doc__, epilog=epilog)(run)
         return function
 
     return register

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import pytest
+
 from tests.commands import TILEKNN, cli, names, summary, write_blobs
 
 
@@ -21,6 +23,20 @@ def test_help_imports_nothing_heavy():
     printed, imported = printed_and_imported("predict --help")
     assert "--metric" in printed and "typer" in imported
     assert not imported & {"numpy", "numba", "dask", "zarr", "pyarrow", "sklearn"}
+
+
+def test_a_search_loads_neither_converters_nor_tables(here):
+    write_blobs("rows.csv", 50)
+    _, imported = printed_and_imported("search rows.csv --label kind -o out.zarr")
+    assert "numba" in imported and not imported & {"pydantic", "rich.table"}
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [("search", "Missing argument"), ("import -o a.zarr", "Missing argument"), ("fit a b", "extra argument")],
+)
+def test_too_few_or_too_many_arguments_are_refused(line, complaint):
+    assert complaint in cli(line, 2).stderr
 
 
 def test_an_import_does_not_wait_for_the_compiler(here):
