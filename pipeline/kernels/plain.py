@@ -15,12 +15,14 @@ from tileknn.pipeline.kernels.rows import KernelRows
 
 PLAIN = "plain scan"
 _CACHED_BYTES = 256 * 1024
+# Even if they overflow the cache, since all queries come from memory once for each group of rows.
+_FEWEST_CACHED_PAIRS = 8
 
 
 def plain_scan(
     queries: KernelRows, train: KernelRows, numbers: NDArray[np.int64], metric: Metric, best: Collector
 ) -> None:
-    group = 2 * max(1, _CACHED_BYTES // (2 * train.values[0].nbytes))
+    group = 2 * max(_FEWEST_CACHED_PAIRS, _CACHED_BYTES // (2 * train.values[0].nbytes))
     _scanner(formula_of(metric))(queries, train, numbers, float(metric.p), group, best)
 
 

@@ -54,6 +54,8 @@ _SURE_PAIRS = 2**21
 _LONG_SCAN_ROWS = 2**14
 # With fewer queries, measuring a row takes about as long as searching it.
 _FEWEST_DIRECTIONS = 8
+# Wider rows are often too alike for 8 bits, and a trial with all queries would take long to show that.
+_MOST_UNPROBED_FEATURES, _PROBING_QUERIES, _PROBED_ROWS = 4096, 6, 64
 # With fewer queries, sorting rows by length takes longer than the tiles that it lets the checks skip.
 _FEWEST_TO_SORT_FOR = 128
 _PROJECTED, _CLUSTERED = "projection + ", "clusters + "
@@ -174,7 +176,7 @@ class FilterChooser:
                 self._candidates = self._look = self._unclustered = None  # Frees them first.
                 fitted = True
                 self._candidates = self._first_candidates(train, drifting)
-            if self._unclustered and self._unclustered.rests_until > self._seen:
+            if self._unclustered and k < self._seen < self._unclustered.rests_until:
                 self._split_by_cluster(self._candidates)
             settled = self._seen >= max(3 * _TRIAL_ROWS, 100 * k)
             if self._may_project and settled and len(left) >= enough_to_judge:
@@ -210,7 +212,9 @@ class FilterChooser:
 
     def _add_piece(self, left: _Rows, awake: list[_Candidate], paths: set[str]) -> None:
         """Search the next rows with the first candidate."""
-        if not awake:
+        # The first rows pass any filter, and the plain scan measures wide ones faster.
+        are_first = not self._seen and len(left) <= _PROBED_ROWS and self._features > _MOST_UNPROBED_FEATURES
+        if not awake or are_first:
             self._seen, self._met = self._seen + len(left), self._met + len(left)
             plain_scan(self._queries, *left.take(len(left)), self._metric, self._best)
             paths.add(PLAIN)
@@ -274,9 +278,21 @@ class FilterChooser:
         candidates = [candidate for candidate in candidates if candidate.nanoseconds < self._plain]
         if candidates and self._bound and self._centering:
             self._unclustered = candidates[0]
+            if len(candidates) > 1 and features > _MOST_UNPROBED_FEATURES:
+                margin = candidates[1].nanoseconds - candidates[0].nanoseconds
+                if self._blur(train, self._centering) * self._survivor > margin:
+                    candidates[0].failed(self._seen)
         long_enough = bool(candidates) and self._repays_fitting(candidates[0].nanoseconds)
         self._may_project = long_enough and self._bound is not None and fits_projection(features, self._bound)
         return candidates
+
+    def _blur(self, train: KernelRows, centering: Centering) -> float:
+        """Estimate the share of pairs that the 8-bit filter for the L2 norm lets through in vain."""
+        few, tried = self._queries.between(0, _PROBING_QUERIES), train.between(0, _PROBED_ROWS)
+        nearest = RunningTopK.start(len(few.values), 2, None)  # The first may be the query itself.
+        plain_scan(few, tried, frozen(np.arange(len(tried.values))), self._metric, nearest)
+        share = _share_passing(QuantizedFilter(few, centering, self._scratch), tried, nearest.limits())
+        return share - nearest.k / len(tried.values)
 
     @property
     def _may_look(self) -> bool:

@@ -70,7 +70,7 @@ def test_forty_thousand_features_of_255(metric):
     rows[np.arange(90), np.arange(90) % 7] = np.arange(90) + 1
     search = scan(rows, rows[:40], 70, metric)
     assert_same(search.result(), plain(rows, rows[:40], 70, metric))
-    assert paths(search) <= {"8-bit exact", "8-bit filter"}
+    assert paths(search) <= {"8-bit exact", "8-bit filter", "float32 BLAS filter"}
 
 
 @pytest.mark.parametrize("metric", PROJECTED, ids=by_name)
@@ -111,6 +111,14 @@ def test_the_path_follows_the_data(make, metric, expected):
     search = scan(train, queries, 5, metric)
     assert paths(search) == expected
     assert_right([part[:10] for part in search.result()], train, queries[:10], metric)
+
+
+@pytest.mark.parametrize(("kind", "path"), [("normal", "float32 BLAS filter"), ("low rank", "8-bit filter")])
+def test_a_probe_chooses_the_first_filter_of_very_wide_rows(kind, path):
+    train, queries = hostile(kind, 0, 256, 150, 12_000, np.float32)
+    search = scan(train, queries, 3, EUCLIDEAN, slab=64)
+    assert paths(search) == {"plain scan", path}
+    assert_right([part[:3] for part in search.result()], train, queries[:3], EUCLIDEAN)
 
 
 def _nan_eigenvectors(matrix):
