@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tileknn.errors import InputError
-from tileknn.storage.readers.values.numerals import MISSING_WORDS, PLAIN
-from tileknn.storage.readers.values.times import parse_time
+from tileknn.storage.readers.values.numerals import MISSING_WORDS, PLAIN, is_number
+from tileknn.storage.readers.values.times import days_since_1970, parse_time
 from tileknn.storage.rows import Array
 from tileknn.storage.store.labels import TRUTH_VALUES, clean_label
 from tileknn.storage.wording import quoted
@@ -68,12 +68,15 @@ class Comparison:
         if (word := text.strip().lower()) in MISSING_WORDS:
             return math.nan
         if (number := TRUTH_VALUES.get(word, PLAIN.parse(word))) is None:
-            self._refuse(text, "a number", "To compare it as text, put the value in quotes")
+            remedy = "To compare it as text, put the value in quotes"
+            self._refuse(text, "a number", "Say which `--decimal` mark it has" if is_number(word) else remedy)
         return number
 
     def _date(self, text: str) -> float:
         if isinstance(time := parse_time(text), int):
             return time
+        if math.isfinite(days := days_since_1970(text.strip())):
+            return round(days * 86_400) * 10**6
         if text.strip().lower() not in MISSING_WORDS:
             self._refuse(text, "a date", "Write its dates as 2024-01-31")
         return math.nan

@@ -38,7 +38,7 @@ from tileknn.jobs.stages.outputs import output_stages, summarize_stage
 from tileknn.jobs.summary import PlanSummary, Summary, summary_of
 from tileknn.jobs.text import some_of
 from tileknn.storage.column_advice import FixedStore
-from tileknn.storage.layout import ROLES, Layout, kept_name, widened
+from tileknn.storage.layout import ROLES, Layout, is_kept, kept_name, widened
 from tileknn.storage.limits import MAX_CATEGORY_VALUES
 from tileknn.storage.location import Location, redact
 from tileknn.storage.readers.files.paths import is_glob, separate_files
@@ -231,6 +231,7 @@ def _request_to_extend(earlier: Store, settings: Settings, request: Request) -> 
         )
     like = request_like(earlier, settings, request.memory)
     roles = {**layout.roles, **request.roles}
+    like = replace(like, compared=like.compared.union(filter(is_kept, roles)))
     return replace(like, roles=roles, like=layout, like_store=FixedStore.at(earlier.kind, earlier.location))
 
 

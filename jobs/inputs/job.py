@@ -15,7 +15,7 @@ from tileknn.jobs.inputs.defaults import (
 )
 from tileknn.jobs.inputs.input import Input, opened
 from tileknn.jobs.inputs.requests import (
-    copied_roles,
+    copied_columns,
     has_id_column,
     purpose_of,
     query_request,
@@ -29,7 +29,7 @@ from tileknn.jobs.summary import JobName, Summary
 from tileknn.jobs.text import some_of
 from tileknn.marks import as_typed
 from tileknn.pipeline.kernels.metric import METRICS
-from tileknn.storage.layout import JOB_ROLES, ROLES, Layout
+from tileknn.storage.layout import JOB_ROLES, ROLES, Layout, kept_roles
 from tileknn.storage.schema import SHARED_ID, name_key
 from tileknn.storage.store.group import ResultStore, Store
 from tileknn.storage.store.import_command import import_command
@@ -80,8 +80,9 @@ class Job:
         )
 
     def copied_role(self, name: str) -> str:
-        """The role in TRAIN of a column that `--keep` or `--where` names."""
-        return copied_roles(self.settings, has_query=self.query is not None)[name]
+        """The role in TRAIN of a column that `--where` or `--keep neighbor.A` names."""
+        roles = kept_roles(copied_columns(self.settings, has_query=self.query is not None))
+        return {column: role for role, column in roles.items()}[name]
 
     def identity(self) -> dict[str, Any]:
         """All but the inputs that shapes the output, as the JSON that its manifest keeps."""
@@ -118,7 +119,7 @@ def open_job(command: JobName, given: Settings, train: Any, query: Any = None) -
     )
     inherited = resolve(command, given, search, store, None)
     request = training_request(inherited, memory, purpose_of(command, inherited))
-    request = with_copies(replace(request, drop_is_shared=has_query), inherited, has_query=has_query)
+    request = with_copies(replace(request, drop_is_shared=has_query), inherited, command, has_query=has_query)
     train = Input(train, request, "train")
     if command == "cv" and (shared_id := _shared_id(given, train)) is not None:
         return open_job(command, given.over({"group": shared_id}), train.given)

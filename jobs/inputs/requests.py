@@ -64,28 +64,30 @@ def with_column_names(settings: Settings, rows: Any, options: Iterable[str]) -> 
     return replace(settings, **names) if names else settings  # type: ignore[arg-type]
 
 
-def with_kept(request: Request, references: Sequence[Any]) -> Request:
-    """Add columns that are only copied, as roles."""
-    return replace(request, roles={**request.roles, **kept_roles(references)})
+def with_kept(request: Request, references: Sequence[Any], as_typed: int = 0) -> Request:
+    """Add columns that are only copied, as roles. All but the first `as_typed` may be compared later."""
+    roles = kept_roles(references)
+    compared = request.compared.union(list(roles)[as_typed:])
+    return replace(request, roles={**request.roles, **roles}, compared=compared)
 
 
-def copied_roles(settings: Settings, *, has_query: bool) -> dict[str, str]:
-    """The role of each column of TRAIN that is copied to the output or that `--where` names."""
-    own = [] if has_query else settings.own_keep
+def copied_columns(settings: Settings, *, has_query: bool) -> list[str]:
+    """The columns of TRAIN that are copied to the output, and those that `--where` names."""
     tested = [] if settings.where is None else parse_condition(settings.where).columns
-    others = [name for name in dict.fromkeys([*settings.neighbor_keep, *tested]) if name not in own]
-    return {name: role for role, name in kept_roles([*own, *others]).items()}
+    return [*([] if has_query else settings.own_keep), *dict.fromkeys([*settings.neighbor_keep, *tested])]
 
 
-def with_copies(request: Request, settings: Settings, *, has_query: bool) -> Request:
+def with_copies(request: Request, settings: Settings, command: str, *, has_query: bool) -> Request:
     """Add those columns to TRAIN's request. A role that is no column is known by its own word, as `label`."""
-    roles, options = dict(request.roles), dict(request.options)
-    for name, role in copied_roles(settings, has_query=has_query).items():
+
+    def reference(name: str) -> Any:
         given = request.roles.get(name)
-        is_outside = given is not None and (not is_name(given) or names_a_file(str(given)))
-        roles[role] = given if is_outside else name
-        options[role] = "--keep" if name in (*settings.own_keep, *settings.neighbor_keep) else "--where"
-    return replace(request, roles=roles, options=options)
+        return given if given is not None and (not is_name(given) or names_a_file(str(given))) else name
+
+    names, kept = copied_columns(settings, has_query=has_query), (*settings.own_keep, *settings.neighbor_keep)
+    options = {role: "--where" for role, name in kept_roles(names).items() if name not in kept}
+    as_typed = 0 if has_query or command == "fit" else len(settings.own_keep)
+    return replace(with_kept(request, list(map(reference, names)), as_typed), options=options)
 
 
 def query_request(settings: Settings, training: Input, outcome: str | None, memory: int) -> Request:

@@ -11,7 +11,7 @@ _ANSWER_VERSION = 2
 _LATER_OPTIONS = {
     **dict.fromkeys(("import", "fit"), "keep"),
     **dict.fromkeys(("search", "predict", "cv"), "where"),
-    "dedup": "where",
+    "dedup": "prefer among where",
 }
 
 

@@ -304,15 +304,12 @@ class Settings:
         names = [
             name for name, option in options_of(command).items() if option.group in (INPUT, MODEL, VALIDATION)
         ]
-        unused = [name for name in _ADDED_LATER.get(command, ()) if getattr(self, name) is None]
-        return {name: _plain(name, getattr(self, name), command) for name in names if name not in unused}
+        return {name: _plain(name, getattr(self, name), command) for name in names}
 
 
 OPTIONS: dict[str, Option] = {one.name: one.metadata["option"] for one in fields(Settings) if one.metadata}
 SIDE_FILES = ("report", "neighbors")
 GRID = ("k", "metric", "weights", "scale")
-# The options that a command of release 0.2.0 lacked. They count only if used, so its outputs stay done.
-_ADDED_LATER = {"dedup": ("prefer", "among")}
 _OFF = ("none", ("none",), "fail")
 _ROLES = ("label", "target", "id", "group", "time", "prefer", "truth", "query_id", "query_group")
 

@@ -107,7 +107,7 @@ class Screen:
             self.flag(np.array([not text.strip() for text in values], bool), EMPTY, locate)
             values = plain_times(values, notation)
             self.flag(values == "", NOT_A_TIME, locate)
-        if role == "prefer" and values.dtype == object:
+        if role in self.request.compared and values.dtype == object:
             values = plain_numbers(values, notation)
         if role == "target" and values.dtype == object:
             numbers, faults = parse_numbers(values.tolist(), notation, locate)

@@ -52,6 +52,8 @@ class Request:
     # The options that named the roles, where those are not called as the roles are.
     options: Mapping[str, str] = field(default_factory=dict)
     na_is_text: bool = False
+    # The roles of text whose numbers will be compared, so that the file's decimal mark must be undone.
+    compared: frozenset[str] = frozenset({"prefer"})
     # Whether a query that lacks its ids may have no other column, which could be them under another name.
     expects_ids: bool = False
 

@@ -68,7 +68,7 @@ class Erasure(NamedTuple):
     def content(self) -> tuple[memoryview, bytes] | None:
         """The chunk without them. None if it is so already."""
         array = self.array
-        values = array.read(self.start, self.start + len(self.marked))
+        values = array.read(self.start, self.start + len(self.marked)).copy()
         before = values[self.marked]
         is_feature = array.location.name in (DENSE_NAME, COLUMNS_NAME, VALUES_NAME)
         values[self.marked] = 0 if is_feature else gap_of(array.dtype)

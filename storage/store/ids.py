@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import repeat
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -93,7 +95,10 @@ def _as_stored(ids: Array, dtype: np.dtype[Any]) -> tuple[Array, int]:
 def _places(dataset: Dataset, wanted: Array) -> Iterator[tuple[tuple[int, int], Array]]:
     """Ranges of rows, and for each row its id's place among the `wanted`, or -1."""
     ids = dataset.columns["id"]
-    place_of = {text: place for place, text in enumerate(wanted.tolist())} if ids.dtype == TEXT else {}
+    place_of = dict[str, int]()
+    # Systems differ in how they store an accent. An id that is given in both forms keeps each.
+    for spell in (partial(normalize, "NFC"), partial(normalize, "NFD"), str) if ids.dtype == TEXT else ():
+        place_of.update(zip(map(spell, wanted.tolist()), range(len(wanted)), strict=True))
     for start, stop in ranges(0, len(dataset), MARKED_ROWS):
         which = np.full(stop - start, -1)
         for first, last in ranges(start, stop, ids.chunk_rows):

@@ -137,7 +137,7 @@ def test_only_the_chunks_that_change_are_written(rows):
         "key\n7\n\n9",
         "\ufeffKey\r\n7.0\r\n 9\r\n9\r\n",
         "why,key\nasked,7\nasked,9\n",
-        "key;why\n7;a\n9;b\n",
+        "key;why\n7;a\n9;b\n;\n;\n",
     ],
 )
 def test_ids_as_people_save_them(text):
@@ -154,6 +154,11 @@ def test_ids_as_people_save_them(text):
 def test_ids_in_python(ids, stored):
     dataset = tileknn.import_data(np.ones((12, 1)), id=stored, output="data.zarr")
     assert np.flatnonzero(tileknn.delete(dataset, ids).status_code).tolist() == [7, 9]
+
+
+def test_an_accent_in_another_form_is_the_same_id():
+    tileknn.import_data(np.eye(3), id=["é", "o\u0308", "e"], output="data.zarr")
+    assert tileknn.delete("data.zarr", ["e\u0301", "ö"]).id.tolist() == ["", "", "e"]
 
 
 def test_a_repeat_changes_nothing_and_unknown_ids_are_counted(rows):

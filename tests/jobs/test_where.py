@@ -139,6 +139,24 @@ def test_a_bad_condition_is_refused(where, message, table):
     assert not Path("ran").exists()
 
 
+def test_a_files_own_way_of_writing_numbers_and_dates():
+    lines = [
+        "x;price;zip;day",
+        "0,5;1.200;007;02.01.2024",
+        "1,5;1,5;008;01.02.2024",
+        "2,5;1.300,5;9;31.01.2024",
+    ]
+    Path("rows.csv").write_text("\n".join(lines))
+    cli("import rows.csv --features x --keep price,zip,day -o data.zarr")
+    for train in ("rows.csv", "data.zarr"):
+        job = {"features": "x", "radius": 9, "include_self": True, "keep": "price,zip"}
+        found = tileknn.search(
+            train, **job, where="price > 1000 and day < '2024-01-30'", output=f"{train}.tsv"
+        )
+        assert found.indices.tolist() == [0, 1, 0, 2, 0] and "007" in Path(f"{train}.tsv").read_text()
+    assert "1.300,5" in Path("rows.csv.tsv").read_text()
+
+
 NUMBERS = st.sampled_from([-1, 0, 1.5, 2, 2**53 + 1])
 WORDS = st.sampled_from(["", "a", "b", "a and b"])
 COMPARISONS = st.one_of(

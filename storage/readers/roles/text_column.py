@@ -34,7 +34,8 @@ class TextColumn(RawArray):
         self._separator = text.separator or self._find_separator(head)
         self._top_lines, self._skips_blanks = 0, False
         # Titles may hold a separator, so the last lines tell.
-        last = split_records(enumerate(head[-3:]), self._separator, padded=False) if self._separator else ()
+        rows = [line for line in head if line.strip(b",;\t \r\n")]
+        last = split_records(enumerate(rows[-3:]), self._separator, padded=False) if self._separator else ()
         filled = [bool("".join(record.cells[1:]).strip()) for record in last]
         self.has_columns = (bool(filled) and all(filled)) or bool(_R_ROWS.fullmatch(b"".join(head[:2])))
 

@@ -380,7 +380,7 @@ class TextTable(Source):
                 is_marker = pc.is_in(pc.utf8_trim_whitespace(column), pa.array(list(MISSING_LABELS)))
                 column = pc.if_else(is_marker, "", column)
             batch.columns[role] = column.to_numpy()
-            if role == "prefer":
+            if role in self.request.compared:
                 batch.columns[role] = plain_numbers(batch.columns[role], self.notation or PLAIN)
             if self.request.requires(role):
                 doubtful |= pc.binary_length(pc.utf8_trim_whitespace(column)).to_numpy() == 0

@@ -81,12 +81,13 @@ PLAIN = Notation(".", grouped=False)
 
 
 def plain_numbers(texts: Array, notation: Notation) -> Array:
-    """The texts, with those that are numbers in this notation spelled plainly."""
+    """The texts, with those numbers spelled plainly that have a mark of this notation."""
     if notation == PLAIN:
         return texts
-    numbers = {text: notation.parse(text) for text in set(texts.tolist())}
+    notation = Notation(notation.decimal, grouped=True)  # Or else 1.200 would later be taken for 1.2.
+    numbers = {text: notation.parse(text) for text in set(texts.tolist()) if "." in text or "," in text}
     return np.array(
-        [text if numbers[text] is None else repr(numbers[text]) for text in texts.tolist()], object
+        [text if numbers.get(text) is None else repr(numbers[text]) for text in texts.tolist()], object
     )
 
 
