@@ -11,6 +11,7 @@ NAMES = (
     "skipping",
     "questions",
     "living",
+    "outliers",
     "sweep",
     "sparse",
     "choosing",

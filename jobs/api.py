@@ -22,6 +22,7 @@ from tileknn.jobs.settings.keywords import (
     DeleteKeywords,
     FitKeywords,
     ImportKeywords,
+    OutliersKeywords,
     PredictKeywords,
     SearchKeywords,
     ValidationKeywords,
@@ -107,6 +108,17 @@ def dedup(data: Any, **options: Unpack[DedupKeywords]) -> Result:
     return _call("dedup", data, None, options)
 
 
+@_showing_options("outliers")
+def outliers(data: Any, query: Any = None, **options: Unpack[OutliersKeywords]) -> Result:
+    """Give each row its local outlier factor as `score`, and the mean `distance` to its k (20) neighbors.
+    A usual row scores about 1. Without `query`, each row of `data` is scored among the others.
+
+    >>> outliers([[0.0], [1.0], [2.0], [9.0]], k=1).score.round(3).tolist()
+    [1.0, 1.0, 1.0, 7.0]
+    """
+    return _call("outliers", data, query, options)
+
+
 @_showing_options("cv")
 def cross_validate(train: Any, **options: Unpack[ValidationKeywords]) -> Result:
     """Cross-validate a grid of settings; `k`, `metric`, `weights` and `scale` take lists.
@@ -173,6 +185,10 @@ def perform(
             from tileknn.jobs.commands.dedup import dedup_stages
 
             return run_job(job, dedup_stages)
+        if command == "outliers":
+            from tileknn.jobs.commands.outliers import outliers_stages
+
+            return run_job(job, outliers_stages)
         from tileknn.jobs.commands.query import query_stages
         from tileknn.jobs.outputs.stored_search import search_to_build_on
 

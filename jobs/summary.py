@@ -5,7 +5,7 @@ from typing import Any, Literal, TypedDict, cast
 
 from tileknn.storage.store.findings import Findings
 
-JobName = Literal["import", "search", "predict", "fit", "cv", "dedup", "delete"]
+JobName = Literal["import", "search", "predict", "fit", "cv", "dedup", "outliers", "delete"]
 
 
 class CellSummary(TypedDict, total=False):

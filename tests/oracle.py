@@ -73,6 +73,27 @@ def duplicates(rows, radius, metric="euclidean", form=None, prefer=None, groups=
     return distances, indices
 
 
+def outlier_factors(train, queries=None, k=20, metric="euclidean", where=True):
+    """Each query's local outlier factor, and its mean distance. A training row that has k copies takes as its
+    k-distance the lower median of the others', cut to five significant bits."""
+    own = lists(train, None, metric, k=k, where=where)
+    last = np.array([near[-1] for near, _ in own])
+    apart = np.sort(last[(last > 1e-20) & where])
+    mantissa, exponent = math.frexp(apart[(len(apart) - 1) // 2] if len(apart) else 0)
+    last[last <= 1e-20] = math.ldexp(math.floor(32 * mantissa) / 32, exponent)
+
+    def in_turn(terms):
+        return np.cumsum(terms)[-1]
+
+    def reach(near, rows):
+        return in_turn(np.maximum(near, last[rows]) / k) + 1e-10
+
+    reaches = np.array([reach(*one) for one in own])
+    asked = own if queries is None else lists(train, queries, metric, k=k, where=where)
+    factors = [in_turn(reach(near, rows) / reaches[rows]) / k for near, rows in asked]
+    return np.array(factors), np.array([in_turn(near / k) for near, _ in asked])
+
+
 def all_distances(train, queries, metric="euclidean", p=2.0, form=None):
     """Queries × training rows. NumPy runs the inner loop, over the training rows."""
     train, queries = np.asarray(train, np.float64), np.asarray(queries, np.float64)

@@ -38,7 +38,7 @@ Command = Callable[..., Summary | Info]
 Train = Annotated[str, typer.Argument(metavar="TRAIN", help="A file, folder, glob, URL, dataset or model.")]
 Query = Annotated[str | None, typer.Argument(metavar="QUERY", help="The rows to answer, given like TRAIN.")]
 Stored = Annotated[
-    str, typer.Argument(metavar="RESULT", help="A .zarr result of search, predict, cv or dedup.")
+    str, typer.Argument(metavar="RESULT", help="A .zarr result of search, predict, cv, dedup or outliers.")
 ]
 File = Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the file if it came from elsewhere.")]
@@ -65,6 +65,7 @@ _OWN_HELP = {
     ),
     ("fit", "output"): "The model to write: a .zarr.",
     ("dedup", "radius"): "A row at most this far from an earlier kept one is a duplicate (0).",
+    ("outliers", "k"): "Neighbors (20).",
     ("cv", "k"): "Numbers of neighbors to try (ten, from 1 to 51).",
     ("cv", "weights"): "Those to try, of uniform, distance (1/d) and softmax (uniform,distance).",
     ("cv", "scale"): "Those to try, of none, standard and minmax (for a table of numbers: none,standard).",
@@ -126,7 +127,7 @@ def _finish_starting(function: Command) -> None:
     """
     if gc.isenabled():
         return
-    if function in (_search, _predict, _dedup, _cv, _fit):
+    if function in (_search, _predict, _dedup, _outliers, _cv, _fit):
         for module in ("api", "commands.query"):
             importlib.import_module(f"tileknn.jobs.{module}")
     gc.freeze()
@@ -213,6 +214,16 @@ def _dedup(
 ) -> Summary:
     """Keep each row unless an earlier kept row is within --radius."""
     return _perform("dedup", data, None, options)
+
+
+@command("outliers")
+def _outliers(
+    data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder, glob, URL, dataset or model.")],
+    query: Annotated[str | None, typer.Argument(metavar="QUERY", help="Other rows, given like DATA.")] = None,
+    **options: Any,
+) -> Summary:
+    """Score QUERY's rows by the local outlier factor. Without QUERY: each row among all the others."""
+    return _perform("outliers", data, query, options)
 
 
 @command("cv")

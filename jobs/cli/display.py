@@ -103,6 +103,8 @@ def _show_outcome(summary: Summary) -> None:
         what += f", {summary['replaced']:,} of them replaced"
     if "duplicates" in summary:
         what += f", {summary['duplicates']:,} of them duplicates"
+    if "outliers" in summary:
+        what += f", {summary['outliers']:,} of them outliers"
     if summary.get("new_files") == 0:
         _say(f"Nothing is new to {summary['output']} ({what}).")
     elif summary.get("already_done"):

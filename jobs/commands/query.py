@@ -8,11 +8,15 @@ from typing import Any
 import numpy as np
 
 from tileknn.errors import InputError
-from tileknn.jobs.findings.answers import compare_with_training, describe_answers, first_findings
+from tileknn.jobs.findings.answers import (
+    compare_with_training,
+    describe_answers,
+    first_findings,
+    query_warnings,
+)
 from tileknn.jobs.findings.column_warnings import column_warnings
 from tileknn.jobs.findings.drift import Measured, describe_drift, measure_batch
 from tileknn.jobs.findings.label_checks import check_labels
-from tileknn.jobs.findings.ranges import range_mismatch
 from tileknn.jobs.inputs.job import Job
 from tileknn.jobs.inputs.training_options import training_set, voting_of
 from tileknn.jobs.outputs.stored_search import searched_digests
@@ -138,13 +142,7 @@ def _prepare(planning: Planning, run: Run, folder: Folder) -> Ready:
     job = planning.job
     dataset, queries = run.datasets["train"], run.datasets[job.inputs[-1].name]
     warnings = check_labels(dataset) if job.outcome == "label" else []
-    if "id" in dataset.columns and "id" not in queries.columns:
-        warnings.append(
-            f"{queries.name} has no ids as the training rows have, so positions stand for them. "
-            "If it has some elsewhere, name them with `--query-id`."
-        )
-    if fault := range_mismatch(dataset.layout, dataset.features, queries.layout, queries.features):
-        warnings.append(f"{queries.name} {fault}.")
+    warnings += query_warnings(dataset, queries)
     prepared = prepare(_training(job, dataset), run.engine, folder)
     query_view = prepared.applied(prepared.view, queries, skip_bad_rows=job.settings.bad_rows == "skip")
     question = _question(job, prepared.training, prepared.view, query_view)

@@ -4,6 +4,7 @@ import numpy as np
 
 from tileknn.jobs.findings.features import alike_values, describe_features
 from tileknn.jobs.findings.label_checks import respelled
+from tileknn.jobs.findings.ranges import range_mismatch
 from tileknn.jobs.text import some_of
 from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.kernels.metric import Metric
@@ -12,7 +13,7 @@ from tileknn.pipeline.predict.scores import class_scores, constant_counts, summa
 from tileknn.pipeline.prepare.training_set import Prepared
 from tileknn.pipeline.view import NOT_VALIDATED, status_texts
 from tileknn.storage.readers.columns.categories import respellings
-from tileknn.storage.store.dataset import DELETED
+from tileknn.storage.store.dataset import DELETED, Dataset
 from tileknn.storage.store.findings import Findings
 
 
@@ -32,6 +33,19 @@ def first_findings(rows: int, prepared: Prepared) -> Findings:
     more = f"; and {skipped['count'] - len(shown)} more" if skipped["count"] > len(shown) else ""
     warning = f"Left out {skipped['count']} bad training rows: {'; '.join(shown)}{more}."
     return summary | {"skipped_training_rows": skipped, "warnings": [warning, *summary["warnings"]]}
+
+
+def query_warnings(dataset: Dataset, queries: Dataset) -> list[str]:
+    """What shows at a glance that the queries are not like the training rows."""
+    warnings = []
+    if "id" in dataset.columns and "id" not in queries.columns:
+        warnings.append(
+            f"{queries.name} has no ids as the training rows have, so positions stand for them. "
+            "If it has some elsewhere, name them with `--query-id`."
+        )
+    if fault := range_mismatch(dataset.layout, dataset.features, queries.layout, queries.features):
+        warnings.append(f"{queries.name} {fault}.")
+    return warnings
 
 
 def describe_answers(summary: Findings, builder: ResultBuilder, tally: Tally) -> None:

@@ -20,8 +20,12 @@ TEXT_OPTIONS = ("header", "separator", "decimal", "encoding")
 SCORINGS = {"label": CLASS_SCORES, "target": TARGET_SCORES}  # The first is the default.
 
 _CV_K = (1, 3, 5, 7, 9, 11, 15, 21, 31, 51)
-# `cv` tries a grid of its own. And a model's bad training rows do not excuse a bad query.
-_NOT_FROM_MODEL = {"cv": ("k", "weights"), **dict.fromkeys(("search", "predict", "dedup"), ("bad_rows",))}
+# `cv` and `outliers` have a k of their own. And a model's bad training rows do not excuse a bad query.
+_NOT_FROM_MODEL = {
+    "cv": ("k", "weights"),
+    "outliers": ("k", "bad_rows"),
+    **dict.fromkeys(("search", "predict", "dedup"), ("bad_rows",)),
+}
 
 
 def resolve(
@@ -94,6 +98,8 @@ def _of_table(command: str, settings: Settings, layout: Layout) -> Defaults:
 def _of_command(command: str, settings: Settings, train: Input) -> Defaults:
     if command == "dedup":
         return {"k": 1, "radius": 0}
+    if command == "outliers":
+        return {"k": 20}
     if command != "cv":
         return {}
     is_signed = any(metric.definition.signed for metric in settings.metrics)

@@ -56,8 +56,8 @@ class Usage(NamedTuple):
 class Rule(NamedTuple):
     """A case in which some options are refused.
 
-    `message` may hold `{option}`, `{settings}`, `{outcome}`, `{remedy}`, and `{found}` for what `finds`
-    returned.
+    `message` may hold `{command}`, `{option}`, `{settings}`, `{outcome}`, `{remedy}`, and `{found}` for what
+    `finds` returned.
     """
 
     options: str  # Their names. The rule is tried for each that the user has named.
@@ -256,8 +256,8 @@ _ONCE_RESOLVED = (
     Rule("include_self", lambda use: use.metric_that("signed"), "`--include-self` " + _NOT_OWN_NEAREST),
     Rule(
         "metric",
-        lambda use: use.command == "dedup" and use.metric_that("signed"),
-        "dedup " + _NOT_OWN_NEAREST,
+        lambda use: use.command in ("dedup", "outliers") and use.metric_that("signed"),
+        "{command} " + _NOT_OWN_NEAREST,
         also_inherited=True,
     ),
     _only_with("temperature", "`--weights softmax`", lambda use: "softmax" in use.settings.weights),
@@ -333,4 +333,6 @@ def _check(rules: Iterable[Rule], usage: Usage) -> None:
                 is_own = name in settings.given
                 remedy = "Remove it" if is_own else "It is the model's, so fit another model without it"
                 facts = {"option": spelled(name), "settings": settings, "outcome": usage.outcome}
-                raise InputError(rule.message.format(found=found, remedy=remedy, **facts))
+                raise InputError(
+                    rule.message.format(found=found, remedy=remedy, command=usage.command, **facts)
+                )

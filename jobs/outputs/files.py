@@ -33,11 +33,12 @@ _SUFFIXES = {
     "predict": (".zarr", *TABLE_SUFFIXES),
     "cv": (".zarr", *TABLE_SUFFIXES),
     "dedup": (".zarr", *TABLE_SUFFIXES),
+    "outliers": (".zarr", *TABLE_SUFFIXES),
     "export": SUFFIXES,
     "report": (".html",),
     "neighbors": TABLE_SUFFIXES,
 }
-_TABLE_COMMANDS = ("search", "predict", "cv", "dedup", "export")
+_TABLE_COMMANDS = ("search", "predict", "cv", "dedup", "outliers", "export")
 
 
 def output_at(path: str, command: str) -> Output:

@@ -91,9 +91,8 @@ class PlannedResult(NamedTuple):
             for name, (shape, dtype) in builder.columns.items()
         }
         kept = dict.fromkeys(filter(is_kept, builder.queries.layout.roles), ((), TEXT))
-        command = (
-            "dedup" if builder.purpose == "dedup" else "search" if builder.predictor is None else "predict"
-        )
+        asking = "search" if builder.predictor is None else "predict"
+        command = asking if builder.purpose == "result" else builder.purpose
         table = TableShape(command, self.rows, columns | kept, builder.longest_text, len(kept))
         return table if self.pairs is None else table.with_pairs(self.pairs)
 

@@ -54,22 +54,26 @@ class Planning:
     def knows_rows(self, source: Input) -> bool:
         return bool(self.staged) or source.source.rows is not None
 
-    def sampler(self, training: "TrainingSet", question: Question) -> Sampler:
+    def sampler(self, training: "TrainingSet", question: Question, *, of_training: bool = False) -> Sampler:
         """What gives the planner a question like this one about rows that it can read. Before a run has
-        staged its inputs there are none, and its plan serves only to refuse what cannot work."""
+        staged its inputs there are none, and its plan serves only to refuse what cannot work. The queries
+        are the job's, unless they are `of_training` rows."""
+        asked = self.job.train if of_training else self.job.inputs[-1]
 
         @cache
         def sample() -> Question | None:
             if not self.staged and not self.job.settings.dry_run:
                 return None
             with suppress(InputError):  # The run itself reports what is wrong with the rows.
-                return self._of_readable_rows(training, question)
+                return self._of_readable_rows(training, question, asked)
             return None
 
         return sample
 
-    def _of_readable_rows(self, training: "TrainingSet", question: Question) -> Question | None:
-        rows, asked = (self._readable(one) for one in (self.job.train, self.job.inputs[-1]))
+    def _of_readable_rows(
+        self, training: "TrainingSet", question: Question, source: Input
+    ) -> Question | None:
+        rows, asked = self._readable(self.job.train), self._readable(source)
         if not len(rows) or not len(asked):
             return None
         alone = Engine(Threads(replace(self.planner.capacity, processes=1, threads=1)))
@@ -83,7 +87,7 @@ class Planning:
             training=views[0].selected(),
             queries=views[-1],
             query_rows=question.query_rows if is_whole else Consecutive(0, len(asked)),
-            exclude_self=self.job.query is None,
+            exclude_self=source is self.job.train,
         )
 
     def _readable(self, source: Input) -> Dataset:

@@ -28,7 +28,7 @@ class ShownRow:
     """A query row with its answer and its neighbors, or one of those neighbors."""
 
     name: str
-    outcome: Any  # Its label or target; None if unknown.
+    outcome: Any  # Its label, target or outlier score; None if unknown.
     distance: float | None = None
     picture: str | None = None
     values: list[float | str] = field(default_factory=list)
@@ -66,8 +66,7 @@ def examples(
     result: ResultStore, train: Dataset | None, query: Dataset | None, positions: Array
 ) -> tuple[list[ShownRow], list[str]]:
     """The result's rows at these positions, and the names of the columns whose `values` they show."""
-    pixels = None if query is None else pixel_columns(result.manifest.image_shape or query.layout.image_shape)
-    if pixels is None:
+    if query is None or _pixels(result, query) is None:
         positions = positions[:_CASES_AS_TABLES]
     stored = {
         name: take(result.arrays[name], positions)
@@ -87,19 +86,32 @@ def examples(
         row.neighbors = neighbors[at * len(found) :][: found.sum()]
     if train is None or query is None:
         return queries, []
+    return queries, show_features(result, queries + neighbors, train, query, rows, indices)
+
+
+def _pixels(result: ResultStore, query: Dataset) -> Array | None:
+    return pixel_columns(result.manifest.image_shape or query.layout.image_shape)
+
+
+def show_features(
+    result: ResultStore, shown: list[ShownRow], train: Dataset, query: Dataset, rows: Array, indices: Array
+) -> list[str]:
+    """Give a picture or some values to each of `shown`, which are the queries at `rows` and then the training
+    rows at `indices`. Returns the names of the values' columns."""
     layout, first = train.layout, np.arange(min(train.layout.width, _COLUMNS_SHOWN))
+    pixels = _pixels(result, query)
     columns = telling_columns(query.features, rows, first) if pixels is None else pixels.ravel()
     values = np.vstack([fetch(query.features, rows, columns), fetch(train.features, indices, columns)])
     if pixels is not None:
         pictures = thumbnails(values.reshape(-1, *pixels.shape))
-        for row, picture in zip(queries + neighbors, pictures, strict=True):
+        for row, picture in zip(shown, pictures, strict=True):
             row.picture = picture
-        return queries, []
+        return []
     texts = hashed_texts(chain(*layout.categories.values(), *query.layout.categories.values()))
-    for row, numbers in zip(queries + neighbors, values.tolist(), strict=True):
+    for row, numbers in zip(shown, values.tolist(), strict=True):
         row.values = [_shown(layout, *cell, texts) for cell in zip(columns.tolist(), numbers, strict=True)]
     names = list(map(layout.name, columns.tolist()))
-    return queries, names if layout.feature_names else [f"column {name}" for name in names]
+    return names if layout.feature_names else [f"column {name}" for name in names]
 
 
 def row_names(ids: Array | None, rows: Array) -> list[str]:

@@ -11,7 +11,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from tileknn.jobs.report import classes, duplicates, plots, wording
+from tileknn.jobs.report import classes, duplicates, outliers, plots, wording
 from tileknn.jobs.report.examples import NEIGHBORS_SHOWN, examples, outcome_role
 from tileknn.jobs.report.sample import NamedArrays, select_rows
 from tileknn.jobs.report.scatter import scatter
@@ -32,10 +32,12 @@ def render_page(result: ResultStore, datasets: Mapping[str, Dataset]) -> str:
     empty, the page does without the panels that show features."""
     if result.kind == "dedup":
         return _render(result, "dedup.html", **duplicates.panels(result, datasets.get("train")))
-    result = first_of_each(result, NEIGHBORS_SHOWN)
-    manifest, summary, found = result.manifest, result.manifest.summary, select_rows(result)
     train = datasets.get("train")
     query = datasets.get("query", train)
+    if result.kind == "outliers":
+        return _render(result, "outliers.html", **outliers.panels(result, train, query))
+    result = first_of_each(result, NEIGHBORS_SHOWN)
+    manifest, summary, found = result.manifest, result.manifest.summary, select_rows(result)
     by_class = "classes" in result.arrays
     panels: dict[str, Any] = {}
     if result.kind == "cv":
@@ -97,7 +99,8 @@ def _number_panels(sample: NamedArrays) -> dict[str, Any]:
 def _title(result: ResultStore) -> str:
     if result.kind == "predict":
         return "Classification" if "classes" in result.arrays else "Regression"
-    return {"cv": "Cross-validation", "dedup": "Duplicates"}.get(result.kind, "Neighbor search")
+    titles = {"cv": "Cross-validation", "dedup": "Duplicates", "outliers": "Outliers"}
+    return titles.get(result.kind, "Neighbor search")
 
 
 def _input_names(result: ResultStore) -> dict[str, str]:

@@ -59,6 +59,20 @@ def nearest_plot(distances: Array, radius: float) -> str:
         return svg_address(figure)
 
 
+def outlier_plot(scores: Array, limit: float) -> str:
+    """Plots the scores with both axes logarithmic, since those that matter are few and far out."""
+    logs, at = np.log10(np.clip(scores, 1e-300, 1e300)), np.log10(limit)
+    with drawing(*_WHOLE) as figure:
+        axes = figure.subplots()
+        axes.set_yscale("log")
+        _histogram(axes, logs, _edges(logs, [logs.max(), 0, at]), "Local outlier factor")
+        axes.xaxis.set_major_formatter(lambda power, _: f"{10.0 ** min(power, 300):.3g}")
+        axes.axvline(at, color=MUTED, linestyle=":", label=f"A score of {limit}")
+        axes.minorticks_off()
+        _legend(axes)
+        return svg_address(figure)
+
+
 def confidence_plot(sample: NamedArrays) -> str:
     with drawing(*_HALF) as figure:
         axes = figure.subplots()
@@ -177,7 +191,7 @@ def _histogram(axes: Axes, values: Array, edges: Array, name: str, correct: Arra
             below += shares
     axes.set(xlabel=name, ylabel="Share of rows", xlim=(edges[0] - width / 2, edges[-1] + width / 2))
     axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
-    axes.locator_params(nbins=7, steps=[1, 2, 5, 10])
+    axes.locator_params("both" if axes.get_yscale() == "linear" else "x", nbins=7, steps=[1, 2, 5, 10])
 
 
 def _legend(axes: Axes) -> None:

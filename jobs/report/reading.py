@@ -1,5 +1,6 @@
 """Read results and datasets of any size a few megabytes at a time."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -22,11 +23,11 @@ _PIECE_ROWS = _COLUMNS_COUNTED = 2**16
 
 def pieces(result: ResultStore, names: Sequence[str]) -> Iterator[dict[str, Array]]:
     """Reads those of the named arrays that the result has, a piece at a time, with each row's `position`."""
-    distances = result.arrays["distances"]
-    rows, k = distances.shape
-    chunks = max(1, min(_PIECE_ROWS, _PIECE_BYTES // (8 * k)) // distances.chunk_rows)
-    for start, stop in ranges(0, rows, chunks * distances.chunk_rows):
-        piece = {name: result.arrays[name].read(start, stop) for name in names if name in result.arrays}
+    arrays = {name: result.arrays[name] for name in names if name in result.arrays}
+    widest = max([*arrays.values(), result.arrays["status"]], key=lambda one: math.prod(one.shape))
+    most = min(_PIECE_ROWS, _PIECE_BYTES // (8 * math.prod(widest.shape[1:])))
+    for start, stop in ranges(0, widest.shape[0], max(1, most // widest.chunk_rows) * widest.chunk_rows):
+        piece = {name: array.read(start, stop) for name, array in arrays.items()}
         yield piece | {"position": np.arange(start, stop)}
 
 

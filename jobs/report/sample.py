@@ -12,7 +12,7 @@ from tileknn.storage.store.findings import Scores
 from tileknn.storage.store.group import ResultStore
 
 SAMPLE_ROWS = 100_000
-_NOTABLE_ROWS = 6
+_NOTABLE_ROWS, _HIGHEST_SCORES = 6, 15
 
 NamedArrays = dict[str, Array]
 
@@ -68,6 +68,17 @@ def select_rows(result: ResultStore) -> Selected:
         notable, key, tie = _ranking(result.manifest.summary.get("scores"), piece)
         shortlist.offer({"position": piece["position"], "key": key, "tie": tie}, ~np.isnan(key))
     return Selected(searched, sample.best(), notable, shortlist.best()["position"])
+
+
+def select_outliers(result: ResultStore) -> Selected:
+    """The same for a result of `outliers`, whose sample has each row's position and score."""
+    sample, highest, scored = _Shortlist(SAMPLE_ROWS), _Shortlist(_HIGHEST_SCORES), 0
+    for piece in pieces(result, ["score"]):
+        has_score = ~np.isnan(piece["score"])
+        scored += int(has_score.sum())
+        sample.offer(piece | {"key": scramble(piece["position"], 0)}, has_score)
+        highest.offer(piece | {"key": -piece["score"]}, has_score)
+    return Selected(scored, sample.best(), "outliers", highest.best()["position"])
 
 
 def _ranking(scores: Scores | None, piece: NamedArrays) -> tuple[str, Array, Array]:

@@ -22,6 +22,7 @@ _COLUMNS = 800
 # Two thousand scattered rows would touch two thousand chunks, which may be a whole large dataset.
 _READ_BYTES = 2**30
 _LEAST_CHUNKS = 16
+_HIGHEST_SCORE = 3  # One far higher would leave all the other rows with one color.
 _MOST_RINGS = 100  # More would hide the colors.
 
 
@@ -88,6 +89,10 @@ def _outcomes(result: ResultStore, query: Dataset, positions: Array) -> tuple[st
     if result.kind == "search":
         rows = result.manifest.first_row + positions
         return "class" if "label" in query.columns else "target", known_outcomes(result, query, rows)
+    if result.kind == "outliers":
+        return f"score, up to {_HIGHEST_SCORE}", take(result.arrays["score"], positions).clip(
+            1, _HIGHEST_SCORE
+        ).tolist()
     noun = "class" if "classes" in result.arrays else "value"
     if "scores" in result.manifest.summary:
         return f"true {noun}", stored_truth(result, positions)

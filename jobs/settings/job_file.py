@@ -19,10 +19,16 @@ _INPUTS: dict[JobName, tuple[str, ...]] = {
     "cv": ("train",),
     "fit": ("train",),
     "dedup": ("data",),
+    "outliers": ("data", "query"),
     "import": ("source",),
     "delete": ("dataset", "ids"),
 }
-_REQUIRED = {"search": ("train", "output"), "cv": ("train",), "delete": _INPUTS["delete"]}
+_REQUIRED = {
+    "search": ("train", "output"),
+    "outliers": ("data", "output"),
+    "cv": ("train",),
+    "delete": _INPUTS["delete"],
+}
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ class _JobKeywords(TypedDict, total=False):
     label: Role
     target: Role
     id: Role
-    group: Role
     features: ColumnList | None
     drop: ColumnList | None
     keep: ColumnList | None
@@ -71,6 +70,7 @@ class _ResultKeywords(TypedDict, total=False):
 class ImportKeywords(_JobKeywords, total=False):
     """The keywords of `import_data`."""
 
+    group: Role
     time: Role
     append: bool
     upsert: bool
@@ -85,6 +85,7 @@ class DeleteKeywords(TypedDict, total=False):
 
 
 class _QueryKeywords(_OneSettingKeywords, _ResultKeywords, total=False):
+    group: Role
     query_id: Role
     query_group: Role
     among: Literal["same-group", "other-groups"] | None
@@ -104,11 +105,18 @@ class SearchKeywords(_QueryKeywords, total=False):
 class DedupKeywords(_SearchingKeywords, _ResultKeywords, total=False):
     """The keywords of `dedup`."""
 
+    group: Role
     prefer: Role
     among: Literal["same-group"] | None
     radius: float | None
     metric: str | None
     scale: str | None
+
+
+class OutliersKeywords(_OneSettingKeywords, _ResultKeywords, total=False):
+    """The keywords of `outliers`."""
+
+    query_id: Role
 
 
 class _ModelKeywords(_OneSettingKeywords, _VoteKeywords, total=False):
@@ -120,6 +128,7 @@ class _ModelKeywords(_OneSettingKeywords, _VoteKeywords, total=False):
 class FitKeywords(_ModelKeywords, total=False):
     """The keywords of `fit`."""
 
+    group: Role
     time: Role
 
 
@@ -137,6 +146,7 @@ class PredictKeywords(_QueryKeywords, _ModelKeywords, total=False):
 class ValidationKeywords(_SearchingKeywords, _VoteKeywords, _ResultKeywords, total=False):
     """The keywords of `cross_validate`."""
 
+    group: Role
     time: Role
     k: int | Iterable[int]
     metric: str | Iterable[str]

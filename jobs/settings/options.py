@@ -16,9 +16,9 @@ from tileknn.storage.limits import MAX_NEIGHBORS
 from tileknn.storage.store.manifest import NEIGHBOR_PREFIX
 from tileknn.storage.wording import suggestion
 
-_EVERY = "import search predict fit cv dedup"
+_EVERY = "import search predict fit cv dedup outliers"
 _READING = f"{_EVERY} info"
-_SEARCHING = "search predict fit cv dedup"
+_SEARCHING = "search predict fit cv dedup outliers"
 _VOTING = "predict fit cv"
 _QUERYING = "search predict"
 
@@ -80,7 +80,7 @@ class Settings:
         "The numbers to regress, given like --label.")
     id: Any = _option(None, INPUT, _READING, "X", as_given,
         "Row ids, carried to the output.")
-    group: Any = _option(None, INPUT, _READING, "X", as_given,
+    group: Any = _option(None, INPUT, _READING.replace(" outliers", ""), "X", as_given,
         "Groups that must not straddle folds, or that --among goes by.")
     time: Any = _option(None, INPUT, "import fit cv info", "X", as_given,
         "Numbers, dates or ISO date text. cv validates each fold on rows later than all that it trains on.")
@@ -88,7 +88,7 @@ class Settings:
         "Numbers or dates, given like --label. Rows are decided from the highest down, and not in row order.")
     truth: Any = _option(None, INPUT, "predict", "X", as_given,
         "QUERY's true labels or targets, if not in a column named like TRAIN's.")
-    query_id: Any = _option(None, INPUT, _QUERYING, "X", as_given,
+    query_id: Any = _option(None, INPUT, f"{_QUERYING} outliers", "X", as_given,
         "QUERY's ids, if not in a column named like TRAIN's.")
     query_group: Any = _option(None, INPUT, _QUERYING, "X", as_given,
         "QUERY's groups, if not in a column named like TRAIN's.")
@@ -120,13 +120,13 @@ class Settings:
     na_is_text: bool = _option(False, INPUT, _READING, None, flag,
         "NA, N/A, NaN, null and ? in a text file's labels and categories are values, and not missing.")
 
-    k: tuple[int, ...] = _option((5,), MODEL, "search predict fit cv", "N", _counts,
+    k: tuple[int, ...] = _option((5,), MODEL, "search predict fit cv outliers", "N", _counts,
         "Neighbors (5).")
     radius: float | None = _option(None, MODEL, "search dedup", "R", _finite,
         "Every row at most this far away; with -k, at most k of them.")
     among: str | None = _option(None, MODEL, f"{_QUERYING} dedup", "WHICH", _among,
         "Which training rows may be neighbors, by --group: same-group or other-groups (all).")
-    where: str | None = _option(None, MODEL, "search predict cv dedup", "CONDITION", parsers.text,
+    where: str | None = _option(None, MODEL, "search predict cv dedup outliers", "CONDITION", parsers.text,
         "Only training rows that meet this may be neighbors, as in \"year >= 2024 and lang == 'de'\".")
     include_self: bool = _option(False, MODEL, "search", None, flag,
         "Without QUERY: each row is its own first neighbor, and k others follow.")
@@ -184,11 +184,11 @@ class Settings:
         "Vote with the neighbors of this stored search, and search nothing.")
     save_model: str | None = _option(None, OUTPUT, "cv", "MODEL", parsers.path,
         "Fit the best setting and keep it here.")
-    report: str | None = _option(None, OUTPUT, "search predict cv dedup", "FILE", parsers.path,
+    report: str | None = _option(None, OUTPUT, "search predict cv dedup outliers", "FILE", parsers.path,
         "Also write an HTML report.")
     neighbors: str | None = _option(None, OUTPUT, "predict", "FILE", _neighbors_file,
         "Also write a table of each row's neighbors, with their weights and their labels or targets.")
-    raw_text: bool = _option(False, OUTPUT, "search predict cv dedup export", None, flag,
+    raw_text: bool = _option(False, OUTPUT, "search predict cv dedup outliers export", None, flag,
         "In CSV, leave text that a spreadsheet would run as a formula as it is.")
     min_accuracy: float | None = _option(None, OUTPUT, "predict", "SHARE", parsers.share,
         "Exit 3 if the accuracy is lower, with unanswered rows counted as wrong.")

@@ -48,9 +48,10 @@ def _select_stage(job: Job) -> Stage[None]:
 
     def run(run: Run, folder: Folder) -> None:
         dataset, count = select(run.engine, selecting(job, run.datasets["train"]), folder)
-        is_full = job.command in ("search", "predict") and settings.radius is None and settings.among is None
-        if count < (needed := settings.k[0] + (job.query is None) if is_full else 1):
-            remedy = "Check the condition" + ", or use a smaller `-k`" * (count > (job.query is None))
+        is_full = job.command != "cv" and settings.radius is None and settings.among is None
+        is_own_query = job.query is None or job.command == "outliers"
+        if count < (needed := settings.k[0] + is_own_query if is_full else 1):
+            remedy = "Check the condition" + ", or use a smaller `-k`" * (count > is_own_query)
             raise InputError(
                 f"`--where` is met by {counted(count, 'row')} of {dataset.name}, and the job needs at least "
                 f"{needed}. {remedy}."

@@ -1,7 +1,7 @@
 """The columns that `--keep` copies into a result: from its queries, and from their neighbors."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from tileknn.jobs.inputs.job import Job
@@ -27,8 +27,8 @@ class KeptArrays(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
-def own_columns(job: Job, queries: Dataset, rows: int) -> KeptArrays:
-    """The kept columns of a result's so many queries."""
+def own_columns(job: Job, queries: Dataset, rows: int, own: Collection[str]) -> KeptArrays:
+    """The kept columns of a result's so many queries, beside the arrays that are its `own`."""
     if not job.settings.own_keep:
         return KeptArrays()
     from tileknn.storage.writers.kept import kept_arrays  # Only now is Arrow needed.
@@ -37,7 +37,7 @@ def own_columns(job: Job, queries: Dataset, rows: int) -> KeptArrays:
     for role, reference in kept_roles(job.settings.own_keep).items():
         name = layout.roles[role] if role in layout.roles and not _is_given(job, reference) else reference
         columns[role] = name, queries.columns[role], layout.kept_types.get(role)
-    kept, arrays = kept_arrays(columns, job.settings.rows[0], rows)
+    kept, arrays = kept_arrays(columns, job.settings.rows[0], rows, own)
     warnings = (
         f"The kept column {quoted(name)} is called {quoted(column['name'])} in the output, where that name "
         "is taken."

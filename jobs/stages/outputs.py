@@ -193,9 +193,9 @@ def store_result(
     if predictor is not None and predictor.outcomes.classes is not None:
         arrays = {**arrays, "classes": MemoryRows(predictor.outcomes.classes)}
     rows = arrays["status"].shape[0]
-    own = own_columns(job, builder.queries, rows)
+    own = own_columns(job, builder.queries, rows, arrays)
     summary["warnings"] += own.warnings
-    is_later = "deleted_rows" in summary or of_neighbors.columns
+    is_later = "deleted_rows" in summary or of_neighbors.columns or job.command == "outliers"
     manifest = ResultManifest(
         **vars(run.origin),
         kind=job.command,

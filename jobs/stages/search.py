@@ -23,7 +23,7 @@ from tileknn.pipeline.prepare.training_set import Prepared, TrainingSet
 from tileknn.pipeline.radius.estimate import estimate_pairs, most_pairs
 from tileknn.pipeline.routes import ONE_TREE, Search
 from tileknn.pipeline.search.question import Neighbors, Question
-from tileknn.pipeline.search.sink import Answered
+from tileknn.pipeline.search.sink import Answered, Sink
 from tileknn.pipeline.shuffle.costs import grouping_bytes, sorting_bytes
 from tileknn.pipeline.stages import within
 from tileknn.pipeline.stages.mend import mended
@@ -66,16 +66,29 @@ def search_stage(
     if planning.earlier is not None:  # Grouping all rows would cost more than an update does.
         search = planning.planner.without_cells(question, sink)
     else:
-        # One tree of all rows has no spans, and sizes its own blocks.
-        is_sized = job.settings.block_rows is not None or job.settings.span_rows is not None
-        search = planning.planner.plan(
-            question, sink, sample, may_hold=not (job.settings.is_shared or is_sized)
-        )
+        search = planned_search(planning, question, sink, sample)
     if job.settings.radius is None:
         return _nearest_stage(planning, search, sample, result, ready), result
     pairs = _expected_pairs(planning, question, sample)
     result = result._replace(pairs=pairs)
     return _within_stage(planning, search, sample, result, ready), result
+
+
+def planned_search(
+    planning: Planning, question: Question, sink: Sink, sample: Sampler, name: str = "route"
+) -> Search:
+    """The search of a stage that runs no other. `name` tells its route from those of the job's others."""
+    settings = planning.job.settings
+    # One tree of all rows has no spans, and sizes its own blocks.
+    is_sized = settings.block_rows is not None or settings.span_rows is not None
+    return planning.planner.plan(question, sink, sample, name, may_hold=not (settings.is_shared or is_sized))
+
+
+def nearest_needs(planning: Planning, search: Search, sample: Sampler) -> Needs:
+    """What such a search for the nearest rows takes, beside the arrays that it fills."""
+    if search.route.name == ONE_TREE:
+        return one_tree_needs(search, planning)
+    return search_needs(search.work, planning).plus(route_needs(search, planning, sample))
 
 
 def _nearest_stage(
@@ -91,10 +104,7 @@ def _nearest_stage(
         return find_nearest(run.engine, [placed])[0]
 
     def needs() -> Needs:
-        own = Needs(0, expected(result, planning).stored_bytes)
-        if search.route.name == ONE_TREE:
-            return one_tree_needs(search, planning).plus(own)
-        return search_needs(search.work, planning).plus(own, route_needs(search, planning, sample))
+        return nearest_needs(planning, search, sample).plus(Needs(0, expected(result, planning).stored_bytes))
 
     does = f"Find the {search.question.k} nearest {_of_each(planning, search)}"
     reads = planning.earlier and planning.earlier.manifest.version_id

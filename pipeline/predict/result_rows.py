@@ -30,6 +30,8 @@ from tileknn.storage.store.dataset import DELETED, Dataset
 from tileknn.storage.store.lists import filled
 from tileknn.storage.store.result_columns import COLUMNS, Contents, Purpose, gap_of
 
+REACH = "reach"  # For `outliers`, a column of the training rows and of the queries: their inverse density.
+OUTLIER_SCORE = 1.5  # Rows that score higher are counted as outliers, as scikit-learn's are.
 _DEDUP_ROW_BYTES = 512  # With three short texts.
 
 
@@ -100,6 +102,8 @@ class ResultBuilder:
     @property
     def neighbor_roles(self) -> list[str]:
         """The training set's columns that are looked up for each neighbor."""
+        if self.purpose == "outliers":
+            return [REACH]
         roles = ["id"] if "id" in self.training.columns and self.purpose != "votes" else []
         return roles if self.predictor is None else [*roles, self.predictor.outcomes.role]
 
@@ -125,6 +129,8 @@ class ResultBuilder:
         """The rows in each chunk of a result of that many rows. They are part of a store's bytes."""
         if self.purpose == "dedup":
             return result_chunk_rows(rows, 0, self.stored_row_bytes)
+        if self.purpose == "outliers":  # Its rows are small, but are made from all their neighbors.
+            return result_chunk_rows(rows, 0, self.row_bytes)
         features = self.queries.features
         values = features.shape[1] if self.fills_queries else nonzeros_of(features).allowance
         # Without the fold, so that cv's result is cut as a prediction's is.
@@ -186,8 +192,10 @@ class ResultBuilder:
         if self.purpose == "dedup":
             arrays["keep"] = arrays["keep"] & (found.status != DELETED)
             tally["duplicates"] = (found.indices >= 0).sum()
+        if self.purpose == "outliers":
+            tally["outliers"] = np.array([(arrays["score"] > OUTLIER_SCORE).sum()])
         if self.unusual_distance is not None:
-            is_unusual = mean_distance(found.distances) > self.unusual_distance
+            is_unusual = answers.mean_distance > self.unusual_distance
             tally["unusual"] = np.array([is_unusual.sum(), len(is_unusual)])
         if self.predictor is not None and self.predictor.truth is not None:
             tally |= answers.compare_with_truth(chunk_rows)
@@ -241,6 +249,19 @@ class _Answers:
         return np.column_stack([self.ids[self.usable], named]) if self._builder.includes_self else named
 
     @cached_property
+    def mean_distance(self) -> Array:
+        return mean_distance(self._found.distances)
+
+    @cached_property
+    def outlier_factor(self) -> Array:
+        own = take(self._builder.queries.columns[REACH], self._found.rows[self.usable])
+        with np.errstate(over="ignore"):
+            return (
+                ordered_sum(own[:, None] / self._found.values_in(self._builder.training, REACH))
+                / self._builder.k
+            )
+
+    @cached_property
     def folds(self) -> Array:
         assert self._builder.fold_of is not None
         return self._builder.fold_of(self._found.rows)
@@ -280,7 +301,7 @@ class _Answers:
         if predictor.min_confidence is not None:
             codes[places[self.confidence < predictor.min_confidence]] = SPLIT_VOTE
         if predictor.max_distance is not None:
-            codes[places[mean_distance(self.distances) > predictor.max_distance]] = TOO_FAR
+            codes[places[self.mean_distance > predictor.max_distance]] = TOO_FAR
         return codes
 
     @cached_property

@@ -7,7 +7,7 @@ from tileknn.errors import InputError, OutputLockedError, RunError, TileknnError
 from tileknn.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from tileknn.jobs.api import cross_validate, dedup, delete, fit, import_data, predict, search
+    from tileknn.jobs.api import cross_validate, dedup, delete, fit, import_data, outliers, predict, search
     from tileknn.jobs.estimators import (
         KNeighborsClassifier,
         KNeighborsRegressor,
@@ -31,6 +31,7 @@ __all__ = [
     "delete",
     "fit",
     "import_data",
+    "outliers",
     "predict",
     "search",
 ]

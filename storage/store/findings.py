@@ -118,6 +118,7 @@ class Findings(TypedDict, total=False):
     escaped_cells: int
     pairs: int  # Within a radius.
     duplicates: int
+    outliers: int  # The rows that score above 1.5.
     # Of a cross-validation.
     scoring: str
     results: list[SettingScore]

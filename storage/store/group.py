@@ -23,7 +23,7 @@ class Store:
 
     @property
     def kind(self) -> str:
-        """What the store is: dataset, model, search, predict, cv or dedup."""
+        """What the store is: dataset, model, search, predict, cv, dedup or outliers."""
         return self.manifest.kind
 
     @property
@@ -53,7 +53,7 @@ class Store:
 
 @dataclass(frozen=True)
 class ResultStore(Store):
-    """A store that holds a result of `search`, `predict`, `cv` or `dedup`."""
+    """A store that holds a result of `search`, `predict`, `cv`, `dedup` or `outliers`."""
 
     manifest: ResultManifest
 
@@ -61,7 +61,8 @@ class ResultStore(Store):
     def of(store: Store) -> "ResultStore":
         if not isinstance(store.manifest, ResultManifest):
             raise InputError(
-                f"{store.location} is a {store.kind}. Give the .zarr result of search, predict, cv or dedup."
+                f"{store.location} is a {store.kind}. Give the .zarr result of search, predict, cv, dedup "
+                "or outliers."
             )
         return ResultStore(store.manifest, store.arrays, store.location)
 

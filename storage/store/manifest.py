@@ -127,7 +127,7 @@ class Origin:
 class Manifest(Origin):
     """What every output records. A report or a file of neighbors records no more."""
 
-    kind: str  # dataset, model, search, predict, cv, dedup, report or neighbors.
+    kind: str  # dataset, model, search, predict, cv, dedup, outliers, report or neighbors.
     summary: Findings = field(default_factory=Findings)
     arrays: tuple[str, ...] = ()
     image_shape: tuple[int, ...] | None = None
@@ -234,7 +234,7 @@ class ModelManifest(DatasetManifest):
 
 @dataclass(frozen=True, kw_only=True)
 class ResultManifest(Manifest):
-    """The manifest of a result of `search`, `predict`, `cv` or `dedup`."""
+    """The manifest of a result of `search`, `predict`, `cv`, `dedup` or `outliers`."""
 
     first_row: int = 0  # The first query's position in its input.
     training_rows: int

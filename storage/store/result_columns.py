@@ -13,8 +13,8 @@ import numpy as np
 from tileknn.storage.rows import Array
 from tileknn.storage.store.chunks import TEXT
 
-# The result of search, predict or cv; that of dedup; or what the table of `--neighbors` adds to a result.
-Purpose = Literal["result", "dedup", "votes"]
+# The result of search, predict or cv; of dedup; of outliers; or what `--neighbors` adds to a result.
+Purpose = Literal["result", "dedup", "outliers", "votes"]
 FLOAT, INTEGER = np.dtype(np.float64), np.dtype(np.int64)
 
 
@@ -43,6 +43,10 @@ class Block(Protocol):
     def neighbor_outcomes(self) -> Array: ...  # Their labels or targets.
     @property
     def neighbor_shares(self) -> Array: ...  # Each one's share of the vote.
+    @property
+    def mean_distance(self) -> Array: ...
+    @property
+    def outlier_factor(self) -> Array: ...
     @property
     def confidence(self) -> Array: ...
     @property
@@ -88,6 +92,8 @@ class Column:
     is_empty: Callable[[Mapping[str, Array]], Array] | None = None
     # The commands whose tables show it only if a query may be without an answer.
     optional_in: tuple[str, ...] = ()
+    # Whether a kept column of this name is renamed even in a result that lacks this column.
+    reserves_name: bool = True
 
     def dtype_in(self, purpose: Purpose, contents: Contents) -> np.dtype[Any] | None:
         """The column's dtype in such a result, or None if that has no such column."""
@@ -105,7 +111,7 @@ COLUMNS = {
     "id": Column(
         lambda block: block.ids,
         lambda contents: contents.query_id,
-        purposes=("result", "dedup"),
+        purposes=("result", "dedup", "outliers"),
         heading="id",
     ),
     "indices": Column(lambda block: block.indices, INTEGER, per="neighbor", heading="neighbor"),
@@ -152,7 +158,10 @@ COLUMNS = {
         heading="duplicate_of",
         is_empty=lambda arrays: arrays["keep"],
     ),
-    "distance": Column(lambda block: block.distances[:, 0], purposes=("dedup",), heading="distance"),
+    "score": Column(
+        lambda block: block.outlier_factor, purposes=("outliers",), heading="score", reserves_name=False
+    ),
+    "distance": Column(lambda block: block.mean_distance, purposes=("dedup", "outliers"), heading="distance"),
     "prediction": Column(
         lambda block: block.prediction,
         lambda contents: contents.outcome,
@@ -168,10 +177,10 @@ COLUMNS = {
     "status": Column(
         lambda block: block.statuses,
         TEXT,
-        purposes=("result", "dedup"),
+        purposes=("result", "dedup", "outliers"),
         longest_text=len("ok"),
         heading="status",
-        optional_in=("search", "dedup"),
+        optional_in=("search", "dedup", "outliers"),
     ),
     "proba": Column(
         lambda block: block.class_shares,

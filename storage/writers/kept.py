@@ -5,8 +5,9 @@ They are staged as text, which loses nothing of any type. A pass over that text 
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import chain, count
 
 import numpy as np
@@ -17,7 +18,7 @@ from tileknn.storage.rows import Array, Rows, WrappedRows, ranges
 from tileknn.storage.store.chunks import TEXT
 from tileknn.storage.store.manifest import NEIGHBOR_PREFIX, KeptColumn
 from tileknn.storage.store.metadata import is_one_value_a_row
-from tileknn.storage.store.result_columns import stored_columns
+from tileknn.storage.store.result_columns import Column, stored_columns
 
 # Besides a result's columns: its dimensions, and the attributes of a `Result`.
 _RESERVED_ARRAYS = ("row", "pair", "class", "summary", "store")
@@ -120,24 +121,25 @@ def _free_name(name: str, taken: Iterable[str], is_allowed: Callable[[str], bool
     return next(one for one in names if one.casefold() not in folded and is_allowed(one.casefold()))
 
 
-def _is_free_heading(name: str) -> bool:
-    """Whether no result's table has a column of its own by this name."""
+def _is_free_heading(ours: Mapping[str, Column], name: str) -> bool:
+    """Whether none of our columns has this name in a table."""
     return name != "rank" and not any(
         name == column.heading or (column.per == "class" and name.startswith(f"{column.heading}_"))
-        for column in stored_columns().values()
+        for column in ours.values()
     )
 
 
 def kept_arrays(
-    columns: Mapping[str, tuple[str, Rows, str | None]], first: int, rows: int
+    columns: Mapping[str, tuple[str, Rows, str | None]], first: int, rows: int, own: Collection[str]
 ) -> tuple[tuple[KeptColumn, ...], dict[str, Rows]]:
     """Names and types the kept columns of a result of `rows` queries from the `first` on, and gives their
     arrays. `columns` has each staged column's name, its text and its type in the source. A name that is
-    taken, in any letter case, gets `kept_` before it."""
+    taken, in any letter case, gets `kept_` before it. `own` are the result's other arrays."""
+    ours = {name: one for name, one in stored_columns().items() if one.reserves_name or name in own}
     kept, arrays = list[KeptColumn](), dict[str, Rows]()
     for role, (wanted, texts, declared) in columns.items():
-        name = _free_name(wanted, (column["name"] for column in kept), _is_free_heading)
-        taken = [*stored_columns(), *_RESERVED_ARRAYS, *arrays]
+        name = _free_name(wanted, (column["name"] for column in kept), partial(_is_free_heading, ours))
+        taken = [*ours, *_RESERVED_ARRAYS, *arrays]
         array = _free_name(name if _SAFE_NAME.fullmatch(name) else role, taken, is_one_value_a_row)
         kept.append(_add_typed(arrays, name, array, _Copied(texts, first, rows), _find_type(texts, declared)))
     return tuple(kept), arrays

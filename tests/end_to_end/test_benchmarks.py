@@ -30,6 +30,7 @@ pytestmark = pytest.mark.slow
         ("tables", "| 100.00% |"),
         ("living --runs 1", "stored together"),
         ("questions --only pairs groups update copies --runs 1", "with the same bytes"),
+        ("outliers --runs 1", "100.00% of the scores agree"),
         ("nightly", "| Finished files |"),
         ("reports", "| 10,000 |"),
         ("sparse --only uneven --runs 1", "| long rows last |"),

@@ -27,7 +27,7 @@ from tileknn.jobs.settings.options import INPUT, OPTIONS, Settings, options_of, 
 from tileknn.pipeline.engine.executor import Threads
 from tileknn.storage.store.manifest import ModelSettings, ReadingSettings
 
-COMMANDS = "import search predict fit cv dedup delete export info"
+COMMANDS = "import search predict fit cv dedup outliers delete export info"
 
 # A job is its options, and the keys `train`, `query` (TRAIN again, unless it is set) and `earlier`, which is
 # copied to the output first. The features are named, so that a role must do more than take its column away.
@@ -145,7 +145,7 @@ FOR_CLASSES = "ties class_weight proba min_confidence min_accuracy"
 VOTES = "weights temperature ties class_weight min_confidence max_distance_quantile"
 TRANSFORMS = "scale min_variance pca"
 CONTEXTS = {
-    "plain": Context("import fit cv export info", {}, " ".join(OPTIONS)),
+    "plain": Context("import fit cv outliers export info", {}, " ".join(OPTIONS)),
     "few ids": Context("delete", {}, " ".join(OPTIONS), moot="memory"),
     "no --among": Context("search predict dedup", {}, " ".join(OPTIONS), refused="group"),
     "--among": Context("search predict", {"among": "other-groups"}, "group"),
@@ -296,7 +296,9 @@ def run(command, job, client):
             return export(job["train"], options)
         if command == "info":
             return info(job["train"], options, verify=True)
-        query = job.get("query", job["train"]) if command in ("search", "predict", "delete") else None
+        query = (
+            job.get("query", job["train"]) if command in ("search", "predict", "outliers", "delete") else None
+        )
         return perform(command, job["train"], query, options).summary
     except TileknnError as error:
         return failure(error)
