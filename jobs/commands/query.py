@@ -38,9 +38,13 @@ from tileknn.pipeline.search.question import MOST_PAIRS_HELD, Question, require_
 from tileknn.pipeline.search.sink import Answered
 from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array, ranges
+from tileknn.storage.store.chunks import TEXT
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
+from tileknn.storage.store.lists import NeighborIds
 from tileknn.storage.workspace.folder import Folder
+from tileknn.storage.writers.export import TABLE_SUFFIXES
+from tileknn.storage.writers.sizes import HELD_ID_BYTES
 
 
 def query_stages(planning: Planning) -> list[Stage[Any]]:
@@ -109,7 +113,18 @@ def _builder(
         predictor,
         includes_self=settings.include_self,
         fills_queries=not training.is_searched_sparse,
+        defers_ids=_defers_ids(job, training.dataset, len(queries)),
     )
+
+
+def _defers_ids(job: Job, training: Dataset, queries: int) -> bool:
+    """Whether the writer of a table can hold all the text ids, and has more lines to write than that. To
+    store the neighbors' ids on the way would then take longer than the writing."""
+    ids, output = training.columns.get("id"), (job.settings.output or "").lower()
+    if job.command != "search" or ids is None or ids.dtype != TEXT or not output.endswith(TABLE_SUFFIXES):
+        return False
+    fits = len(training) * (training.longest_text + 4) <= HELD_ID_BYTES
+    return fits and queries * (job.k or 1) >= len(training)
 
 
 def _prepared_builder(job: Job, prepared: Prepared, question: Question) -> ResultBuilder:
@@ -195,4 +210,8 @@ def _store(
     if run.claims.output is not None:
         version = job.train.store.manifest.version_id if job.train.store else ""
         more |= {"searched": searched, "training_version": version}
-    return store_result(job, run, search, builder, arrays, summary, **more)
+    store = store_result(job, run, search, builder, arrays, summary, **more)
+    if not builder.defers_ids:
+        return store
+    named = NeighborIds(store.arrays["indices"], builder.training.columns["id"])
+    return replace(store, arrays={**store.arrays, "neighbor_id": named})

@@ -85,7 +85,7 @@ class PlannedResult(NamedTuple):
 
     @property
     def table(self) -> TableShape:
-        builder = self.builder
+        builder = replace(self.builder, defers_ids=False)
         columns = {
             name: ((self.classes,) if COLUMNS[name].per == "class" else shape, dtype)
             for name, (shape, dtype) in builder.columns.items()
@@ -114,6 +114,8 @@ class PlannedResult(NamedTuple):
         builder, columns = self.builder, self.table.arrays
         chunk_rows, total = builder.chunk_rows(self.rows), self.summary_bytes
         for name, types in columns.items():
+            if name == "neighbor_id" and builder.defers_ids:
+                continue
             own_text = COLUMNS[name].longest_text if name in COLUMNS else None
             total += stored_bytes({name: types}, self.rows, chunk_rows, own_text or builder.longest_text)
         return total + (

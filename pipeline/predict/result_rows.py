@@ -72,6 +72,7 @@ class ResultBuilder:
     unusual_distance: float | None = None  # Rows beyond it are counted, as a sign of drift.
     includes_self: bool = False  # Whether each row is put before its k neighbors.
     fills_queries: bool = False  # Whether sparse ones are made dense to be searched.
+    defers_ids: bool = False  # Whether the neighbors' ids are left for a table's writer to look up.
     purpose: Purpose = "result"
     fold_of: Callable[[Array], Array] | None = None  # For cv: gives the folds of the queries at some rows.
 
@@ -81,7 +82,7 @@ class ResultBuilder:
         classes = None if predictor is None else predictor.outcomes.classes
         contents = Contents(
             query_id=None if ids[0] is None else ids[0].dtype,
-            training_id=None if ids[1] is None else ids[1].dtype,
+            training_id=None if ids[1] is None or self.defers_ids else ids[1].dtype,
             outcome=None if predictor is None else predictor.outcomes.dtype,
             truth=None if predictor is None or predictor.truth is None else predictor.truth.outcomes.dtype,
             has_classes=classes is not None,
@@ -104,7 +105,8 @@ class ResultBuilder:
         """The training set's columns that are looked up for each neighbor."""
         if self.purpose == "outliers":
             return [REACH]
-        roles = ["id"] if "id" in self.training.columns and self.purpose != "votes" else []
+        has_ids = "id" in self.training.columns and self.purpose != "votes" and not self.defers_ids
+        roles = ["id"] if has_ids else []
         return roles if self.predictor is None else [*roles, self.predictor.outcomes.role]
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tileknn.storage.rows import Array, Rows, ranges, slices, take
+from tileknn.storage.rows import Array, Rows, WrappedRows, ranges, slices, take
 from tileknn.storage.store.group import ResultStore
 from tileknn.storage.store.result_columns import gap_of, stored_columns
 
@@ -43,6 +43,19 @@ def list_entries(result: ResultStore, name: str, values: int) -> Iterator[Array]
     step = max(1, values // result.arrays["indices"].shape[1])
     both = zip(slices(result.arrays["indices"], step), slices(result.arrays[name], step), strict=True)
     return (entries[indices >= 0] for indices, entries in both)
+
+
+class NeighborIds(WrappedRows):
+    """The neighbors' ids of a result that has not stored them. They are looked up as they are read."""
+
+    def __init__(self, indices: Rows, ids: Rows) -> None:
+        super().__init__(indices)
+        self._indices, self.ids, self.dtype = indices, ids, ids.dtype
+        self.read_overhead += ids.read_overhead
+
+    def read(self, start: int, stop: int) -> Array:
+        indices = self._indices.read(start, stop)
+        return np.where(indices < 0, gap_of(self.dtype), take(self.ids, indices.clip(min=0)))
 
 
 class _FirstOfEach:

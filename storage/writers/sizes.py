@@ -12,6 +12,7 @@ from tileknn.storage.store.manifest import ResultManifest
 from tileknn.storage.store.result_columns import INTEGER, Column, table_columns
 
 _USUAL_TEXT_BYTES = 64
+HELD_ID_BYTES = 2**24  # Of the training rows' ids, a writer may hold so much: a quarter of its least memory.
 # Row groups are part of the bytes, so their size is fixed, and small enough for the least memory.
 _GROUP_LINES, _GROUP_CELLS = 2**16, 2**21
 _PART_GROUPS = 32  # In each file of a folder of parts.

@@ -10,7 +10,7 @@ from tileknn.storage.rows import Array, ranges, slices
 from tileknn.storage.store.chunks import TEXT
 from tileknn.storage.store.dataset import DELETED_TEXT
 from tileknn.storage.store.group import ResultStore
-from tileknn.storage.store.lists import is_flat
+from tileknn.storage.store.lists import NeighborIds, is_flat
 from tileknn.storage.store.manifest import NEIGHBOR_PREFIX
 from tileknn.storage.store.result_columns import gap_of
 from tileknn.storage.writers.kept import kept_cells
@@ -31,9 +31,17 @@ class ResultTable:
             one["array"] for one in result.manifest.kept if one["array"].startswith(NEIGHBOR_PREFIX)
         }
         self._lists |= {"indices"} if self._lists else set()
+        self._ids = None  # The training rows', if the neighbors' are yet to be looked up.
+        if (
+            isinstance(named := result.arrays.get("neighbor_id"), NeighborIds)
+            and "neighbor_id" in self._lists
+        ):
+            self._ids = pa.concat_arrays([_cells(some, None) for some in slices(named.ids, 2**12)])
+        looked_up = set() if self._ids is None else {"neighbor_id"}
+        self._lists -= looked_up
         self._flat = {name: result.arrays[name] for name in self._lists if is_flat(result)}
         wanted = {"status", *self._columns, *self._lists, *(one["array"] for one in result.manifest.kept)}
-        self._arrays = {name: result.arrays[name] for name in wanted - self._flat.keys()}
+        self._arrays = {name: result.arrays[name] for name in wanted - looked_up - self._flat.keys()}
         nothing = {name: np.empty((0, *array.shape[1:]), array.dtype) for name, array in self._arrays.items()}
         nothing |= {name: np.empty((0, 1), array.dtype) for name, array in self._flat.items()}
         self.schema = self._lines(nothing, self._query_cells(nothing, 0)).schema
@@ -111,7 +119,10 @@ class ResultTable:
         lines = {"id": by_query["id"], "rank": _cells(ranks + 1, absent)}
         for name, column in self._columns.items():
             heading = str(column.heading)
-            lines[heading] = _cells(entries[name], absent) if name in entries else by_query[heading]
+            if name == "neighbor_id" and self._ids is not None:
+                lines[heading] = self._ids.take(_cells(entries["indices"], absent))
+            else:
+                lines[heading] = _cells(entries[name], absent) if name in entries else by_query[heading]
         kept = self._kept_cells(entries, of_neighbors=True)
         if absent.any():
             kept = {name: pc.if_else(absent, pa.scalar(None, one.type), one) for name, one in kept.items()}
