@@ -20,18 +20,18 @@ from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels import timing
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined
-from tileknn.pipeline.kernels.codegen.scalars import bit_count
+from tileknn.pipeline.kernels.codegen.scalars import bit_count, prefetch
 from tileknn.pipeline.kernels.collector import Collector, offer
 from tileknn.pipeline.kernels.costs import fits_substrings, working_dtype
 from tileknn.pipeline.kernels.distance import formula_of, pair_distance
 from tileknn.pipeline.kernels.filters.counts import bit_codes, code_count, most_differing
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.kernels.rows import Integers, KernelRows, kernel_rows, spaced
+from tileknn.pipeline.kernels.rows import Integers, KernelRows, contiguous, kernel_rows, spaced
 from tileknn.pipeline.kernels.running_topk import RunningTopK
 from tileknn.pipeline.kernels.topk import TopK
 
 SUBSTRINGS = "substrings"
-_SAMPLE_ROWS = 256
+_SAMPLE_ROWS, _QUERIES_AHEAD = 256, 4
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _NO_LIMIT = 2**62
 # Of the time that tables save, the pairs in their slots may take this share. Thinning knows their number only
@@ -71,6 +71,7 @@ def search_by_substrings(
 def thin_by_substrings(values: NDArray[Any], numbers: Integers, metric: Metric, nearest: TopK) -> bool:
     """Do as `thinning.thin` does, unless it turns out slow. Returns whether it did. Only kept rows enter the
     tables, so copies crowd no slot."""
+    numbers = contiguous(numbers, numbers.dtype)
     if not fits_substrings(values.shape[1], metric, float(nearest.distances.max())):
         return False
     rows, pairs = (
@@ -176,6 +177,17 @@ def _enter_all(tables: _Tables) -> None:
 
 
 @inlined
+def _prefetch(tables: _Tables, asking: Words, query: int) -> None:
+    """Ask for the slots of a later query, and for the rows in the slots of a nearer one."""
+    near, far = min(query + _QUERIES_AHEAD, len(asking) - 1), min(query + 2 * _QUERIES_AHEAD, len(asking) - 1)
+    for table in range(len(tables.masks)):
+        first = np.uint64(table * tables.slots.shape[1])
+        prefetch(tables.slots, 0, int(np.int64(first + _slot(tables, table, asking, far))) * 8)
+        start = tables.slots[table, _slot(tables, table, asking, near), 0]
+        prefetch(tables.rows, table, int(np.int64(start)) * 4)
+
+
+@inlined
 def _first_equal_set(tables: _Tables, asking: Words, query: int, row: int) -> int:
     for table in range(len(tables.masks)):
         differing = np.uint64(0)
@@ -203,6 +215,7 @@ def _prober(metric: Metric) -> Callable[..., bool]:
     ) -> bool:
         sets, met = len(tables.masks), 0
         for query in range(len(asking)):
+            _prefetch(tables, asking, query)
             for table in range(sets):
                 slot = _slot(tables, table, asking, query)
                 start, stop = tables.slots[table, slot, 0], tables.slots[table, slot, 1]

@@ -93,7 +93,7 @@ class Dedup:
         if (copy := ranked_copy(engine, view, ranks, folder / "ranked")) is not None:
             rows, numbered = len(copy.dataset), folder / "numbered"
             decided = decide_leaves(engine, copy, radius, folder / "leaves", tries_cells=tries_cells)
-            sink = numbering_sink(copy, min(rows, leaf_rows(copy, radius)))
+            sink = numbering_sink(copy, min(rows, leaf_rows(copy)))
             numbering = Answering(Question(copy, Consecutive(0, rows), copy, 1), sink)
             arrays, _ = numbering.run(engine, bind(decided_neighbors, decided), numbered, numbered)
             own = copy.dataset.columns["id"]

@@ -34,17 +34,29 @@ if TYPE_CHECKING:
     from tileknn.pipeline.kernels.topk import TopK
 
 _LEAF_BYTES, _LEAF_SECONDS, _MOST_LEAF_ROWS = 2**23, 0.1, 2**17
-_INDEXED_LEAVES = 4  # A leaf is so much larger where an index of substrings may decide it.
+_INDEXED_LEAVES = 8  # A leaf is so much larger where an index of substrings decides it.
 _CHUNKS_A_LEAF, _NEAREST_ROW_BYTES = 16, 128
 
 
-def leaf_rows(view: View, radius: float) -> int:
+def leaf_rows(view: View, *, indexed: bool = False) -> int:
     """The rows of a leaf. They depend on the shapes alone, so that any run can take up another's leaves."""
     pair_seconds = work_of(Question(view, Consecutive(0, 1), view, 1), 1, 0).costs.pair_seconds
-    fits = int((_LEAF_SECONDS / pair_seconds) ** 0.5)
-    if not view.sparse and view.groups is None and fits_substrings(view.width, view.metric, radius):
-        fits *= _INDEXED_LEAVES
+    fits = int((_LEAF_SECONDS / pair_seconds) ** 0.5) * (_INDEXED_LEAVES if indexed else 1)
     return power_of_two_below(min(fits, _LEAF_BYTES // view.searched_row_bytes, _MOST_LEAF_ROWS))
+
+
+def _may_be_indexed(view: View, radius: float) -> bool:
+    return not view.sparse and view.groups is None and fits_substrings(view.width, view.metric, radius)
+
+
+def _suits_index(view: View, radius: float) -> bool:
+    """Whether an index of substrings decides a first large leaf. If not, large ones leave workers idle."""
+    from tileknn.pipeline.kernels.substrings import thin_by_substrings
+    from tileknn.pipeline.kernels.topk import TopK
+
+    slab = view.gather(np.arange(min(len(view.dataset), leaf_rows(view, indexed=True))), 1)
+    nearest = TopK.empty(len(slab.values), 1, radius)
+    return len(slab.values) > 0 and thin_by_substrings(slab.array, slab.usable_rows, view.metric, nearest)
 
 
 def among_kept(view: View, asking: Consecutive, kept: View, radius: float) -> Question:
@@ -56,7 +68,8 @@ def leaves_work(view: View, radius: float) -> Work:
     """The work of all leaves and searches, roughly, as one search. Its smallest task is a leaf."""
     rows = len(view.dataset)
     question = Question(view, Consecutive(0, rows), view, 1)
-    work = work_of(question, max(1, min(rows, leaf_rows(view, radius))), _NEAREST_ROW_BYTES)
+    largest = leaf_rows(view, indexed=_may_be_indexed(view, radius))
+    work = work_of(question, max(1, min(rows, largest)), _NEAREST_ROW_BYTES)
     return replace(work, query_bytes=work.query_bytes + work.training_bytes // 2)
 
 
@@ -81,6 +94,7 @@ class _Leaves:
 
     view: View
     radius: float
+    size: int  # The rows of a leaf.
     decided: Mapping[str, WritableRows]  # Each row's nearest earlier kept row, its distance and status.
     folder: Folder
 
@@ -151,15 +165,16 @@ def decide_leaves(
     The view has no mask. Only the run shows how many rows are kept. So where cells suit the rows, each search
     is planned by itself.
     """
-    rows, step, observer = len(view.dataset), leaf_rows(view, radius), engine.observer
+    rows, step, observer = len(view.dataset), leaf_rows(view), engine.observer
+    task_bytes = leaves_work(view, radius).least_task_bytes
+    may_grow = rows > step and _may_be_indexed(view, radius)
+    if may_grow and all(engine.map([bind(_suits_index, view, radius)], task_bytes)):
+        step, folder = leaf_rows(view, indexed=True), folder / "indexed"
     columns = neighbor_columns(1) | {"status": ((), np.dtype(np.uint8))}
     common = _Leaves(
-        view, radius, make_arrays(folder, columns, rows, max(1, min(rows, step))), folder / "kept"
+        view, radius, step, make_arrays(folder, columns, rows, max(1, min(rows, step))), folder / "kept"
     )
-    leaves, task_bytes = (
-        [Range(*leaf) for leaf in ranges(0, rows, step)],
-        leaves_work(view, radius).least_task_bytes,
-    )
+    leaves = [Range(*leaf) for leaf in ranges(0, rows, step)]
     earlier: list[list[Part] | None] = [None] * len(leaves)
     if common.folder.names():
         earlier = list(engine.map((bind(_Leaves.earlier, common, leaf) for leaf in leaves), task_bytes))
@@ -214,6 +229,6 @@ def _search(
         return None
     question = among_kept(view, asking, training, common.radius)
     planner = Planner(engine.capacity(), engine, folder.in_memory, folder)
-    sink = numbering_sink(training, leaf_rows(view, common.radius))
+    sink = numbering_sink(training, common.size)
     search = planner.plan(question, sink, lambda: question if tries_cells else None)
     return find_nearest(engine, [Placed(search, folder, folder)])[0].arrays

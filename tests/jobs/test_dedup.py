@@ -111,3 +111,19 @@ def test_the_report_has_the_largest_groups_and_the_distances(monkeypatch):
     assert "Choosing a radius" in page and "16.0% have an exact copy" in page and "image/svg" in page
     cli("report out.zarr -o later.html")
     assert "<td>40</td>" in Path("later.html").read_text()
+
+
+def test_hashes_are_decided_in_larger_leaves_with_the_same_answer(monkeypatch):
+    monkeypatch.setattr(decide, "_LEAF_SECONDS", 0.002)
+    hashes, sources = (
+        np.random.default_rng(0).integers(0, 256, (40_000, 8), np.uint8),
+        np.arange(0, 30_000, 7),
+    )
+    hashes[sources + 9_999] = hashes[sources] ^ np.array([1, 0, 0, 16, 0, 0, 0, 128], np.uint8)
+    options = {"metric": "hamming", "packed_bits": True, "radius": 3 / 64}
+    indexed = tileknn.dedup(hashes, **options)
+    monkeypatch.setattr(decide, "_suits_index", lambda *given: False)
+    plain = tileknn.dedup(hashes, **options)
+    assert indexed.summary["blocks"]["total"] < plain.summary["blocks"]["total"]
+    assert np.array_equal(indexed.duplicate_of, plain.duplicate_of)
+    assert np.array_equal(indexed.duplicate_of[sources + 9_999], sources)
