@@ -16,7 +16,7 @@ from benchmarks.answers import ASKED, is_exact
 from benchmarks.timing import CORES, ROOT, Report, environment
 from benchmarks.workloads import Array, points
 
-CEILING_GB = 1
+CEILING_GB = 0.7  # Too little for one tree of either size, so that both go through cells.
 ROWS = (1_000_000, 10_000_000)
 # The most that ten times the rows may multiply the time by.
 TARGET = 13
