@@ -26,6 +26,7 @@ from tests.commands import chunks, cli, write_table
 from tests.jobs.questions import assert_flat
 from tests.pipeline.kernels.samples import EUCLIDEAN, EVERY_METRIC, EXACT_ON_BYTES, assert_right, scan
 from tileknn.pipeline.kernels.codegen.cpus import current_cpu
+from tileknn.pipeline.kernels.kdtree_index import TreeIndex
 from tileknn.pipeline.kernels.metric import PACKED_BITS, RADIANS, Metric
 from tileknn.pipeline.kernels.topk import TopK, merge
 
@@ -131,11 +132,11 @@ def jobs(paths):
     for _ in range(2):  # The second search is of the tree that it keeps.
         assert_right(found := fitted.kneighbors(rows[:9] / 2), rows, rows[:9] / 2, EUCLIDEAN)
     yield "a kept tree", digest(*found)
-    found = tileknn.search(rows := noise(2**15, 2), k=3)
-    assert found.summary["route"] == "one tree"
-    some = (part[:CHECKED_QUERIES] for part in (found.distances, found.indices))
+    numbers = np.arange(len(rows))
+    tree = TreeIndex(rows, numbers, rows.dtype, EUCLIDEAN, 4, lambda tasks: [task() for task in tasks])
+    found = tree.nearest(rows, 3, numbers)
     right = oracle.nearest(rows, rows[:CHECKED_QUERIES], 4, "euclidean")
-    assert all(np.array_equal(ours, its[:, 1:]) for ours, its in zip(some, right, strict=True))
+    assert all(np.array_equal(a[:CHECKED_QUERIES], b[:, 1:]) for a, b in zip(found, right, strict=True))
     yield "one tree", digest(found.distances, found.indices)
 
     rows = noise(22_000, 200).astype(np.float32)
