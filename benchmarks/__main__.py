@@ -15,6 +15,7 @@ NAMES = (
     "sweep",
     "sparse",
     "choosing",
+    "quality",
     "scale",
     "ceiling",
     "ingest",

@@ -111,7 +111,7 @@ class View:
     encoding: Encoding | None = None  # It comes before the transform.
     gaps: Array | None = None  # By stored column: whether NaN is a missing value there, and no fault.
     groups: Rows | None = None  # A number for each row's group, where that decides who may be a neighbor.
-    # Whether its slabs are sparse, however the rows are stored. It then has no encoding and no transform.
+    # Whether its slabs are sparse, however the rows are stored. If so, at most weights transform them.
     sparse: bool = False
     # The metrics that must be able to take each row, if not just `metric`.
     screens: tuple[Metric, ...] | None = None
@@ -158,6 +158,8 @@ class View:
             _READS_HELD + (self.mask is not None) + (self.skip_bad_rows or "status" in self.dataset.columns)
         )
         transformed = 0 if self.transform is None else 8 * (self.encoded_width + 2 * self.width)
+        if self.sparse and self.transform is not None:
+            transformed = _PLACE_BYTES * self.row_values
         if self.encoding is not None:
             transformed += 8 * (features.shape[1] + (1 + (self.transform is None)) * self.encoded_width + 8)
         if self.metric.form == PACKED_BITS and features.dtype.itemsize > 1:
@@ -293,7 +295,7 @@ class View:
             encode = self.encoding.places if self.metric.definition.compares_values else self.encoding.apply
             slab = slab._replace(values=encode(slab.array))
         if self.transform is not None:
-            slab = slab._replace(values=self.transform.apply(slab.array))
+            slab = slab._replace(values=self.transform.apply(slab.values))
         if self.encoding is not None or self.transform is not None:
             largest = _largest(slab.values)
         for metric in (self.metric,) if self.screens is None else self.screens:

@@ -94,6 +94,10 @@ def _show_outcome(summary: Summary) -> None:
         what += f" × {counted(features, 'feature')}"
     elif features is not None:
         _show_features(features)
+    if weights := [f"{name}={weight:g}" for name, weight in summary.get("column_weights", {}).items()]:
+        _say(f"Column weights, heaviest first: {_some(weights, len(weights))}")
+    if "hint" in summary:
+        _say(summary["hint"])
     _show_scale(summary)
     if "cells" in summary:
         _show_cells(summary["cells"], "skipped")

@@ -29,7 +29,7 @@ _LEAST_ROWS, _MOST_ROWS, _MOST_VALUES = 20, 2000, 2**20
 _MOST_SECTIONS = 16  # Of a source that has more, only so many are read.
 # The other way must be better by so many standard errors, and by this share of the default's loss.
 _STANDARD_ERRORS, _LEAST_GAIN = 3, 0.05
-_SEARCH_OPTIONS = ("k", "metric", "p", "min_variance", "pca", "impute")
+_SEARCH_OPTIONS = ("k", "metric", "p", "column_weights", "min_variance", "pca", "impute")
 _VOTE_OPTIONS = ("weights", "temperature", "ties", "class_weight")
 
 

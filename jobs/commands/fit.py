@@ -58,7 +58,7 @@ def fit_stages(planning: Planning) -> list[Stage[Any]]:
         dataset, summary = prepared.training.dataset, first_findings(len(training.dataset), prepared)
         summary["warnings"] += warnings + column_warnings(job.settings, prepared)
         described = replace(dataset.manifest(run.origin, summary), kind="model")
-        if indexes.codes or indexes.bundles:
+        if indexes.codes or indexes.bundles or "column_weights" in summary:
             described = replace(described, format_version=FORMAT_VERSION)
         manifest = ModelManifest(**vars(described), fitted_arrays=tuple(sorted(fitted)))
         arrays = dataset.arrays() | fitted | indexes.arrays()

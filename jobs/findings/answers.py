@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tileknn.jobs.findings.column_weights import describe_weights
 from tileknn.jobs.findings.features import alike_values, describe_features
 from tileknn.jobs.findings.label_checks import respelled
 from tileknn.jobs.findings.ranges import range_mismatch
@@ -21,7 +22,9 @@ def feature_findings(rows: int, prepared: Prepared) -> Findings:
     """The first findings of any job: the rows of its output, and its features."""
     layout = prepared.training.dataset.layout
     warnings = alike_values(layout) if prepared.training.model is None else []
-    return {"rows": rows, "features": describe_features(layout), "warnings": warnings}
+    summary = Findings(rows=rows, features=describe_features(layout), warnings=warnings)
+    describe_weights(summary, prepared)
+    return summary
 
 
 def first_findings(rows: int, prepared: Prepared) -> Findings:

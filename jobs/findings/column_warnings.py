@@ -47,6 +47,8 @@ def _most_variance(settings: Settings, prepared: Prepared, best_scale: str) -> l
     layout = prepared.training.dataset.layout
     if "none" not in settings.scale or layout.width < 2 or settings.every_column or not settings.may_scale:
         return []
+    if settings.column_weights is not None:  # Then each column's say is meant, or learned.
+        return []
     statistics, numbers = _statistics(prepared), prepared.numbers
     deviations = statistics.std
     if not deviations[: len(numbers)].any():

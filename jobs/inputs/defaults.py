@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tileknn.errors import InputError
 from tileknn.jobs.inputs.input import Input, names_a_file
@@ -12,6 +12,9 @@ from tileknn.storage.layout import Layout, is_kept
 from tileknn.storage.schema import name_key
 from tileknn.storage.store.group import ResultStore, Store
 from tileknn.storage.store.manifest import VALUES_IN_MEMORY, DatasetManifest, ModelManifest, ResultManifest
+
+if TYPE_CHECKING:
+    from tileknn.pipeline.prepare.steps import Step
 
 Defaults = dict[str, Any]  # Values by option, as `Settings.over` takes them.
 
@@ -85,10 +88,11 @@ def as_imported(store: Store | None, names: Iterable[str]) -> Defaults:
 
 
 def _of_table(command: str, settings: Settings, layout: Layout) -> Defaults:
-    """Numbers are scaled where they stand beside categories. On any other table, `cv` tries both."""
+    """Numbers are scaled where they stand beside categories, and where a table's weights are learned, so that
+    those can be compared. On any other table, `cv` tries both."""
     if not settings.may_scale:
         return {}
-    if layout.categories:
+    if layout.categories or (layout.is_table and settings.column_weights == "auto"):
         return {"scale": "standard"}
     if command == "cv" and layout.is_table and not leaves_one_row_out(settings, layout):
         return {"scale": ("none", "standard")}
@@ -124,6 +128,18 @@ def outcome_role(settings: Settings, train: Input) -> str:
             "numbers."
         )
     return roles[0]
+
+
+def steps_of(settings: Settings, train: Input) -> tuple["Step", ...]:
+    """The steps of the transform, under the first of the settings where they are a grid."""
+    from tileknn.pipeline.prepare.steps import LearnWeights, Weigh, steps_for  # It loads Numba.
+
+    weighing: Step | None = None
+    if isinstance(settings.column_weights, dict):
+        weighing = Weigh(settings.column_weights)
+    elif settings.column_weights is not None:
+        weighing = LearnWeights(outcome_role(settings, train), settings.metrics[0])
+    return steps_for(settings.scale[0], settings.min_variance, settings.pca, weighing)
 
 
 def fold_role(settings: Settings, layout: Layout) -> str | None:

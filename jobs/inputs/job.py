@@ -138,6 +138,7 @@ def open_job(command: JobName, given: Settings, train: Any, query: Any = None) -
     is_free = (
         "scale" not in inherited.given | inherited.inherited and settings.may_scale and not given.every_column
     )
+    is_free &= settings.column_weights != "auto"  # Learned weights make up for any scaling.
     chooses = is_free and command in ("predict", "fit") and bool(outcome) and _has_own_units(train.layout)
     job = Job(command, settings, train, query, model, outcome, search, chooses_scale=chooses)
     manifest = None if store is None else store.manifest
@@ -185,7 +186,8 @@ def _stored_search(given: Any) -> ResultStore:
 
 def _check_serves_as_it_is(train: Input, model: Model, settings: Settings) -> None:
     """Refuse other columns or another transform than the model's, which would take another fit."""
-    wanted = {"scale": settings.scale[0], "min_variance": settings.min_variance, "pca": settings.pca}
+    wanted = {name: getattr(settings, name) for name in ("column_weights", "min_variance", "pca")}
+    wanted["scale"] = settings.scale[0]
     changed = [name for name, value in wanted.items() if value != getattr(model.settings, name)]
     if changed or train.stored is None:
         what = f"`{spelled(changed[0])}`" if changed else "columns"

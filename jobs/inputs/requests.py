@@ -47,7 +47,9 @@ def purpose_of(command: str, settings: Settings) -> Purpose:
     metric = settings.metrics[0].definition
     # Under these metrics and steps, rows that differ may be at distance 0.
     merges = metric.screens_rows or (metric.untransformed and not metric.compares_values)
-    reduces = settings.packed_bits or settings.pca or settings.min_variance is not None
+    reduces = (
+        settings.packed_bits or settings.pca or settings.column_weights or settings.min_variance is not None
+    )
     return "near" if settings.radius or merges or reduces else "equal"
 
 

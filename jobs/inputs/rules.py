@@ -1,10 +1,11 @@
 """When an option cannot apply. It is then refused, since to ignore it would hide a mistake."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tileknn.errors import InputError
-from tileknn.jobs.inputs.defaults import SCORINGS, fold_role, leaves_one_row_out
+from tileknn.jobs.inputs.defaults import SCORINGS, fold_role, leaves_one_row_out, steps_of
 from tileknn.jobs.inputs.input import Input, is_lazy
 from tileknn.jobs.settings.options import WITH_BITS, Settings, options_of, spelled
 from tileknn.jobs.settings.parsers import names_parts
@@ -121,6 +122,16 @@ def _draws_nothing(use: Usage) -> bool:
 
 def _is_refitted(use: Usage) -> bool:
     return use.command == "cv" and leaves_one_row_out(use.settings, use.layout)
+
+
+def _refitted_option(use: Usage) -> str | None:
+    """The option of a step that each row's fold would have to fit, if there is one."""
+    scalings = (replace(use.settings, scale=(scale,)) for scale in use.settings.scale if _is_refitted(use))
+    return next((step.option for one in scalings for step in steps_of(one, use.inputs[0]) if step.fits), None)
+
+
+def _learns(use: Usage) -> bool:
+    return use.settings.column_weights == "auto"
 
 
 _NOT_OWN_NEAREST = (
@@ -246,7 +257,20 @@ _ONCE_RESOLVED = (
         "remove it.",
     ),
     _not_under(
-        "scale pca min_variance", "untransformed", "which takes {found.definition.untransformed} as they are"
+        "scale column_weights pca min_variance",
+        "untransformed",
+        "which takes {found.definition.untransformed} as they are",
+    ),
+    Rule(
+        "column_weights",
+        lambda use: _learns(use) and use.layout.roles.keys().isdisjoint(("label", "target")),
+        "`--column-weights auto` learns from the training rows' labels or targets. Name them with "
+        "`--label X` or `--target X`.",
+    ),
+    Rule(
+        "column_weights",
+        lambda use: _learns(use) and use.metric_that("signed"),
+        "`--column-weights auto` " + _NOT_OWN_NEAREST,
     ),
     Rule(
         "radius",
@@ -304,9 +328,9 @@ _ONCE_RESOLVED = (
         "With `--folds loo`, categories and `--impute` " + _USE_K_FOLDS,
     ),
     Rule(
-        "scale pca min_variance",
-        _is_refitted,
-        "With `--folds loo`, `--scale`, `--pca` and `--min-variance` " + _USE_K_FOLDS,
+        "scale column_weights pca min_variance",
+        _refitted_option,
+        "With `--folds loo`, {found} " + _USE_K_FOLDS,
         also_inherited=True,
     ),
 )

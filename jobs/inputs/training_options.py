@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from tileknn.jobs.inputs.defaults import steps_of
 from tileknn.jobs.inputs.job import Job
 from tileknn.jobs.settings.options import Settings
 from tileknn.pipeline.condition import parse_condition
 from tileknn.pipeline.outcomes import Outcomes
 from tileknn.pipeline.predict.vote import Voting
 from tileknn.pipeline.prepare.selection import with_selection
-from tileknn.pipeline.prepare.steps import steps_for
 from tileknn.pipeline.prepare.training_set import TrainingSet
 from tileknn.pipeline.view import SELECTED
 from tileknn.storage.rows import Array
@@ -25,7 +25,7 @@ def training_set(job: Job, dataset: Dataset) -> TrainingSet:
         settings.metrics[0],
         settings.k[0],
         settings.bad_rows == "skip",
-        steps_for(settings.scale[0], settings.min_variance, settings.pca),
+        steps_of(settings, job.train),
         job.outcome,
         model=model and replace(model, indexes=job.indexes),
         imputes=settings.impute == "median",

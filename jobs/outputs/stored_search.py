@@ -16,6 +16,7 @@ from tileknn.jobs.outputs.files import output_at
 from tileknn.jobs.settings.options import MODEL, options_of, spelled
 from tileknn.marks import as_typed
 from tileknn.pipeline.engine.engine import Engine
+from tileknn.pipeline.prepare.column_weights import weights_by_feature
 from tileknn.pipeline.prepare.groups import groups_digest
 from tileknn.pipeline.prepare.training_set import Prepared
 from tileknn.pipeline.query_rows import rows_digest
@@ -27,7 +28,7 @@ from tileknn.storage.store.manifest import digest_of
 
 # Beside the options for neighbors, these decide what a search finds.
 _ALSO_DECIDING = ("impute", "rows")
-_BAD_ROWS = "bad rows"
+_BAD_ROWS, _LEARNED = "bad rows", "learned weights"
 # What it means if something other than an option differs.
 _DIFFERENCES = {
     "inputs": "one of the two is a search without a QUERY",
@@ -37,6 +38,7 @@ _DIFFERENCES = {
     "train groups": "it was searched among other groups than TRAIN has now",
     "query groups": "it was searched for other groups than QUERY has now",
     _BAD_ROWS: "it has left out other training rows than are bad now, such as those without a label",
+    _LEARNED: "it was searched with column weights that were learned from other labels or targets",
     "left_out_by": "it has rows that the model leaves out",
     "drift": "`--max-drift` differs",
 }
@@ -72,11 +74,12 @@ def search_to_build_on(job: Job) -> ResultStore | None:
     if not train.store.manifest.descends_from(then.training_version):
         _refuse(job, store, f"{train.source.name} was imported anew, or has changed over 100 times")
     training = training_set(job, train.sketch())
-    if training.steps or training.is_encoded:
+    if training.is_fitted:
         _refuse(
             job,
             store,
-            "new rows change the fitted scale, components, medians or categories, and so all distances",
+            "new rows change the fitted scale, weights, components, medians or categories, and so all "
+            "distances",
         )
     return earlier
 
@@ -112,6 +115,8 @@ def _features(inputs: Sequence[Input]) -> dict[str, str]:
 def _roles(engine: Engine, prepared: Prepared, question: Question, training_rows: int) -> dict[str, str]:
     """The digests of what else decides who is a neighbor, among the first training rows."""
     digests = {_BAD_ROWS: prepared.bad_rows_digest(training_rows)}
+    if prepared.training.learns:
+        digests[_LEARNED] = int(digest_of(weights_by_feature(prepared.view).tolist())[:16], 16)
     if question.training.groups is not None and (bundles := question.indexes.bundles):
         digests["train groups"] = int(bundles["digest"].read(0, 1)[0])
     elif question.training.groups is not None:
@@ -150,7 +155,7 @@ def _require_same(job: Job, earlier: ResultStore, reads: Mapping[str, Any]) -> N
 def _made_with(name: str, value: Any) -> str:
     if value is None or value is False:
         return f"it was made without `{spelled(name)}`"
-    if value is True or isinstance(value, list):
+    if value is True or isinstance(value, list | dict):
         return f"it was made with {'' if value is True else 'other '}`{spelled(name)}`"
     return f"it was made with `{spelled(name)} {as_typed(value)}`"
 

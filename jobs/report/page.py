@@ -126,6 +126,7 @@ def _listed_settings(result: ResultStore) -> dict[str, str]:
         "class_weight": "classes" not in result.arrays,
         "folds": settings.get("holdout") is not None,
         "proba": True,
+        "column_weights": settings.get("column_weights") != "auto",  # Given ones have their own table.
         "include_self": not settings.get("include_self"),
         "packed_bits": not settings.get("packed_bits"),
     }

@@ -34,10 +34,13 @@ def scatter(result: ResultStore, query: Dataset, sample: NamedArrays) -> dict[st
     columns = telling_columns(query.features, first_row + positions, spread_sample(width, _COLUMNS))
     values = fetch(query.features, first_row + positions, columns)
     is_category = np.isin(columns, list(query.layout.categories))
-    numbers, flags = plottable(_filled(values[:, ~is_category])), _one_hot(values[:, is_category])
+    numbers, (flags, sizes) = plottable(_filled(values[:, ~is_category])), _one_hot(values[:, is_category])
+    named = result.manifest.summary.get("column_weights", {})
+    weights = np.array([named.get(query.layout.name(column), 1.0) for column in columns.tolist()])
+    weights = np.append(weights[~is_category], weights[is_category].repeat(sizes))
     width = numbers.shape[1] + flags.shape[1]
     settings = {**result.manifest.settings, **result.manifest.summary.get("best", {})}
-    points, axis_names = _flattened(numbers, flags, positions, settings)
+    points, axis_names = _flattened(numbers, flags, weights, positions, settings)
     by_class = outcome_role(result, query) == "label"
     colored_by, outcomes = _outcomes(result, query, positions)
     wrong = sample["correct"][chosen] == 0 if "correct" in sample else np.zeros(len(chosen), bool)
@@ -113,18 +116,18 @@ def _filled(numbers: Array) -> Array:
     return numbers
 
 
-def _one_hot(codes: Array) -> Array:
-    """One-hot columns for each category's commonest values in the sample."""
+def _one_hot(codes: Array) -> tuple[Array, list[int]]:
+    """One-hot columns for each category's commonest values in the sample, and how many each has."""
     flags = [np.empty((len(codes), 0))]
     for column in codes.T:
         _, places, counts = np.unique(column, return_inverse=True, return_counts=True)
         commonest = np.argsort(-counts, kind="stable")[: max(2, _COLUMNS // codes.shape[1])]
         flags.append(places[:, None] == commonest)
-    return np.hstack(flags)
+    return np.hstack(flags), [one.shape[1] for one in flags[1:]]
 
 
 def _flattened(
-    numbers: Array, flags: Array, positions: Array, settings: Mapping[str, Any]
+    numbers: Array, flags: Array, weights: Array, positions: Array, settings: Mapping[str, Any]
 ) -> tuple[Array, list[str]]:
     """Projects the rows to points × 2, and names the two axes."""
     values = np.hstack([numbers, flags])
@@ -132,7 +135,7 @@ def _flattened(
         return np.column_stack([values, scramble(positions, 1) / 2.0**64]), ["The only feature", ""]
     if values.shape[1] == 2:
         return values, ["First feature", "Second feature"]
-    values = _as_searched(numbers, flags, settings["scale"], settings["metric"])
+    values = _as_searched(numbers, flags, weights, settings["scale"], settings["metric"])
     values -= values.mean(axis=0)
     variances, directions = np.linalg.eigh(values.T @ values)
     leading = directions[:, :-3:-1]
@@ -146,7 +149,7 @@ def _flattened(
     return values @ leading, names
 
 
-def _as_searched(values: Array, flags: Array, scale: str, metric: str) -> Array:
+def _as_searched(values: Array, flags: Array, weights: Array, scale: str, metric: str) -> Array:
     """Scales the rows as the search did, but by the sample's own statistics."""
     largest = np.abs(values).max(initial=flags.max(initial=0)) or 1
     values /= largest  # So that no square overflows.
@@ -157,6 +160,7 @@ def _as_searched(values: Array, flags: Array, scale: str, metric: str) -> Array:
         if scale == "standard":
             values -= values.mean(axis=0)
     values = np.hstack([values, flags / (largest if scale == "none" else 1)])
+    values *= weights / (weights.max() or 1)
     if METRICS[metric].unit_rows:
         lengths = np.linalg.norm(values, axis=1, keepdims=True)
         values /= np.where(lengths > 0, lengths, 1)

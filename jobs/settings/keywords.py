@@ -4,7 +4,7 @@ Static tools cannot read `Settings`' table, so a test keeps these in step with i
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypedDict
 
 FilePath = str | os.PathLike[str]
@@ -43,6 +43,7 @@ class _JobKeywords(TypedDict, total=False):
 class _SearchingKeywords(_JobKeywords, total=False):
     p: float | None
     packed_bits: bool | None
+    column_weights: Mapping[Any, float] | str | None
     min_variance: float | None
     pca: int | None
     block_rows: int | None

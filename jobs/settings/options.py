@@ -148,6 +148,9 @@ class Settings:
     scale: tuple[str, ...] = _option(("none",), MODEL, _SEARCHING, "NAME",
         list_of(one_of("none", "standard", "minmax")),
         "Scale the numbers: none, standard or minmax (on a table, chosen by a trial or by its categories).")
+    column_weights: dict[str, float] | str | None = _option(None, MODEL, _SEARCHING, "A=W,B=W|auto",
+        parsers.column_weights,
+        "Multiply these columns by these numbers, after scaling (1). auto learns them all.")
     min_variance: float | None = _option(None, MODEL, _SEARCHING, "V", parsers.not_negative,
         "Keep only the columns whose variance is above V.")
     pca: int | None = _option(None, MODEL, _SEARCHING, "N", whole(1),

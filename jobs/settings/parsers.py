@@ -113,3 +113,18 @@ def text(value: Any) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ValueError("text that is not empty")
     return value.strip()
+
+
+def column_weights(value: Any) -> dict[str, float] | str:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    if isinstance(value, str):
+        pairs = [item.rpartition("=")[::2] for item in value.split(",")]
+    else:
+        pairs = list(value.items()) if hasattr(value, "items") else []
+    with suppress(ValueError):
+        weights = {str(name).strip(): abs(not_negative(weight)) for name, weight in pairs}
+        if pairs and len(weights) == len(pairs) and "" not in weights:
+            return weights
+    form = "age=3,income=0.5" if isinstance(value, str) else "{'age': 3, 'income': 0.5}"
+    raise ValueError(f"auto, or columns that each have one weight of at least 0, such as {form}")

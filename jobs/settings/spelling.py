@@ -20,7 +20,8 @@ AnySummary = TypeVar("AnySummary")
 
 _NAMES = {spelled(name): name for name in OPTIONS} | {"-o": "output", "--no-header": "header"}
 _ONLY_FLAGS = ("--accept", "--rescore", "--verify", "--json")  # The command line's own.
-_MESSAGES = ("error", "warnings", "gates", "shortfall", "places", "left_out", "reason")  # Keys of a summary.
+# The keys of a summary that hold messages.
+_MESSAGES = ("error", "warnings", "gates", "shortfall", "hint", "places", "left_out", "reason")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?(e[-+]?[0-9]+)?")
 _LACKING = "\0"  # Stands for an option that an estimator cannot take.
 

@@ -92,7 +92,7 @@ def prepare_stage(
 ) -> Stage[T]:
     """The stage that checks the training rows and fits what needs them. `folds` are fitted later, alike."""
     fitted = ["medians"] * training.imputes + ["categories"] * bool(training.dataset.layout.categories)
-    fitted += [step.fits for step in training.steps]
+    fitted += [step.fits for step in training.steps if step.fits]
     does = "Check the training rows"
     if training.model is not None:
         does = "Load the model"

@@ -195,7 +195,11 @@ def store_result(
     rows = arrays["status"].shape[0]
     own = own_columns(job, builder.queries, rows, arrays)
     summary["warnings"] += own.warnings
-    is_later = "deleted_rows" in summary or of_neighbors.columns or job.command == "outliers"
+    is_later = (
+        summary.keys() & {"deleted_rows", "column_weights"}
+        or of_neighbors.columns
+        or job.command == "outliers"
+    )
     manifest = ResultManifest(
         **vars(run.origin),
         kind=job.command,

@@ -1,11 +1,15 @@
 """The steps of a transform. Each is fitted to the rows of one view, and to no others."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, Protocol
 
 import numpy as np
 
 from tileknn.errors import InputError
+from tileknn.pipeline.kernels.metric import Metric
+from tileknn.pipeline.prepare import learned_weights
+from tileknn.pipeline.prepare.column_weights import stored_columns, weighted_columns
 from tileknn.pipeline.prepare.principal_axes import axes_bytes, principal_axes
 from tileknn.pipeline.prepare.reduce import Passes
 from tileknn.pipeline.statistics import Statistics
@@ -26,23 +30,34 @@ class Step(Protocol):
     """Extends the transform that the steps before it have made."""
 
     option: ClassVar[str]  # That asks for it.
-    fits: ClassVar[str]  # What it takes from the rows, as a plan says it.
+    # What it takes from the rows, as a plan says it. If nothing, its sketch is the transform itself.
+    fits: ClassVar[str | None] = None
+    learns: ClassVar[bool] = False  # Whether it needs the rows' labels or targets.
+    keeps_zeros: ClassVar[bool] = False  # If so, sparse rows can stay sparse.
 
-    def fit(self, transform: Transform, rows: Fitting) -> Transform: ...
+    def fit(self, transform: Transform, rows: Fitting) -> Transform:
+        return self.sketch(transform, rows.view)
 
-    def sketch(self, transform: Transform) -> Transform:
-        """A transform at least as large as the fitted one, for planning."""
+    def sketch(self, transform: Transform, view: View) -> Transform:
+        """A transform at least as large as the fitted one, for planning. It reads no row of the view."""
         return transform
+
+    def checkpoint_bytes(self, view: View) -> int:
+        """The disk that a sample takes, if the step draws one."""
+        return 0
 
     def task_bytes(self, view: View) -> int:
         """The memory of a task, if the step passes over the rows itself."""
         return 0
 
 
-def steps_for(scale: str, min_variance: float | None, pca: int | None) -> tuple[Step, ...]:
+def steps_for(
+    scale: str, min_variance: float | None, pca: int | None, weighing: Step | None = None
+) -> tuple[Step, ...]:
     steps = (
         None if min_variance is None else KeepVarying(min_variance),
         None if scale == "none" else Scale(scale),
+        weighing,
         None if pca is None else PrincipalComponents(pca),
     )
     return tuple(step for step in steps if step is not None)
@@ -88,6 +103,63 @@ class Scale(Step):
 
 
 @dataclass(frozen=True)
+class Weigh(Step):
+    """Multiplies the named columns by given numbers. A category's columns share one."""
+
+    option = "`--column-weights`"
+    keeps_zeros = True
+    given: Mapping[str, float]
+
+    def sketch(self, transform: Transform, view: View) -> Transform:
+        dataset = view.dataset
+        named, weights = (
+            weighted_columns(self.given, dataset.layout, dataset.name),
+            np.ones(dataset.layout.width),
+        )
+        weights[list(named)] = list(named.values())
+        weights = weights[stored_columns(view)]
+        if not weights[transform.selected].any():
+            raise InputError(
+                f"`--column-weights` leaves no column of {dataset.name} a weight above 0, so all rows would "
+                "be alike. Raise one."
+            )
+        return replace(transform, weights=weights)
+
+
+@dataclass(frozen=True)
+class LearnWeights(Step):
+    """Multiplies each column by a weight that is learned from a sample of the rows."""
+
+    option = "`--column-weights auto`"
+    fits = "column weights"
+    learns = True
+    outcome: str  # "label" or "target".
+    metric: Metric
+
+    def sketch(self, transform: Transform, view: View) -> Transform:
+        if (width := view.encoded_width) > learned_weights.MOST_COLUMNS:
+            raise InputError(
+                f"`--column-weights auto` learns from at most {learned_weights.MOST_COLUMNS:,} columns, one "
+                f"for each value of a category included, and {view.dataset.name} has {width:,}. Choose "
+                "fewer with `--features`."
+            )
+        return replace(transform, weights=np.ones(width))
+
+    def task_bytes(self, view: View) -> int:
+        return learned_weights.task_bytes(view, self.metric)
+
+    def checkpoint_bytes(self, view: View) -> int:
+        return learned_weights.sample_bytes(view)
+
+    def fit(self, transform: Transform, rows: Fitting) -> Transform:
+        view, count = replace(rows.view, transform=transform), int(rows.statistics.rows)
+        weights = rows.passes.saved(
+            "weights", lambda: learned_weights.learn(rows.passes, view, count, self.outcome, self.metric)
+        )
+        return replace(transform, weights=weights)
+
+
+@dataclass(frozen=True)
 class PrincipalComponents(Step):
     """Centers the rows, and projects them onto the axes of the most variance."""
 
@@ -95,7 +167,7 @@ class PrincipalComponents(Step):
     fits = "principal components"
     count: int
 
-    def sketch(self, transform: Transform) -> Transform:
+    def sketch(self, transform: Transform, view: View) -> Transform:
         if self.count > (width := transform.width):
             raise InputError(
                 f"`--pca` is {self.count}, but there are only {width} features. Use `--pca {width}` or less."
@@ -123,6 +195,7 @@ class PrincipalComponents(Step):
 
 def _of_unit_size(centered: Transform, statistics: Statistics) -> Transform:
     """The same transform with every column divided by one power of two, which turns no axis."""
-    widest = ((statistics.high - statistics.low) / centered.divisor)[centered.selected].max()
+    spans = (statistics.high - statistics.low) / centered.divisor
     with np.errstate(over="ignore"):
+        widest = (spans if centered.weights is None else spans * centered.weights)[centered.selected].max()
         return replace(centered, divisor=np.ldexp(centered.divisor, np.frexp(widest)[1] - 1))

@@ -74,8 +74,8 @@ class TrainingSet:
         """An option of the job that works only on dense rows, if it has one."""
         if self.is_encoded:  # First, since it may bring a scaling that nobody asked for.
             return "`--impute`" if self._has_medians else "`--categorical`"
-        if self.steps:
-            return self.steps[-1].option
+        if filling := [step for step in self.steps if not step.keeps_zeros]:
+            return filling[-1].option
         if not self.metric.definition.skips_zeros:
             return "`--packed-bits`" if self.metric.form == PACKED_BITS else f"`--metric {self.metric.name}`"
         return None
@@ -95,6 +95,16 @@ class TrainingSet:
     @property
     def is_encoded(self) -> bool:
         return self._has_medians or bool(self.dataset.layout.categories)
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether what is done to a row depends on the others."""
+        return self.is_encoded or any(step.fits for step in self.steps)
+
+    @property
+    def learns(self) -> bool:
+        """Whether that depends on their labels or targets too."""
+        return any(step.learns for step in self.steps)
 
     @property
     def indexes(self) -> ModelIndexes:
@@ -137,11 +147,12 @@ class TrainingSet:
     @property
     def sketch(self) -> View:
         """A view of the prepared one's size."""
-        transform = Transform.identity(self._encoded_sketch.width) if self.steps else None
+        view = self._encoded_sketch
+        transform = Transform.identity(view.width) if self.steps else None
         for step in self.steps:
             assert transform is not None
-            transform = step.sketch(transform)
-        return self.searched(replace(self._encoded_sketch, transform=transform))
+            transform = step.sketch(transform, view)
+        return self.searched(replace(view, transform=transform))
 
     def searched(self, view: View) -> View:
         """A view of these rows, as their metric searches them."""
@@ -159,7 +170,9 @@ class TrainingSet:
     def roughly_prepared(self, engine: Engine, rows: Dataset, queries: Dataset) -> tuple[View, View]:
         """Views of these rows and queries for the planner's trials. Any steps are fitted to a sample."""
         rough = replace(self, dataset=rows, k=1, skip_bad_rows=True, outcome=None, mask=None, watched=False)
-        if self.steps or self.is_encoded:
+        if self.model is None:  # The planner's rows come without their labels.
+            rough = replace(rough, steps=tuple(step for step in self.steps if not step.learns))
+        if self.is_fitted:
             size = max(2, min(_ROUGH_ROWS, SAMPLE_VALUES // rows.layout.width))
             rough = replace(rough, dataset=quick_sample(rough.raw, None, size).dataset)
         prepared = prepare(rough, engine, MemoryFolder())
@@ -180,7 +193,8 @@ class TrainingSet:
         summed = summed_bytes(width, len(self.dataset))
         axes = 0 if transform is None or transform.basis is None else summed + 8 * width * transform.width
         encoding = 8 * width * self.is_encoded + stored_medians_bytes(self.raw) * self.imputes
-        return 0 if self.model is not None else sums_bytes(self.raw, self.watched) + axes + encoding
+        samples = sum(step.checkpoint_bytes(self._encoded_sketch) for step in self.steps)
+        return 0 if self.model is not None else sums_bytes(self.raw, self.watched) + axes + encoding + samples
 
     @property
     def task_bytes(self) -> int:
@@ -265,8 +279,8 @@ class Prepared:
     def has_statistics(self) -> bool:
         """Whether the statistics are taken in any case, so that asking for them costs no pass."""
         training = self.training
-        is_needed = training.watched or training.is_encoded or training.model is not None
-        return is_needed or bool(training.steps) or "profile" in vars(self)
+        is_needed = training.watched or training.is_fitted or training.model is not None
+        return is_needed or "profile" in vars(self)
 
     @property
     def encoded_statistics(self) -> Statistics:
@@ -292,13 +306,19 @@ class Prepared:
         return self.training.searched(replace(self.training.raw, encoding=self.encoding, transform=transform))
 
     def _transform(self) -> Transform:
+        if not self.training.is_fitted:
+            given = self.training.sketch.transform
+            assert given is not None
+            return given
         raw, steps = replace(self.training.raw, encoding=self.encoding), self.training.steps
         prefix = f"{self._passes.prefix}-{xxhash.xxh32_hexdigest(repr(steps).encode())}"
-        if (overflows := self.statistics.overflows).any():
+        if (fitted := [step for step in steps if step.fits]) and (
+            overflows := self.statistics.overflows
+        ).any():
             dataset, column = self.training.dataset, int(self.numbers[overflows.argmax()])
             raise InputError(
                 f"Column {dataset.layout.title(column)} of {dataset.name} is so "
-                f"large that {steps[-1].option} would overflow. Shift or rescale that column."
+                f"large that {fitted[-1].option} would overflow. Shift or rescale that column."
             )
         rows = Fitting(raw, self.encoded_statistics, replace(self._passes, prefix=prefix))
         return functools.reduce(

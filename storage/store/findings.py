@@ -95,6 +95,7 @@ class Findings(TypedDict, total=False):
     deleted_rows: int  # Those that only keep their places in the arrays, beside `rows`.
     warnings: list[str]
     features: Features | int  # Version 1 has only their number, and only for a dataset or a model.
+    column_weights: dict[str, float]  # The given ones, or all if they were learned. The heaviest come first.
     # Of a dataset or a model.
     dtype: str
     classes: int
@@ -125,3 +126,4 @@ class Findings(TypedDict, total=False):
     best: SettingScore
     within_one_standard_error: SettingScore
     shortfall: str  # A sentence, if the best setting does not beat the baseline or never finds a class.
+    hint: str  # A sentence on what else to try.

@@ -77,6 +77,7 @@ class ModelSettings:
     min_confidence: float | None
     max_distance_quantile: float | None
     packed_bits: bool = False
+    column_weights: Mapping[str, float] | str | None = None  # As given, or "auto". Only in format version 3.
 
 
 class InputRecord(NamedTuple):

@@ -21,6 +21,7 @@ from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.outcomes import Outcomes
 from tileknn.pipeline.planner import Sampler
 from tileknn.pipeline.predict.vote import Voting
+from tileknn.pipeline.prepare.column_weights import weights_by_feature
 from tileknn.pipeline.prepare.training_set import Prepared, TrainingSet, prepare
 from tileknn.pipeline.query_rows import Consecutive, InFold, QueryRows
 from tileknn.pipeline.routes import Search
@@ -30,7 +31,7 @@ from tileknn.pipeline.validate.fold_scores import FoldGrid, FoldScorer, GridPoin
 from tileknn.pipeline.validate.folds import Folds, FoldScheme
 from tileknn.pipeline.validate.out_of_fold import Validated, without_fold
 from tileknn.pipeline.view import Mask, View
-from tileknn.storage.rows import MemoryRows, Rows
+from tileknn.storage.rows import Array, MemoryRows, Rows
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.findings import SettingScore
 from tileknn.storage.wording import counted
@@ -55,6 +56,7 @@ class SpaceScores:
     folds: list[Validated] = field(default_factory=list)
     scores: list[list[FoldScore]] = field(default_factory=list)  # Folds × grid points.
     duplicates: int = 0
+    learned: list[Array] = field(default_factory=list)  # Each fold's column weights, if it learns them.
 
 
 class _FoldSearch(NamedTuple):
@@ -118,6 +120,7 @@ class GridPlan:
         side_by_side = min(searches, max(1, _ROUND_BYTES // each))
         # The first fold's transforms, the statistics of all the rows, and the scores stay to the end.
         lasting = len(settings.scale) * transform // 2 + 32 * len(trainings[0].encoding.numbers)
+        lasting += searches * 8 * views[0].dataset.layout.width * trainings[0].learns
         return side_by_side, side_by_side * each + lasting + searches * (
             _SEARCH_BYTES + points * _SCORE_BYTES
         )
@@ -132,8 +135,8 @@ class GridPlan:
         rows, sink = len(largest.question), largest.sink
 
         def needs() -> Needs:
-            scalings = list(self.trainings.values())[: len(settings.scale)]
-            fitted = sum(one.checkpoint_bytes for one in scalings if one.steps or one.is_encoded)
+            scalings = {repr(one.steps): one for one in reversed(self.trainings.values())}.values()
+            fitted = sum(one.checkpoint_bytes for one in scalings if one.is_fitted)
             each = stored_bytes(sink.columns, rows, sink.chunk_rows, 0) + (points + 4) * _RECEIPT_BYTES
             searching = search_needs(largest.work, self._planning, count, side_by_side, held_bytes)
             cells = route_needs(largest, self._planning, self._samplers[space])
@@ -186,6 +189,8 @@ class GridPlan:
                     own.scores.append([score_fold(parts, settings.scoring, one.space[0]) for parts in points])
                 own.folds.append(Validated(one.query_rows, answered.arrays, one.class_rows))
                 own.duplicates += int(answered.tally["duplicates"])
+                if self.trainings[one.space].learns:
+                    own.learned.append(weights_by_feature(one.placed.search.question.training))
                 del one  # Its transform would otherwise outlast the next one's fitting.
         return found
 
@@ -206,14 +211,13 @@ class GridPlan:
                 class_rows = folds.count_classes(fold, scorer.outcomes, folder)
             grid = self._grid(scorer, without_fold(overall, class_rows), ks)
             for scale in settings.scale:
-                # The steps are fitted to the rows as they are, so one transform serves every metric.
-                training = self._training(dataset, (settings.metric[0], scale), mask)
-                fitted = prepare(training, engine, folder, f"fold-{fold}").view
-                for name, metric in zip(settings.metric, settings.metrics, strict=True):
-                    view, own = (
-                        replace(training, metric=metric).searched(fitted),
-                        folder / f"{name}-{scale}-{fold}",
-                    )
+                fitted = None
+                for name in settings.metric:
+                    training = self._training(dataset, (name, scale), mask)
+                    # Other steps are fitted to the rows as they are, so one transform serves every metric.
+                    if fitted is None or training.learns:
+                        fitted = prepare(training, engine, folder, f"fold-{fold}").view
+                    view, own = training.searched(fitted), folder / f"{name}-{scale}-{fold}"
                     sink = grid.sink(len(query_rows), view.stored_row_values)
                     search = Search(
                         self._question(view, query_rows, ks[-1], folds.scheme),

@@ -13,6 +13,7 @@ from tileknn.jobs.commands.cv.grid import scheme_of, usable_k
 from tileknn.jobs.commands.cv.searches import GridPlan, Space, SpaceScores, setting_scores
 from tileknn.jobs.findings.answers import describe_answers, first_findings
 from tileknn.jobs.findings.column_warnings import column_warnings
+from tileknn.jobs.findings.column_weights import describe_fold_weights, weights_hint
 from tileknn.jobs.findings.label_checks import check_labels
 from tileknn.jobs.inputs.job import Job
 from tileknn.jobs.inputs.training_options import voting_of
@@ -78,6 +79,9 @@ def validation_stages(planning: Planning) -> list[Stage[Any]]:
     def store(run: Run, _: Folder) -> Store:
         chosen, builder, (arrays, tally) = run[answered]
         summary = _findings(settings, run[dealt], run[validated], chosen, builder, tally)
+        space = chosen["best"]["metric"], chosen["best"]["scale"]
+        describe_fold_weights(summary, grid.trainings[space], run[validated][space].learned)
+        summary |= weights_hint(settings, dataset.layout)
         return store_result(job, run, answered, builder, arrays, summary)
 
     builder = _builder(job, whole, settings.k[-1], settings.weights[0], None)  # As if the largest k won.
