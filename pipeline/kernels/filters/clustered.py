@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.costs import BATCH_VALUES, SAMPLE_VALUES
-from tileknn.pipeline.kernels.distance import pairwise
 from tileknn.pipeline.kernels.filters.interface import Filter
 from tileknn.pipeline.kernels.filters.refine import Survivors
 from tileknn.pipeline.kernels.metric import FilterBound, Metric
@@ -39,7 +38,8 @@ def tight_clusters(
     asked = np.random.default_rng(0).choice(count, size, replace=False)
     sample = queries.take(asked)
     with np.errstate(over="ignore", under="ignore"):
-        apart = bound.length(pairwise(sample.values, sample.values, metric))
+        points = sample.values * sample.scales[:, None]
+        apart = np.array([np.linalg.norm(points - point, bound.norm.order, axis=1) for point in points])
         is_near = apart <= _LIMITS_FROM_CENTER * bound.length(limits[asked])
     leaders, is_left = [], np.ones(size, bool)
     for _ in range(min(_MOST_CLUSTERS, count // _FEWEST_QUERIES)):

@@ -26,11 +26,11 @@ from tests.pipeline.kernels.samples import (
 from tileknn.pipeline.kernels.costs import MOST_FILTERED_FEATURES
 from tileknn.pipeline.kernels.filters import projection
 from tileknn.pipeline.kernels.filters.centering import Centering
-from tileknn.pipeline.kernels.filters.clustered import ClusteredFilter
+from tileknn.pipeline.kernels.filters.clustered import ClusteredFilter, tight_clusters
 from tileknn.pipeline.kernels.filters.exact_bytes import ByteFilter
 from tileknn.pipeline.kernels.filters.grid import GridFilter
 from tileknn.pipeline.kernels.filters.products import BlasFilter, QuantizedFilter
-from tileknn.pipeline.kernels.metric import L2
+from tileknn.pipeline.kernels.metric import L2, Metric
 from tileknn.pipeline.kernels.rows import kernel_rows
 from tileknn.pipeline.kernels.scratch import Scratch
 
@@ -118,6 +118,20 @@ def test_a_float_filter_drops_no_neighbor(kind, metric, spoiler, seed, rows, que
     features = max(features, 48) if kind == "projection" else features
     train, queries = hostile(spoiler, seed, rows, queries, features, dtype)
     assert_drops_no_neighbor(float_filter(kind, train, queries, metric), train, queries, metric)
+
+
+@pytest.mark.parametrize("metric", [*FILTERED, Metric("haversine")], ids=by_name)
+def test_tight_clusters_are_found_under_every_bound(metric):
+    homes = np.arange(120) % 3
+    rows = np.array([[10, 40], [-30, 5], [60, -70]])[homes] + np.random.default_rng(0).normal(
+        0, 1e-4, (120, 2)
+    )
+    limits, queries = (
+        np.sort(true_distances(rows, rows, metric))[:, 30],
+        kernel_rows(rows, rows.dtype, metric),
+    )
+    clusters = tight_clusters(queries, limits, metric, metric.definition.filter_bound)
+    assert sorted(homes[members].tolist() for members in clusters) == [[0] * 40, [1] * 40, [2] * 40]
 
 
 @pytest.mark.parametrize("metric", FILTERED, ids=by_name)
