@@ -59,6 +59,8 @@ def test_it_finds_what_the_oracle_does_in_the_tasks_that_were_planned():
         (tileknn.search, None, {"rows": "100:900", "scale": "standard"}),
         (tileknn.search, None, {"radius": 0.5, "include_self": True, "id": np.arange(1500).astype(str)}),
         (tileknn.search, None, {"radius": 0.5, "rows": "100:900"}),
+        (tileknn.search, None, {"id": np.arange(1500), "where": "id >= 700"}),
+        (tileknn.search, None, {"id": np.arange(1500), "where": "id >= 700", "radius": 0.5}),
         (tileknn.search, ROWS[:300] + 0.1, {"radius": 1e-3, "metric": "cosine"}),
         (tileknn.predict, ROWS[:700].astype(np.float32) + 0.1, {"label": np.arange(1500) % 3}),
     ],
