@@ -22,7 +22,7 @@ from tileknn.pipeline.codes import sizes as code_sizes
 from tileknn.pipeline.planner import may_keep_bundles, may_keep_cells, model_cell_bytes
 from tileknn.pipeline.prepare.groups import make_bundles
 from tileknn.pipeline.prepare.training_set import Prepared, TrainingSet, prepare
-from tileknn.pipeline.prepare.typical_distances import typical_search
+from tileknn.pipeline.prepare.typical_distances import KEPT_K, SAMPLED_ROWS, typical_search
 from tileknn.pipeline.routes import Search
 from tileknn.pipeline.sampling import RowSource
 from tileknn.pipeline.search.question import Question, require_rows
@@ -43,9 +43,11 @@ def fit_stages(planning: Planning) -> list[Stage[Any]]:
     if planning.knows_rows(job.train):
         require_rows(job.settings.k[0], dataset.good_rows, dataset.name, exclude_self=False)
     training, (read,) = _training(job, dataset), read_stages(job)
-    question, sink = typical_search(training.sketch, training.k, ModelIndexes())
+    question, sink = typical_search(training.sketch, [training.k], ModelIndexes())
     ready = prepare_stage(training, bind(_prepare, job))
     indexing, index_bytes = _index_stages(planning, training, question, ready)
+    if "codes" in indexing:
+        question, sink = typical_search(training.sketch, [*KEPT_K, training.k], ModelIndexes())
     typical = Search(question, sink)
 
     def model_bytes() -> int:
@@ -159,7 +161,9 @@ def _code_stage(training: TrainingSet, ready: _Ready) -> _Indexing | None:
         return make_codes(run.engine, run[ready][0].view, training.k, folder, _model_folder(run))
 
     tasks = math.ceil(len(view.dataset) / code_sizes.block_rows(view))
-    needs = Needs(tasks, code_sizes.code_bytes(view), read_bytes=2 * view.dataset.feature_bytes)
+    # The typical distances that such a model keeps are in the working files too.
+    size = code_sizes.code_bytes(view) + 2 * 8 * len(KEPT_K) * SAMPLED_ROWS
+    needs = Needs(tasks, size, read_bytes=2 * view.dataset.feature_bytes)
     does = "Keep the rows in 8 bits too, so that a batch reads those"
     return Stage("code", does, code, lambda: needs, task_bytes=code_sizes.coding_bytes(view))
 

@@ -22,7 +22,7 @@ from tileknn.pipeline.prepare.principal_axes import summed_bytes
 from tileknn.pipeline.prepare.profile import Profile, profile, sums_bytes
 from tileknn.pipeline.prepare.reduce import Passes, pass_bytes
 from tileknn.pipeline.prepare.steps import Fitting, Step
-from tileknn.pipeline.prepare.typical_distances import typical_distances
+from tileknn.pipeline.prepare.typical_distances import KEPT_K, typical_distances
 from tileknn.pipeline.prepare.value_counts import by_category, count_gaps, count_values
 from tileknn.pipeline.query_rows import rows_digest
 from tileknn.pipeline.search.question import require_rows
@@ -38,6 +38,7 @@ from tileknn.storage.store.model import Model, ModelIndexes, named_by_dimension
 from tileknn.storage.workspace.folder import Folder, MemoryFolder
 
 _MEDIANS, _GAPS = "feature_median", "feature_gaps"
+_TYPICAL_BY_K = "typical_distance_by_k"
 _ROUGH_ROWS = 4096
 
 
@@ -334,9 +335,16 @@ class Prepared:
         # With no more than k rows, each has fewer than k others.
         if not (k := min(self.training.k, int(self.statistics.rows) - 1)):
             return np.empty(0)
-        return typical_distances(
-            self._passes.engine, self.view, k, self._passes.checkpoints / "typical", indexes
-        )
+        folder = self._passes.checkpoints / "typical"
+        return np.asarray(typical_distances(self._passes.engine, self.view, [k], folder, indexes)[0])
+
+    def _typical_arrays(self, indexes: ModelIndexes) -> dict[str, Array]:
+        if not indexes.codes or self.statistics.rows <= KEPT_K[-1]:
+            return {"typical_distance": self._typical_distances(indexes)}
+        folder, k = self._passes.checkpoints / "typical-by-k", self.training.k
+        by_k = typical_distances(self._passes.engine, self.view, KEPT_K, folder, indexes)
+        own = by_k[k - 1] if k in KEPT_K else self._typical_distances(indexes)
+        return {"typical_distance": own, _TYPICAL_BY_K: by_k}
 
     @functools.cached_property
     def _screened(self) -> Profile | None:
@@ -367,7 +375,7 @@ class Prepared:
     def model_arrays(self, indexes: ModelIndexes) -> dict[str, Array]:
         """What a model keeps, so that no later job has to pass over the rows."""
         arrays = self.statistics.arrays() | self.columns.census.arrays()
-        arrays |= {"typical_distance": self._typical_distances(indexes)}
+        arrays |= self._typical_arrays(indexes)
         if self.class_counts.size:
             arrays["class_rows"] = self.class_counts
         if self.medians is not None:
@@ -418,8 +426,11 @@ class _FromModel(Prepared):
 
     @functools.cached_property
     def typical_distances(self) -> Array:
-        if (self._model.settings.k, _metric_of(self._model)) == (self.training.k, self.training.metric):
-            return self._model.arrays["typical_distance"]
+        if _metric_of(self._model) == self.training.metric:
+            if self._model.settings.k == self.training.k:
+                return self._model.arrays["typical_distance"]
+            if self.training.k <= len(by_k := self._model.arrays.get(_TYPICAL_BY_K, ())):
+                return np.asarray(by_k[self.training.k - 1])
         return super().typical_distances
 
     @property

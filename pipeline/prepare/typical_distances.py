@@ -1,5 +1,8 @@
 """How far training rows stand from their own neighbors: the yardstick for a query that is too far."""
 
+from collections.abc import Sequence
+from functools import partial as bind
+
 import numpy as np
 
 from tileknn.pipeline.engine.engine import Engine
@@ -16,20 +19,24 @@ from tileknn.storage.rows import Array
 from tileknn.storage.store.model import ModelIndexes
 from tileknn.storage.workspace.folder import Folder
 
-_SAMPLED_ROWS = 2000
+SAMPLED_ROWS = 2000
+# A model with codes keeps them for each of these too, since finding them takes far longer than a small batch.
+KEPT_K = range(1, 33)
 
 
-def typical_search(training: View, k: int, indexes: ModelIndexes) -> tuple[Question, Sink]:
-    """The search of a sample of the training rows among all the others."""
-    sample = Listed(spread_sample(len(training.dataset), _SAMPLED_ROWS))
+def typical_search(training: View, ks: Sequence[int], indexes: ModelIndexes) -> tuple[Question, Sink]:
+    """The search of a sample of the training rows among all the others, for each of these k."""
+    k, sample = max(ks), Listed(spread_sample(len(training.dataset), SAMPLED_ROWS))
     chunk_rows = result_chunk_rows(len(sample), training.stored_row_values, 16 * k)
-    sink = Sink({"mean": ((), np.dtype(np.float64))}, chunk_rows, 64 * k, _mean_distances)
+    sink = Sink({"mean": ((len(ks),), np.dtype(np.float64))}, chunk_rows, 64 * k, bind(_mean_distances, ks))
     return Question(training, sample, training, k, exclude_self=True, indexes=indexes), sink
 
 
-def typical_distances(engine: Engine, training: View, k: int, folder: Folder, indexes: ModelIndexes) -> Array:
-    """For a sample of training rows, the mean distance to their k nearest other rows, ascending."""
-    question, sink = typical_search(training, k, indexes)
+def typical_distances(
+    engine: Engine, training: View, ks: Sequence[int], folder: Folder, indexes: ModelIndexes
+) -> Array:
+    """For each k, the mean distances of a sample of training rows to their k nearest others, ascending."""
+    question, sink = typical_search(training, ks, indexes)
     search = Planner(engine.capacity(), engine, folder.in_memory, folder).plan(
         question, sink, lambda: question
     )
@@ -38,8 +45,9 @@ def typical_distances(engine: Engine, training: View, k: int, folder: Folder, in
     ((arrays, _),) = find_nearest(engine, [Placed(search, folder, folder)], "profiling")
     engine.counts.cells, engine.counts.cell_bytes = cells_before
     means = arrays["mean"].read(0, len(question))
-    return np.sort(means[~np.isnan(means)])
+    return np.sort(means[~np.isnan(means[:, 0])].T)
 
 
-def _mean_distances(found: Neighbors) -> tuple[dict[str, Array], Tally]:
-    return {"mean": with_gaps(mean_distance(found.distances), found.status == 0, np.nan)}, {}
+def _mean_distances(ks: Sequence[int], found: Neighbors) -> tuple[dict[str, Array], Tally]:
+    means = np.column_stack([mean_distance(found.distances[:, :k]) for k in ks])
+    return {"mean": with_gaps(means, found.status == 0, np.nan)}, {}

@@ -36,6 +36,7 @@ _DIMENSIONS = {
     "classes": ("class",),
     "class_rows": ("sorted_class",),
     "typical_distance": ("sample",),
+    "typical_distance_by_k": ("k", "sample"),
     "usable_rows": ("one",),
     "basis": ("feature", "component"),
     "encoded_basis": ("encoded", "component"),

@@ -95,6 +95,7 @@ class TestWithCodes:
         found = tileknn.search(tileknn.fit(rows, output=output), 100 * QUERIES, k=2, workers=1)
         assert_nearest(found, rows, 100 * QUERIES, 2)
         assert any("stored projection" in name for name in found.summary["kernels"])
+        assert all(name.startswith("stored") for name in found.summary["kernels"])
 
     def test_the_store_opens_in_xarray_and_has_the_documented_records(self):
         tileknn.fit(ROWS, group=GROUPS.astype(str), output="model.zarr")
@@ -149,6 +150,19 @@ class TestWithCodes:
             content.tofile(chunk)
         with pytest.raises(DamagedChunkError, match=r"fails? (its|their) check"):
             tileknn.search("model.zarr", QUERIES, workers=1)
+
+    @pytest.mark.parametrize(("fitted", "asked"), [(5, 1), (5, 32), (40, 7)])
+    def test_another_k_is_judged_by_the_same_typical_distances_without_a_search(self, fitted, asked, read):
+        tileknn.fit(ROWS, k=fitted, output="model.zarr")
+        read.clear()
+        tileknn.search("model.zarr", QUERIES[:1], k=asked, output="near.zarr", workers=1)
+        assert read["code_rows"] == 80 * len(ROWS)
+        own = tileknn.fit(ROWS, k=asked, output="own.zarr")
+        tileknn.search(own, QUERIES[:1], output="own-near.zarr")
+        ours, theirs = (xarray.open_zarr(name).attrs["tileknn"] for name in ("near.zarr", "own-near.zarr"))
+        assert ours["typical_distances"] == theirs["typical_distances"]
+        means = oracle.nearest(ROWS, ROWS[:600], asked + 1)[0][:, 1:].mean(axis=1)
+        assert ours["typical_distances"][50] == pytest.approx(np.median(means), rel=0.05)
 
     def test_a_fit_resumes_after_the_blocks_that_it_has_coded(self, monkeypatch):
         tileknn.fit(ROWS, output="whole.zarr", workers=2)

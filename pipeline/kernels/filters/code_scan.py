@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tileknn.pipeline.kernels import timing
 from tileknn.pipeline.kernels.codegen.cpus import current_cpu
 from tileknn.pipeline.kernels.collector import Collector
-from tileknn.pipeline.kernels.costs import FEWEST_PROJECTED_QUERIES, working_dtype
+from tileknn.pipeline.kernels.costs import FEWEST_PROJECTED_QUERIES, SIFTED_ROWS, working_dtype
 from tileknn.pipeline.kernels.filters.blas_check import blas_keeps_float32
 from tileknn.pipeline.kernels.filters.centering import Centering
 from tileknn.pipeline.kernels.filters.code_records import Records, read_records
@@ -143,7 +143,9 @@ class _CodeScan:
     def _is_hopeless(self, sieve: Sieve) -> bool:
         """Whether the pairs that the codes let through have cost more than a scan of the floats would."""
         survivor = timing.survivor(self._features, self._finds.metric, self._queries.values.itemsize)
-        spent = sieve.settled * survivor + self._looking
+        # Without limits, all of a query's first rows get a second look.
+        first_looks = 2 * SIFTED_ROWS * self._count * timing.second_look(self._features).pair
+        spent = sieve.settled * survivor + max(0, self._looking - first_looks)
         floats = timing.blas(self._features).per_pair(self._count)
         return spent > self._count * (self.seen * floats + _FIRST_SURVIVORS * self._best.k * survivor)
 
