@@ -50,6 +50,15 @@ class Crossing:
     cells: tuple[str, bool] | None
     plan: dict
     codes: bool  # Whether a model has codes, unless it has cells, and bundles of its groups.
+    where: bool
+    deletes: bool  # After the import, and after each append.
+
+    @property
+    def loses_rows(self):
+        return self.deletes and self.ids and self.source in ("dataset", "model")
+
+    def live(self, rows):
+        return np.arange(rows) % 7 != 3 if self.loses_rows else np.ones(rows, bool)
 
     @property
     def is_refused(self):
@@ -100,6 +109,8 @@ def crossings(draw):
             "memory": pick(None, "600MB"),
         },
         codes=pick(False, True),
+        where=pick(False, False, True),
+        deletes=pick(False, True, True),
     )
 
 
@@ -155,11 +166,18 @@ def answer(case, train, query):
     """What tileknn gives."""
     votes, skip = case.command in ("predict", "vote"), {"bad_rows": "skip"} if case.bad_rows else {}
     shared = ["group"] * (case.among is not None) + ["id"] * case.ids
+    stored = shared + ["label"] * (votes or case.where)
+
+    def delete(rows):
+        if case.loses_rows:
+            tileknn.delete("rows.zarr", train.ids[:rows][~case.live(rows)])
+
     sizes = [case.rows - 15 * left for left in range(case.appends, -1, -1)]
-    source, options = handed_over(case, train[: sizes[0]], "train", shared + ["label"] * votes)
+    source, options = handed_over(case, train[: sizes[0]], "train", stored)
     if case.source in ("dataset", "model"):
         tileknn.import_data(source, output="rows.zarr", **options, **skip)
         source, options = "rows.zarr", {}
+        delete(sizes[0] // (1 + case.appends))
     if case.source == "model":
         tileknn.fit(source, metric=case.metric, output="model.zarr", **skip)
         source = "model.zarr"
@@ -169,6 +187,7 @@ def answer(case, train, query):
         inputs, options = [source, queries], options | roles
     question = {"metric": case.metric, "k": case.k, "radius": case.radius, "among": case.among}
     question["rows"] = case.query_range and "{}:{}".format(*case.query_range)
+    question["where"] = "label != 'q'" if case.where else None
     plan = {name: value for name, value in case.plan.items() if value is not None}
     options |= {name: value for name, value in question.items() if value is not None} | skip | plan
     output = {"output": "out.zarr"} if case.to_disk else {}
@@ -185,15 +204,26 @@ def answer(case, train, query):
         return tileknn.predict(*inputs, from_="near.zarr", k=case.k, ties="lowest", **roles, **plan, **output)
     for start, stop in itertools.pairwise(sizes):
         tileknn.search(*inputs, **options, **output, update=True)
-        more, roles = handed_over(case, train[start:stop], f"from-{start}", shared)
+        more, roles = handed_over(case, train[start:stop], f"from-{start}", stored)
         tileknn.import_data(more, output=source, append=True, **roles, **skip)
+        delete(stop)
     return tileknn.search(*inputs, **options, **output, update=bool(case.appends))
+
+
+def asked_rows(case, train, query):
+    return query.usable(case.metric) if query else train.usable(case.metric) & case.live(case.rows)
+
+
+def passing(case, table):
+    return (table.labels != "q") | (not case.where)
 
 
 def expected_lists(case, train, query):
     """The oracle's list for every query, bad ones too, with the training rows' own positions."""
-    rows = np.flatnonzero(train.usable(case.metric))
-    is_asked = (query or train).usable(case.metric)
+    rows, is_asked = (
+        np.flatnonzero(train.usable(case.metric) & case.live(case.rows)),
+        asked_rows(case, train, query),
+    )
     asked = (query or train)[is_asked]
     found = oracle.lists(
         train.values[rows],
@@ -203,6 +233,7 @@ def expected_lists(case, train, query):
         k=case.k,
         among=case.among,
         groups=(train.groups[rows], asked.groups),
+        where=passing(case, train[rows]),
     )
     lists = [(np.empty(0), np.empty(0, int))] * len(is_asked)
     for row, (distances, places) in zip(np.flatnonzero(is_asked), found, strict=True):
@@ -213,13 +244,13 @@ def expected_lists(case, train, query):
 
 
 def check_duplicates(case, train, found):
-    rows = np.flatnonzero(train.usable(case.metric))
+    rows = np.flatnonzero(asked_rows(case, train, None) & passing(case, train))
     distances, originals = np.full(case.rows, np.nan), np.full(case.rows, -1)
     distances[rows], places = oracle.duplicates(train.values[rows], case.radius, case.metric)
     originals[rows] = np.where(places < 0, -1, rows[places])
     np.testing.assert_array_equal(found.duplicate_of, originals)
     np.testing.assert_array_equal(found.distance, distances)
-    np.testing.assert_array_equal(found.keep, originals < 0)
+    np.testing.assert_array_equal(found.keep, (originals < 0) & case.live(case.rows))
     if case.ids:
         assert found.duplicate_id.tolist() == np.append(train.ids, "")[originals].tolist()
 
@@ -230,10 +261,11 @@ def check_neighbors(case, train, query, found):
     if case.radius is None:
         assert found.indices.shape[1] == case.k + (case.include_self and case.command == "search")
     (assert_padded if case.radius is None else assert_flat)(found, lists)
-    is_usable = (query or train).usable(case.metric)[asked]
+    is_usable = asked_rows(case, train, query)[asked]
     np.testing.assert_array_equal(np.isin(found.status.tolist(), ["ok", "no neighbor"]), is_usable)
     if case.ids:
-        assert found.id.tolist() == (query or train).ids[asked].tolist()
+        ids = query.ids if query else np.where(case.live(case.rows), train.ids, "")
+        assert found.id.tolist() == ids[asked].tolist()
         assert found.neighbor_id.tolist() == np.append(train.ids, "")[found.indices].tolist()
     if case.command != "search":
         counts = [Counter(sorted(train.labels[rows])) for _, rows in lists]
