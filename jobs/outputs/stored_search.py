@@ -21,6 +21,7 @@ from tileknn.pipeline.prepare.groups import groups_digest
 from tileknn.pipeline.prepare.training_set import Prepared
 from tileknn.pipeline.query_rows import rows_digest
 from tileknn.pipeline.search.question import Question
+from tileknn.pipeline.view import SELECTED
 from tileknn.storage.rows import Rows, SomeColumns
 from tileknn.storage.store.group import ResultStore, Store, open_store
 from tileknn.storage.store.lists import first_of_each
@@ -29,6 +30,7 @@ from tileknn.storage.store.manifest import digest_of
 # Beside the options for neighbors, these decide what a search finds.
 _ALSO_DECIDING = ("impute", "rows")
 _BAD_ROWS, _LEARNED = "bad rows", "learned weights"
+_SELECTED_ROWS, _COMPARED_TYPE = "selected rows", "compared type"
 # What it means if something other than an option differs.
 _DIFFERENCES = {
     "inputs": "one of the two is a search without a QUERY",
@@ -39,6 +41,8 @@ _DIFFERENCES = {
     "query groups": "it was searched for other groups than QUERY has now",
     _BAD_ROWS: "it has left out other training rows than are bad now, such as those without a label",
     _LEARNED: "it was searched with column weights that were learned from other labels or targets",
+    _SELECTED_ROWS: "other training rows met `--where` than do now",
+    _COMPARED_TYPE: "new rows have widened the features' type, which can change the rows that meet `--where`",
     "left_out_by": "it has rows that the model leaves out",
     "drift": "`--max-drift` differs",
 }
@@ -89,17 +93,20 @@ def searched_digests(
 ) -> dict[str, str]:
     """The digests of the rows that the search reads. Those that an `earlier` search read must be the same."""
     now = _roles(engine, prepared, question, len(question.training.dataset))
-    # A deletion erases groups and bad rows too. If only the dataset says what those are, its history vouches.
-    if earlier is not None and not (
-        has_lost_rows(job, earlier) and not any(job.train.listing.role_parts.values())
-    ):
+    compared = {}
+    if job.settings.where is not None and job.train.store is not None:
+        compared[_COMPARED_TYPE] = job.train.layout.dtype.name
+    if earlier is not None:
         stored = ResultStore.of(earlier)
         rows = stored.manifest.training_rows
-        same_rows = (
-            now if rows == len(question.training.dataset) else _roles(engine, prepared, question, rows)
-        )
-        _require_same(job, stored, _recorded_roles(job, stored, same_rows))
-    return _features(job.inputs) | now
+        # A deletion erases what those digests are of. If only the dataset holds that, its history vouches.
+        if has_lost_rows(job, earlier) and not any(job.train.listing.role_parts.values()):
+            _require_same(job, stored, compared)
+        else:
+            is_whole = rows == len(question.training.dataset)
+            same_rows = now if is_whole else _roles(engine, prepared, question, rows)
+            _require_same(job, stored, _recorded_roles(job, stored, same_rows))
+    return _features(job.inputs) | now | compared
 
 
 def has_lost_rows(job: Job, earlier: Store) -> bool:
@@ -121,6 +128,8 @@ def _roles(engine: Engine, prepared: Prepared, question: Question, training_rows
         digests["train groups"] = int(bundles["digest"].read(0, 1)[0])
     elif question.training.groups is not None:
         digests["train groups"] = groups_digest(engine, question.training.groups, training_rows)
+    if (selected := question.training.dataset.columns.get(SELECTED)) is not None:
+        digests[_SELECTED_ROWS] = groups_digest(engine, selected, training_rows)
     if (groups := question.queries.groups) is not None and not question.exclude_self:
         digests["query groups"] = groups_digest(engine, groups, groups.shape[0])
     return {name: f"{digest:016x}" for name, digest in digests.items()}

@@ -118,6 +118,28 @@ def test_a_stored_search_keeps_its_condition(table):
     assert "--overwrite" in refusal("search rows.csv rows.csv --features a,b,c --id name -o near.zarr")
 
 
+def test_an_update_is_refused_if_other_rows_meet_the_condition_now():
+    tileknn.import_data(values := tied(50), id=np.arange(50), output="data.zarr")
+    job = {"label": "y.npy", "where": "label == 1", "output": "near.zarr", "update": True}
+    np.save("y.npy", np.arange(50) % 2)
+    tileknn.search("data.zarr", values, **job)
+    tileknn.import_data(values[:5], id=np.arange(50, 55), output="data.zarr", append=True)
+    np.save("y.npy", np.arange(1, 56) % 2)
+    with pytest.raises(tileknn.InputError, match="other training rows met"):
+        tileknn.search("data.zarr", values, **job)
+    np.save("y.npy", labels := np.arange(55) % 2)
+    expected = oracle.lists(np.r_[values, values[:5]], values, k=5, where=labels == 1)
+    assert_padded(tileknn.search("data.zarr", values, **job), expected)
+
+
+def test_an_update_is_refused_if_an_upsert_has_widened_what_the_condition_compares():
+    table = pd.DataFrame({"key": range(30), "a": np.arange(30, dtype=np.float32) / 10})
+    tileknn.import_data(table, id="key", output="data.zarr")
+    cli(update := 'search data.zarr --where "a <= 1.1" -o near.zarr --update')
+    tileknn.import_data(pd.DataFrame({"key": [29], "a": [2.9]}), output="data.zarr", upsert=True)
+    assert "widened" in refusal(update)
+
+
 @pytest.mark.parametrize(
     ("where", "message"),
     [
