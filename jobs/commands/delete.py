@@ -55,7 +55,8 @@ def delete_rows(settings: Settings, given: Any, ids: Any) -> Result:
             ids, dataset.layout.roles["id"], Request(memory=memory // 2, encoding=settings.encoding)
         )
         gone = None if settings.dry_run else no_marks(dataset, folder)
-        matches = match_ids(dataset, _joined(listed, ids_to_hold(dataset, memory // 2)), len(dataset), gone)
+        batches = _rebatched(listed, ids_to_hold(dataset, memory // 2))
+        matches = match_ids(dataset, batches, len(dataset), gone)
         refuse_shared_ids(matches.shared, dataset.name)
         if gone is not None and matches.found:
             claim.commit.extend_with(_next_version(store, dataset, gone, folder / "dataset"), gone)
@@ -84,14 +85,16 @@ def _location_of(given: Any) -> Location:
     raise InputError("Rows can be deleted only from a stored dataset. Give the .zarr that import wrote.")
 
 
-def _joined(batches: Iterable[Array], size: int) -> Iterator[Array]:
-    """Join batches until they have about that many ids, since each takes a pass over the dataset's."""
-    held = list[Array]()
+def _rebatched(batches: Iterable[Array], size: int) -> Iterator[Array]:
+    """The ids in batches of that size, which is all that fits, since each takes a pass over the dataset's."""
+    held, count = list[Array](), 0
     for batch in batches:
-        held.append(batch if batch.dtype == np.int64 else batch.astype(object))
-        if sum(map(len, held)) >= size:
-            yield np.concatenate(held)
-            held = []
+        while len(batch):
+            some, batch = batch[: size - count], batch[size - count :]
+            held.append(some if some.dtype == np.int64 else some.astype(object))
+            if (count := count + len(some)) == size:
+                yield np.concatenate(held)
+                held, count = [], 0
     if held:
         yield np.concatenate(held)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tileknn.errors import InputChangedError, InputError, OutputLockedError
 from tileknn.jobs.cluster import machine
 from tileknn.jobs.cluster.resources import stream_memory
-from tileknn.jobs.commands.intake import Intake, source_files
+from tileknn.jobs.commands.intake import Intake, SourceFile, source_files
 from tileknn.jobs.commands.versions import (
     after_deletion,
     dataset_to_change,
@@ -42,7 +42,7 @@ from tileknn.storage.layout import ROLES, Layout, is_kept, kept_name, widened
 from tileknn.storage.limits import MAX_CATEGORY_VALUES
 from tileknn.storage.location import Location, redact
 from tileknn.storage.readers.files.paths import is_glob, separate_files
-from tileknn.storage.readers.source import Request
+from tileknn.storage.readers.source import Request, Source
 from tileknn.storage.rows import Rows
 from tileknn.storage.schema import name_key
 from tileknn.storage.sparse_rows import nonzeros_of, sparse_row_bytes
@@ -50,8 +50,9 @@ from tileknn.storage.store.chunks import row_bytes
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.findings import Findings
 from tileknn.storage.store.group import Store, open_held_store, open_store
-from tileknn.storage.store.ids import Matches, ids_to_hold, later_ids, match_ids
+from tileknn.storage.store.ids import Matches, ids_to_hold, later_ids, match_ids, respelled_number
 from tileknn.storage.store.manifest import DatasetManifest, TakenFile
+from tileknn.storage.wording import quoted
 from tileknn.storage.workspace.folder import Folder
 from tileknn.storage.workspace.output import Output
 
@@ -144,6 +145,33 @@ def _import(
     dataset = given.stage(run.engine, folder, earlier=earlier)
     if given.ingest is not None:
         run.engine.counts.tasks, run.engine.counts.reused = given.task_count, given.ingest.reused
+    _check_staged(source, dataset, earlier)
+    first_row, gone, repeats = 0 if earlier is None else len(earlier), None, Matches()
+    has_new_bad_rows = dataset.skipped > (0 if earlier is None else earlier.skipped)
+    if intake is not None and earlier is not None and "id" in dataset.columns:
+        repeats, gone = _repeated_ids(intake, files, earlier, dataset, request.memory, folder)
+    dataset = dataset if gone is None else after_deletion(dataset, gone)
+    summary, record = describe_dataset(dataset), TakenFile(path="", start=first_row, stop=len(dataset))
+    summary["warnings"] = check_labels(dataset)
+    if repeats.found and gone is None:
+        record["repeats_ids"] = True
+        summary["warnings"].append(_repeats_warning(repeats, source.name))
+    if has_new_bad_rows:
+        summary["warnings"].append(_bad_rows_warning(dataset))
+    taken = {file.fingerprint: record | {"path": file.name} for file in files}
+    if intake is not None:
+        summary["warnings"] += intake.warnings
+        summary["appended"], taken = len(dataset) - first_row, intake.known | taken
+        summary |= Findings(replaced=repeats.found) if intake.upserts else Findings()
+        summary |= Findings(new_files=len(files)) if files else Findings()
+    manifest = replace(dataset.manifest(run.origin, summary), taken_in=taken)
+    if isinstance(before, DatasetManifest):
+        manifest = following(manifest, before)
+    return _Imported((folder / "source").make_store(manifest, dataset.arrays()), gone)
+
+
+def _check_staged(source: Source, dataset: Dataset, earlier: Dataset | None) -> None:
+    """Refuse what shows only once all rows are read."""
     if not len(dataset):
         raise InputError(f"{source.name} has no rows. Check the path.")
     for at, values in dataset.layout.categories.items():
@@ -158,44 +186,42 @@ def _import(
         )
     ):
         raise InputError(f"{source.name} {fault}. Nothing was appended.")
-    first_row, gone, repeats = 0 if earlier is None else len(earlier), None, Matches()
-    new_bad_rows = dataset.skipped - (0 if earlier is None else earlier.skipped)
-    if intake is not None and "id" in dataset.columns:
-        marks = no_marks(dataset, folder) if intake.upserts else None
-        new_ids = later_ids(dataset, first_row, ids_to_hold(dataset, request.memory))
-        repeats = match_ids(dataset, new_ids, first_row, marks, intake.taken_again(files))
-        if marks is not None:
-            refuse_shared_ids(repeats.repeated, source.name, "Keep one row for each id.")
-            refuse_shared_ids(repeats.shared, str(intake.dataset.location))
-        if marks is not None and repeats.found:
-            dataset, gone = after_deletion(dataset, marks), marks
-    summary = describe_dataset(dataset)
-    summary["warnings"] = check_labels(dataset)
-    taken = {
-        file.fingerprint: TakenFile(path=file.name, start=first_row, stop=len(dataset)) for file in files
-    }
-    if repeats.found and gone is None:
-        taken = {fingerprint: one | {"repeats_ids": True} for fingerprint, one in taken.items()}
-        summary["warnings"].append(
-            f"{repeats.found:,} ids of {source.name} are already in the dataset, such as "
-            f"{some_of(list(map(str, repeats.examples)))}, so those rows may now be there twice. To replace "
-            "the earlier ones, run this again with `--upsert` in place of `--append`."
+
+
+def _repeated_ids(
+    intake: Intake, files: list[SourceFile], earlier: Dataset, grown: Dataset, memory: int, folder: Folder
+) -> tuple[Matches, Rows | None]:
+    """Find the new ids among the earlier ones. Also returns a mark on any rows that they are to replace."""
+    new_ids = bind(later_ids, grown, len(earlier), ids_to_hold(grown, memory))
+    if not intake.upserts:
+        return match_ids(grown, new_ids(), len(earlier)), None
+    # The ids have turned into text, in which 7.0 would not replace 7.
+    if grown.columns["id"].dtype != earlier.columns["id"].dtype and (text := respelled_number(new_ids())):
+        raise InputError(
+            f"{grown.name} has the id {quoted(text)}, but those of {intake.dataset.location} are plain whole "
+            "numbers. Nothing was changed. Write the ids without decimals or spaces."
         )
-    if new_bad_rows:
-        places = f": {'; '.join(dataset.skipped_places[:10])}" * bool(dataset.skipped_places)
-        summary["warnings"].append(
-            f"{dataset.skipped} bad rows keep their places, marked in status_code, and will be left out "
-            f"of every search{places}."
-        )
-    if intake is not None:
-        summary["warnings"] += intake.warnings
-        summary["appended"], taken = len(dataset) - first_row, intake.known | taken
-        summary |= Findings(replaced=repeats.found) if intake.upserts else Findings()
-        summary |= Findings(new_files=len(files)) if files else Findings()
-    manifest = replace(dataset.manifest(run.origin, summary), taken_in=taken)
-    if isinstance(before, DatasetManifest):
-        manifest = following(manifest, before)
-    return _Imported((folder / "source").make_store(manifest, dataset.arrays()), gone)
+    marks = no_marks(grown, folder)
+    repeats = match_ids(grown, new_ids(), len(earlier), marks, intake.taken_again(files))
+    refuse_shared_ids(repeats.repeated, grown.name, "Keep one row for each id.")
+    refuse_shared_ids(repeats.shared, str(intake.dataset.location))
+    return repeats, marks if repeats.found else None
+
+
+def _repeats_warning(repeats: Matches, source: str) -> str:
+    return (
+        f"{repeats.found:,} ids of {source} are already in the dataset, such as "
+        f"{some_of(list(map(str, repeats.examples)))}, so those rows may now be there twice. To replace "
+        "the earlier ones, run this again with `--upsert` in place of `--append`."
+    )
+
+
+def _bad_rows_warning(dataset: Dataset) -> str:
+    places = f": {'; '.join(dataset.skipped_places[:10])}" if dataset.skipped_places else ""
+    return (
+        f"{dataset.skipped} bad rows keep their places, marked in status_code, and will be left out of every "
+        f"search{places}."
+    )
 
 
 def _feature_bytes_as(dataset: Dataset, layout: Layout) -> int:

@@ -206,7 +206,7 @@ class Intake:
             self._warn_of(file, self._overlap(file, earlier["start"], earlier["stop"]))
 
     def _warn_of(self, file: SourceFile, overlap: RepeatedRows) -> None:
-        if overlap.rows:
+        if overlap.rows and not self.upserts:
             self.warnings.append(
                 f"{file.name} has at least {overlap.rows:,} rows with the features of rows in the dataset, "
                 "which may now be there twice. If so, leave the wrong files out of this command: "

@@ -31,7 +31,7 @@ def dataset_to_change(named: Location, what: str, *, needs_ids: bool) -> Store:
     """Open the dataset. `what` cannot be done to any other store."""
     store = open_store(Output.at(named, is_store=True).location)
     if store.kind != "dataset":
-        raise InputError(f"{store.location} is a {store.kind} and not a dataset, so nothing can be {what}.")
+        raise InputError(f"{store.location} is not a dataset, so nothing can be {what}. Check the path.")
     if needs_ids and "id" not in store.arrays:
         raise InputError(f"{store.location} has no ids, so no row can be {what}. Import it with `--id`.")
     return store

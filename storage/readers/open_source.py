@@ -221,17 +221,25 @@ def listed_ids(given: Any, column: str, request: Request) -> Iterator[Array]:
         files = role_parts(Location.of(given))
         arrays: Iterable[RawArray] = (_id_file(file, column, request) for file in files)
     else:
-        is_plain = not hasattr(given, "shape") and not hasattr(given, "__array__")
-        values = (
-            np.array(list(given) if isinstance(given, Iterable) else [given], object) if is_plain else given
-        )
-        arrays = [role_array(*_open_container(values, request, "the ids"), "IDS")]
+        arrays = [role_array(*_open_container(_id_values(given, column), request, "the ids"), "IDS")]
     for array in arrays:
         if not array.shape or array.width != 1:
             raise InputError(f"{array.name} is {describe_shape(array.shape)}. Give a single column of ids.")
         for number, stored in enumerate(array.batches(request.memory)):
             ids = read_role("id", stored, array, Screen(request), 0)
             yield ids[int(array.untyped and not number and name_key(ids[0]) == name_key(column)) :]
+
+
+def _id_values(given: Any, column: str) -> Any:
+    """Ids in memory as some kind of array."""
+    if given is None:
+        raise InputError("The ids are None. Give a file, FILE/COLUMN, or the values themselves.")
+    names = getattr(given, "column_names", None) or getattr(given, "columns", ())
+    if same := [name for name in names if name_key(name) == name_key(column)]:
+        return given[same[0]]
+    if hasattr(given, "shape") or hasattr(given, "__array__"):
+        return given
+    return np.array(list(given) if isinstance(given, Iterable) else [given], object)
 
 
 def _id_file(file: FilePart, column: str, request: Request) -> RawArray:

@@ -81,6 +81,12 @@ def later_ids(dataset: Dataset, first_row: int, most: int) -> Iterator[Array]:
         yield dataset.columns["id"].read(*rows)[dataset.status_codes(*rows) == 0]
 
 
+def respelled_number(batches: Iterable[Array]) -> str | None:
+    """The first of these texts that is a whole number but not written as one, such as `7.0`."""
+    texts = (text for batch in batches for text in batch.tolist() if "." in text or text != text.strip())
+    return next((text for text in texts if len(whole_numbers([text]))), None)
+
+
 def _as_stored(ids: Array, dtype: np.dtype[Any]) -> tuple[Array, int]:
     """The distinct ids in the type of the dataset's, and the number of those that cannot be of it."""
     if ids.dtype == dtype != TEXT:

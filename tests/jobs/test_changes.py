@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import scipy.sparse
 import xarray
@@ -19,9 +20,11 @@ from tests.cells import force_cells
 from tests.commands import chunks, cli, contents, names, refusal, summary
 from tests.end_to_end.deaths import small_chunks
 from tests.jobs.questions import assert_flat, assert_padded, fail_once, tied
+from tileknn.jobs.commands import delete
 from tileknn.pipeline.search.top_k import NearestTasks
 from tileknn.storage.layout import Layout
 from tileknn.storage.rows import MemoryRows
+from tileknn.storage.store import ids as stored_ids
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.ids import later_ids, match_ids
 
@@ -138,6 +141,7 @@ def test_only_the_chunks_that_change_are_written(rows):
         "\ufeffKey\r\n7.0\r\n 9\r\n9\r\n",
         "why,key\nasked,7\nasked,9\n",
         "key;why\n7;a\n9;b\n;\n;\n",
+        "key,why\n7,asked\n9,\n",
     ],
 )
 def test_ids_as_people_save_them(text):
@@ -148,12 +152,56 @@ def test_ids_as_people_save_them(text):
 
 
 @pytest.mark.parametrize(
-    "ids", [[7, 9], {"7", "9"}, range(7, 10, 2), np.array([7.0, 9.0]), pd.Series([9, 7])]
+    "ids",
+    [
+        [7, 9],
+        {"7", "9"},
+        range(7, 10, 2),
+        np.array([7.0, 9.0]),
+        pd.Series([9, 7]),
+        pd.DataFrame({"why": "asked", "id": [7, 9]}),
+        pa.table({"why": [1, 2], "id": [7, 9]}),
+    ],
 )
 @pytest.mark.parametrize("stored", [np.arange(12), np.arange(12).astype(str)])
 def test_ids_in_python(ids, stored):
     dataset = tileknn.import_data(np.ones((12, 1)), id=stored, output="data.zarr")
     assert np.flatnonzero(tileknn.delete(dataset, ids).status_code).tolist() == [7, 9]
+
+
+def test_no_more_ids_are_looked_for_at_once_than_memory_holds(monkeypatch):
+    tileknn.import_data(np.ones((12, 1)), id=np.arange(12).astype(str), output="data.zarr")
+    monkeypatch.setattr(delete, "ids_to_hold", lambda *_: 4)
+    passes = fail_once(monkeypatch, stored_ids, "_places", at=0)
+    assert tileknn.delete("data.zarr", np.arange(3, 13)).summary["deleted"] == 9
+    assert [len(wanted) for _, wanted in passes] == [4, 4, 2]
+
+
+@pytest.mark.parametrize("text", ["7.0", " 7"])
+def test_a_number_that_is_written_another_way_is_not_taken_for_a_new_id(text):
+    tileknn.import_data(pd.DataFrame({"key": range(12), "x": 0.5}), id="key", output="data.zarr")
+    Path("changed.csv").write_text(f"key,x\n{text},0.5\n")
+    assert f"changed.csv has the id '{text}'" in refusal("import changed.csv --upsert -o data.zarr")
+    Path("changed.csv").write_text("key,x\n7,0.5\nv1.0,0.5\n")
+    assert summary("import changed.csv --upsert -o data.zarr").items() >= {"replaced": 1, "rows": 13}.items()
+
+
+def test_a_kept_column_serves_in_a_role_as_it_would_in_its_file():
+    days = pd.date_range("2024-01-01", periods=40)[::-1]
+    table = people().assign(price=np.arange(40) / 4, day=days, shop=["NA"] + ["x", "y", "z"] * 13)
+    table.to_csv("rows.csv", index=False)
+    cli("import rows.csv --id name --features a,b --keep price,day,note,shop -o data.zarr")
+    assert "row 0" in refusal("cv data.zarr --label shop")
+    tileknn.delete("data.zarr", ["person-000"])
+    table[1:].to_csv("live.csv", index=False)
+    for data in ("data.zarr", "live.csv"):
+        cli(f"cv {data} --id name --features a,b --target price --time day --scale none -k 1 -o {data}.csv")
+    assert Path("data.zarr.csv").read_text() == Path("live.csv.csv").read_text()
+    assert "row 1, column 'note'" in refusal("cv data.zarr --target price --time note")
+
+
+def test_a_dataset_as_query_gives_its_ids_though_it_has_features_to_spare(rows):
+    assert tileknn.search("data.zarr", "data.zarr", features="a").id.tolist() == rows.name.tolist()
 
 
 def test_an_accent_in_another_form_is_the_same_id():
@@ -222,6 +270,8 @@ def test_what_cannot_be_changed_is_refused(rows):
     assert "not a dataset" in refusal("delete model.zarr rows.csv")
     assert "--id" in refusal("delete nameless.zarr rows.csv")
     assert "--id" in refusal("import rows.csv --upsert -o nameless.zarr")
+    with pytest.raises(tileknn.InputError, match="None"):
+        tileknn.delete("data.zarr", None)
     assert "does not exist" in refusal("delete data.zarr absent.txt")
     assert "--memory" in refusal("delete data.zarr rows.csv --memory 50MB")
     assert "--keep" in refusal("import rows.csv --upsert --keep a -o data.zarr")

@@ -206,3 +206,22 @@ def test_a_store_reads_later_files_as_it_read_its_own(released):
     cli("fit table.zarr -k 1 -o again.zarr")
     assert sorted(arrays("again.zarr")["classes"]) == [" gentoo", "NA", "adélie", "gentoo"]
     assert summary("predict again.zarr more.csv -o more.zarr")["scores"]["accuracy"] == 0.5
+
+
+def test_rows_can_be_deleted_and_corrected(released):
+    table = pd.read_csv("train.csv")
+    table[:3].to_csv("gone.csv", index=False)
+    (changed := table[5:7].assign(mass=1.0)).to_csv("changed.csv", index=False)
+    assert summary("delete targets.zarr gone.csv")["deleted"] == 3
+    assert (
+        summary("import changed.csv --upsert -o targets.zarr").items()
+        >= {"replaced": 2, "warnings": []}.items()
+    )
+    assert summary("import train.csv --append -o targets.zarr")["appended"] == 0
+    cli("info targets.zarr --verify")
+    cli("import targets.zarr -o live.zarr")
+    live, expected = arrays("live.zarr"), pd.concat([table.drop([0, 1, 2, 5, 6]), changed])
+    assert (live["id"].tolist(), live["target"].tolist()) == (
+        expected["sample"].tolist(),
+        expected.mass.tolist(),
+    )

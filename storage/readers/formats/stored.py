@@ -25,6 +25,7 @@ from tileknn.storage.sparse_rows import ranges_to_read
 from tileknn.storage.store.dataset import DELETED, DELETED_TEXT, Dataset
 from tileknn.storage.store.group import Store
 from tileknn.storage.store.import_command import import_command
+from tileknn.storage.store.result_columns import gap_of
 from tileknn.storage.wording import list_some
 
 
@@ -109,8 +110,11 @@ class StoredSource(Source):
         absent = set(map(name_key, stored.left_out)) - set(map(name_key, map(stored.name, stored.categories)))
         absent |= set(map(name_key, imported.get("drop") or ()))
         drop = tuple(name for name in request.drop if name_key(name) not in absent)
+        expects_ids = request.expects_ids and "id" not in self._stored_roles
         request = _with_stored_schema(
-            replace(request, roles=others, features=features, drop=drop), stored, imported
+            replace(request, roles=others, features=features, drop=drop, expects_ids=expects_ids),
+            stored,
+            imported,
         )
         self._request, self._chosen = request, resolve_columns(columns, request)
         layout, whole = self._chosen.layout(stored.dtype, request.like), self._chosen.is_whole
@@ -180,13 +184,6 @@ class StoredSource(Source):
                     for role, at in chosen.roles.items()
                 }
                 batch.texts = self._texts
-            if "target" in batch.columns:
-                try:
-                    batch.columns["target"] = batch.columns["target"].astype(np.float64)
-                except ValueError as error:
-                    raise InputError(
-                        f"`--target` needs numbers, but {self.name} has text there ({error})."
-                    ) from None
             if "status" in dataset.columns:
                 codes = dataset.columns["status"].read(start, stop)
                 batch.bad_rows = [
@@ -197,7 +194,17 @@ class StoredSource(Source):
                     )
                     for row in np.flatnonzero(codes).tolist()
                 ]
-            yield self._screened(batch, start)
+            yield self._with_numeric_target(self._screened(batch, start))
+
+    def _with_numeric_target(self, batch: Batch) -> Batch:
+        if "target" in batch.columns:
+            try:
+                batch.columns["target"] = batch.columns["target"].astype(np.float64)
+            except ValueError as error:
+                raise InputError(
+                    f"`--target` needs numbers, but {self.name} has text there ({error})."
+                ) from None
+        return batch
 
     def _as_role(self, values: Array, at: int) -> Array:
         if at not in self.dataset.layout.categories:
@@ -205,7 +212,7 @@ class StoredSource(Source):
         return np.array([category_text(code, self._texts) for code in values.tolist()], object)
 
     def _screened(self, batch: Batch, start: int) -> Batch:
-        """Flag the faults of stored features that now serve as roles, or as numbers in place of words."""
+        """Flag the faults of stored columns that now serve as roles, or as numbers in place of words."""
         screen = Screen(self._request)
 
         def locate(at: int | str, row: int) -> str:
@@ -221,8 +228,13 @@ class StoredSource(Source):
                 lacking = values == "" if values.dtype == object else np.isnan(values)
                 screen.flag(lacking & good, MISSING, partial(locate, at))
         for role, held in self._stored_roles.items():
-            if is_kept(held) and self._request.requires(role):
-                screen.flag((batch.columns[role] == "") & good, MISSING, partial(locate, held))
+            # Text that takes on a role is checked as it would be in a file. A bad row may hold anything.
+            if held not in (role, "label") and batch.columns[role].dtype == object:
+                texts, place = np.where(good, batch.columns[role], "0"), partial(locate, held)
+                if role == "label" and self._whole.layout.untyped:
+                    texts = screen.without_markers(texts, place)
+                checked = screen.check_role(role, texts, None, place)
+                batch.columns[role] = np.where(good, checked, gap_of(checked.dtype))
         for index in self._not_categories if self._request.surveyed is None else ():
             assert batch.features is not None
             words = np.isin(dense(batch.features.take([index], axis=1))[:, 0], list(self._texts))

@@ -105,7 +105,8 @@ class TextColumn(RawArray):
 
     def take_every_line(self) -> None:
         """Make a value of each line that is not blank, where no rows have to be matched."""
-        self._skips_blanks, self.shape = True, (sum(1 for value in self._values() if value.strip()),)
+        values = self._values(are_rows=True)
+        self._skips_blanks, self.shape = True, (sum(1 for value in values if value.strip()),)
 
     def _refuse(self, first: str, looks_like: str, rows: int) -> None:
         raise InputError(
