@@ -56,6 +56,7 @@ _LONG_SCAN_ROWS = 2**14
 _FEWEST_DIRECTIONS = 8
 # Wider rows are often too alike for 8 bits, and a trial with all queries would take long to show that.
 _MOST_UNPROBED_FEATURES, _PROBING_QUERIES, _PROBED_ROWS = 4096, 6, 64
+_HOPELESS_BLUR = 0.5  # The probe is rough, so anything less is left to a trial.
 # With fewer queries, sorting rows by length takes longer than the tiles that it lets the checks skip.
 _FEWEST_TO_SORT_FOR = 128
 _PROJECTED, _CLUSTERED = "projection + ", "clusters + "
@@ -213,7 +214,7 @@ class FilterChooser:
     def _add_piece(self, left: _Rows, awake: list[_Candidate], paths: set[str]) -> None:
         """Search the next rows with the first candidate."""
         # The first rows pass any filter, and the plain scan measures wide ones faster.
-        are_first = not self._seen and len(left) <= _PROBED_ROWS and self._features > _MOST_UNPROBED_FEATURES
+        are_first = not self._seen and len(left) <= _PROBED_ROWS and self._is_wide
         if not awake or are_first:
             self._seen, self._met = self._seen + len(left), self._met + len(left)
             plain_scan(self._queries, *left.take(len(left)), self._metric, self._best)
@@ -278,13 +279,16 @@ class FilterChooser:
         candidates = [candidate for candidate in candidates if candidate.nanoseconds < self._plain]
         if candidates and self._bound and self._centering:
             self._unclustered = candidates[0]
-            if len(candidates) > 1 and features > _MOST_UNPROBED_FEATURES:
-                margin = candidates[1].nanoseconds - candidates[0].nanoseconds
-                if self._blur(train, self._centering) * self._survivor > margin:
-                    candidates[0].failed(self._seen)
+            if len(candidates) > 1 and self._is_wide and self._blur(train, self._centering) > _HOPELESS_BLUR:
+                candidates[0].failed(self._seen)
         long_enough = bool(candidates) and self._repays_fitting(candidates[0].nanoseconds)
         self._may_project = long_enough and self._bound is not None and fits_projection(features, self._bound)
         return candidates
+
+    @property
+    def _is_wide(self) -> bool:
+        """Whether true distances are so slow that a trial is worth sparing. Those of bytes are quick."""
+        return self._features > _MOST_UNPROBED_FEATURES and self._queries.values.itemsize > 1
 
     def _blur(self, train: KernelRows, centering: Centering) -> float:
         """Estimate the share of pairs that the 8-bit filter for the L2 norm lets through in vain."""

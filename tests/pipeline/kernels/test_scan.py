@@ -70,7 +70,7 @@ def test_forty_thousand_features_of_255(metric):
     rows[np.arange(90), np.arange(90) % 7] = np.arange(90) + 1
     search = scan(rows, rows[:40], 70, metric)
     assert_same(search.result(), plain(rows, rows[:40], 70, metric))
-    assert paths(search) <= {"8-bit exact", "8-bit filter", "float32 BLAS filter"}
+    assert paths(search) <= {"8-bit exact", "8-bit filter"}
 
 
 @pytest.mark.parametrize("metric", PROJECTED, ids=by_name)
