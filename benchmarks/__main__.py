@@ -12,6 +12,7 @@ NAMES = (
     "questions",
     "living",
     "outliers",
+    "coverage",
     "sweep",
     "sparse",
     "choosing",

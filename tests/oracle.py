@@ -94,6 +94,36 @@ def outlier_factors(train, queries=None, k=20, metric="euclidean", where=True):
     return np.array(factors), np.array([in_turn(near / k) for near, _ in asked])
 
 
+def intervals(own, asked, targets, coverage):
+    """The ends of each query's interval, under uniform weights. `own` has the lists of the calibration rows
+    by row, and `asked` those of the queries."""
+
+    def vote(rows):
+        return targets[rows].mean(), np.abs(targets[rows] - targets[rows].mean()).mean()
+
+    predicted, spread = np.array([vote(rows) for _, rows in own.values()]).T
+    floor = spread.mean() / 2 or 1
+    limit = conformal_limit(np.abs(targets[list(own)] - predicted) / (spread + floor), coverage)
+    predicted, spread = np.array([vote(rows) for _, rows in asked]).T
+    return predicted - limit * (spread + floor), predicted + limit * (spread + floor)
+
+
+def class_sets(own, asked, labels, coverage):
+    """The same for classes: each query's set, sorted."""
+
+    def score(near, rows, label):
+        if not (is_its := labels[rows] == label).any():
+            return 0, -np.cumsum(near / len(near))[-1]
+        return -is_its.sum() / len(rows), near[is_its][0]
+
+    limit = conformal_limit([score(*found, labels[row]) for row, found in own.items()], coverage)
+    return [[label for label in sorted(set(labels)) if score(*found, label) <= limit] for found in asked]
+
+
+def conformal_limit(scores, coverage):
+    return sorted(scores)[math.ceil(round((len(scores) + 1) * coverage, 9)) - 1]
+
+
 def all_distances(train, queries, metric="euclidean", p=2.0, form=None):
     """Queries × training rows. NumPy runs the inner loop, over the training rows."""
     train, queries = np.asarray(train, np.float64), np.asarray(queries, np.float64)

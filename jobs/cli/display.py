@@ -8,7 +8,7 @@ from rich.filesize import decimal
 
 from tileknn.jobs.summary import CellSummary, ColumnUse, Info, PlanSummary, Summary
 from tileknn.jobs.text import printable
-from tileknn.storage.store.findings import ClassScores, Features, Scores
+from tileknn.storage.store.findings import ClassScores, CoverageFindings, Features, Scores
 from tileknn.storage.wording import counted
 
 _MOST_CLASSES = 30
@@ -53,6 +53,8 @@ def show(summary: Summary | Info) -> None:
             _show_grid(summary)
         if "scores" in summary:
             _show_scores(summary["scores"], summary.get("baseline_scores"))
+        if "coverage" in summary:
+            _show_coverage(summary["coverage"])
         _show_outcome(summary)
 
 
@@ -164,6 +166,18 @@ def _show_scores(scores: Scores, baseline: Mapping[str, float] | None) -> None:
     _say(f"Accuracy {scores['accuracy']:.2%} ({scores['correct']:,} of {scores['rows']:,})")
     if baseline:
         _say(f"Baseline (always the commonest class): {baseline['accuracy']:.2%}")
+
+
+def _show_coverage(found: CoverageFindings) -> None:
+    rows = counted(found["calibration_rows"], "row")
+    line = f"Coverage: {100 * found['asked']:g}% asked, calibrated on {rows}"
+    if "reached" in found:
+        line += f"; {found['reached']:.1%} reached on {counted(found['rows'], 'row')}"
+    if "mean_width" in found:
+        line += f"; mean width {found['mean_width']:.6g}"
+    if "mean_size" in found:
+        line += f"; {found['mean_size']:.2f} classes in a set, and {found['empty_sets']:,} sets empty"
+    _say(line)
 
 
 def _show_classes(per_class: Mapping[str, ClassScores]) -> None:

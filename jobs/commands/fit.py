@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial as bind
 from typing import Any
 
-from tileknn.jobs.findings.answers import first_findings
+from tileknn.jobs.findings.answers import coverage_findings, first_findings
 from tileknn.jobs.findings.column_warnings import column_warnings
 from tileknn.jobs.findings.label_checks import check_labels
 from tileknn.jobs.inputs.job import Job
@@ -15,6 +15,7 @@ from tileknn.jobs.plan.disk_use import dataset_bytes, staged_bytes
 from tileknn.jobs.plan.needs import cell_needs, search_needs
 from tileknn.jobs.plan.planning import Planning
 from tileknn.jobs.plan.stage import Needs, Run, Stage
+from tileknn.jobs.stages.calibration import calibration_stage
 from tileknn.jobs.stages.inputs import prepare_stage, read_stages
 from tileknn.jobs.stages.outputs import output_stages, summarize_stage
 from tileknn.pipeline.cells.forecast import model_bundle_count
@@ -50,17 +51,28 @@ def fit_stages(planning: Planning) -> list[Stage[Any]]:
         question, sink = typical_search(training.sketch, [*KEPT_K, training.k], ModelIndexes())
     typical = Search(question, sink)
 
+    def indexed(run: Run) -> tuple[Prepared, ModelIndexes]:
+        return run[ready][0], ModelIndexes(**{kind: run[stage] for kind, stage in indexing.items()})
+
+    calibrating = []
+    if job.settings.coverage is not None and job.outcome is not None:
+        calibrating.append(
+            calibration_stage(planning, training, indexed, lambda _, scores, limit: (scores, limit))
+        )
+
     def model_bytes() -> int:
         return dataset_bytes(job.train) + training.fitted_bytes + index_bytes
 
     def profile(run: Run, _: Folder) -> Store:
-        prepared, warnings = run[ready]
-        indexes = ModelIndexes(**{kind: run[stage] for kind, stage in indexing.items()})
+        (prepared, indexes), warnings = indexed(run), run[ready][1]
         fitted = {name: MemoryRows(values) for name, values in prepared.model_arrays(indexes).items()}
         dataset, summary = prepared.training.dataset, first_findings(len(training.dataset), prepared)
         summary["warnings"] += warnings + column_warnings(job.settings, prepared)
+        for calibration, coverage in (run[stage] for stage in calibrating):
+            fitted |= {name: MemoryRows(values) for name, values in calibration.arrays().items()}
+            summary["coverage"] = coverage_findings(coverage, {}, by_class=job.outcome == "label")
         described = replace(dataset.manifest(run.origin, summary), kind="model")
-        if indexes.codes or indexes.bundles or "column_weights" in summary:
+        if indexes.codes or indexes.bundles or summary.keys() & {"column_weights", "coverage"}:
             described = replace(described, format_version=FORMAT_VERSION)
         manifest = ModelManifest(**vars(described), fitted_arrays=tuple(sorted(fitted)))
         arrays = dataset.arrays() | fitted | indexes.arrays()
@@ -76,7 +88,7 @@ def fit_stages(planning: Planning) -> list[Stage[Any]]:
     task_bytes = max(typical.least_task_bytes, may_keep_cells(question) * grouping_bytes(training.sketch))
     stored = Stage("profile", does, profile, needs, task_bytes=task_bytes)
     outputs = output_stages(planning, summarize_stage(planning, lambda run, _: run[stored]), model_bytes)
-    return [read, ready, *indexing.values(), stored, *outputs]
+    return [read, ready, *indexing.values(), *calibrating, stored, *outputs]
 
 
 def _index_stages(

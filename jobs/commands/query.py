@@ -22,11 +22,13 @@ from tileknn.jobs.inputs.training_options import training_set, voting_of
 from tileknn.jobs.outputs.stored_search import searched_digests
 from tileknn.jobs.plan.planning import Planning
 from tileknn.jobs.plan.stage import Needs, Run, Stage
+from tileknn.jobs.stages.calibration import calibration_stage
 from tileknn.jobs.stages.inputs import prepare_stage, read_stages
 from tileknn.jobs.stages.kept import KeptArrays, neighbor_columns_stage
 from tileknn.jobs.stages.outputs import neighbors_stage, output_stages, store_result, summarize_stage
 from tileknn.jobs.stages.search import Ready, search_stage
 from tileknn.pipeline.outcomes import Outcomes, Truth
+from tileknn.pipeline.predict.coverage import Calibration, Coverage
 from tileknn.pipeline.predict.drift import UNUSUAL_QUANTILE, quantile
 from tileknn.pipeline.predict.result_rows import Predictor, ResultBuilder
 from tileknn.pipeline.predict.scores import constant_answer
@@ -42,6 +44,7 @@ from tileknn.storage.store.chunks import TEXT
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
 from tileknn.storage.store.lists import NeighborIds
+from tileknn.storage.store.model import ModelIndexes
 from tileknn.storage.workspace.folder import Folder
 from tileknn.storage.writers.export import TABLE_SUFFIXES
 from tileknn.storage.writers.sizes import HELD_ID_BYTES
@@ -58,7 +61,11 @@ def query_stages(planning: Planning) -> list[Stage[Any]]:
         raise InputError(f"`--rows` starts at {start}, but {queries.name} has only {len(queries)} rows.")
     training = _training(job, dataset)
     question = _question(job, training, training.sketch, replace(training.sketch, dataset=queries))
-    ready = prepare_stage(training, bind(_prepare, planning))
+    ready = prepared = prepare_stage(training, bind(_prepare, planning))
+    if job.settings.coverage is not None:
+        ready = calibration_stage(
+            planning, training, bind(_indexed, prepared), bind(_calibrated, job, prepared)
+        )
     search, result = search_stage(planning, training, question, _builder(job, training, queries), ready)
     drift = _drift_stage(training, question, ready) if job.watches_drift else None
     kept = neighbor_columns_stage(
@@ -69,7 +76,8 @@ def query_stages(planning: Planning) -> list[Stage[Any]]:
     neighbors = None
     if job.settings.neighbors is not None:
         neighbors = neighbors_stage(planning, question, result, summarized, lambda run: run[ready][1:3], kept)
-    finding: list[Stage[Any]] = [one for one in (ready, search, kept, drift) if one is not None]
+    finding: list[Stage[Any]] = [prepared] * (ready is not prepared)
+    finding += [one for one in (ready, search, kept, drift) if one is not None]
     return [*read_stages(job), *finding, *output_stages(planning, summarized, result, neighbors)]
 
 
@@ -105,7 +113,10 @@ def _builder(
         voting, truth = voting_of(settings, settings.weights[0], outcomes, class_counts), None
         if outcomes.role in queries.columns:
             truth = Truth.beside(outcomes, Outcomes.of(queries, outcomes.role))
-        predictor = Predictor(outcomes, voting, truth, settings.proba, settings.min_confidence)
+        coverage = None if settings.coverage is None else Coverage(settings.coverage)
+        predictor = Predictor(
+            outcomes, voting, truth, settings.proba, settings.min_confidence, coverage=coverage
+        )
     return ResultBuilder(
         queries,
         training.dataset,
@@ -166,7 +177,22 @@ def _prepare(planning: Planning, run: Run, folder: Folder) -> Ready:
     searched = {}
     if run.claims.output is not None or planning.earlier is not None:
         searched = searched_digests(job, run.engine, prepared, question, planning.earlier)
-    return Ready(prepared, question, _prepared_builder(job, prepared, question), findings, searched)
+    if job.settings.coverage is None:
+        return Ready(prepared, question, _prepared_builder(job, prepared, question), findings, searched)
+    # The rest waits for the calibration, whose search may give the typical distances too.
+    return Ready(prepared, question, _builder(job, prepared.training, queries), findings, searched)
+
+
+def _indexed(ready: Stage[Ready], run: Run) -> tuple[Prepared, ModelIndexes]:
+    return run[ready].prepared, run[ready].question.indexes
+
+
+def _calibrated(job: Job, ready: Stage[Ready], run: Run, _: Calibration, coverage: Coverage) -> Ready:
+    builder = _prepared_builder(job, run[ready].prepared, run[ready].question)
+    assert builder.predictor is not None
+    return run[ready]._replace(
+        builder=replace(builder, predictor=replace(builder.predictor, coverage=coverage))
+    )
 
 
 def _drift_stage(training: TrainingSet, planned: Question, ready: Stage[Ready]) -> Stage[Measured | None]:

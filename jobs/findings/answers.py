@@ -1,5 +1,7 @@
 """What a finished search has to tell: its bad rows, statuses and scores."""
 
+import sys
+
 import numpy as np
 
 from tileknn.jobs.findings.column_weights import describe_weights
@@ -9,13 +11,14 @@ from tileknn.jobs.findings.ranges import range_mismatch
 from tileknn.jobs.text import some_of
 from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.kernels.metric import Metric
+from tileknn.pipeline.predict.coverage import Coverage
 from tileknn.pipeline.predict.result_rows import Predictor, ResultBuilder
 from tileknn.pipeline.predict.scores import class_scores, constant_counts, summarize, target_scores
 from tileknn.pipeline.prepare.training_set import Prepared
 from tileknn.pipeline.view import NOT_VALIDATED, status_texts
 from tileknn.storage.readers.columns.categories import respellings
 from tileknn.storage.store.dataset import DELETED, Dataset
-from tileknn.storage.store.findings import Findings
+from tileknn.storage.store.findings import CoverageFindings, Findings
 
 
 def feature_findings(rows: int, prepared: Prepared) -> Findings:
@@ -70,6 +73,8 @@ def describe_answers(summary: Findings, builder: ResultBuilder, tally: Tally) ->
         summary["warnings"].append(
             f"{unexpected} of {summary['rows']} rows have no answer ({reasons}); see their status."
         )
+    if builder.predictor is not None and (coverage := builder.predictor.coverage) is not None:
+        summary["coverage"] = coverage_findings(coverage, tally, by_class="prediction_set" in builder.columns)
     if builder.predictor is None or (truth := builder.predictor.truth) is None:
         return
     if (scores := summarize(tally, truth.names)) is not None:
@@ -84,6 +89,18 @@ def describe_answers(summary: Findings, builder: ResultBuilder, tally: Tally) ->
                 f"The truth has classes that the training set lacks: {some_of(unseen)}."
             )
         summary["warnings"] += respelled("The truth", respellings(known, truth.outcomes.names))
+
+
+def coverage_findings(coverage: Coverage, tally: Tally, *, by_class: bool) -> CoverageFindings:
+    """What was asked of the intervals or sets, and what the tally says of them."""
+    found = CoverageFindings(asked=coverage.share, calibration_rows=coverage.calibration_rows)
+    count, empty = tally.get("answers", np.zeros(2, int)).tolist()
+    if count and by_class:
+        found |= {"mean_size": float(tally["answer_sizes"][0] / count), "empty_sets": empty}
+    elif count:
+        found["mean_width"] = min(2 * float(tally["answer_sizes"][0] / count), sys.float_info.max)
+    known, held = tally.get("covered", np.zeros(2, int)).tolist()
+    return found | {"reached": held / known, "rows": known} if known else found
 
 
 def compare_with_training(

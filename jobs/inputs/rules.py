@@ -138,7 +138,7 @@ _NOT_OWN_NEAREST = (
     "does not apply to `--metric {found.name}`, under which a row need not be its own nearest. Use cosine or "
     "euclidean."
 )
-_VOTE_OPTIONS = "weights temperature ties class_weight min_confidence max_distance_quantile"
+_VOTE_OPTIONS = "weights temperature ties class_weight coverage min_confidence max_distance_quantile"
 _FOR_CLASSES = "`{option}` applies to classes (`--label`), not to `--target`. Remove it."
 _USE_K_FOLDS = "would have to be fitted again for every row. Use k folds instead, such as `--folds 10`."
 
@@ -229,12 +229,16 @@ _ONCE_RESOLVED = (
     ),
     Rule(
         "block_rows span_rows",
-        lambda use: use.settings.from_ is not None and use.settings.max_distance_quantile is None,
+        lambda use: (
+            use.settings.from_ is not None
+            and use.settings.max_distance_quantile is None
+            and not use.settings.coverage
+        ),
         "`{option}` sizes the tasks of a search, and with `--from` there is none. Remove it.",
     ),
     Rule(
         "group",
-        lambda use: "among" in options_of(use.command) and use.settings.among is None,
+        lambda use: "among" in options_of(use.command) and not (use.settings.among or use.settings.coverage),
         "`--group` does nothing without `--among`. Add that, or remove `--group` and, if it "
         "names a column that is no feature, leave that out with `--drop`.",
     ),
@@ -248,6 +252,12 @@ _ONCE_RESOLVED = (
         "among",
         lambda use: use.settings.from_ is None and _lacks_groups(use),
         "`--among` needs the groups of {found[0]}. Name them with `{found[1]}`.",
+    ),
+    Rule(
+        "coverage",
+        lambda use: use.settings.among and "group" not in use.layout.roles,
+        "`--coverage` needs TRAIN's groups, as the neighbors go by them. Name them with `--group`.",
+        also_inherited=True,
     ),
     _only_with("p", "`--metric minkowski`", lambda use: "minkowski" in use.settings.metric),
     Rule(

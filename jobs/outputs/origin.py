@@ -9,8 +9,10 @@ from tileknn.storage.workspace.output import Output
 _ANSWER_VERSION = 2
 # Options that came after that count only where they are set, so that the outputs from before stay done.
 _LATER_OPTIONS = {
-    **dict.fromkeys(("import", "fit"), "keep"),
-    **dict.fromkeys(("search", "predict", "cv"), "where"),
+    "import": "keep",
+    "fit": "keep coverage",
+    **dict.fromkeys(("search", "cv"), "where"),
+    "predict": "where coverage",
     "dedup": "prefer among where",
 }
 

@@ -122,6 +122,7 @@ class OutliersKeywords(_OneSettingKeywords, _ResultKeywords, total=False):
 
 class _ModelKeywords(_OneSettingKeywords, _VoteKeywords, total=False):
     weights: str | None
+    coverage: float | None
     min_confidence: float | None
     max_distance_quantile: float | None
 

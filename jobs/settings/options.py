@@ -65,6 +65,7 @@ _power = number("a number, at least 1", lambda p: p >= 1)
 _finite = number("a number", math.isfinite)
 _among = one_of("same_group", "other_groups", aliases={"other_group": "other_groups"})
 _positive = number("a number above 0", lambda value: 0 < value < math.inf)
+_coverage = number("a share above 0, and at most 0.999", lambda value: 0 < value <= 0.999)
 _fraction = number("a fraction between 0 and 1", lambda value: 1e-6 <= value <= 1 - 1e-6)
 
 
@@ -81,7 +82,7 @@ class Settings:
     id: Any = _option(None, INPUT, _READING, "X", as_given,
         "Row ids, carried to the output.")
     group: Any = _option(None, INPUT, _READING.replace(" outliers", ""), "X", as_given,
-        "Groups that must not straddle folds, or that --among goes by.")
+        "Groups that must not straddle folds, or that --among and --coverage go by.")
     time: Any = _option(None, INPUT, "import fit cv info", "X", as_given,
         "Numbers, dates or ISO date text. cv validates each fold on rows later than all that it trains on.")
     prefer: Any = _option(None, INPUT, "dedup", "X", as_given,
@@ -157,6 +158,8 @@ class Settings:
         "Project onto the first N principal components.")
     proba: bool = _option(False, MODEL, "predict cv", None, flag,
         "Add every class's share of the vote.")
+    coverage: float | None = _option(None, MODEL, "predict fit", "SHARE", _coverage,
+        "Add an interval, or a set of classes, that holds the truth for this share of the rows, such as 0.9.")
     min_confidence: float | None = _option(None, MODEL, "predict fit", "SHARE", parsers.share,
         "Give no label where the winner has less of the vote than this.")
     max_distance_quantile: float | None = _option(None, MODEL, "predict fit", "Q", parsers.share,

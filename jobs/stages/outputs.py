@@ -196,7 +196,7 @@ def store_result(
     own = own_columns(job, builder.queries, rows, arrays)
     summary["warnings"] += own.warnings
     is_later = (
-        summary.keys() & {"deleted_rows", "column_weights"}
+        summary.keys() & {"deleted_rows", "column_weights", "coverage"}
         or of_neighbors.columns
         or job.command == "outliers"
     )
@@ -210,7 +210,7 @@ def store_result(
         format_version=FORMAT_VERSION if is_later else USUAL_VERSION,
         class_names=training.layout.class_names,
         image_shape=training.layout.image_shape,
-        longest_text=builder.longest_text,
+        longest_text=max(builder.longest_text, builder.longest_set),
         kept=own.columns + of_neighbors.columns,
         **more,
     )

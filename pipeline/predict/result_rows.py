@@ -11,12 +11,14 @@ import numpy as np
 from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.ordered_math import ordered_sum
 from tileknn.pipeline.outcomes import Outcomes, Truth
+from tileknn.pipeline.predict.coverage import MOST_LISTED_CLASSES, ClassScores, Coverage, spreads
 from tileknn.pipeline.predict.scores import (
     MAX_CONFUSION_CLASSES,
     constant_errors,
     count_classes,
     count_pairs,
     sum_errors,
+    sum_exactly,
 )
 from tileknn.pipeline.predict.vote import Votes, Voting
 from tileknn.pipeline.search.question import Neighbors
@@ -32,6 +34,7 @@ from tileknn.storage.store.result_columns import COLUMNS, Contents, Purpose, gap
 
 REACH = "reach"  # For `outliers`, a column of the training rows and of the queries: their inverse density.
 OUTLIER_SCORE = 1.5  # Rows that score higher are counted as outliers, as scikit-learn's are.
+_NUMBER_CHARACTERS = 20  # Of a label that is a number.
 _DEDUP_ROW_BYTES = 512  # With three short texts.
 
 
@@ -54,11 +57,17 @@ class Predictor:
     min_confidence: float | None = None
     max_distance: float | None = None  # Of the mean distance to the neighbors.
     baseline: float | None = None  # The one answer that the predictions are compared with.
+    coverage: Coverage | None = None
 
     def column(self, name: str, distances: Array, indices: Array) -> Array:
         """A column of the vote, such as `prediction`, for queries that all have their neighbors."""
         found = Neighbors(np.arange(len(indices)), np.zeros(len(indices), np.uint8), distances, indices)
         return COLUMNS[name].values(_Answers(found, self))
+
+    def misfits(self, found: Neighbors) -> tuple[Array, Array]:
+        """For training rows as queries: their mean distances, and the two parts of their conformal scores."""
+        answers = _Answers(found, self)
+        return answers.mean_distance, answers.misfits(self.outcomes.at(found.rows[answers.usable]))
 
 
 @dataclass(frozen=True)
@@ -88,6 +97,7 @@ class ResultBuilder:
             has_classes=classes is not None,
             has_proba=predictor is not None and predictor.proba,
             has_folds=self.fold_of is not None,
+            has_coverage=predictor is not None and predictor.coverage is not None,
         )
         shapes: dict[str, tuple[int, ...]] = {
             "query": (),
@@ -113,6 +123,15 @@ class ResultBuilder:
     def longest_text(self) -> int:
         return max(self.queries.longest_text, self.training.longest_text)
 
+    @property
+    def longest_set(self) -> int:
+        """The bytes to allow for the text of a set of classes."""
+        if "prediction_set" not in self.columns:
+            return 0
+        classes = self.training.class_count
+        most = classes if classes <= MOST_LISTED_CLASSES else min(classes, self.k)
+        return most * (1 + max(self.training.longest_text, _NUMBER_CHARACTERS))
+
     @cached_property
     def stored_row_bytes(self) -> int:
         """Bytes of memory that one row of the result takes."""
@@ -120,12 +139,14 @@ class ResultBuilder:
             return _DEDUP_ROW_BYTES + 4 * self.longest_text
         columns = self.columns.values()
         texts = sum(math.prod(shape) for shape, dtype in columns if dtype == TEXT)
-        return sum(row_bytes(shape, dtype) for shape, dtype in columns) + texts * 2 * self.longest_text
+        text_bytes = texts * self.longest_text + self.longest_set
+        return sum(row_bytes(shape, dtype) for shape, dtype in columns) + 2 * text_bytes
 
     @property
     def row_bytes(self) -> int:
         """Bytes that making one row takes: it, a copy, and the temporaries of the merge, lookups and vote."""
-        return 2 * self.stored_row_bytes + 96 * self.k
+        has_coverage = self.predictor is not None and self.predictor.coverage is not None
+        return 2 * self.stored_row_bytes + 96 * self.k * (1 + has_coverage)
 
     def chunk_rows(self, rows: int) -> int:
         """The rows in each chunk of a result of that many rows. They are part of a store's bytes."""
@@ -184,7 +205,7 @@ class ResultBuilder:
         """The block's rows of each array, and its share of the counts. To dedup, a row that is kept is one
         whose list is empty."""
         if not self.includes_self and self.purpose != "dedup":
-            found = _without_empty_lists(found)
+            found = without_empty_lists(found)
         answers, arrays = _Answers(found, self.predictor, self), {}
         for name, (_, dtype) in self.columns.items():
             column = COLUMNS[name]
@@ -201,10 +222,12 @@ class ResultBuilder:
             tally["unusual"] = np.array([is_unusual.sum(), len(is_unusual)])
         if self.predictor is not None and self.predictor.truth is not None:
             tally |= answers.compare_with_truth(chunk_rows)
+        if self.predictor is not None and self.predictor.coverage is not None:
+            tally |= answers.count_coverage(chunk_rows)
         return arrays, tally
 
 
-def _without_empty_lists(found: Neighbors) -> Neighbors:
+def without_empty_lists(found: Neighbors) -> Neighbors:
     """Marks as unanswered the queries that no row may be a neighbor of."""
     if (has_any := found.indices[:, 0] >= 0).all():
         return found
@@ -240,6 +263,11 @@ class _Answers:
     def _truth(self) -> Truth:
         assert self._predictor.truth is not None
         return self._predictor.truth
+
+    @property
+    def _coverage(self) -> Coverage:
+        assert self._predictor.coverage is not None
+        return self._predictor.coverage
 
     @cached_property
     def ids(self) -> Array:
@@ -293,6 +321,53 @@ class _Answers:
     def class_shares(self) -> Array:
         assert self._predictor.outcomes.classes is not None
         return self._votes.by_class(self._voted_for, len(self._predictor.outcomes.classes))
+
+    @cached_property
+    def _spreads(self) -> Array:
+        return spreads(self._voted_for, self.neighbor_shares, self._votes.prediction)
+
+    @cached_property
+    def _class_scores(self) -> ClassScores:
+        assert self._votes.shares is not None
+        return ClassScores.of(self._voted_for, self._votes.shares, self.distances, self.mean_distance)
+
+    @cached_property
+    def interval(self) -> tuple[Array, Array]:
+        return self._coverage.interval(self._votes.prediction, self._spreads)
+
+    @cached_property
+    def sets(self) -> tuple[Array, Array]:
+        assert self._predictor.outcomes.classes is not None
+        return self._coverage.sets(self._class_scores, self._predictor.outcomes.classes)
+
+    def misfits(self, true: Array) -> Array:
+        """For each row's true class, the two parts of its score. For its target, the error and the spread."""
+        if self._predictor.outcomes.classes is not None:
+            scores = self._class_scores.at(true)
+            return np.column_stack([scores.real, scores.imag])
+        with np.errstate(over="ignore"):
+            return np.column_stack([np.abs(true - self._votes.prediction), self._spreads])
+
+    def count_coverage(self, chunk_rows: int) -> Tally:
+        """The block's intervals or sets: how many, how many are empty, their size, and how many hold the
+        truth. Those of withheld predictions count too, as they did in the calibration."""
+        classes = self._predictor.outcomes.classes
+        # Half a width cannot overflow.
+        sizes = self.interval[1] / 2 - self.interval[0] / 2 if classes is None else self.sets[1]
+        tally = {"answers": np.array([len(sizes), (sizes == 0).sum()])}
+        tally["answer_sizes"] = sum_exactly(with_gaps(sizes, self.usable, 0), chunk_rows)
+        if self._predictor.truth is None:
+            return tally
+        true = self._true[self.usable]
+        if classes is None:
+            known, held = ~np.isnan(true), (self.interval[0] <= true) & (true <= self.interval[1])
+        else:
+            ranks = self._truth.shared_rank[true]
+            known, held = (
+                true >= 0,
+                (ranks < len(classes)) & (self._class_scores.at(ranks) <= self._coverage.limit),
+            )
+        return tally | {"covered": np.array([known.sum(), (known & held).sum()])}
 
     @cached_property
     def status_codes(self) -> Array:

@@ -60,6 +60,12 @@ def sum_errors(truth: Array, prediction: Array, judged: Array, chunk_rows: int) 
     return sums
 
 
+def sum_exactly(values: Array, chunk_rows: int) -> Array:
+    """Sums the values into one fraction, rounding only within each chunk."""
+    sums = ((values[start:stop] / _SCALE).sum() for start, stop in ranges(0, len(values), chunk_rows))
+    return np.array([sum(map(Fraction, sums), Fraction(0)) * _SCALE])
+
+
 def constant_answer(outcomes: Outcomes, chunks: Iterable[Array]) -> float:
     """The baseline's answer for these rows: their commonest class's rank (the first of equals) or mean."""
     if outcomes.classes is not None:

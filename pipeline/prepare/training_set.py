@@ -2,7 +2,7 @@
 fold of `cv`, and the plans of them all."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import xxhash
@@ -114,6 +114,12 @@ class TrainingSet:
             return ModelIndexes()
         return self.model.indexes
 
+    @property
+    def searches_as_its_model(self) -> bool:
+        """Whether it has a model, and that model's k and metric."""
+        model = self.model
+        return model is not None and (model.settings.k, _metric_of(model)) == (self.k, self.metric)
+
     @functools.cached_property
     def encoding(self) -> Encoding:
         """The encoding before it is fitted: at its widest, and without medians."""
@@ -223,6 +229,7 @@ class Prepared:
 
     training: TrainingSet
     _passes: Passes
+    _known_typical: Array | None = field(default=None, init=False)
 
     @functools.cached_property
     def medians(self) -> Array | None:
@@ -331,7 +338,13 @@ class Prepared:
         """For a sample of the rows, the mean distance to their neighbors, ascending."""
         return self._typical_distances(self.training.indexes)
 
+    def keep_typical_distances(self, distances: Array | None) -> None:
+        """Take them from another search that has come upon them, which spares theirs."""
+        self._known_typical = distances
+
     def _typical_distances(self, indexes: ModelIndexes) -> Array:
+        if self._known_typical is not None:
+            return self._known_typical
         # With no more than k rows, each has fewer than k others.
         if not (k := min(self.training.k, int(self.statistics.rows) - 1)):
             return np.empty(0)

@@ -24,9 +24,13 @@ SAMPLED_ROWS = 2000
 KEPT_K = range(1, 33)
 
 
+def typical_rows(training: View) -> Array:
+    return spread_sample(len(training.dataset), SAMPLED_ROWS)
+
+
 def typical_search(training: View, ks: Sequence[int], indexes: ModelIndexes) -> tuple[Question, Sink]:
     """The search of a sample of the training rows among all the others, for each of these k."""
-    k, sample = max(ks), Listed(spread_sample(len(training.dataset), SAMPLED_ROWS))
+    k, sample = max(ks), Listed(typical_rows(training))
     chunk_rows = result_chunk_rows(len(sample), training.stored_row_values, 16 * k)
     sink = Sink({"mean": ((len(ks),), np.dtype(np.float64))}, chunk_rows, 64 * k, bind(_mean_distances, ks))
     return Question(training, sample, training, k, exclude_self=True, indexes=indexes), sink
@@ -36,16 +40,20 @@ def typical_distances(
     engine: Engine, training: View, ks: Sequence[int], folder: Folder, indexes: ModelIndexes
 ) -> Array:
     """For each k, the mean distances of a sample of training rows to their k nearest others, ascending."""
-    question, sink = typical_search(training, ks, indexes)
+    means = search_sample(engine, *typical_search(training, ks, indexes), folder, "profiling")["mean"]
+    return np.sort(means[~np.isnan(means[:, 0])].T)
+
+
+def search_sample(engine: Engine, question: Question, sink: Sink, folder: Folder, title: str) -> dict[str, Array]:
+    """Run the search of a sample, and read all that its sink has written."""
     search = Planner(engine.capacity(), engine, folder.in_memory, folder).plan(
         question, sink, lambda: question
     )
     # Its cells are not those of the job's own search, which the summary tells of.
     cells_before = engine.counts.cells, engine.counts.cell_bytes
-    ((arrays, _),) = find_nearest(engine, [Placed(search, folder, folder)], "profiling")
+    ((arrays, _),) = find_nearest(engine, [Placed(search, folder, folder)], title)
     engine.counts.cells, engine.counts.cell_bytes = cells_before
-    means = arrays["mean"].read(0, len(question))
-    return np.sort(means[~np.isnan(means[:, 0])].T)
+    return {name: array.read(0, len(question)) for name, array in arrays.items()}
 
 
 def _mean_distances(ks: Sequence[int], found: Neighbors) -> tuple[dict[str, Array], Tally]:

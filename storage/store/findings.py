@@ -27,6 +27,18 @@ class Scores(TypedDict, total=False):
     r2: float
 
 
+class CoverageFindings(TypedDict, total=False):
+    """What the intervals or the sets of classes were asked to hold, and how they have turned out."""
+
+    asked: float
+    calibration_rows: int
+    mean_width: float  # Of the intervals.
+    mean_size: float  # Of the sets,
+    empty_sets: int  # and how many hold no class.
+    reached: float  # The share that hold the truth,
+    rows: int  # of so many that have one.
+
+
 class ColumnDrift(TypedDict):
     """How far one column has moved from the training set's."""
 
@@ -114,6 +126,7 @@ class Findings(TypedDict, total=False):
     scores: Scores
     baseline: float  # The score of always answering the commonest class or the mean. In `cv`, by `scoring`.
     baseline_scores: dict[str, float]  # The same for each of `scores`, on the same rows.
+    coverage: CoverageFindings
     drift: Drift
     unseen: dict[str, int]  # By category: the rows with a value that no training row has.
     escaped_cells: int

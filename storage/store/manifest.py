@@ -78,6 +78,7 @@ class ModelSettings:
     max_distance_quantile: float | None
     packed_bits: bool = False
     column_weights: Mapping[str, float] | str | None = None  # As given, or "auto". Only in format version 3.
+    coverage: float | None = None
 
 
 class InputRecord(NamedTuple):

@@ -28,6 +28,7 @@ class Contents(NamedTuple):
     has_classes: bool
     has_proba: bool
     has_folds: bool
+    has_coverage: bool
 
 
 class Block(Protocol):
@@ -51,6 +52,10 @@ class Block(Protocol):
     def confidence(self) -> Array: ...
     @property
     def class_shares(self) -> Array: ...
+    @property
+    def interval(self) -> tuple[Array, Array]: ...
+    @property
+    def sets(self) -> tuple[Array, Array]: ...  # Of classes: their text, and their sizes.
 
     # Of all the queries.
     @property
@@ -104,6 +109,10 @@ class Column:
 
 def _is_unanswered(arrays: Mapping[str, Array]) -> Array:
     return np.asarray(arrays["status"] != "ok")
+
+
+def _has_interval(contents: Contents) -> bool:
+    return contents.has_coverage and not contents.has_classes
 
 
 # By the name of the array, in the order of a table. Of two with one heading, a table shows the later.
@@ -173,6 +182,20 @@ COLUMNS = {
         when=lambda contents: contents.outcome is not None,
         heading="confidence",
         is_empty=_is_unanswered,
+    ),
+    "lower": Column(
+        lambda block: block.interval[0], when=_has_interval, heading="lower", reserves_name=False
+    ),
+    "upper": Column(
+        lambda block: block.interval[1], when=_has_interval, heading="upper", reserves_name=False
+    ),
+    "prediction_set": Column(
+        lambda block: block.sets[0],
+        TEXT,
+        when=lambda contents: contents.has_coverage and contents.has_classes,
+        heading="prediction_set",
+        is_empty=lambda arrays: _is_unanswered(arrays) & (arrays["prediction_set"] == ""),
+        reserves_name=False,
     ),
     "status": Column(
         lambda block: block.statuses,

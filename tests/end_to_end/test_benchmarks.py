@@ -32,6 +32,7 @@ pytestmark = pytest.mark.slow
         ("living --runs 1", "stored together"),
         ("questions --only pairs groups update copies --runs 1", "with the same bytes"),
         ("outliers --runs 1", "100.00% of the scores agree"),
+        ("coverage --runs 1", "| Mean for classes |"),
         ("nightly", "| Finished files |"),
         ("reports", "| 10,000 |"),
         ("sparse --only uneven --runs 1", "| long rows last |"),

@@ -30,6 +30,7 @@ JOBS = [
     "dedup {}/rows.zarr --radius 1 --among same-group --prefer c",
     "outliers {}/rows.zarr -k 4",
     "outliers {0}/rows.zarr {0}/rows.zarr -k 4 --span-rows 70",
+    "predict {0}/rows.zarr {0}/rows.zarr --coverage 0.8 --proba",
     "predict {0}/rows.zarr --from {0}/near.zarr -k 2",
     "dedup {}/sparse.zarr --radius 0.4 --metric cosine",
     "search {}/sparse.zarr -k 3 --metric cosine --span-rows 70",

@@ -94,6 +94,7 @@ SAMPLES = {
     "min_variance": sample(2),
     "pca": sample(1),
     "proba": sample(True),
+    "coverage": sample(0.9),
     "min_confidence": sample(0.9),
     "max_distance_quantile": sample(0.1),
     "folds": sample(3),
@@ -143,7 +144,7 @@ class Context(NamedTuple):
 
 TEXT = "header separator decimal encoding na_is_text"
 FOR_CLASSES = "ties class_weight proba min_confidence min_accuracy"
-VOTES = "weights temperature ties class_weight min_confidence max_distance_quantile"
+VOTES = "weights temperature ties class_weight coverage min_confidence max_distance_quantile"
 TRANSFORMS = "scale min_variance pca"
 CONTEXTS = {
     "plain": Context("import fit cv outliers export info", {}, " ".join(OPTIONS)),
