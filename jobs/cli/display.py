@@ -166,6 +166,8 @@ def _show_scores(scores: Scores, baseline: Mapping[str, float] | None) -> None:
     _say(f"Accuracy {scores['accuracy']:.2%} ({scores['correct']:,} of {scores['rows']:,})")
     if baseline:
         _say(f"Baseline (always the commonest class): {baseline['accuracy']:.2%}")
+    if "roc_auc" in scores:
+        _say(f"ROC AUC {scores['roc_auc']:.4f}")
 
 
 def _show_coverage(found: CoverageFindings) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from tileknn.errors import InputError
 from tileknn.jobs.findings.answers import (
+    BALANCED_SHARES,
     compare_with_training,
     describe_answers,
     first_findings,
@@ -26,6 +27,7 @@ from tileknn.jobs.stages.calibration import calibration_stage
 from tileknn.jobs.stages.inputs import prepare_stage, read_stages
 from tileknn.jobs.stages.kept import KeptArrays, neighbor_columns_stage
 from tileknn.jobs.stages.outputs import neighbors_stage, output_stages, store_result, summarize_stage
+from tileknn.jobs.stages.scores import area_stage
 from tileknn.jobs.stages.search import Ready, search_stage
 from tileknn.pipeline.outcomes import Outcomes, Truth
 from tileknn.pipeline.predict.coverage import Calibration, Coverage
@@ -67,17 +69,18 @@ def query_stages(planning: Planning) -> list[Stage[Any]]:
             planning, training, bind(_indexed, prepared), bind(_calibrated, job, prepared)
         )
     search, result = search_stage(planning, training, question, _builder(job, training, queries), ready)
+    area = area_stage(result, job.settings.rows[0], ready, search)
     drift = _drift_stage(training, question, ready) if job.watches_drift else None
     kept = neighbor_columns_stage(
         planning, question, result, lambda run: (run[ready].question.training, run[search].arrays["indices"])
     )
     in_result = kept if job.command == "search" else None
-    summarized = summarize_stage(planning, bind(_store, job, ready, search, drift, in_result), result)
+    summarized = summarize_stage(planning, bind(_store, job, ready, search, area, drift, in_result), result)
     neighbors = None
     if job.settings.neighbors is not None:
         neighbors = neighbors_stage(planning, question, result, summarized, lambda run: run[ready][1:3], kept)
     finding: list[Stage[Any]] = [prepared] * (ready is not prepared)
-    finding += [one for one in (ready, search, kept, drift) if one is not None]
+    finding += [one for one in (ready, search, area, kept, drift) if one is not None]
     return [*read_stages(job), *finding, *output_stages(planning, summarized, result, neighbors)]
 
 
@@ -216,6 +219,7 @@ def _store(
     job: Job,
     ready: Stage[Ready],
     search: Stage[Answered],
+    area: Stage[float | None] | None,
     drift: Stage[Measured | None] | None,
     kept: Stage[KeptArrays] | None,
     run: Run,
@@ -226,6 +230,10 @@ def _store(
         summary["pairs"] = arrays["indices"].shape[0]
     describe_answers(summary, builder, tally)
     compare_with_training(summary, builder.predictor, tally, prepared.training.metric)
+    if area is not None and (roc_auc := run[area]) is not None:
+        summary["scores"]["roc_auc"] = roc_auc
+    if job.settings.class_weight == "balanced" and builder.predictor is not None:
+        summary["warnings"].append(BALANCED_SHARES)
     if drift is not None and (measured := run[drift]) is not None:
         scaled = job.settings.scale[0] != "none"
         describe_drift(summary, prepared, builder.queries, measured, tally, scaled=scaled)

@@ -20,6 +20,11 @@ from tileknn.storage.readers.columns.categories import respellings
 from tileknn.storage.store.dataset import DELETED, Dataset
 from tileknn.storage.store.findings import CoverageFindings, Findings
 
+BALANCED_SHARES = (
+    "Under `--class-weight balanced`, the confidence and the shares of the vote are no probabilities: they "
+    "make a rare class look far likelier than it is. They still rank the rows."
+)
+
 
 def feature_findings(rows: int, prepared: Prepared) -> Findings:
     """The first findings of any job: the rows of its output, and its features."""

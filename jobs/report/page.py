@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from tileknn.jobs.report import classes, duplicates, outliers, plots, wording
+from tileknn.jobs.report.curves import curves
 from tileknn.jobs.report.examples import NEIGHBORS_SHOWN, examples, outcome_role
 from tileknn.jobs.report.sample import NamedArrays, select_rows
 from tileknn.jobs.report.scatter import scatter
@@ -81,6 +82,8 @@ def _class_panels(result: ResultStore, sample: NamedArrays) -> dict[str, Any]:
         return panels | {"predicted": classes.predicted_classes(result)}
     per_class = scores["per_class"]
     panels |= {"confusion": classes.confusion(result), "classes": classes.listed_classes(per_class)}
+    if (drawn := curves(result, sample)) is not None:
+        panels["curves"] = drawn
     if len(per_class) > classes.CLASSES_SHOWN:
         panels["f1"] = plots.f1_plot([one["f1"] for one in per_class.values()])
     return panels

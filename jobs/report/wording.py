@@ -20,6 +20,7 @@ SCORE_NAMES = {
 SCORE_NOTES = {
     "balanced_accuracy": "every class counts the same",
     "macro_f1": "precision and recall together",
+    "roc_auc": "0.5 is chance",
     "rmse": "root mean squared error",
     "mae": "mean absolute error",
     "r2": "variance explained",

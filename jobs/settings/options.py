@@ -145,7 +145,7 @@ class Settings:
     ties: str = _option("nearest", MODEL, _VOTING, "nearest|lowest", one_of("nearest", "lowest"),
         "A tied vote goes to the class with the nearest neighbor (default), or to the lowest label.")
     class_weight: str = _option("none", MODEL, _VOTING, "balanced", one_of("none", "balanced"),
-        "Divide each vote by its class's share of the training rows.")
+        "Divide each vote by its class's share of the training rows. The shares are then no probabilities.")
     scale: tuple[str, ...] = _option(("none",), MODEL, _SEARCHING, "NAME",
         list_of(one_of("none", "standard", "minmax")),
         "Scale the numbers: none, standard or minmax (on a table, chosen by a trial or by its categories).")
@@ -157,7 +157,7 @@ class Settings:
     pca: int | None = _option(None, MODEL, _SEARCHING, "N", whole(1),
         "Project onto the first N principal components.")
     proba: bool = _option(False, MODEL, "predict cv", None, flag,
-        "Add every class's share of the vote.")
+        "Add every class's share of the vote. With a truth, predict gives their ROC AUC.")
     coverage: float | None = _option(None, MODEL, "predict fit", "SHARE", _coverage,
         "Add an interval, or a set of classes, that holds the truth for this share of the rows, such as 0.9.")
     min_confidence: float | None = _option(None, MODEL, "predict fit", "SHARE", parsers.share,

@@ -31,7 +31,7 @@ def spreads(targets: Array, shares: Array, prediction: Array) -> Array:
         return ordered_sum(shares * np.abs(targets - prediction[:, None]).clip(max=_LARGEST))
 
 
-class ClassScores(NamedTuple):
+class ClassMisfits(NamedTuple):
     """How badly each class fits each row: first by its share of the vote, and then by a distance, since few
     neighbors give few different shares. The two are a complex number, which NumPy orders in that way."""
 
@@ -40,10 +40,10 @@ class ClassScores(NamedTuple):
     others: Array  # The score of any class without a vote. The farther the neighbors, the likelier it is.
 
     @staticmethod
-    def of(ranks: Array, shares: Array, distances: Array, mean_distance: Array) -> "ClassScores":
+    def of(ranks: Array, shares: Array, distances: Array, mean_distance: Array) -> "ClassMisfits":
         others = -1j * mean_distance
         voted = 1j * np.nan_to_num(distances, nan=_LARGEST) - shares
-        return ClassScores(ranks, np.where(shares > 0, voted, others[:, None]), others)
+        return ClassMisfits(ranks, np.where(shares > 0, voted, others[:, None]), others)
 
     def at(self, classes: Array) -> Array:
         """Each row's score for one class."""
@@ -112,7 +112,7 @@ class Coverage:
             reach = self.limit.real * (spreads + self.floor).clip(max=_LARGEST) * _ROUNDING
             return (prediction - reach).clip(min=-_LARGEST), (prediction + reach).clip(max=_LARGEST)
 
-    def sets(self, scores: ClassScores, classes: Array) -> tuple[Array, Array]:
+    def sets(self, scores: ClassMisfits, classes: Array) -> tuple[Array, Array]:
         """Each row's set as text, such as `cat|dog`, and its number of classes."""
 
         @functools.cache

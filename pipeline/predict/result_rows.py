@@ -11,7 +11,7 @@ import numpy as np
 from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.ordered_math import ordered_sum
 from tileknn.pipeline.outcomes import Outcomes, Truth
-from tileknn.pipeline.predict.coverage import MOST_LISTED_CLASSES, ClassScores, Coverage, spreads
+from tileknn.pipeline.predict.coverage import MOST_LISTED_CLASSES, ClassMisfits, Coverage, spreads
 from tileknn.pipeline.predict.scores import (
     MAX_CONFUSION_CLASSES,
     constant_errors,
@@ -327,9 +327,9 @@ class _Answers:
         return spreads(self._voted_for, self.neighbor_shares, self._votes.prediction)
 
     @cached_property
-    def _class_scores(self) -> ClassScores:
+    def _class_scores(self) -> ClassMisfits:
         assert self._votes.shares is not None
-        return ClassScores.of(self._voted_for, self._votes.shares, self.distances, self.mean_distance)
+        return ClassMisfits.of(self._voted_for, self._votes.shares, self.distances, self.mean_distance)
 
     @cached_property
     def interval(self) -> tuple[Array, Array]:

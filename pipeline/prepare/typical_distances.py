@@ -44,7 +44,9 @@ def typical_distances(
     return np.sort(means[~np.isnan(means[:, 0])].T)
 
 
-def search_sample(engine: Engine, question: Question, sink: Sink, folder: Folder, title: str) -> dict[str, Array]:
+def search_sample(
+    engine: Engine, question: Question, sink: Sink, folder: Folder, title: str
+) -> dict[str, Array]:
     """Run the search of a sample, and read all that its sink has written."""
     search = Planner(engine.capacity(), engine, folder.in_memory, folder).plan(
         question, sink, lambda: question

@@ -1,4 +1,4 @@
-"""The exact area under the ROC curve, from a fold's stored neighbors, in bounded memory.
+"""The exact area under the ROC curve, from a fold's stored neighbors or a result's shares, in bounded memory.
 
 A class's area is the share of the pairs, of one of its rows and one of another class, in which its own
 row gives it more of the vote. A tie counts half. The true classes' shares of a batch of rows are sorted,
@@ -7,12 +7,14 @@ batch does not show in the score.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from tileknn.pipeline.outcomes import Truth
 from tileknn.pipeline.predict.vote import Voting
 from tileknn.storage.rows import Array, Rows, ranges
 
@@ -21,7 +23,7 @@ _BATCH_ROW_BYTES, _NEIGHBOR_BYTES, _CLASS_BYTES = 80, 192, 96
 
 
 def area_bytes(rows: int, chunk_rows: int, k: int, classes: int, parts: int) -> int:
-    """The memory that `VoteShares.areas` needs for a fold of that many rows."""
+    """The memory that `areas` needs for that many rows."""
     batch = min(rows, max(_BATCH_ROWS, chunk_rows)) * _BATCH_ROW_BYTES
     return batch + min(rows, chunk_rows) * k * _NEIGHBOR_BYTES + classes * parts * _CLASS_BYTES
 
@@ -41,22 +43,24 @@ class _Shares(NamedTuple):
     others: Array  # Of the other classes among its neighbors. All the rest are 0.
 
 
-@dataclass(frozen=True)
-class VoteShares:
-    """One setting's votes on the rows of a fold."""
+class _Votes(ABC):
+    """Votes on rows whose classes are known, which can be read a chunk at a time."""
 
-    arrays: Mapping[str, Rows]
-    k: int
-    voting: Voting
-    classes: int
+    @property
+    @abstractmethod
+    def _shape(self) -> tuple[int, int, int]:
+        """The numbers of rows, of rows in a chunk, and of classes."""
+
+    @abstractmethod
+    def _read(self, start: int, stop: int, parts: int) -> Iterator[_Shares]: ...
 
     def areas(self, parts: int) -> list[float]:
-        """Compute the area under the ROC curve of the whole fold if `parts` is 1, or else of each part.
+        """Compute the area under the ROC curve of all rows if `parts` is 1, or else of each part.
         With two classes it is the second's, and with more the mean over those that occur. With one, NaN."""
-        curves, step = parts * self.classes, self.arrays["part"].chunk_rows
+        rows, step, classes = self._shape
+        curves = parts * classes
         positives, doubled_wins = np.zeros(curves, np.int64), np.zeros(curves, np.int64)
         above_zero, listed = np.zeros(curves, np.int64), np.zeros(curves, np.int64)
-        rows = self.arrays["part"].shape[0]
         for batch in ranges(0, rows, step * max(1, _BATCH_ROWS // step)):
             own = np.sort(np.concatenate([shares.own for shares in self._read(*batch, parts)]))
             counts = np.bincount(_curve(own), minlength=curves)
@@ -68,11 +72,25 @@ class VoteShares:
                 below, through = np.searchsorted(own, others), np.searchsorted(own, others, "right")
                 np.add.at(doubled_wins, _curve(others), 2 * ends[_curve(others)] - below - through)
                 np.add.at(listed, _curve(others), 1)
-        negatives = np.repeat(positives.reshape(parts, -1).sum(axis=1), self.classes) - positives
+        negatives = np.repeat(positives.reshape(parts, -1).sum(axis=1), classes) - positives
         doubled_wins += (negatives - listed) * (positives + above_zero)
-        wanted = slice(1 if self.classes == 2 else 0, None)
+        wanted = slice(1 if classes == 2 else 0, None)
         won, pairs = (one.reshape(parts, -1)[:, wanted] for one in (doubled_wins, 2 * positives * negatives))
         return list(map(_mean_share, won, pairs))
+
+
+@dataclass(frozen=True)
+class VoteShares(_Votes):
+    """One setting's votes on the rows of a fold."""
+
+    arrays: Mapping[str, Rows]
+    k: int
+    voting: Voting
+    classes: int
+
+    @property
+    def _shape(self) -> tuple[int, int, int]:
+        return self.arrays["part"].shape[0], self.arrays["part"].chunk_rows, self.classes
 
     def _read(self, start: int, stop: int, parts: int) -> Iterator[_Shares]:
         for chunk in ranges(start, stop, self.arrays["part"].chunk_rows):
@@ -91,6 +109,29 @@ class VoteShares:
                 offset + truth + 1j * np.where(is_own, shares, 0).max(axis=1),
                 (offset[:, None] + ranks)[is_other] + 1j * shares[is_other],
             )
+
+
+@dataclass(frozen=True)
+class ResultShares(_Votes):
+    """The `proba` of a result's scored rows, as one part. A class that training lacks has no share."""
+
+    arrays: Mapping[str, Rows]
+    truth: Truth
+    first_row: int  # The first row's position among the queries.
+
+    @property
+    def _shape(self) -> tuple[int, int, int]:
+        return self.arrays["proba"].shape[0], self.arrays["proba"].chunk_rows, len(self.truth.names)
+
+    def _read(self, start: int, stop: int, parts: int) -> Iterator[_Shares]:
+        for chunk in ranges(start, stop, self.arrays["proba"].chunk_rows):
+            scored = np.flatnonzero(self.arrays["correct"].read(*chunk) >= 0)
+            truth = self.truth.shared_rank[self.truth.outcomes.at(self.first_row + chunk[0] + scored)]
+            proba = self.arrays["proba"].read(*chunk)[scored]
+            rows, ranks = np.nonzero(proba)
+            shares, is_own, own = proba[rows, ranks], ranks == truth[rows], np.zeros(len(scored))
+            own[rows[is_own]] = shares[is_own]
+            yield _Shares(truth + 1j * own, ranks[~is_own] + 1j * shares[~is_own])
 
 
 def _curve(shares: Array) -> Array:

@@ -19,6 +19,7 @@ class Scores(TypedDict, total=False):
     accuracy: float
     balanced_accuracy: float
     macro_f1: float
+    roc_auc: float  # Of a prediction with `--proba`.
     correct: int
     per_class: dict[str, ClassScores]
     confusion: list[list[int]]

@@ -160,3 +160,15 @@ def test_what_cannot_be_calibrated_is_refused():
     assert "at most 0.999" in refusal(f"fit {line} 90")
     with pytest.raises(tileknn.InputError, match="list all 50 classes"):
         tileknn.fit(blobs(200)[0], label=np.arange(200) % 50, coverage=0.9)
+
+
+def test_learned_weights_narrow_the_intervals_and_keep_the_coverage():
+    rows = np.random.default_rng(0).normal(size=(4000, 9))
+    targets = 3 * rows[:, 0] + rows[:, 8]
+    job = {"target": targets[:1000], "truth": targets[1000:], "coverage": 0.9}
+    plain, weighed = (
+        tileknn.predict(rows[:1000, :8], rows[1000:, :8], column_weights=weights, **job).summary["coverage"]
+        for weights in (None, "auto")
+    )
+    assert weighed["mean_width"] < 0.9 * plain["mean_width"]
+    assert weighed["reached"] == pytest.approx(0.9, abs=0.03)

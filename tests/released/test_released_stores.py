@@ -64,6 +64,7 @@ def test_models_and_datasets_give_the_same_answers(released):
     for number, question in enumerate(released["questions"]):
         now, then = summary(f"{question} -o {number}.zarr"), stored_summary(f"answers/{number}.zarr")
         assert chunks(f"{number}.zarr") == chunks(f"answers/{number}.zarr"), question
+        now.get("scores", {}).pop("roc_auc", None)  # Those releases had none.
         for key in ("scores", "statuses", "results", "skipped_training_rows"):
             assert now.get(key) == then.get(key), question
 

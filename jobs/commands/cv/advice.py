@@ -120,7 +120,8 @@ def _imbalance(evidence: Evidence) -> str | None:
     most, least, names = counts.argmax(), present[counts[present].argmin()], evidence.outcomes.names
     return (
         f"The classes are imbalanced: {names[most]!r} has {counts[most]} rows and {names[least]!r} has "
-        f"{counts[least]}. Use `--class-weight balanced` and `--scoring balanced_accuracy`."
+        f"{counts[least]}. Use `--class-weight balanced` and `--scoring balanced_accuracy`. "
+        "The shares of a balanced vote are no probabilities."
     )
 
 

@@ -11,7 +11,7 @@ from tileknn.jobs.commands.cv.advice import Evidence, advise
 from tileknn.jobs.commands.cv.best import choose, score_baseline, shortfall
 from tileknn.jobs.commands.cv.grid import scheme_of, usable_k
 from tileknn.jobs.commands.cv.searches import GridPlan, Space, SpaceScores, setting_scores
-from tileknn.jobs.findings.answers import describe_answers, first_findings
+from tileknn.jobs.findings.answers import BALANCED_SHARES, describe_answers, first_findings
 from tileknn.jobs.findings.column_warnings import column_warnings
 from tileknn.jobs.findings.column_weights import describe_fold_weights, weights_hint
 from tileknn.jobs.findings.label_checks import check_labels
@@ -150,4 +150,6 @@ def _findings(
     space = replace(searched[best["metric"], best["scale"]].view, mask=None, skip_bad_rows=True)
     evidence = Evidence(replace(settings, k=ks), best, prepared.profile, folds, outcomes, duplicates, space)
     summary["warnings"] += warnings + advise(evidence) + column_warnings(settings, prepared, best["scale"])
+    if settings.class_weight == "balanced" and (settings.output or settings.report or settings.proba):
+        summary["warnings"].append(BALANCED_SHARES)
     return summary
