@@ -17,6 +17,12 @@ from benchmarks.public_tables import TABLES, Frame, Table, split
 from benchmarks.workloads import Array
 
 PARTS = ("tables", "chance", "time")
+# These were first measured once the constants were final. The others had been measured once before.
+_UNSEEN = (
+    Table("modeldata", "wa_churn", "label", "churn"),
+    Table("modeldata", "hotel_rates", "target", "avg_price_per_room", ("arrival_date",)),
+    Table("ISLR", "College", "target", "Outstate"),
+)
 _MOST_VALIDATED = 5000  # The rows on which `cv` chooses k and the vote.
 
 
@@ -136,7 +142,9 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true", help="Only see that it runs.")
     options = parser.parse_args()
     logging.getLogger("tileknn").setLevel(logging.ERROR)  # Its advice would bury the figures.
-    tables = [table for table in TABLES if not options.tiny or table.name in ("concrete", "attrition")]
+    tables = [
+        table for table in TABLES + _UNSEEN if not options.tiny or table.name in ("concrete", "attrition")
+    ]
     if "tables" in options.only:
         compare(tables, 1 if options.tiny else options.splits, options.json)
     if "chance" in options.only:

@@ -8,7 +8,7 @@ from rich.filesize import decimal
 
 from tileknn.jobs.summary import CellSummary, ColumnUse, Info, PlanSummary, Summary
 from tileknn.jobs.text import printable
-from tileknn.storage.store.findings import ClassScores, CoverageFindings, Features, Scores
+from tileknn.storage.store.findings import ClassScores, CoverageFindings, Features, Findings, Scores
 from tileknn.storage.wording import counted
 
 _MOST_CLASSES = 30
@@ -73,6 +73,11 @@ def _show_scale(summary: Summary) -> None:
         _say(f"Chose --scale {summary['scale']}: {summary['scale_reason']}.")
 
 
+def _show_weights(findings: Findings) -> None:
+    if weights := [f"{name}={weight:g}" for name, weight in findings.get("column_weights", {}).items()]:
+        _say(f"Column weights, heaviest first: {_some(weights, len(weights))}")
+
+
 def _show_plan(plan: PlanSummary) -> None:
     stages = (
         (one["name"], one["does"], f"{one['tasks']:,}", decimal(one["memory"]), decimal(one["disk"]))
@@ -96,8 +101,7 @@ def _show_outcome(summary: Summary) -> None:
         what += f" × {counted(features, 'feature')}"
     elif features is not None:
         _show_features(features)
-    if weights := [f"{name}={weight:g}" for name, weight in summary.get("column_weights", {}).items()]:
-        _say(f"Column weights, heaviest first: {_some(weights, len(weights))}")
+    _show_weights(summary)
     if "hint" in summary:
         _say(summary["hint"])
     _show_scale(summary)
@@ -225,6 +229,7 @@ def _show_info(summary: Info) -> None:
     _show_schema(summary.get("schema", []))
     facts = {name: value for name, value in summary.items() if value and name not in hidden}
     _table(("", ""), ((name.replace("_", " "), brief(value)) for name, value in facts.items()), left=2)
+    _show_weights(summary.get("summary", {}))
     if inputs := summary.get("inputs"):
         print()
         made_from = (

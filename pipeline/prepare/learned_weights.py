@@ -6,6 +6,7 @@ from functools import partial as bind
 
 import numpy as np
 
+from tileknn.pipeline.encoding import Encoding
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.ordered_math import exp_negative, ordered_sum
 from tileknn.pipeline.outcomes import Outcomes
@@ -23,11 +24,16 @@ MOST_COLUMNS = 2**12
 _MOST_ROWS, _MOST_VALUES = 2**14, 2**21
 _LEAST_ROWS, _LEAST_GROUPS = 30, 12  # With fewer, nothing is learned, or the groups are not heeded.
 _SEED = 2**40  # Another than that of any folds, which would otherwise go with the sample.
-_FOLDS, _STANDARD_ERRORS = 3, 2
+_FOLDS, _STANDARD_ERRORS = 3, 1.5
+
+
+def _as_planned(view: View) -> View:
+    """The view before anything is fitted to it. Sizes go by that, so a run needs what was planned."""
+    return replace(view, transform=None, encoding=view.encoding and Encoding.of(view.dataset.layout))
 
 
 def _sample_rows(view: View) -> int:
-    return min(_MOST_ROWS, _MOST_VALUES // view.encoded_width)
+    return min(_MOST_ROWS, _MOST_VALUES // _as_planned(view).encoded_width)
 
 
 def sample_bytes(view: View) -> int:
@@ -36,7 +42,7 @@ def sample_bytes(view: View) -> int:
 
 
 def task_bytes(view: View, metric: Metric) -> int:
-    rows = min(len(view.dataset), _sample_rows(view))
+    view, rows = _as_planned(view), min(len(view.dataset), _sample_rows(view))
     drawing = pass_bytes(view, sample_bytes(view)) + column_bytes(view.dataset)
     return max(drawing, descent_bytes(rows, view.encoded_width, metric))
 

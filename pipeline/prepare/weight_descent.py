@@ -19,12 +19,13 @@ from tileknn.storage.rows import Array, ranges
 
 _ROUNDS, _ROUND_ROWS = 12, 1024  # A round finds the voters of so many rows anew,
 _BATCH_ROWS, _BATCH_VALUES = 128, 2**19  # and takes a step for each batch of them.
-_VOTERS = 40
+_VOTERS = 64
 _FIRST_SPREAD = 1.0  # At the start, the nearest voter counts about e to this power times the farthest.
-_RATE, _MOMENTUM, _MEMORY = 0.3, 0.8, 0.95  # Of Adam's steps.
-_SHARED = 1.0  # How much all columns' slopes damp each one's steps, so that noise moves no idle column far.
-_PULL = 1.0  # Draws the logarithms toward their mean, against the sum of all rows' relative errors.
-_JUDGES = 10  # The k by which weights are judged.
+_RATE, _MOMENTUM, _MEMORY = 0.4, 0.8, 0.95  # Of Adam's steps.
+_PULL = 10.0  # Draws the logarithms toward their mean, against the sum of all rows' relative errors.
+_STRETCH = 1.5  # The pull keeps the logarithms' pattern free of noise, but leaves them too small.
+# The votes by which weights are judged, by rank. They fall off slowly, so that they stand for any usual k.
+_JUDGES = 1 / np.arange(3.0, 43.0)
 
 
 @dataclass(frozen=True)
@@ -77,14 +78,14 @@ def learned_logs(known: LabeledRows, metric: Metric) -> Array:
     standardizing = 1 / np.sqrt(np.where((variances > 0) & (known.sizes == 1), variances, 1))
     starts = np.ones(len(variances)), standardizing
     start = min(starts, key=lambda weights: total(errors(known, some, weights, metric)))
-    return log(start) + _descend(known, start, _smooth(metric))
+    return log(start) + _STRETCH * _descend(known, start, _smooth(metric))
 
 
 def errors(known: LabeledRows, asked: LabeledRows, weights: Array, metric: Metric) -> Array:
-    """The squared error of a plain vote for each asked row. For classes, that is the Brier score."""
-    voters = _nearest(known, asked, weights, metric, _JUDGES)
-    shares = (voters >= 0) / (voters >= 0).sum(axis=1, keepdims=True)
-    return _vote(shares, known.outcomes[voters], asked.outcomes)[0]
+    """The squared error of a vote by rank for each asked row. For classes, that is the Brier score."""
+    voters = _nearest(known, asked, weights, metric, len(_JUDGES))
+    votes = (voters >= 0) * _JUDGES
+    return _vote(votes / ordered_sum(votes)[:, None], known.outcomes[voters], asked.outcomes)[0]
 
 
 def _smooth(metric: Metric) -> Metric:
@@ -178,7 +179,6 @@ class _Adam:
         self._mean += (1 - _MOMENTUM) * (slopes - self._mean)
         self._square += (1 - _MEMORY) * (slopes * slopes - self._square)
         self._remembered += (1 - _MEMORY) * (1 - self._remembered)
-        squares = self._square + _SHARED * total(self._square) / len(slopes)
         rate = _RATE * min(1, 2 * self._left / self._steps)
-        self.logs -= rate * self._mean / (np.sqrt(squares / self._remembered) + 2.0**-100)
+        self.logs -= rate * self._mean / (np.sqrt(self._square / self._remembered) + 2.0**-100)
         self._left -= 1

@@ -41,6 +41,14 @@ def test_features_larger_than_the_ceiling():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("rows", "width"), [(40_000, 128), (1000, 4096)])
+def test_learning_weights_from_the_largest_samples(rows, width):
+    np.save("targets.npy", write_rows("rows.npy", rows, width)[:, 0])
+    write_rows("query.npy", 10, width)
+    within_the_least("predict rows.npy query.npy --target targets.npy --column-weights auto -o out.csv")
+
+
+@pytest.mark.slow
 def test_a_result_larger_than_the_ceiling():
     write_rows("train.npy", 500, 4)
     write_rows("query.npy", 200_000, 4)

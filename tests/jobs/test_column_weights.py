@@ -251,12 +251,12 @@ def test_each_metric_of_a_grid_has_its_own_weights():
 
 
 def test_a_column_that_only_tells_groups_apart_wins_nothing():
-    rng, groups = np.random.default_rng(0), np.arange(600) % 60
+    rng, groups = np.random.default_rng(0), np.arange(600) % 15
     frame = pd.DataFrame(rng.normal(size=(600, 3)), columns=NUMBERS)
-    frame = frame.assign(height=rng.normal(size=60)[groups], price=rng.normal(size=60)[groups])
-    assert next(iter(learned(frame, target="price"))) == "height"
+    frame = frame.assign(height=rng.normal(size=15)[groups], price=rng.normal(size=15)[groups])
+    assert learned(frame, target="price")["height"] > 1.5
     grouped = tileknn.fit(frame, target="price", group=groups, column_weights="auto", output="model.zarr")
-    assert set(grouped.summary["column_weights"].values()) == {1}
+    assert grouped.summary["column_weights"]["height"] < 1.1
 
 
 def test_from_takes_only_a_search_with_the_same_weights():
@@ -281,6 +281,7 @@ def test_cv_names_the_option_shows_the_weights_and_saves_them():
     assert "Which columns matter" in Path("cv.html").read_text()
     fitted = summary("fit rows.csv --label kind --column-weights auto -o fitted.zarr")
     assert summary("info model.zarr")["summary"]["column_weights"] == fitted["column_weights"]
+    assert "Column weights, heaviest first: signal=" in cli("info model.zarr").stdout
 
 
 def test_a_job_file_takes_a_table_of_weights():
