@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tileknn.jobs.inputs.defaults import leaves_one_row_out
 from tileknn.jobs.settings.options import Settings
 from tileknn.pipeline.prepare.column_weights import rounded, weighted_columns, weights_by_feature
 from tileknn.pipeline.prepare.steps import LearnWeights, Weigh
@@ -42,4 +43,5 @@ def describe_fold_weights(summary: Findings, training: TrainingSet, learned: Seq
 def weights_hint(settings: Settings, layout: Layout) -> Findings:
     """For `cv` on a table whose weights could be learned: a sentence that says so."""
     could_learn = layout.is_table and not layout.is_sparse and layout.width > 1 and settings.may_scale
+    could_learn &= not leaves_one_row_out(settings, layout)
     return {"hint": _HINT} if could_learn and settings.column_weights is None else {}

@@ -127,6 +127,7 @@ def test_given_weights_need_no_fitting_so_update_and_loo_take_them():
     found = summary("cv rows.zarr --folds loo --column-weights noise=0,more=7")
     expected = tileknn.cross_validate(frame[NUMBERS].to_numpy() * [1, 0, 7], label=frame.kind, folds="loo")
     assert found["results"] == expected.summary["results"]
+    assert "hint" not in summary("cv rows.zarr --folds loo")
 
     assert "--column-weights auto would have" in refusal(
         "cv rows.zarr --folds loo --scale none --column-weights auto"
@@ -282,6 +283,18 @@ def test_cv_names_the_option_shows_the_weights_and_saves_them():
     fitted = summary("fit rows.csv --label kind --column-weights auto -o fitted.zarr")
     assert summary("info model.zarr")["summary"]["column_weights"] == fitted["column_weights"]
     assert "Column weights, heaviest first: signal=" in cli("info model.zarr").stdout
+
+
+def test_auto_learns_from_the_usable_rows_and_the_columns_that_stay():
+    frame = table().assign(flat=np.arange(400) % 2 * 1e-3, id=np.arange(400))
+    frame.loc[::7, "price"], frame.loc[3::11, "noise"] = np.nan, np.inf
+    features = ["signal", "shop", "noise", "flat"]
+    tileknn.import_data(
+        frame, target="price", id="id", features=features, bad_rows="skip", output="rows.zarr"
+    )
+    tileknn.delete("rows.zarr", list(range(100, 130)))
+    weights = learned("rows.zarr", min_variance=0.01, pca=3, bad_rows="skip")
+    assert list(weights) == features and weights["flat"] == 0
 
 
 def test_a_job_file_takes_a_table_of_weights():
