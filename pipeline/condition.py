@@ -22,10 +22,10 @@ Literal = bool | int | float | str
 
 _TOKEN = re.compile(
     r"""(?P<text>"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`(?P<quoted>[^`]+)`|(?P<number>\.?\d[\w.]*)"""
-    r"|(?P<word>[^\W\d][\w.]*)|(?P<sign>[<>!=]+)|(?P<space>\s+)"
+    r"|(?P<word>[^\W\d][\w.]*)|(?P<sign>[<>!=]+|#)|(?P<space>\s+)"
 )
 _WORDS = {"and": "and", "or": "or", "not": "not", "in": "in", "true": "True", "false": "False"}
-_SIGNS = {"=": "==", "<>": "!="}
+_SIGNS = {"=": "==", "<>": "!=", "#": "?"}  # Python would take the last for a comment, and ignore the rest.
 _ORDERS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
 _MIRRORED = {ast.Lt: ast.Gt, ast.LtE: ast.GtE, ast.Gt: ast.Lt, ast.GtE: ast.LtE}
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
@@ -120,7 +120,7 @@ def parse_condition(text: str) -> Condition:
         raise InputError(
             f"`--where` is {quoted(text)}, but must compare columns with values, and join those with and, or "
             "and not, as in \"year >= 2024 and lang in ['de', 'fr']\". Put text and dates in quotes, and a "
-            "column's name in backticks if it has spaces."
+            "column's name in backticks if it has spaces or signs."
         ) from None
 
 

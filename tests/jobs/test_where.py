@@ -148,6 +148,7 @@ def test_an_update_is_refused_if_an_upsert_has_widened_what_the_condition_compar
         ("lang > 3", "but it holds"),
         ("lang == de", "in quotes"),
         ("year + 1 > 3", "must compare"),
+        ("a# > 3", "backticks"),
         ("day > 2024-01-01", "in quotes"),
         ("__import__('os').mkdir('ran')", "must compare"),
         ("year in [open('ran', 'w')]", "must compare"),
