@@ -17,8 +17,8 @@ from tileknn.jobs.commands.versions import (
     dataset_to_change,
     describe_dataset,
     following,
-    no_marks,
     refuse_shared_ids,
+    row_marks,
 )
 from tileknn.jobs.exit_codes import explaining_os_errors
 from tileknn.jobs.outputs.files import result_of_store
@@ -54,7 +54,7 @@ def delete_rows(settings: Settings, given: Any, ids: Any) -> Result:
         listed = listed_ids(
             ids, dataset.layout.roles["id"], Request(memory=memory // 2, encoding=settings.encoding)
         )
-        gone = None if settings.dry_run else no_marks(dataset, folder)
+        gone = None if settings.dry_run else row_marks(dataset, folder)
         batches = _rebatched(listed, ids_to_hold(dataset, memory // 2))
         matches = match_ids(dataset, batches, len(dataset), gone)
         refuse_shared_ids(matches.shared, dataset.name)

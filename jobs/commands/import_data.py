@@ -16,8 +16,8 @@ from tileknn.jobs.commands.versions import (
     dataset_to_change,
     describe_dataset,
     following,
-    no_marks,
     refuse_shared_ids,
+    row_marks,
 )
 from tileknn.jobs.exit_codes import explaining_os_errors
 from tileknn.jobs.findings.label_checks import check_labels
@@ -201,7 +201,7 @@ def _repeated_ids(
             f"{grown.name} has the id {quoted(text)}, but those of {intake.dataset.location} are plain whole "
             "numbers. Nothing was changed. Write the ids without decimals or spaces."
         )
-    marks = no_marks(grown, folder)
+    marks = row_marks(grown, folder)
     repeats = match_ids(grown, new_ids(), len(earlier), marks, intake.taken_again(files))
     refuse_shared_ids(repeats.repeated, grown.name, "Keep one row for each id.")
     refuse_shared_ids(repeats.shared, str(intake.dataset.location))

@@ -37,7 +37,7 @@ def dataset_to_change(named: Location, what: str, *, needs_ids: bool) -> Store:
     return store
 
 
-def no_marks(dataset: Dataset, folder: Folder) -> WritableRows:
+def row_marks(dataset: Dataset, folder: Folder) -> WritableRows:
     """The array in which `match_ids` marks the rows that are to go."""
     return folder.array("gone", (len(dataset),), np.dtype(bool), min(len(dataset), MARKED_ROWS))
 

@@ -1,13 +1,15 @@
 """A deleted row keeps its place, so that no other moves. Its status marks it, and its values are erased."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from tileknn.storage.rows import Array, ComputedRows, Rows, ranges, take
-from tileknn.storage.sparse_rows import COLUMNS_NAME, DENSE_NAME, STARTS_NAME, VALUES_NAME
+from tileknn.storage.sparse_rows import COLUMNS_NAME, DENSE_NAME, STARTS_NAME, VALUES_NAME, SparseRows
 from tileknn.storage.store.chunks import ChunkedRows
 from tileknn.storage.store.dataset import DELETED, Dataset
 from tileknn.storage.store.labels import NO_LABEL
@@ -17,6 +19,7 @@ _STEP = 2**18
 _STATUS = Dataset.array_name("status")
 # The arrays that a deletion may write anew, before its commit. Rows are erased from the others after it.
 REWRITTEN = (_STATUS, Dataset.array_name("label"), "classes")
+_Marker = Callable[[int, int], Array]  # Whether each entry of a range is a deleted row's.
 
 
 def without_rows(dataset: Dataset, gone: Rows) -> Dataset:
@@ -58,6 +61,48 @@ def _with_classes(dataset: Dataset, used: Array) -> Dataset:
     )
 
 
+def as_erased(dataset: Dataset) -> Dataset:
+    """A version whose commit has yet to erase its deleted rows, as it will read afterwards. So nothing that
+    is made from it meanwhile, or after a kill, holds them."""
+    features, in_rows = dataset.features, partial(_deleted_rows, dataset.columns["status"])
+    if isinstance(features, SparseRows):
+        in_nonzeros = partial(_deleted_nonzeros, features.starts, in_rows)
+        flat = (_blanked(one, in_nonzeros, 0) for one in (features.columns, features.values))
+        features = SparseRows(features.starts, next(flat), next(flat), features.width, features.longest)
+    else:
+        features = _blanked(features, in_rows, 0)
+    columns = {
+        role: rows if Dataset.array_name(role) in REWRITTEN else _blanked(rows, in_rows, gap_of(rows.dtype))
+        for role, rows in dataset.columns.items()
+    }
+    return replace(dataset, features=features, columns=columns)
+
+
+def _blanked(rows: Rows, marked: _Marker, blank: object) -> Rows:
+    read = partial(_read_blanked, rows, marked, blank)
+    return ComputedRows(rows.shape, rows.dtype, read, rows.chunk_rows, rows.read_overhead)
+
+
+def _read_blanked(rows: Rows, marked: _Marker, blank: object, start: int, stop: int) -> Array:
+    values = np.require(rows.read(start, stop), requirements="W")
+    values[marked(start, stop)] = blank
+    return values
+
+
+def _deleted_rows(status: Rows, start: int, stop: int) -> Array:
+    return np.asarray(status.read(start, stop) == DELETED)
+
+
+def _deleted_nonzeros(starts: Rows, deleted_rows: _Marker, start: int, stop: int) -> Array:
+    def start_of(row: int) -> int:
+        return int(starts.read(row, row + 1)[0])
+
+    rows = range(starts.shape[0])
+    first = bisect_right(rows, start, key=start_of) - 1
+    last = bisect_left(rows, stop, lo=first, key=start_of)
+    return deleted_rows(first, last).repeat(np.diff(starts.read(first, last + 1).clip(start, stop)))
+
+
 class Erasure(NamedTuple):
     """Entries of one chunk that belong to deleted rows."""
 
@@ -78,29 +123,25 @@ class Erasure(NamedTuple):
 
 def erasures(arrays: Mapping[str, ChunkedRows], gone: Rows | None) -> Iterator[Erasure]:
     """What has to be erased from a dataset's arrays: the rows that are `gone`, or else all deleted ones."""
-    status = arrays[_STATUS]
-
-    def rows(start: int, stop: int) -> Array:
-        return status.read(start, stop) == DELETED if gone is None else gone.read(start, stop)
-
+    rows = partial(_deleted_rows, arrays[_STATUS]) if gone is None else gone.read
     for name in sorted(arrays.keys() - {*REWRITTEN, STARTS_NAME}):
         array = arrays[name]
         is_flat = name in (COLUMNS_NAME, VALUES_NAME)
-        for start, marked in _of_nonzeros(array, arrays[STARTS_NAME], rows) if is_flat else _of(array, rows):
+        chunks = _marked_nonzeros(array, arrays[STARTS_NAME], rows) if is_flat else _marked_rows(array, rows)
+        for start, marked in chunks:
             if marked.any():
                 yield Erasure(array, start, marked)
 
 
-def _of(array: ChunkedRows, rows: Callable[[int, int], Array]) -> Iterator[tuple[int, Array]]:
+def _marked_rows(array: ChunkedRows, rows: _Marker) -> Iterator[tuple[int, Array]]:
+    """Each chunk's start, and which of its entries are to be erased."""
     for first, last in ranges(0, array.shape[0], array.chunk_rows * max(1, _STEP // array.chunk_rows)):
         marked = rows(first, last)
         for start, stop in ranges(first, last, array.chunk_rows):
             yield start, marked[start - first : stop - first]
 
 
-def _of_nonzeros(
-    array: ChunkedRows, starts: Rows, rows: Callable[[int, int], Array]
-) -> Iterator[tuple[int, Array]]:
+def _marked_nonzeros(array: ChunkedRows, starts: Rows, rows: _Marker) -> Iterator[tuple[int, Array]]:
     """The same for a flat array of sparse rows, in which a row may lie across chunks."""
     size, at, marked = array.chunk_rows, 0, np.zeros(array.chunk_rows, bool)
     for first, last in ranges(0, starts.shape[0] - 1, _STEP):

@@ -27,6 +27,7 @@ from tileknn.storage.rows import MemoryRows
 from tileknn.storage.store import ids as stored_ids
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.ids import later_ids, match_ids
+from tileknn.storage.workspace.commit import Commit
 
 pytestmark = pytest.mark.usefixtures("here")
 IMPORT = "import rows.csv --id name --label kind --group shop --drop note --keep note -o data.zarr"
@@ -122,6 +123,25 @@ def test_sparse_rows_are_erased_across_chunks():
     )
     np.testing.assert_array_equal(stored.toarray(), dense * is_live[:, None])
     assert_padded(tileknn.search("data.zarr", dense, k=3), oracle.lists(dense, dense, k=3, where=is_live))
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_what_is_made_before_the_erasure_holds_no_deleted_row(form, monkeypatch):
+    values = np.random.default_rng(0).random((30, 90)) * (np.random.default_rng(1).random((30, 90)) < 0.1)
+    values[[1, 9]] = 0
+    gone, lines = people(30).name[[0, 7, 8, 29]], ("fit", "search --keep 3")
+    with small_chunks():
+        tileknn.import_data(form(values), id=people(30).name, output="data.zarr")
+        fail_once(monkeypatch, Commit, "_erase", at=1)
+        with pytest.raises(KeyboardInterrupt):
+            tileknn.delete("data.zarr", gone)
+        for when in ("early", "late"):
+            for number, line in enumerate(lines):
+                cli(f"{line} data.zarr -o {when}-{number}.zarr")
+            assert (b"person-007" in b"".join(contents("data.zarr").values())) == (when == "early")
+            tileknn.delete("data.zarr", gone)
+    for number in range(len(lines)):
+        assert contents(f"early-{number}.zarr") == contents(f"late-{number}.zarr")
 
 
 def test_only_the_chunks_that_change_are_written(rows):

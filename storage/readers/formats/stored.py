@@ -23,6 +23,7 @@ from tileknn.storage.schema import DECLARED_CATEGORY, Verdict, name_key
 from tileknn.storage.sparse_matrix import dense
 from tileknn.storage.sparse_rows import ranges_to_read
 from tileknn.storage.store.dataset import DELETED, DELETED_TEXT, Dataset
+from tileknn.storage.store.deletion import as_erased
 from tileknn.storage.store.group import Store
 from tileknn.storage.store.import_command import import_command
 from tileknn.storage.store.result_columns import gap_of
@@ -88,6 +89,8 @@ class StoredSource(Source):
                 f"{self.name} is the result of {store.kind}, not a dataset or a model. Check the path."
             )
         self.dataset = self._whole = Dataset.from_store(store, self.name)
+        if store.manifest.unsettled and self._whole.deleted:
+            self.dataset = self._whole = as_erased(self._whole)
         self.rows, stored, imported = len(self.dataset), self.dataset.layout, store.settings
         columns = _StoredColumns(self.name, stored, store)
         if not stored.features_were_named:
