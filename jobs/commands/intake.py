@@ -169,6 +169,12 @@ class Intake:
                 "it remembered its files."
             )
             return True
+        if overlap.rows and self._manifest.deleted:
+            raise InputError(
+                f"{file.name} repeats rows from before {self.dataset.location} remembered its files, and so "
+                "could bring back some that were deleted. Nothing is appended. Move it away, and put any new "
+                "rows in a file of their own."
+            )
         self._warn_of(file, overlap)
         return False
 

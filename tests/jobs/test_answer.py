@@ -122,6 +122,7 @@ def claimed_paths(definition):
         "KD-tree": definition.kdtree,
         "tree on trial": definition.kdtree,
         "8-bit filter": bound or definition.negated_product,
+        "clusters + 8-bit filter": bound,
         "rows scattered": True,
         "second look": bound and bound.norm == L2 and bound.distance,
         "8-bit exact": bound and bound.exact_on_bytes,

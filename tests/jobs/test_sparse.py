@@ -313,7 +313,7 @@ def test_the_estimators_take_cells_in_memory_by_gene_name():
 )
 def test_a_refusal_names_the_option_that_was_given(width, options, cause):
     with pytest.raises(InputError, match=cause):
-        tileknn.search(texts(60, width), **options)
+        tileknn.search(texts(20_000, width), **options)
 
 
 def test_rows_of_the_wrong_form_are_told_the_right_one():

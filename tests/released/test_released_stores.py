@@ -209,6 +209,14 @@ def test_a_store_reads_later_files_as_it_read_its_own(released):
     assert summary("predict again.zarr more.csv -o more.zarr")["scores"]["accuracy"] == 0.5
 
 
+@of_version_1
+def test_a_file_that_it_does_not_remember_brings_no_deleted_row_back(released):
+    pd.read_csv("train.csv")[:9].to_csv("first.csv", index=False)
+    pd.read_csv("train.csv")[:1].to_csv("gone.csv", index=False)
+    cli("delete targets.zarr gone.csv")
+    assert "bring back" in cli("import first.csv --append -o targets.zarr", 2).stderr
+
+
 def test_rows_can_be_deleted_and_corrected(released):
     table = pd.read_csv("train.csv")
     table[:3].to_csv("gone.csv", index=False)
