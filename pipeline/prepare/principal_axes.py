@@ -10,7 +10,6 @@ from functools import partial as bind
 import numpy as np
 
 from tileknn.pipeline.engine.blas_threads import serial_blas
-from tileknn.pipeline.engine.tally import add_tallies
 from tileknn.pipeline.kernels.codegen.compiler import kernel
 from tileknn.pipeline.ordered_math import project
 from tileknn.pipeline.prepare.reduce import Passes, Sums, block_rows, pass_bytes
@@ -71,7 +70,10 @@ def _by_jacobi_svd(rows: Array) -> Array:
 
 def _axes_of_scatter(passes: Passes, centered: View, count: int) -> Array:
     def scatter_of(view: View, name: str) -> Array:
-        lower = passes.reduce(name, view, _scatter, add_tallies, 8 * view.width**2)["scatter"]
+        bands = passes.reduce(f"{name}-bands", view, _scatter, _add_into_second, 8 * view.width**2)
+        lower = np.zeros((view.width, view.width))
+        for stop, band in bands.items():
+            lower[int(stop) - len(band) : int(stop), : int(stop)] = band
         return np.where(np.tri(len(lower), dtype=bool), lower, lower.T)
 
     scatter = scatter_of(centered, "scatter")
@@ -91,16 +93,21 @@ def _axes_of_scatter(passes: Passes, centered: View, count: int) -> Array:
 
 
 def _scatter(slab: Slab) -> Sums:
-    """The scatter matrix of a slab, of which only the lower triangle is sure to be filled."""
-    values = slab.array
-    if values.shape[1] <= ORDERED_WIDTH:
-        return {"scatter": project(values.T, values)}
-    # In bands that end at the diagonal. Mirroring the triangle would take longer than a slab's products.
-    scatter = np.zeros((values.shape[1],) * 2)
+    """The scatter matrix of a slab, in bands of rows that end at the diagonal. Each is named by its end.
+
+    Filling in the rest would take longer than a slab's products.
+    """
+    values, width = slab.array, slab.array.shape[1]
+    if width <= ORDERED_WIDTH:
+        return {str(width): project(values.T, values)}
     with np.errstate(under="ignore"):
-        for start, stop in ranges(0, len(scatter), _BAND_COLUMNS):
-            np.matmul(values[:, start:stop].T, values[:, :stop], out=scatter[start:stop, :stop])
-    return {"scatter": scatter}
+        bands = ranges(0, width, _BAND_COLUMNS)
+        return {str(stop): values[:, start:stop].T @ values[:, :stop] for start, stop in bands}
+
+
+def _add_into_second(first: Sums, second: Sums) -> Sums:
+    """Add without a third matrix. The second is always new, where the first may have been saved."""
+    return {name: np.add(first[name], band, out=np.require(band, None, "W")) for name, band in second.items()}
 
 
 def _eigen(scatter: Array) -> tuple[Array, Array]:
