@@ -47,6 +47,17 @@ def test_a_search_of_bfloat16():
     assert tileknn.search(rows, rows[:1], k=2).distances.tolist() == [[0, 1.5]]
 
 
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_bfloat16_in_memory_is_read_in_place_with_the_answers_of_float32(order):
+    rows = np.random.default_rng(0).normal(size=(3000, 20)).astype(ml_dtypes.bfloat16, order)
+    wide = rows.astype(np.float32)
+    assert_rows(read(rows).source.in_place.read(5, 2000), wide[5:2000])
+    tileknn.fit(rows, label=np.arange(3000) % 2, output="model.zarr")
+    expected = tileknn.search(wide, wide[:9], k=3).distances.tobytes()
+    for train in (rows, "model.zarr"):
+        assert tileknn.search(train, rows[:9], k=3).distances.tobytes() == expected
+
+
 def test_what_cannot_be_read_is_named():
     np.save("a.npy", FINITE)
     assert "bfloat16" in refusal_on_opening("a.npy")
