@@ -22,15 +22,17 @@ from tileknn.pipeline.answer import Answering, BlockReader
 from tileknn.pipeline.dedup.sizes import bucket_count, stretches
 from tileknn.pipeline.predict.result_rows import ResultBuilder
 from tileknn.pipeline.prepare.training_set import Prepared, TrainingSet, prepare
-from tileknn.pipeline.query_rows import Consecutive
+from tileknn.pipeline.prepare.typical_distances import search_sample, typical_rows, typical_search
+from tileknn.pipeline.query_rows import Consecutive, Listed
 from tileknn.pipeline.search.question import Question, require_rows
 from tileknn.pipeline.search.sink import Answered, plain_sink
 from tileknn.pipeline.stages.dedup import Dedup
 from tileknn.pipeline.stages.leaves import among_kept, leaves_work
 from tileknn.pipeline.view import View
-from tileknn.storage.rows import MemoryRows
+from tileknn.storage.rows import Array, MemoryRows, take
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
+from tileknn.storage.store.model import ModelIndexes
 from tileknn.storage.workspace.folder import Folder
 
 _HASHES_ROUTE = "hashes"
@@ -47,7 +49,7 @@ def dedup_stages(planning: Planning) -> list[Stage[Any]]:
     def answer(run: Run, folder: Folder) -> Answered:
         return _answering(run[ready].view).run(run.engine, run[decided], folder, folder / "result")
 
-    def store(run: Run, _: Folder) -> Store:
+    def store(run: Run, folder: Folder) -> Store:
         prepared, (arrays, tally) = run[ready], run[answered]
         builder = _builder(prepared.training.dataset)
         summary = feature_findings(len(dataset), prepared)  # Bad rows are in the result, with their status.
@@ -55,7 +57,9 @@ def dedup_stages(planning: Planning) -> list[Stage[Any]]:
         summary["duplicates"] = int(tally["duplicates"])
         if job.settings.radius:
             summary["warnings"] += column_warnings(job.settings, prepared)
-        arrays = {**arrays, "typical_distance": MemoryRows(np.asarray(prepared.typical_distances))}
+        # Only a report shows them, and none can be made of a table later.
+        if run.claims.output is None or run.claims.output.output.is_store or job.settings.report is not None:
+            arrays = {**arrays, "typical_distance": MemoryRows(_nearest_others(job, prepared, run, folder))}
         return store_result(job, run, answered, builder, arrays, summary)
 
     result, does = PlannedResult(_builder(dataset), len(dataset)), "Write each row's decision"
@@ -75,6 +79,22 @@ def _prepare(job: Job, run: Run, folder: Folder) -> Prepared:
     prepared = prepare(_training(job, run.datasets["train"]), run.engine, folder)
     _ = prepared.view
     return prepared
+
+
+def _nearest_others(job: Job, prepared: Prepared, run: Run, folder: Folder) -> Array:
+    """For a sample of the rows, the distance to the nearest row that may be a duplicate, ascending."""
+    view = _dedup(job, prepared.view).view
+    if view.groups is None and view.mask is None:
+        return np.asarray(prepared.typical_distances)
+    question, sink = typical_search(view, [1], ModelIndexes())
+    rows = typical_rows(view)
+    rows = rows if view.mask is None else rows[view.mask.holds(take(view.mask.folds, rows))]
+    rows = rows[view.statuses(rows) == 0]
+    if len(rows) < 2:
+        return np.empty(0)
+    question = replace(question, query_rows=Listed(rows), among=job.settings.among and "same_group")
+    nearest = search_sample(run.engine, question, sink, folder, "profiling")["mean"]
+    return np.sort(nearest[~np.isnan(nearest)])
 
 
 def _dedup_stage(planning: Planning, training: TrainingSet, ready: Stage[Prepared]) -> Stage[BlockReader]:

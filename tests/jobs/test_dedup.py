@@ -113,6 +113,30 @@ def test_the_report_has_the_largest_groups_and_the_distances(monkeypatch):
     assert "<td>40</td>" in Path("later.html").read_text()
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [1, 1, 2, 4, 8]),
+        ({"among": "same-group"}, [3, 3, 6, 6]),
+        ({"where": "x > 0"}, [2, 2, 4, 8]),
+        ({"where": "x > 0", "among": "same-group"}, [6, 6]),
+        ({"where": "x > 7"}, []),
+    ],
+)
+def test_the_reports_distances_are_to_rows_that_may_be_duplicates(options, expected):
+    table = pd.DataFrame({"x": [0.0, 1, 3, 7, 15], "shop": list("ababc")})
+    group = {"group": "shop"} if "among" in options else {}
+    tileknn.dedup(table, features="x", output="out.zarr", report="page.html", **group, **options)
+    assert xarray.open_zarr("out.zarr", consolidated=False)["typical_distance"].values.tolist() == expected
+
+
+def test_a_table_needs_no_search_until_its_report_is_asked_for():
+    rows = np.random.default_rng(0).random((50, 3))
+    assert tileknn.dedup(rows, output="out.csv").summary["kernels"] == ["hashes"]
+    tileknn.dedup(rows, output="out.csv", report="page.html")
+    assert "Choosing a radius" in Path("page.html").read_text()
+
+
 def test_hashes_are_decided_in_larger_leaves_with_the_same_answer(monkeypatch):
     monkeypatch.setattr(decide, "_LEAF_SECONDS", 0.002)
     hashes, sources = (
