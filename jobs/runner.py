@@ -26,6 +26,7 @@ from tileknn.jobs.progress import show_progress
 from tileknn.jobs.result import Result
 from tileknn.jobs.settings.spelling import on_command_line
 from tileknn.jobs.summary import Summary, summary_of
+from tileknn.pipeline.engine.blas_threads import serial_blas
 from tileknn.pipeline.engine.capacity import Capacity, ChosenSizes
 from tileknn.pipeline.engine.engine import Counts, Engine, Observer
 from tileknn.pipeline.engine.executor import Threads
@@ -201,7 +202,8 @@ class _Runner:
         folder = self._stack.enter_context(
             self._scratch() if claims.output is None else self._workspace(claims.output)
         )
-        with show_progress(quiet=self._settings.quiet) as observer:
+        # Limiting BLAS anew for each task would take longer than a small task does.
+        with show_progress(quiet=self._settings.quiet) as observer, serial_blas():
             run = Run(self._engine(folder, observer), folder, self._origin, claims)
             run.execute(planned, only_staging=True)
             run.execute(stages := self.plan(earlier, run), only_staging=False)

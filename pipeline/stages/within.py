@@ -28,6 +28,7 @@ if TYPE_CHECKING:  # They load Numba and Arrow.
     from tileknn.pipeline.shuffle.buckets import Bucket
 
 _MOST_BUCKET_ROWS, _FEWEST_BUCKETS = 2**16, 4
+_PAIRS_WORTH_A_TASK = 2**15  # Fewer are sorted before a second thread has started.
 
 
 def lists_sink(question: Question, chunk_rows: int) -> Sink:
@@ -38,8 +39,9 @@ def lists_sink(question: Question, chunk_rows: int) -> Sink:
 def bucket_rows_of(search: Search, pairs_each: int) -> int:
     """The queries whose pairs one task sorts, where each has about so many."""
     fits = min(SIZES.piece_bytes // (2 * PAIR_BYTES * pairs_each), _MOST_BUCKET_ROWS)
+    shared = max(len(search.question) // _FEWEST_BUCKETS, _PAIRS_WORTH_A_TASK // pairs_each)
     chunk_rows = search.sink.chunk_rows
-    return chunk_rows * max(1, min(fits, len(search.question) // _FEWEST_BUCKETS) // chunk_rows)
+    return chunk_rows * max(1, min(fits, shared) // chunk_rows)
 
 
 def within_disk_bytes(search: Search, builder: ResultBuilder, pairs: int, capacity: Capacity) -> int:

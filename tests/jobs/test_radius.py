@@ -29,6 +29,11 @@ pytestmark = pytest.mark.usefixtures("here")
 TABLES = "--id name --features a,b,c"
 
 
+@pytest.fixture(autouse=True)
+def several_buckets(monkeypatch):
+    monkeypatch.setattr("tileknn.pipeline.stages.within._PAIRS_WORTH_A_TASK", 1)
+
+
 @settings(max_examples=25)
 @given(
     st.integers(1, 300),
