@@ -10,6 +10,7 @@ It is built on private parts of Numba. Whatever fails in them costs a compilatio
 import contextlib
 import functools
 import hashlib
+import importlib
 import os
 import pickle
 import sys
@@ -48,6 +49,21 @@ def _cache_folders() -> list[Path]:
     return [*folders, user / "tileknn"] if user.is_absolute() else folders
 
 
+@functools.cache
+def _load_array_math() -> None:
+    """Load a module that any compilation needs, and that would import `scipy.linalg` to see if it is there.
+
+    That import is a twentieth of a first run. Numba still makes it for any function that needs BLAS.
+    """
+    from numba.np import linalg
+
+    ensure_blas, linalg.ensure_blas = linalg.ensure_blas, lambda: None
+    try:
+        importlib.import_module("numba.np.arraymath")
+    finally:
+        linalg.ensure_blas = ensure_blas
+
+
 class DiskCache(NullCache):  # type: ignore[misc]
     """The entries of one kernel, behind the interface through which Numba asks its own cache."""
 
@@ -73,7 +89,9 @@ class DiskCache(NullCache):  # type: ignore[misc]
 
     def load_overload(self, *arguments: Any, **named: Any) -> Any:
         with contextlib.suppress(Exception):
-            return self._load(*arguments, **named)
+            if (compiled := self._load(*arguments, **named)) is not None:
+                return compiled
+            _load_array_math()
         return None
 
     def save_overload(self, *arguments: Any, **named: Any) -> None:

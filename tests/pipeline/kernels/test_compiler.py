@@ -68,6 +68,14 @@ def test_a_cold_start_of_several_processes_leaves_a_cache_that_serves_the_next(i
     assert install.run() == "6 0.5 0"
 
 
+def test_compiling_imports_scipy_only_for_a_function_that_needs_blas(install):
+    program = f"""{PROGRAM}
+import sys, numba, numpy
+print("scipy.linalg" in sys.modules, numba.njit(lambda x: numpy.correlate(x, x))(numpy.ones(3)))
+"""
+    assert install.run(program).splitlines() == ["6 0.5 2", "False [3.]"]
+
+
 def test_an_edit_to_a_called_file_or_another_cpu_compiles_again(install):
     assert install.run() == "6 0.5 2"
     entries = install.entries()
