@@ -124,7 +124,8 @@ class Survey:
         is_small = may_turn_to_text and source.estimate_rows() * width <= _SMALL_CELLS
         first_rows = max(_LEAST_FIRST_ROWS, min(_FIRST_ROWS, _SMALL_CELLS // width))
         texts, numbers = set(texts), set(numbers)
-        for most_rows in (first_rows, _ENOUGH_ROWS, math.inf):
+        is_read_on = is_small and not texts  # Whatever its first rows show.
+        for most_rows in (first_rows, _ENOUGH_ROWS, math.inf)[is_read_on:]:
             if not texts | numbers:
                 break
             try:

@@ -29,6 +29,7 @@ def _spelling(decimal: str, groups: str) -> re.Pattern[str]:
 
 
 _SPELLINGS = {".": _spelling(".", "," + _SPACES), ",": _spelling(",", "." + _SPACES)}
+_PLAIN_FRACTION = re.compile(r"-?[0-9]+\.(?:[0-9]{4,}|[0-9]{1,2})")  # Three decimals may be a group.
 _WORDS = re.compile(r"[-+]?(nan|inf|infinity)|true|false", re.IGNORECASE)
 
 
@@ -109,7 +110,9 @@ def find_notation(
     votes = {".": 0, ",": 0}
     doubtful: dict[str, tuple[int, str]] = {}  # Such as 1,234, by the mark in it.
     for line, cell in cells:
-        if "." in cell or "," in cell:
+        if _PLAIN_FRACTION.fullmatch(cell):  # Most cells need no closer look.
+            votes["."] += 1
+        elif "." in cell or "," in cell:
             marks = _marks(cell.strip())
             if len(marks) == 1:
                 votes[marks[0]] += 1
