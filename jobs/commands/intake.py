@@ -169,7 +169,7 @@ class Intake:
                 "it remembered its files."
             )
             return True
-        if overlap.rows and self._manifest.deleted:
+        if overlap.rows and self._manifest.deleted and not self.upserts:
             raise InputError(
                 f"{file.name} repeats rows from before {self.dataset.location} remembered its files, and so "
                 "could bring back some that were deleted. Nothing is appended. Move it away, and put any new "

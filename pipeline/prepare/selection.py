@@ -34,9 +34,9 @@ def _tested(
 ) -> Array:
     passes: Array = dataset.status_codes(start, stop) == 0  # A bad row may hold anything.
     for first, last in ranges(start, stop, max(_TESTED_ROWS, *(one.chunk_rows for one in columns.values()))):
-        good = np.flatnonzero(passes[first - start : last - start])
-        cells = {name: column.read(first, last)[good] for name, column in columns.items()}
-        passes[first - start + good] = condition.holds(cells)
+        own = passes[first - start : last - start]
+        good = slice(None) if own.all() else own.copy()
+        own[good] = condition.holds({name: one.read(first, last)[good] for name, one in columns.items()})
     return passes
 
 
