@@ -209,6 +209,23 @@ class TestWithCodes:
         (assert_padded if "k" in question else assert_flat)(found, lists)
         assert read["code_rows"] <= 1000 * 80 and read["bundle_rows"] <= ROWS[passes].nbytes
 
+    @pytest.mark.parametrize("name", ["model codes", "model bundles"])
+    @pytest.mark.parametrize("question", [{"k": 5}, {"radius": 15.0}])
+    def test_rows_that_were_deleted_before_the_fit_are_left_out(self, name, question):
+        numbers, asked = np.arange(len(ROWS)), GROUPS[::20]
+        is_live = (numbers >= 450) & (numbers % 40 > 0) & (GROUPS != 5)  # Whole chunks and a group go too.
+        tileknn.import_data(ROWS, id=numbers, group=GROUPS, output="rows.zarr")
+        tileknn.delete("rows.zarr", numbers[~is_live])
+        tileknn.fit("rows.zarr", output="model.zarr")
+        # A deleted row is blanked, so the origin would find it, as would its own copy.
+        queries, among = np.vstack([0 * ROWS[:1], ROWS[20::20]]), "same-group" if "bundles" in name else None
+        options = question | ({"among": among, "query_group": asked} if among else {})
+        assert route("model.zarr", queries, **options) == name
+        lists = oracle.lists(ROWS[is_live], queries, **question, among=among, groups=(GROUPS[is_live], asked))
+        lists = [(distances, numbers[is_live][places]) for distances, places in lists]
+        found = tileknn.search("model.zarr", queries, **options)
+        (assert_padded if "k" in question else assert_flat)(found, lists)
+
     def test_a_fitted_estimator_keeps_its_codes(self, monkeypatch):
         made, make = [], making.make_codes
         monkeypatch.setattr(making, "make_codes", lambda *given: made.append(given) or make(*given))
