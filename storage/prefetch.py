@@ -45,5 +45,6 @@ def map_ahead_if_waiting(
         worked += time.thread_time() - cpu
         waited += time.perf_counter() - wall
         yield result
+        del result  # The next read can then use its memory, which is still in cache.
         if waited - worked > max(worked / 2, _NOTABLE_WAIT_SECONDS):
             yield from map_ahead(read, remaining, threads)

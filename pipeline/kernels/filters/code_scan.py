@@ -124,6 +124,7 @@ class _CodeScan:
                 self._rests_until = 2 * self.seen
             if len(left) or self._is_hopeless(sieve):
                 break
+            del stored  # Its memory serves the next piece.
         sieve.settle()
         self._finds.pairs += self._count * self.seen
         return begun, left
