@@ -32,12 +32,18 @@ class Rows(Protocol):
         """Rows `start` to `stop`: C-contiguous, in native byte order, and not to be written to."""
 
 
+# Given an open file's descriptor, offsets, a target and edges, it fills the target's bytes between each two
+# edges from that offset on, without the GIL. It returns whether all were filled.
+StretchReader = Callable[[int, Array, Array, Array], bool]
+
+
 @runtime_checkable
 class RunRows(Rows, Protocol):
     """An array of numbers of which a few rows can be had without their whole chunks."""
 
-    def read_runs(self, runs: Array) -> Array:
-        """The rows of each (start, stop), one after another. No checksum vouches for them."""
+    def read_runs(self, runs: Array, reader: StretchReader | None = None) -> Array:
+        """The rows of each (start, stop), one after another. No checksum vouches for them. A `reader`
+        speeds up many runs of local files."""
 
 
 class WritableRows(Rows, Protocol):
@@ -69,7 +75,7 @@ class MemoryRows:
     def read(self, start: int, stop: int) -> Array:
         return np.ascontiguousarray(self.values[start:stop], self.dtype)
 
-    def read_runs(self, runs: Array) -> Array:
+    def read_runs(self, runs: Array, reader: StretchReader | None = None) -> Array:
         pieces = [self.read(*run) for run in runs.tolist()]
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 

@@ -11,6 +11,7 @@ import numpy as np
 from tileknn.errors import DamagedChunkError, InputError
 from tileknn.pipeline.codes.sizes import READS_AHEAD, query_bytes, slab_rows
 from tileknn.pipeline.kernels.cells.checks import check_words
+from tileknn.pipeline.kernels.file_reads import read_stretches
 from tileknn.pipeline.kernels.filters.centering import Centering
 from tileknn.pipeline.kernels.filters.code_scan import Numbered, StoredPiece, scan_codes
 from tileknn.pipeline.kernels.finds import Finds, NearestFinds
@@ -133,7 +134,8 @@ class _Span:
 
     def _checked(self, features: RunRows, rows: Array) -> Array:
         """Read these rows without their chunks, and hold them against their check words."""
-        stored, expected = features.read_runs(runs_of(rows)), take(self._arrays["checks"], rows)
+        stored = features.read_runs(runs_of(rows), read_stretches)
+        expected = take(self._arrays["checks"], rows)
         with suppress(InputError):  # Every row was usable when its codes were made.
             values = self._as_searched(stored)
             if len(values) == len(rows) and np.array_equal(row_checks(values, rows), expected):

@@ -22,7 +22,7 @@ from tileknn.errors import DamagedChunkError
 from tileknn.storage.location import Location
 from tileknn.storage.location.systems import write_out
 from tileknn.storage.prefetch import map_ahead
-from tileknn.storage.rows import Array, Rows, power_of_two_below, ranges
+from tileknn.storage.rows import Array, Rows, StretchReader, power_of_two_below, ranges
 
 TEXT = np.dtype(object)
 TEXT_BYTES = 160  # A short Python string, its pointer and its encoded form.
@@ -149,7 +149,7 @@ class ChunkedRows:
                 target[...] = chunk[first % self.chunk_rows :][: last - first]
         return values
 
-    def read_runs(self, runs: Array) -> Array:
+    def read_runs(self, runs: Array, reader: StretchReader | None = None) -> Array:
         size, is_local = row_bytes(self.shape[1:], self.dtype), self.location.is_local
         values = np.empty((int((runs[:, 1] - runs[:, 0]).sum()), *self.shape[1:]), self.dtype)
         starts, lengths = _cut_runs(runs, self.chunk_rows)
@@ -162,7 +162,13 @@ class ChunkedRows:
         def read(request: tuple[int, int]) -> None:
             first, stop = request
             location = self.chunk_location(int(starts[first]))
-            _read_stretches(location, offsets[first:stop].tolist(), target, edges[first : stop + 1].tolist())
+            own_offsets, own_edges = offsets[first:stop], edges[first : stop + 1]
+            if reader is not None and is_local:
+                # What goes wrong here is met again below, and told there.
+                with suppress(OSError), io.FileIO(location.url) as file:
+                    if reader(file.fileno(), own_offsets, target, own_edges):
+                        return
+            _read_stretches(location, own_offsets.tolist(), target, own_edges.tolist())
 
         requests = pairwise([*firsts, len(starts)])
         list(map(read, requests) if is_local else map_ahead(read, requests, threads=16))

@@ -6,7 +6,7 @@ from typing import Any
 
 from tileknn.errors import DamagedChunkError, InputChangedError, InputError
 from tileknn.storage.location import Location
-from tileknn.storage.rows import Array, Rows, WrappedRows, ranges, take
+from tileknn.storage.rows import Array, Rows, StretchReader, WrappedRows, ranges, take
 from tileknn.storage.sparse_rows import DENSE_NAME, STARTS_NAME, VALUES_NAME, FeatureRows, SparseRows
 from tileknn.storage.store.chunks import ChunkedRows
 from tileknn.storage.store.manifest import DatasetManifest, Manifest, ResultManifest, digest_of
@@ -140,8 +140,8 @@ class PinnedRows(WrappedRows):
         super().__init__(opened)
         self.pin, self.name, self.opened = pin, name, opened
 
-    def read_runs(self, runs: Array) -> Array:
-        return self.pin.read(self.name, lambda rows: rows.read_runs(runs))
+    def read_runs(self, runs: Array, reader: StretchReader | None = None) -> Array:
+        return self.pin.read(self.name, lambda rows: rows.read_runs(runs, reader))
 
     def take(self, positions: Array) -> Array:
         return self._as_opened(self.pin.read(self.name, lambda rows: take(rows, positions)))

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 import zarr
@@ -5,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from tileknn.errors import InputChangedError, RunError
+from tileknn.errors import DamagedChunkError, InputChangedError, RunError
+from tileknn.pipeline.kernels.file_reads import read_stretches
 from tileknn.storage.location import Location, redact
 from tileknn.storage.rows import MemoryRows, slices, take
 from tileknn.storage.store.group import open_store
@@ -87,4 +90,17 @@ def test_runs_of_rows_are_read_in_any_order(tmp_path_factory, runs, chunk_rows):
     folder = DiskFolder(Location.of(tmp_path_factory.mktemp("store")))
     (array := folder.array("features", values.shape, values.dtype, chunk_rows)).write(0, values)
     expected = [row for start, stop in runs for row in values[start:stop].tolist()]
-    assert array.read_runs(np.array(runs, int).reshape(-1, 2)).tolist() == expected
+    for reader in (None, read_stretches):
+        assert array.read_runs(np.array(runs, int).reshape(-1, 2), reader).tolist() == expected
+
+
+@pytest.mark.parametrize("reader", [None, read_stretches])
+def test_runs_in_a_short_or_missing_chunk_are_an_error(tmp_path, reader):
+    values = np.arange(100).reshape(50, 2)
+    array = DiskFolder(Location.of(tmp_path)).array("features", values.shape, values.dtype, 25)
+    array.write(0, values)
+    os.truncate(array.chunk_location(0).url, 100)
+    os.remove(array.chunk_location(25).url)
+    for runs, fault in (([[0, 1], [6, 7]], "wrong length"), ([[30, 31]], "is missing")):
+        with pytest.raises(DamagedChunkError, match=fault):
+            array.read_runs(np.array(runs), reader)
