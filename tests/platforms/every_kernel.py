@@ -142,8 +142,9 @@ def jobs(paths):
     rows = noise(22_000, 200).astype(np.float32)
     rows[:400] = rows[0] + rows[:400] / 64  # So many are near that the likeliest are measured first.
     model = tileknn.fit(rows, k=3, output="coded.zarr")
-    found = tileknn.search(model, rows[:4])
-    assert_right((found.distances, found.indices), rows, rows[:4], EUCLIDEAN)
+    queries = rows[[0, 1, 2, -1]]  # The neighbors of the last lie far apart, and are read alone.
+    found = tileknn.search(model, queries)
+    assert_right((found.distances, found.indices), rows, queries, EUCLIDEAN)
     paths.update(found.summary["kernels"])
     yield "a model's codes", digest(found.distances, found.indices)
 
