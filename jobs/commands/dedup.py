@@ -21,7 +21,8 @@ from tileknn.jobs.summary import PlanSummary
 from tileknn.pipeline.answer import Answering, BlockReader
 from tileknn.pipeline.dedup.sizes import bucket_count, stretches
 from tileknn.pipeline.predict.result_rows import ResultBuilder
-from tileknn.pipeline.prepare.training_set import Prepared, TrainingSet, prepare
+from tileknn.pipeline.prepare.prepared import Prepared, prepare
+from tileknn.pipeline.prepare.training_set import TrainingSet
 from tileknn.pipeline.prepare.typical_distances import search_sample, typical_rows, typical_search
 from tileknn.pipeline.query_rows import Consecutive, Listed
 from tileknn.pipeline.search.question import Question, require_rows

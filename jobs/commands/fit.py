@@ -22,7 +22,8 @@ from tileknn.pipeline.cells.forecast import model_bundle_count
 from tileknn.pipeline.codes import sizes as code_sizes
 from tileknn.pipeline.planner import may_keep_bundles, may_keep_cells, model_cell_bytes
 from tileknn.pipeline.prepare.groups import make_bundles
-from tileknn.pipeline.prepare.training_set import Prepared, TrainingSet, prepare
+from tileknn.pipeline.prepare.prepared import Prepared, prepare
+from tileknn.pipeline.prepare.training_set import TrainingSet
 from tileknn.pipeline.prepare.typical_distances import KEPT_K, SAMPLED_ROWS, typical_search
 from tileknn.pipeline.routes import Search
 from tileknn.pipeline.sampling import RowSource

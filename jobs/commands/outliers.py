@@ -16,7 +16,8 @@ from tileknn.jobs.stages.outputs import output_stages, store_result, summarize_s
 from tileknn.jobs.stages.search import answer_stage, nearest_needs, planned_search
 from tileknn.pipeline.answer import Answering
 from tileknn.pipeline.predict.result_rows import REACH, ResultBuilder
-from tileknn.pipeline.prepare.training_set import Prepared, TrainingSet, prepare
+from tileknn.pipeline.prepare.prepared import Prepared, prepare
+from tileknn.pipeline.prepare.training_set import TrainingSet
 from tileknn.pipeline.query_rows import Consecutive
 from tileknn.pipeline.routes import Search
 from tileknn.pipeline.search.question import Question, require_rows

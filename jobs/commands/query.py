@@ -34,9 +34,10 @@ from tileknn.pipeline.predict.coverage import Calibration, Coverage
 from tileknn.pipeline.predict.drift import UNUSUAL_QUANTILE, quantile
 from tileknn.pipeline.predict.result_rows import Predictor, ResultBuilder
 from tileknn.pipeline.predict.scores import constant_answer
+from tileknn.pipeline.prepare.prepared import Prepared, prepare
 from tileknn.pipeline.prepare.profile import sums_bytes
 from tileknn.pipeline.prepare.reduce import pass_tasks
-from tileknn.pipeline.prepare.training_set import Prepared, TrainingSet, prepare
+from tileknn.pipeline.prepare.training_set import TrainingSet
 from tileknn.pipeline.query_rows import Consecutive
 from tileknn.pipeline.search.question import MOST_PAIRS_HELD, Question, require_rows
 from tileknn.pipeline.search.sink import Answered

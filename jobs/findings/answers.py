@@ -14,7 +14,7 @@ from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.predict.coverage import Coverage
 from tileknn.pipeline.predict.result_rows import Predictor, ResultBuilder
 from tileknn.pipeline.predict.scores import class_scores, constant_counts, summarize, target_scores
-from tileknn.pipeline.prepare.training_set import Prepared
+from tileknn.pipeline.prepare.prepared import Prepared
 from tileknn.pipeline.view import NOT_VALIDATED, status_texts
 from tileknn.storage.readers.columns.categories import respellings
 from tileknn.storage.store.dataset import DELETED, Dataset

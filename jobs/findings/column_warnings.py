@@ -7,7 +7,7 @@ import numpy as np
 
 from tileknn.jobs.settings.options import Settings
 from tileknn.pipeline.prepare.features_of_metric import coordinates_hint, may_be_packed, packing_hint
-from tileknn.pipeline.prepare.training_set import Prepared
+from tileknn.pipeline.prepare.prepared import Prepared
 from tileknn.pipeline.sampling import rows_at
 from tileknn.pipeline.statistics import Statistics
 from tileknn.pipeline.view import View

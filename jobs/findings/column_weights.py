@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from tileknn.jobs.inputs.defaults import leaves_one_row_out
 from tileknn.jobs.settings.options import Settings
 from tileknn.pipeline.prepare.column_weights import rounded, weighted_columns, weights_by_feature
+from tileknn.pipeline.prepare.prepared import Prepared
 from tileknn.pipeline.prepare.steps import LearnWeights, Weigh
-from tileknn.pipeline.prepare.training_set import Prepared, TrainingSet
+from tileknn.pipeline.prepare.training_set import TrainingSet
 from tileknn.storage.layout import Layout
 from tileknn.storage.rows import Array
 from tileknn.storage.store.findings import Findings

@@ -21,9 +21,9 @@ from tileknn.pipeline.predict.drift import (
     column_shifts,
     gap_shifts,
 )
+from tileknn.pipeline.prepare.prepared import Prepared
 from tileknn.pipeline.prepare.profile import profile
 from tileknn.pipeline.prepare.reduce import Passes
-from tileknn.pipeline.prepare.training_set import Prepared
 from tileknn.pipeline.prepare.value_counts import count_gaps, count_values
 from tileknn.pipeline.statistics import Statistics
 from tileknn.pipeline.view import NO_METRIC, View

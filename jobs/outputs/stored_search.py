@@ -18,7 +18,7 @@ from tileknn.marks import as_typed
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.prepare.column_weights import weights_by_feature
 from tileknn.pipeline.prepare.groups import groups_digest
-from tileknn.pipeline.prepare.training_set import Prepared
+from tileknn.pipeline.prepare.prepared import Prepared
 from tileknn.pipeline.query_rows import rows_digest
 from tileknn.pipeline.search.question import Question
 from tileknn.pipeline.view import SELECTED

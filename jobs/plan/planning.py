@@ -76,10 +76,12 @@ class Planning:
         rows, asked = self._readable(self.job.train), self._readable(source)
         if not len(rows) or not len(asked):
             return None
+        from tileknn.pipeline.prepare.prepared import roughly_prepared  # It loads Numba.
+
         alone = Engine(Threads(replace(self.planner.capacity, processes=1, threads=1)))
         views = [
             replace(view, groups=view.dataset.columns.get("group") if question.among else None)
-            for view in training.roughly_prepared(alone, rows, asked)
+            for view in roughly_prepared(training, alone, rows, asked)
         ]
         is_whole = len(asked) == len(question.queries.dataset) and self.job.command != "cv"
         return replace(

@@ -11,7 +11,8 @@ from tileknn.jobs.plan.stage import Needs, Run, Stage
 from tileknn.pipeline.predict.coverage import Calibration, Coverage
 from tileknn.pipeline.predict.result_rows import Predictor
 from tileknn.pipeline.prepare.calibration import calibrate, calibration_search
-from tileknn.pipeline.prepare.training_set import Prepared, TrainingSet
+from tileknn.pipeline.prepare.prepared import Prepared
+from tileknn.pipeline.prepare.training_set import TrainingSet
 from tileknn.pipeline.search.question import require_rows
 from tileknn.storage.rows import Array
 from tileknn.storage.store.model import ModelIndexes

@@ -19,7 +19,8 @@ from tileknn.jobs.summary import PlanSummary
 from tileknn.pipeline.answer import Answering, stored_neighbors
 from tileknn.pipeline.planner import Sampler
 from tileknn.pipeline.predict.result_rows import ResultBuilder
-from tileknn.pipeline.prepare.training_set import Prepared, TrainingSet
+from tileknn.pipeline.prepare.prepared import Prepared
+from tileknn.pipeline.prepare.training_set import TrainingSet
 from tileknn.pipeline.radius.estimate import estimate_pairs, most_pairs
 from tileknn.pipeline.routes import ONE_TREE, Search
 from tileknn.pipeline.search.question import Neighbors, Question

@@ -14,7 +14,7 @@ from tests.commands import chunks, cli, refusal, summary
 from tests.oracle import nearest
 from tileknn.errors import InputError
 from tileknn.pipeline.prepare import learned_weights
-from tileknn.pipeline.prepare.training_set import Prepared
+from tileknn.pipeline.prepare.prepared import Prepared
 
 pytestmark = pytest.mark.usefixtures("here")
 

@@ -10,7 +10,7 @@ from tests.commands import blobs, chunks, cli, refusal, summary, write_blobs
 from tests.jobs.questions import fail_once, features, write_tables
 from tests.jobs.report_pages import page_of
 from tileknn.pipeline.predict.result_rows import Predictor
-from tileknn.pipeline.prepare import calibration, training_set
+from tileknn.pipeline.prepare import calibration, prepared
 
 pytestmark = pytest.mark.usefixtures("here")
 TABLES = "train.parquet", "query.parquet"
@@ -109,7 +109,7 @@ def test_a_model_keeps_its_calibration_only_where_that_holds(outcome, column, mo
 def test_one_search_serves_the_typical_distances_too(monkeypatch):
     rows, labels = blobs(11_000)
     plain = tileknn.fit(rows, label=labels)
-    calls = fail_once(monkeypatch, training_set, "typical_distances", 0)
+    calls = fail_once(monkeypatch, prepared, "typical_distances", 0)
     np.testing.assert_array_equal(
         tileknn.fit(rows, label=labels, coverage=0.9).typical_distance, plain.typical_distance
     )

@@ -22,7 +22,8 @@ from tileknn.pipeline.outcomes import Outcomes
 from tileknn.pipeline.planner import Sampler
 from tileknn.pipeline.predict.vote import Voting
 from tileknn.pipeline.prepare.column_weights import weights_by_feature
-from tileknn.pipeline.prepare.training_set import Prepared, TrainingSet, prepare
+from tileknn.pipeline.prepare.prepared import Prepared, prepare
+from tileknn.pipeline.prepare.training_set import TrainingSet
 from tileknn.pipeline.query_rows import Consecutive, InFold, QueryRows
 from tileknn.pipeline.routes import Search
 from tileknn.pipeline.search.question import Question

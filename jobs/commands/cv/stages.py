@@ -28,7 +28,8 @@ from tileknn.pipeline.answer import Answering
 from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.outcomes import Truth
 from tileknn.pipeline.predict.result_rows import Predictor, ResultBuilder
-from tileknn.pipeline.prepare.training_set import Prepared, TrainingSet, prepare
+from tileknn.pipeline.prepare.prepared import Prepared, prepare
+from tileknn.pipeline.prepare.training_set import TrainingSet
 from tileknn.pipeline.query_rows import Consecutive
 from tileknn.pipeline.search.question import Question, require_rows
 from tileknn.pipeline.search.sink import Answered
