@@ -5,7 +5,7 @@ import pytest
 
 import tileknn
 from tests.commands import summary, write_blobs
-from tileknn.jobs.commands import query
+from tileknn.jobs.commands import choose_scale, query  # noqa: F401  # Or else it may import a patch.
 from tileknn.jobs.plan.stage import Stage, folder_names
 from tileknn.storage.rows import slices
 
