@@ -71,7 +71,8 @@ def test_a_small_batch_on_a_large_model_reads_about_a_quarter_of_it(read):
     tileknn.fit(rows, metric="cosine", output="model.zarr")
     assert route("model.zarr", queries) == "model codes"
     read.clear()
-    assert_nearest(tileknn.search("model.zarr", queries), rows, queries, metric="cosine")
+    # One task, since each reads the check words, which are a small model's only chunk of them.
+    assert_nearest(tileknn.search("model.zarr", queries, workers=1), rows, queries, metric="cosine")
     assert read["features"] < 0.005 * rows.nbytes and read.total() < 0.29 * rows.nbytes
     assert route("model.zarr", queries, metric="euclidean") == "every row"
     assert_nearest(tileknn.search("model.zarr", queries, metric="euclidean"), rows, queries)
