@@ -15,7 +15,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Several hosts, SLURM and ARM, on Debian. See docs/platforms.md.
+# Several hosts, SLURM and ARM, on Debian. See docs/reference/platforms.md.
 platforms: .venv/installed-dev
 	.ci/check-platforms $(BIN)/pytest
 

@@ -6,5 +6,5 @@ grouped_rows  rows that are stored cell after cell
 scanner       a block of queries against the cells, as a search's task
 same_group    the same for a search within groups, whose cells are bundles of groups
 
-The bounds and their proofs are in `kernels/cells`. docs/cells.md has the whole way.
+The bounds and their proofs are in `kernels/cells`. docs/internals/cells.md has the whole way.
 """

@@ -18,7 +18,7 @@ from tileknn.jobs import api, estimators
 from tileknn.jobs.settings.options import OPTIONS, spelled
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 EXAMPLE = re.compile(r"(<!-- not run[^\n]*\n)?^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -86,7 +86,7 @@ def test_examples_and_links(page, users_files, here):
 
 
 def test_every_option_is_in_the_manual():
-    manual = (ROOT / "docs/commands.md").read_text()
+    manual = (ROOT / "docs/reference/commands.md").read_text()
     assert [
         name for name, option in OPTIONS.items() if option.metavar != "" and f"{spelled(name)}" not in manual
     ] == []

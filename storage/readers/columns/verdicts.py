@@ -1,4 +1,7 @@
-"""The rules by which a column gets its verdict: declared, certain, or else asked. See docs/guesses.md."""
+"""The rules by which a column gets its verdict: declared, certain, or else asked.
+
+docs/reference/guesses.md lists them.
+"""
 
 import math
 import re
