@@ -35,7 +35,7 @@ from tileknn.jobs.result import Result
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.settings.spelling import for_estimator, spelling
 from tileknn.pipeline.outcomes import Outcomes
-from tileknn.pipeline.predict.result_rows import Predictor
+from tileknn.pipeline.predict.answers import Predictor
 from tileknn.pipeline.predict.vote import Voting
 from tileknn.storage.readers.formats.in_memory import has_mask, is_frame, is_instance
 from tileknn.storage.readers.open_source import load_array

@@ -15,7 +15,7 @@ from tileknn.jobs.runner import run_job
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.summary import Summary
 from tileknn.pipeline.outcomes import Outcomes
-from tileknn.pipeline.predict.result_rows import Predictor
+from tileknn.pipeline.predict.answers import Predictor
 from tileknn.storage.readers.arrays.role_arrays import WithColumns
 from tileknn.storage.readers.source import Batch
 from tileknn.storage.rows import Array, MemoryRows

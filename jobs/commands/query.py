@@ -29,10 +29,10 @@ from tileknn.jobs.stages.kept import KeptArrays, neighbor_columns_stage
 from tileknn.jobs.stages.outputs import neighbors_stage, output_stages, store_result, summarize_stage
 from tileknn.jobs.stages.scores import area_stage
 from tileknn.jobs.stages.search import Ready, search_stage
-from tileknn.pipeline.outcomes import Outcomes, Truth
+from tileknn.pipeline.predict.answers import Predictor
 from tileknn.pipeline.predict.coverage import Calibration, Coverage
 from tileknn.pipeline.predict.drift import UNUSUAL_QUANTILE, quantile
-from tileknn.pipeline.predict.result_rows import Predictor, ResultBuilder
+from tileknn.pipeline.predict.result_rows import ResultBuilder
 from tileknn.pipeline.predict.scores import constant_answer
 from tileknn.pipeline.prepare.prepared import Prepared, prepare
 from tileknn.pipeline.prepare.profile import sums_bytes
@@ -114,12 +114,10 @@ def _builder(
     """The builder of the result, as far as the shapes decide it."""
     settings, outcomes, predictor = job.settings, training.outcomes, None
     if outcomes is not None:
-        voting, truth = voting_of(settings, settings.weights[0], outcomes, class_counts), None
-        if outcomes.role in queries.columns:
-            truth = Truth.beside(outcomes, Outcomes.of(queries, outcomes.role))
+        voting = voting_of(settings, settings.weights[0], outcomes, class_counts)
         coverage = None if settings.coverage is None else Coverage(settings.coverage)
         predictor = Predictor(
-            outcomes, voting, truth, settings.proba, settings.min_confidence, coverage=coverage
+            outcomes, voting, None, settings.proba, settings.min_confidence, coverage=coverage
         )
     return ResultBuilder(
         queries,
@@ -129,7 +127,7 @@ def _builder(
         includes_self=settings.include_self,
         fills_queries=not training.is_searched_sparse,
         defers_ids=_defers_ids(job, training.dataset, len(queries)),
-    )
+    ).for_queries(queries)
 
 
 def _defers_ids(job: Job, training: Dataset, queries: int) -> bool:

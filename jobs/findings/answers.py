@@ -11,8 +11,9 @@ from tileknn.jobs.findings.ranges import range_mismatch
 from tileknn.jobs.text import some_of
 from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.kernels.metric import Metric
+from tileknn.pipeline.predict.answers import Predictor
 from tileknn.pipeline.predict.coverage import Coverage
-from tileknn.pipeline.predict.result_rows import Predictor, ResultBuilder
+from tileknn.pipeline.predict.result_rows import ResultBuilder
 from tileknn.pipeline.predict.scores import class_scores, constant_counts, summarize, target_scores
 from tileknn.pipeline.prepare.prepared import Prepared
 from tileknn.pipeline.view import NOT_VALIDATED, status_texts

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tileknn.jobs.report.reading import pieces
-from tileknn.pipeline.predict.result_rows import mean_distance
+from tileknn.pipeline.predict.answers import mean_distance
 from tileknn.pipeline.query_rows import scramble
 from tileknn.storage.rows import Array
 from tileknn.storage.store.findings import Scores

@@ -8,8 +8,8 @@ from tileknn.jobs.inputs.training_options import voting_of
 from tileknn.jobs.plan.needs import search_needs
 from tileknn.jobs.plan.planning import Planning
 from tileknn.jobs.plan.stage import Needs, Run, Stage
+from tileknn.pipeline.predict.answers import Predictor
 from tileknn.pipeline.predict.coverage import Calibration, Coverage
-from tileknn.pipeline.predict.result_rows import Predictor
 from tileknn.pipeline.prepare.calibration import calibrate, calibration_search
 from tileknn.pipeline.prepare.prepared import Prepared
 from tileknn.pipeline.prepare.training_set import TrainingSet

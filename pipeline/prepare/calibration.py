@@ -7,8 +7,9 @@ import numpy as np
 
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.engine.tally import Tally
+from tileknn.pipeline.predict.answers import Predictor
 from tileknn.pipeline.predict.coverage import Calibration
-from tileknn.pipeline.predict.result_rows import Predictor, without_empty_lists
+from tileknn.pipeline.predict.result_rows import without_empty_lists
 from tileknn.pipeline.prepare.groups import group_numbers
 from tileknn.pipeline.prepare.typical_distances import search_sample, typical_rows
 from tileknn.pipeline.query_rows import Listed, spread_sample

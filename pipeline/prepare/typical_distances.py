@@ -8,7 +8,7 @@ import numpy as np
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.planner import Planner
-from tileknn.pipeline.predict.result_rows import mean_distance
+from tileknn.pipeline.predict.answers import mean_distance
 from tileknn.pipeline.query_rows import Listed, spread_sample
 from tileknn.pipeline.search.question import Neighbors, Question
 from tileknn.pipeline.search.sink import Sink, with_gaps

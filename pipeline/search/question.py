@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from tileknn.storage.rows import Array, take
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.model import ModelIndexes
 from tileknn.storage.store.result_columns import gap_of
+
+if TYPE_CHECKING:  # It loads Numba.
+    from tileknn.pipeline.kernels.tags import Tagger
 
 # A scan within a radius hands its pairs on as it goes, so it never holds more than about this many a query.
 # A result's chunks are sized by it too, so it is part of the stored bytes.
@@ -52,6 +55,12 @@ class Question:
         """Whether the queries are all the training rows."""
         is_all = self.query_rows == Consecutive(0, len(self.training.dataset))
         return is_all and self.queries is self.training and self.training.mask is None
+
+    def tagger(self, groups: Array | None) -> "Tagger":
+        """What keeps queries of these groups from the rows of their own group, if they must be."""
+        from tileknn.pipeline.kernels.tags import Tagger
+
+        return Tagger(groups if self.among == "other_groups" else None)
 
 
 class Neighbors(NamedTuple):

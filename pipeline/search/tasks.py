@@ -17,7 +17,6 @@ from tileknn.storage.workspace.folder import Folder
 
 if TYPE_CHECKING:  # Numba is loaded by the first task, so that commands without a search start sooner.
     from tileknn.pipeline.kernels.finds import Finds
-    from tileknn.pipeline.kernels.tags import Tagger
 
 Found = TypeVar("Found")
 
@@ -68,12 +67,6 @@ class SearchTasks(ABC, Generic[Found]):
     def first_row(self, block: Range) -> int:
         """The training row before which this block has nothing to look for."""
         return 0
-
-    def tagger(self, groups: Array | None) -> "Tagger":
-        """What keeps queries of these groups from the rows of their own group, if they must be."""
-        from tileknn.pipeline.kernels.tags import Tagger
-
-        return Tagger(groups if self.question.among == "other_groups" else None)
 
     @abstractmethod
     def scan(self, block: Range, span: Range, slab_rows: int, so_far: Found | None) -> tuple[Found, Scanned]:

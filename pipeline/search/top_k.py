@@ -1,4 +1,4 @@
-"""The tasks of a search for the k nearest rows. A checkpoint holds each query's top k so far."""
+"""The tasks of a search for the k nearest rows. A job keeps their top ks in checkpoints, a graph in Dask."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tileknn.pipeline.search.question import Neighbors, too_few_rows
+from tileknn.pipeline.search.question import Neighbors, Question, too_few_rows
 from tileknn.pipeline.search.sink import Finished, Receipts
-from tileknn.pipeline.search.tasks import Scanned, SearchTasks
+from tileknn.pipeline.search.tasks import Scanned, Scanner, SearchTasks
 from tileknn.storage.rows import Array, Rows, ranges
 from tileknn.storage.workspace.checkpoints import Partial, Range, load_partial, save_partial
 
@@ -16,74 +16,98 @@ if TYPE_CHECKING:  # It loads Numba.
     from tileknn.pipeline.kernels.topk import TopK
 
 
-class _Nearest(NamedTuple):
+class Nearest(NamedTuple):
+    """What a block of queries has found among some training rows."""
+
     top: "TopK"  # With a row for every query of the block,
     status: Array  # whatever its status code.
 
 
+def scan_tile(
+    question: Question,
+    scanner: Scanner,
+    block: Range,
+    span: Range,
+    slab_rows: int,
+    so_far: Nearest | None = None,
+) -> tuple[Nearest, Scanned]:
+    """Find each query's nearest rows among those of a span, and those that it has found so far."""
+    from tileknn.pipeline.kernels.finds import NearestFinds
+    from tileknn.pipeline.kernels.scan import rows_seen
+    from tileknn.pipeline.kernels.topk import TopK
+
+    view = question.queries
+    top = TopK.empty(block.rows, question.list_length, question.radius) if so_far is None else so_far.top
+    rows, status, scanned = question.query_rows.rows(block), np.empty(block.rows, np.uint8), Scanned()
+    for some in view.slices(rows):
+        queries, own = view.gather(rows[some], slab_rows), top.take(some)
+        status[some] = queries.status
+        if not len(queries.values):
+            continue
+        usable = slice(None) if len(queries.values) == len(queries.rows) else queries.status == 0
+        groups, seed = view.groups_of(queries), TopK(own.distances[usable], own.indices[usable])
+        seen = 0 if so_far is None else rows_seen(seed)
+        finds = NearestFinds(queries.values, question.training.metric, question.tagger(groups), seed, seen)
+        scanner.scan(question.training, finds, groups, span, slab_rows)
+        own.distances[usable], own.indices[usable] = finds.result()
+        scanned = scanned.after(finds)
+        del queries, finds, seed  # Or they would be held while the next ones are read.
+    return Nearest(top, status), scanned
+
+
+def merge_tiles(first: Nearest, second: Nearest) -> Nearest:
+    """Join what one block has found in two spans."""
+    from tileknn.pipeline.kernels.topk import merge
+
+    return Nearest(merge(first.top, second.top), first.status)
+
+
+def neighbors_of(question: Question, block: Range, found: Nearest) -> Neighbors:
+    """The neighbors of a block that has met every training row."""
+    (distances, indices), status = found
+    rows = question.query_rows.rows(block)
+    if status.any():
+        distances, indices = distances[status == 0], indices[status == 0]
+    if question.may_be_short:
+        absent = (indices < 0) | (distances > question.radius)
+        distances, indices = np.where(absent, np.nan, distances), np.where(absent, -1, indices)
+    elif (indices[:, -1] < 0).any():
+        usable, name = int((indices[0] >= 0).sum()), question.training.dataset.name
+        raise too_few_rows(question.k or 0, usable, name, question.exclude_self)
+    if question.exclude_self:
+        distances, indices = without_self(distances, indices, rows[status == 0])
+    return Neighbors(rows, status, distances, indices)
+
+
 @dataclass(frozen=True)
-class NearestTasks(SearchTasks[_Nearest]):
+class NearestTasks(SearchTasks[Nearest]):
     """The tasks that find the k nearest rows, and hand each finished block's to `write_block`."""
 
     write_block: Callable[[Receipts, Range, Neighbors], Finished]
 
     def scan(
-        self, block: Range, span: Range, slab_rows: int, so_far: _Nearest | None
-    ) -> tuple[_Nearest, Scanned]:
-        from tileknn.pipeline.kernels.finds import NearestFinds
-        from tileknn.pipeline.kernels.scan import rows_seen
-        from tileknn.pipeline.kernels.topk import TopK
+        self, block: Range, span: Range, slab_rows: int, so_far: Nearest | None
+    ) -> tuple[Nearest, Scanned]:
+        return scan_tile(self.question, self.scanner, block, span, slab_rows, so_far)
 
-        question, view = self.question, self.question.queries
-        top = TopK.empty(block.rows, question.list_length, question.radius) if so_far is None else so_far.top
-        rows, status, scanned = question.query_rows.rows(block), np.empty(block.rows, np.uint8), Scanned()
-        for some in view.slices(rows):
-            queries, own = view.gather(rows[some], slab_rows), top.take(some)
-            status[some] = queries.status
-            if not len(queries.values):
-                continue
-            usable = slice(None) if len(queries.values) == len(queries.rows) else queries.status == 0
-            groups, seed = view.groups_of(queries), TopK(own.distances[usable], own.indices[usable])
-            seen = 0 if so_far is None else rows_seen(seed)
-            finds = NearestFinds(queries.values, question.training.metric, self.tagger(groups), seed, seen)
-            self.scanner.scan(question.training, finds, groups, span, slab_rows)
-            own.distances[usable], own.indices[usable] = finds.result()
-            scanned = scanned.after(finds)
-            del queries, finds, seed  # Or they would be held while the next ones are read.
-        return _Nearest(top, status), scanned
+    def merged(self, first: Nearest, second: Nearest) -> Nearest:
+        return merge_tiles(first, second)
 
-    def merged(self, first: _Nearest, second: _Nearest) -> _Nearest:
-        from tileknn.pipeline.kernels.topk import merge
-
-        return _Nearest(merge(first.top, second.top), first.status)
-
-    def save(self, partial: Partial, found: _Nearest) -> None:
+    def save(self, partial: Partial, found: Nearest) -> None:
         save_partial(self.partials, partial, *found.top, found.status)
 
-    def load(self, partial: Partial, block: Range) -> _Nearest:
+    def load(self, partial: Partial, block: Range) -> Nearest:
         from tileknn.pipeline.kernels.topk import TopK
 
         distances, indices, status = load_partial(self.partials, partial, block, self.question.list_length)
-        return _Nearest(TopK(distances, indices), status)
+        return Nearest(TopK(distances, indices), status)
 
     def check(self, partial: Partial) -> None:
         for rows in ranges(*partial.block, max(1, 2**18 // self.question.list_length)):
             self.load(partial, Range(*rows))
 
-    def finish(self, block: Range, found: _Nearest) -> Finished:
-        ((distances, indices), status), question = found, self.question
-        rows = question.query_rows.rows(block)
-        if status.any():
-            distances, indices = distances[status == 0], indices[status == 0]
-        if question.may_be_short:
-            absent = (indices < 0) | (distances > question.radius)
-            distances, indices = np.where(absent, np.nan, distances), np.where(absent, -1, indices)
-        elif (indices[:, -1] < 0).any():
-            usable, name = int((indices[0] >= 0).sum()), question.training.dataset.name
-            raise too_few_rows(question.k or 0, usable, name, question.exclude_self)
-        if question.exclude_self:
-            distances, indices = without_self(distances, indices, rows[status == 0])
-        return self.write_block(self.receipts, block, Neighbors(rows, status, distances, indices))
+    def finish(self, block: Range, found: Nearest) -> Finished:
+        return self.write_block(self.receipts, block, neighbors_of(self.question, block, found))
 
     def seed(self, stored_indices: Rows, stored_distances: Rows, partial: Partial) -> None:
         """Make a checkpoint of the lists that an earlier search found in the partial's span."""

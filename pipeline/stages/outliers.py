@@ -17,7 +17,8 @@ import numpy as np
 from tileknn.pipeline.answer import Answering, BlockReader, stored_neighbors
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.engine.tally import Tally
-from tileknn.pipeline.predict.result_rows import REACH, mean_distance
+from tileknn.pipeline.predict.answers import mean_distance
+from tileknn.pipeline.predict.result_rows import REACH
 from tileknn.pipeline.search.question import Neighbors, Question
 from tileknn.pipeline.search.sink import Answered, Sink, neighbor_columns, plain_lists, with_gaps
 from tileknn.pipeline.search.sizes import result_chunk_rows

@@ -9,7 +9,7 @@ from tests import oracle
 from tests.commands import blobs, chunks, cli, refusal, summary, write_blobs
 from tests.jobs.questions import fail_once, features, write_tables
 from tests.jobs.report_pages import page_of
-from tileknn.pipeline.predict.result_rows import Predictor
+from tileknn.pipeline.predict.answers import Predictor
 from tileknn.pipeline.prepare import calibration, prepared
 
 pytestmark = pytest.mark.usefixtures("here")

@@ -27,7 +27,8 @@ from tileknn.jobs.stages.search import answer_stage
 from tileknn.pipeline.answer import Answering
 from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.outcomes import Truth
-from tileknn.pipeline.predict.result_rows import Predictor, ResultBuilder
+from tileknn.pipeline.predict.answers import Predictor
+from tileknn.pipeline.predict.result_rows import ResultBuilder
 from tileknn.pipeline.prepare.prepared import Prepared, prepare
 from tileknn.pipeline.prepare.training_set import TrainingSet
 from tileknn.pipeline.query_rows import Consecutive
