@@ -14,7 +14,8 @@ from tileknn.storage.layout import ROLES, Layout, is_kept
 from tileknn.storage.readers.arrays.axes import CELLS_BY_GENES
 from tileknn.storage.readers.bad_rows import MISSING, NOT_A_NUMBER, Screen
 from tileknn.storage.readers.columns.categories import category_text, hashed_texts
-from tileknn.storage.readers.columns.selection import check_vector, resolve_columns
+from tileknn.storage.readers.columns.matching import check_vector
+from tileknn.storage.readers.columns.selection import resolve_columns
 from tileknn.storage.readers.columns.source_columns import IN_FOLDER_NAME, SourceColumns, as_position
 from tileknn.storage.readers.columns.stored_text import feature_text, role_text, role_values
 from tileknn.storage.readers.source import BadRow, Batch, Request, Source

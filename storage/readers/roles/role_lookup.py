@@ -12,7 +12,7 @@ from tileknn.storage.location import Location, redact
 from tileknn.storage.readers.arrays.array_source import ArraySource
 from tileknn.storage.readers.arrays.raw_array import Container, RawArray
 from tileknn.storage.readers.arrays.role_arrays import WithColumns, memory_for
-from tileknn.storage.readers.columns.selection import check_vector
+from tileknn.storage.readers.columns.matching import check_vector
 from tileknn.storage.readers.columns.source_columns import as_position
 from tileknn.storage.readers.files import paths
 from tileknn.storage.readers.formats import DELIMITED, STORED, WORKBOOK, ZARR
