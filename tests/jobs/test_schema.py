@@ -169,6 +169,18 @@ def test_dates_that_could_be_read_two_ways_are_asked_about():
     assert "'01/02/2024', which must be written as" in refusal(f"{line} --features a,day")
 
 
+@pytest.mark.parametrize("day", ["01.13.2024", "45.01.02", "01-Feb-55", "2024-01-01 10:00+99:00"])
+def test_a_date_in_another_order_or_an_unclear_century_is_asked_about(day):
+    line = f"search {saved(table(day=['01.02.2024', '03.02.2024', day] * (ROWS // 3)))} -o o.csv"
+    assert f"'{day}', which must be written as" in refusal(f"{line} --features a,day")
+
+
+def test_a_year_of_two_digits_does_not_depend_on_the_current_year():
+    short = pd.DataFrame({"day": ["01-Feb-69", "01-Feb-75", "31.12.99", "31.01.00", "1 Feb 49"]})
+    full = pd.DataFrame({"day": ["1969-02-01", "1975-02-01", "1999-12-31", "2000-01-31", "2049-02-01"]})
+    assert not tileknn.search(full, short, features="day", k=1).distances.any()
+
+
 def test_a_query_with_dates_where_training_has_numbers_names_the_training_column():
     saved(table(joined="2024-01-01"), name="q")
     line = f"predict {saved(table(joined=SHUFFLED + 45000))} q.csv --label y -o o.csv"

@@ -1,9 +1,11 @@
 """Times and dates as people write them."""
 
+import functools
 import math
 import re
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +23,8 @@ _DAY = (
 _DATE = re.compile(rf"(?:{_DAY})(?:[t, ]+{_CLOCK})?|\d{{8}}t\d{{4,6}}z?", re.IGNORECASE)
 # Which of its numbers is the day, the month or the year depends on who wrote it.
 _AMBIGUOUS_DATE = re.compile(rf"\d\d?[-/]\d|{_MONTH}[- /]\d\d$", re.IGNORECASE)
+_LEADING_DAY = re.compile(r"\d\d?(?!\d)")
+_DISPUTED_YEARS = range(50, 69)  # POSIX puts these in the 2000s, and spreadsheets in the 1900s.
 
 
 def is_date(text: str) -> bool:
@@ -29,19 +33,41 @@ def is_date(text: str) -> bool:
 
 def days_since_1970(text: str) -> float:
     """A date as a number. It is infinite if the text is no date, or could be several."""
-    if not is_date(text) or _AMBIGUOUS_DATE.match(text):
-        return math.inf
-    try:
-        moment = datetime.fromisoformat(text)
-    except ValueError:
-        import dateutil.parser
+    if is_date(text) and not _AMBIGUOUS_DATE.match(text):
+        with suppress(ValueError):
+            return _since_1970(_parse_date(text)) / timedelta(days=1)
+    return math.inf
 
-        try:
-            is_dotted = "." in text[:3]
-            moment = dateutil.parser.parse(text.upper(), default=_EPOCH, dayfirst=is_dotted)
-        except ValueError:
-            return math.inf
-    return ((moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - _EPOCH) / timedelta(days=1)
+
+def _parse_date(text: str) -> datetime:
+    with suppress(ValueError):
+        return datetime.fromisoformat(text)
+    moment: datetime = _date_parser().parse(text.upper(), _EPOCH, dayfirst="." in text[:3])
+    # dateutil tries other orders where this one fails: 01.13.2024 would be in January, and 01.12.2024 not.
+    if (day := _LEADING_DAY.match(text)) and int(day[0]) != moment.day:
+        raise ValueError(text)
+    return moment
+
+
+@functools.cache
+def _date_parser() -> Any:
+    from dateutil.parser import parser, parserinfo
+
+    class FixedCenturies(parserinfo):
+        """Reads a year of two digits alike on any day. dateutil's own rule goes by the current year."""
+
+        def convertyear(self, year: int, century_specified: bool = False) -> int:
+            if century_specified or year >= 100:
+                return year
+            if year in _DISPUTED_YEARS:
+                raise ValueError(year)
+            return year + (2000 if year < _DISPUTED_YEARS.start else 1900)
+
+    return parser(FixedCenturies())
+
+
+def _since_1970(moment: datetime) -> timedelta:
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - _EPOCH
 
 
 def parse_time(text: str, notation: Notation = PLAIN) -> int | float | None:
@@ -54,7 +80,7 @@ def parse_time(text: str, notation: Notation = PLAIN) -> int | float | None:
         moment = datetime.fromisoformat(
             f"{text}-01" if len(text) == len("2024-03") else text.removesuffix(" UTC")
         )
-        return ((moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - _EPOCH) // _MICROSECOND
+        return _since_1970(moment) // _MICROSECOND
     return None
 
 
