@@ -13,18 +13,14 @@ class FixedStore(NamedTuple):
     """A store whose columns no option can change: a model, or a dataset that is appended to."""
 
     kind: str
-    path: str | None  # None if it is in memory, as only Python's can be.
-
-    @staticmethod
-    def at(kind: str, location: object) -> "FixedStore":
-        return FixedStore(kind, None if location is None else str(location))
+    location: object  # None if it is in memory, as only Python's can be.
 
     def copy_without(self, dropped: Sequence[str]) -> str:
         """The command that makes another store of its rows and options, without those columns."""
-        if self.path is None:
+        if self.location is None:
             return f"tileknn.fit(model, `--drop {as_typed(*dropped)}`)"
-        command = "fit" if self.kind == "model" else "import"
-        return shlex.join(["tileknn", command, self.path, "--drop", shell_list(dropped), "-o", "NEW.zarr"])
+        command, path = "fit" if self.kind == "model" else "import", str(self.location)
+        return shlex.join(["tileknn", command, path, "--drop", shell_list(dropped), "-o", "NEW.zarr"])
 
 
 def shell_list(names: Iterable[str]) -> str:

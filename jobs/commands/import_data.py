@@ -258,7 +258,7 @@ def _request_to_extend(earlier: Store, settings: Settings, request: Request) -> 
     like = request_like(earlier, settings, request.memory)
     roles = {**layout.roles, **request.roles}
     like = replace(like, compared=like.compared.union(filter(is_kept, roles)))
-    return replace(like, roles=roles, like=layout, like_store=FixedStore.at(earlier.kind, earlier.location))
+    return replace(like, roles=roles, like=layout, like_store=FixedStore(earlier.kind, earlier.location))
 
 
 def _without_empty_globs(sources: Any) -> Any:

@@ -107,7 +107,7 @@ def query_request(settings: Settings, training: Input, outcome: str | None, memo
         roles=inherited | named | kept_roles(settings.own_keep),
         optional=frozenset(inherited.keys() - named.keys()),
         like=training.layout,
-        like_store=FixedStore.at(store.kind, store.location) if store and store.kind == "model" else None,
+        like_store=FixedStore(store.kind, store.location) if store and store.kind == "model" else None,
         options={role: query_option(role) for role in named},
     )
 

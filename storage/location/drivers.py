@@ -10,6 +10,7 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tileknn.errors import RunError
@@ -23,10 +24,12 @@ _COPY_SECONDS = 600.0
 _BLOCK_BYTES, _MOST_BLOCKS = 2**24, 50_000
 
 
+@dataclass(frozen=True)
 class Driver:
     """A store of which nothing is known. fsspec's own way to create a file looks first and then writes."""
 
-    can_read = can_write = True
+    can_read: bool = True
+    can_write: bool = True
     install = "its fsspec driver"
 
     def create(self, filesystem: AbstractFileSystem, path: str, content: bytes) -> bool:
@@ -51,18 +54,6 @@ class Driver:
 
     def cut_off_copies(self, filesystem: AbstractFileSystem, path: str) -> None:
         """Have each `copy` to this file fail whose source is gone. Where the server copies, it does so."""
-
-
-class _ReadOnly(Driver):
-    """A store with real folders, which nothing here makes, and where a file shows while half written."""
-
-    can_write = False
-
-
-class _Unusable(_ReadOnly):
-    """A store whose driver rejects the option that turns its cache of listings off."""
-
-    can_read = False
 
 
 class _ObjectStore(Driver):
@@ -196,8 +187,10 @@ _DRIVERS: dict[tuple[str, ...], Driver] = {
     ("s3", "s3a"): _S3(),
     ("abfs", "abfss", "az"): _Azure(),
     ("gs", "gcs"): _ObjectStore(),
-    ("ftp", "smb"): _ReadOnly(),
-    ("sftp", "ssh", "webdav", "dav"): _Unusable(),
+    # These have real folders, which nothing here makes, and show a file while it is half written.
+    ("ftp", "smb"): Driver(can_write=False),
+    # The drivers of these also reject the option that turns their cache of listings off.
+    ("sftp", "ssh", "webdav", "dav"): Driver(can_read=False, can_write=False),
 }
 
 

@@ -76,9 +76,6 @@ class Files:
         a copy keeps the time of writing."""
         return not self.is_hashed or all(entry.changed_ns for entry in self.entries)
 
-    def stamp_digest(self) -> str:
-        return digest_of([str(self.location), [entry[:3] for entry in self.entries]])
-
     def etag_digest(self) -> str | None:
         """What release 0.2.0 knew these files by, where that was their ETags."""
         if not self.entries or not all(entry.is_tagged for entry in self.entries):
@@ -126,7 +123,7 @@ def recall(inputs: Sequence[Files]) -> DigestIndex | None:
     index = DigestIndex() if is_large(files for files in inputs if files.is_hashed) else None
     for files in inputs:
         if files.digest is None and not files.is_hashed:
-            files.digest = files.stamp_digest()
+            files.digest = digest_of([str(files.location), [entry[:3] for entry in files.entries]])
         elif files.digest is None and index is not None and files.may_be_remembered:
             files.digest = index.get(files.location, digest_of(files.entries))
     return index

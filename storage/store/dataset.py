@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tileknn.storage.layout import Layout, is_kept
+from tileknn.storage.layout import JOB_ROLES, Layout, is_kept
 from tileknn.storage.rows import Array, MemoryRows, Rows
 from tileknn.storage.sparse_rows import FeatureRows, SparseRows, arrays_of
 from tileknn.storage.store.chunks import TEXT, row_bytes
@@ -18,16 +18,6 @@ from tileknn.storage.store.manifest import FORMAT_VERSION, USUAL_VERSION, Datase
 
 OK = "ok"
 DELETED, DELETED_TEXT = 255, "deleted"  # The status code of a deleted row, in any dataset.
-# The array that holds each per-row column in a stored dataset.
-_ARRAY_NAMES = {
-    "label": "label_code",
-    "target": "target",
-    "id": "id",
-    "group": "group",
-    "time": "time",
-    "prefer": "prefer",
-    "status": "status_code",
-}
 # The fields that a manifest stores as they are: of a layout, and of a dataset.
 _LAYOUT_FIELDS = (
     *("feature_names", "image_shape", "roles", "class_names", "untyped", "text_rule"),
@@ -91,7 +81,8 @@ class Dataset:
 
     @staticmethod
     def array_name(role: str) -> str:
-        return role if is_kept(role) else _ARRAY_NAMES[role]
+        """The name of the array that holds a role's column in a store."""
+        return f"{role}_code" if role in ("label", "status") else role
 
     def arrays(self) -> dict[str, Rows]:
         arrays = arrays_of(self.features) | {
@@ -138,7 +129,8 @@ class Dataset:
             row_nonzeros=math.ceil(features.nonzeros.mean) if isinstance(features, SparseRows) else None,
             **_fields(manifest, _LAYOUT_FIELDS),
         )
-        names = _ARRAY_NAMES | {role: role for role in manifest.roles if is_kept(role)}
+        roles = (*JOB_ROLES, "status", *filter(is_kept, manifest.roles))
+        names = {role: Dataset.array_name(role) for role in roles}
         columns = {role: store.arrays[array] for role, array in names.items() if array in store.arrays}
         classes = store.arrays.get("classes")
         return Dataset(name, layout, features, columns, classes, **_fields(manifest, _DATASET_FIELDS))

@@ -16,7 +16,8 @@ from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.readers.content.unread import JSON_DOCUMENT
 from tileknn.storage.readers.source import Batch, Request, Source
-from tileknn.storage.readers.tables.text_file import Passage, Record, TextFile, read_head
+from tileknn.storage.readers.tables.records import Passage, Record
+from tileknn.storage.readers.tables.text_file import TextFile, read_head
 from tileknn.storage.readers.tables.text_table import TextTable
 from tileknn.storage.wording import list_some
 

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 
@@ -30,12 +29,12 @@ from tileknn.storage.readers.tables.arrow_values import (
     plain_type,
     plain_values,
 )
-from tileknn.storage.readers.tables.text_file import Record, TextFile, read_head
+from tileknn.storage.readers.tables.records import Record
+from tileknn.storage.readers.tables.text_file import HEAD_LINES, TextFile, read_head
 from tileknn.storage.readers.tables.text_table import TextLines
 from tileknn.storage.readers.values.numerals import PLAIN
 from tileknn.storage.rows import Array
 
-_HEAD_LINES = 200
 _PAGES_BYTES = 2**22  # What Arrow holds of a column: a page and a dictionary, stored and unpacked.
 
 
@@ -83,14 +82,13 @@ class _CellColumn(RawArray):
 
 def open_delimited_column(text: TextFile, reference: str, role: str, request: Request) -> RawArray:
     """Open the column that `reference` names in a CSV file or a sheet, or else its only one."""
-    with closing(text.lines()) as first:
-        head = list(islice(first, _HEAD_LINES))
+    head = text.first_lines()
     is_name = bool(reference) and as_position(reference) is None
     own = Request({role: reference} if is_name else {}, separator=text.separator or request.separator)
     dialect = find_dialect(text.name, head, replace(own, header=is_name or request.header))
     column = _CellColumn(lines := DelimitedLines(text, dialect, head), reference, request.option(role))
     if role == "target":
-        column.notation = lines.notation(islice(column.records(), _HEAD_LINES), [column.at], request) or PLAIN
+        column.notation = lines.notation(islice(column.records(), HEAD_LINES), [column.at], request) or PLAIN
     return column
 
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from itertools import islice, repeat
 
 import numpy as np
@@ -10,12 +9,12 @@ import numpy as np
 from tileknn.errors import InputError
 from tileknn.storage.readers.arrays.raw_array import RawArray
 from tileknn.storage.readers.source import Request
-from tileknn.storage.readers.tables.text_file import TextFile, split_records
+from tileknn.storage.readers.tables.records import split_records
+from tileknn.storage.readers.tables.text_file import HEAD_LINES, TextFile
 from tileknn.storage.readers.values.numerals import PLAIN, find_notation, is_number, is_text
 from tileknn.storage.rows import Array
 from tileknn.storage.wording import quoted
 
-_HEAD_LINES = 200
 _TOP_LINES = 10  # The most that titles and a header may take.
 _R_ROWS = re.compile(rb'"[^"]*"\s+"[^"]*" \S.*', re.DOTALL)  # A header, then a row's name and its value.
 
@@ -29,8 +28,7 @@ class TextColumn(RawArray):
     def __init__(self, text: TextFile, role: str, request: Request) -> None:
         self._text, self.name = text, text.name
         self._role, self._request = role, request
-        with closing(self._text.lines()) as lines:
-            head = [line for line in islice(lines, _HEAD_LINES) if line.strip()]
+        head = list(filter(bytes.strip, text.first_lines()))
         self._separator = text.separator or self._find_separator(head)
         self._top_lines, self._skips_blanks = 0, False
         # Titles may hold a separator, so the last lines tell.
@@ -97,7 +95,7 @@ class TextColumn(RawArray):
             )
         self.shape = (min(rows, lines),)
         if self._role == "target":
-            head = enumerate(islice(self._values(self._top_lines), _HEAD_LINES), self._top_lines + 1)
+            head = enumerate(islice(self._values(self._top_lines), HEAD_LINES), self._top_lines + 1)
             found = self._text.notation or find_notation(
                 self.name, head, self._separator or "", self._request
             )

@@ -1,13 +1,10 @@
-"""A text file, compressed or not, as lines, as passages of whole records, and as records' cells."""
+"""Reads a text file of any encoding, compressed or not, as lines or as passages of whole records."""
 
 import codecs
-import csv
 import re
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from typing import NamedTuple
-
-import numpy as np
+from itertools import islice
 
 from tileknn.errors import InputError
 from tileknn.marks import as_typed
@@ -17,10 +14,20 @@ from tileknn.storage.readers.arrays.raw_array import check_room
 from tileknn.storage.readers.content.compression import damaged, decompressed
 from tileknn.storage.readers.content.unread import refuse_binary
 from tileknn.storage.readers.source import Request
+from tileknn.storage.readers.tables.records import (
+    Passage,
+    closed_quotes,
+    count_byte,
+    count_lines,
+    line_end,
+    open_quote,
+    record_end,
+    split_records,
+)
 from tileknn.storage.readers.values.numerals import Notation
 
 PIECE_BYTES = 2**18
-_HEAD_LINES, _HEAD_BYTES = 200, 2**17
+HEAD_LINES, _HEAD_BYTES = 200, 2**17
 WIDE_COLUMNS = 10_000  # Past this, the time that Arrow spends on each outweighs its speed.
 # What a cell of a wide line takes as Python objects, in all the tables that a job has open: as a column,
 # as a column whose name each line repeats, and as one number of a vector.
@@ -28,28 +35,7 @@ _COLUMN_BYTES, _KEY_BYTES, _ITEM_BYTES = 1100, 2200, 600
 BLANKS = b"\r\n\t ,;"
 _UNWRITTEN = bytes(64)  # How a file ends that got its size, but not all of its content.
 _MARKED_ENCODINGS = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # Longer marks first.
-_SPACED_CELL = re.compile(r'"((?:[^"]|"")*+)"(?![^ ])|([^ ]+)')
 _OPEN_AT_LINE_END = re.compile(rb'"(?<![^\t\r\n]")(?:[^"\r\n]++|"")*+[\r\n]')
-_PAIRED_QUOTES = re.compile(rb'(?:[^"]*+(?<![^ \r\n])"(?:[^"\r\n]|"")*+"(?![^ \r\n]))*+[^"]*+')
-
-
-class Record(NamedTuple):
-    """The cells of one line, or of several if a quoted cell spans them."""
-
-    line: int
-    cells: list[str]
-    last_line: int
-
-
-class Passage(NamedTuple):
-    """A stretch of a text file that holds whole records, in UTF-8."""
-
-    content: bytes
-    line: int  # The number of its first line in the file, from 1.
-    lines: int
-
-    def numbered_lines(self) -> Iterator[tuple[int, bytes]]:
-        return enumerate(self.content.splitlines(keepends=True), self.line)
 
 
 class TextFile:
@@ -100,14 +86,14 @@ class TextFile:
                 if not raw:
                     return
                 tail = (tail + piece[-len(_UNWRITTEN) :])[-len(_UNWRITTEN) :]
-                line, size = line + (_count(piece, "\n") or _count(piece, "\r")), size + len(piece)
+                line, size = line + (count_byte(piece, "\n") or count_byte(piece, "\r")), size + len(piece)
                 self._expansion = size / stored.tell()
                 yield piece
                 raw = stream.read(PIECE_BYTES)
 
     def _undecodable(self, error: UnicodeError, encoding: str, line: int) -> InputError:
         if isinstance(error, UnicodeDecodeError):
-            line += _count_lines(error.object[: error.start].decode(encoding, "ignore").encode())
+            line += count_lines(error.object[: error.start].decode(encoding, "ignore").encode())
         return InputError(
             f"{self.location}, line {line}: the text is not valid {encoding}. Save it as UTF-8, or name its "
             "encoding with `--encoding`, such as cp1252 (Western European), cp1250 (Central European), "
@@ -134,6 +120,10 @@ class TextFile:
             yield from complete
         yield rest
 
+    def first_lines(self) -> list[bytes]:
+        with closing(self.lines()) as lines:
+            return list(islice(lines, HEAD_LINES))
+
     def passages(self, size: int, separator: str, padded: bool, start: int, line: int) -> Iterator[Passage]:
         """Passages of about `size` bytes, from byte `start` of the text on, which begins line `line`."""
         for passage in self._cut(size, separator, padded, start, line):
@@ -158,7 +148,7 @@ class TextFile:
                 )
 
     def _cut(self, size: int, separator: str, padded: bool, start: int, line: int) -> Iterator[Passage]:
-        quotes = _closed_quotes(separator, padded)
+        quotes = closed_quotes(separator, padded)
         held: list[bytes] = []
         length, wanted = 0, size
         for piece in self._pieces():
@@ -168,13 +158,13 @@ class TextFile:
             if length < wanted:
                 continue
             # Most passages end in their last piece, which saves copying them twice.
-            last = _line_end(held[-1], len(held[-1]) - 1)
+            last = line_end(held[-1], len(held[-1]) - 1)
             content, rest = b"".join([*held[:-1], held[-1][:last]]), held[-1][last:]
-            end = _record_end(content, len(content) - (not last), quotes)
+            end = record_end(content, len(content) - (not last), quotes)
             held, content = [content[end:] + rest], content[:end]
             length = len(held[0])
             if content:
-                lines = _count_lines(content)
+                lines = count_lines(content)
                 yield Passage(content, line, lines)
                 line += lines
             if length > MAX_LINE_BYTES:
@@ -183,8 +173,8 @@ class TextFile:
         content = b"".join(held)
         if content:
             content += b"" if content.endswith(b"\n") else b"\n"
-            end = _record_end(content, len(content), quotes)
-            lines = _count_lines(content[:end])
+            end = record_end(content, len(content), quotes)
+            lines = count_lines(content[:end])
             if end:
                 yield Passage(content[:end], line, lines)
             if end < len(content):
@@ -197,7 +187,7 @@ class TextFile:
         )
 
     def _unended(self, rest: bytes, line: int, quotes: re.Pattern[bytes]) -> InputError:
-        if _open_quote(rest, len(rest), quotes) < 0:
+        if open_quote(rest, len(rest), quotes) < 0:
             return self._too_long(line)
         return InputError(
             f"{self.location}, line {line}: a quoted cell is never closed, so the rows after it cannot be "
@@ -214,7 +204,7 @@ def read_head(text: TextFile, memory: int) -> tuple[list[bytes], float]:
         for line in lines:
             head.append(line)
             filled, size = filled + bool(line.strip(BLANKS)), size + len(line)
-            if filled >= _HEAD_LINES or size > _HEAD_BYTES * (1 if filled > 8 else 8 if filled > 2 else 256):
+            if filled >= HEAD_LINES or size > _HEAD_BYTES * (1 if filled > 8 else 8 if filled > 2 else 256):
                 is_whole = False
                 break
     _check_widths(text.name, enumerate(head, 1), b",;\t| ", memory)
@@ -235,108 +225,3 @@ def _check_widths(name: str, lines: Iterable[tuple[int, bytes]], separators: byt
             each = _ITEM_BYTES if has_vectors else _KEY_BYTES if line.startswith(b"{") else _COLUMN_BYTES
             needed = max(needed, cells * each)
     check_room(f"A line of {name}", needed, memory, "save the rows as an array")
-
-
-def split_records(lines: Iterable[tuple[int, bytes]], separator: str, padded: bool) -> Iterator[Record]:
-    """The records in numbered lines, without blank lines."""
-    if separator == " ":
-        records = (Record(number, _spaced_cells(line.decode()), number) for number, line in lines)
-        yield from (record for record in records if record.cells)
-        return
-    numbers: list[int] = []
-
-    def texts() -> Iterator[str]:
-        for number, line in lines:
-            numbers.append(number)
-            yield line.decode()
-
-    csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_LINE_BYTES))
-    for cells in csv.reader(texts(), delimiter=separator, skipinitialspace=padded):
-        # A lone pair of quotes is how pandas writes a missing value in a single column.
-        if len(cells) > 1 or cells == [""] or "".join(cells).strip():
-            yield Record(numbers[0], cells, numbers[-1])
-        numbers.clear()
-
-
-def _spaced_cells(line: str) -> list[str]:
-    """Split a line at spaces. A quote is often a letter, so it opens a cell only if that line closes it."""
-    line = line.replace("\t", " ").strip()
-    if '"' not in line:
-        return list(filter(None, line.split(" ")))
-    return [plain or inside.replace('""', '"') for inside, plain in _SPACED_CELL.findall(line)]
-
-
-def has_stray_quotes(content: bytes) -> bool:
-    """Whether text with spaces between its cells has a quote that is not one of a pair around a cell."""
-    return b'"' in content and not _PAIRED_QUOTES.fullmatch(content)
-
-
-def is_row_a_line(content: bytes, separator: str) -> bool:
-    """Whether a glance shows that each line of a passage is one row: none is blank, and no cell goes on in
-    the next. False proves nothing."""
-    codes = np.frombuffer(content, np.uint8)
-    ends = np.flatnonzero(codes == ord("\n"))
-    if not separator.isascii() or not content.endswith(b"\n"):
-        return False
-    if b"\r" in content and _count_lines(content) != len(ends):
-        return False
-    if b'"' in content:
-        quotes = np.flatnonzero(codes == ord('"'))
-        opening, closing = quotes[::2], quotes[1::2]
-        if not np.array_equal(np.searchsorted(ends, opening), np.searchsorted(ends, closing)):
-            return False
-        if not np.isin(codes[opening - 1], list(f'{separator}"\n'.encode())).all():
-            return False
-    starts = np.concatenate([[0], ends[:-1] + 1])
-    # The first and last few bytes of each line, among which one must be part of a value.
-    outer = np.column_stack([starts, starts + 1, ends - 3, ends - 2, ends - 1])
-    seen = codes[np.clip(outer, starts[:, None], ends[:, None])]
-    is_value = (seen > ord(" ")) & (seen < 127) & (seen != ord('"')) & (seen != ord(separator))
-    return bool(is_value.any(axis=1).all())
-
-
-def _count(content: bytes, character: str) -> int:
-    # Several times as fast as bytes.count, and it lets other threads run.
-    return int(np.count_nonzero(np.frombuffer(content, np.uint8) == ord(character)))
-
-
-def _count_lines(content: bytes) -> int:
-    lines = _count(content, "\n")
-    if b"\r" in content:
-        codes = np.frombuffer(content, np.uint8)
-        lines += int(np.count_nonzero((codes[:-1] == 13) & (codes[1:] != 10))) + content.endswith(b"\r")
-    return lines
-
-
-def _closed_quotes(separator: str, padded: bool) -> re.Pattern[bytes]:
-    """A pattern that matches up to the last quote that leaves no cell open. A quote opens a cell only at its
-    start. A cell of several lines must end at its closing quote, or a stray one would swallow rows."""
-    if separator == " ":
-        return re.compile(rb".*", re.DOTALL)  # No such cell spans lines.
-    inside = "[^" + re.escape(separator) + r"\r\n" + " " * padded + "]"
-    quoted = rf'"(?:[^"]*+"")*+[^"]*+"(?!{inside})|"(?:[^"\r\n]|"")*+"'
-    return re.compile(rf'(?:[^"]*+(?:(?<!{inside})(?:{quoted})|(?<={inside})"))*+'.encode())
-
-
-def _open_quote(content: bytes, stop: int, quotes: re.Pattern[bytes]) -> int:
-    if content.find(b'"', 0, stop) < 0:
-        return -1
-    closed = quotes.match(content, 0, stop)
-    assert closed
-    return content.find(b'"', closed.end(), stop)
-
-
-def _line_end(content: bytes, stop: int) -> int:
-    """Where the last line that ends before `stop` ends, its whole CRLF included; or 0."""
-    end = content.rfind(b"\n", 0, stop) + 1
-    end = content.rfind(b"\r", end, stop) + 1 or end
-    return end + (end > 0 and content[end - 1 : end + 1] == b"\r\n")
-
-
-def _record_end(content: bytes, stop: int, quotes: re.Pattern[bytes]) -> int:
-    while stop > 0:
-        end = _line_end(content, stop)
-        stop = _open_quote(content, end, quotes)
-        if stop < 0:
-            return end
-    return 0

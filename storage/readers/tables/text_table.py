@@ -26,7 +26,8 @@ from tileknn.storage.readers.columns.selection import resolve_columns
 from tileknn.storage.readers.columns.source_columns import TAGS, SourceColumns, folder_cells
 from tileknn.storage.readers.source import BadRow, Batch, Request, Source
 from tileknn.storage.readers.tables.arrow_values import encode_column
-from tileknn.storage.readers.tables.text_file import BLANKS, WIDE_COLUMNS, Passage, Record, TextFile
+from tileknn.storage.readers.tables.records import Passage, Record
+from tileknn.storage.readers.tables.text_file import BLANKS, WIDE_COLUMNS, TextFile
 from tileknn.storage.readers.tables.totals import LastRows, ends_in_sums, names_a_total
 from tileknn.storage.readers.tables.vector_cells import (
     add_vector_columns,

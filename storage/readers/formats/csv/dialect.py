@@ -9,7 +9,7 @@ from itertools import islice, pairwise
 from tileknn.errors import InputError
 from tileknn.storage.readers.columns.source_columns import as_position
 from tileknn.storage.readers.source import Request
-from tileknn.storage.readers.tables.text_file import Record, split_records
+from tileknn.storage.readers.tables.records import Record, split_records
 from tileknn.storage.readers.tables.vector_cells import is_vector
 from tileknn.storage.readers.values.numerals import is_number, is_text
 from tileknn.storage.schema import name_key

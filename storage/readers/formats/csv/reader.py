@@ -14,15 +14,14 @@ from tileknn.storage.readers.content.unread import refuse_unread_text
 from tileknn.storage.readers.formats.csv.dialect import Dialect, find_dialect
 from tileknn.storage.readers.formats.json_lines import JsonTable, looks_like_json
 from tileknn.storage.readers.source import Batch, Request, Source
-from tileknn.storage.readers.tables.text_file import (
+from tileknn.storage.readers.tables.records import (
     Passage,
     Record,
-    TextFile,
     has_stray_quotes,
     is_row_a_line,
-    read_head,
     split_records,
 )
+from tileknn.storage.readers.tables.text_file import TextFile, read_head
 from tileknn.storage.readers.tables.text_table import TextTable
 from tileknn.storage.readers.values.numerals import MISSING_WORDS, PLAIN, Notation, find_notation
 from tileknn.storage.rows import Array
