@@ -1,4 +1,4 @@
-"""The options that a message advises for a table's columns. They undo nothing that the user has chosen."""
+"""Spells the options that a message advises for a table's columns, without undoing any that the user gave."""
 
 import shlex
 from collections.abc import Iterable, Sequence
@@ -41,7 +41,8 @@ def dropping(schema: Schema, dropped: Sequence[str], categories: Iterable[str] =
 
 
 def naming_the_features(schema: Schema, layout: Layout, categories: Sequence[str]) -> str:
-    """Only `--features` says that a column is a number. It ends the guesses, so those are spelled out too."""
+    """The options that declare a doubtful column to be a number, which only `--features` can. Naming the
+    features turns the guesses off, so the guessed categories and group are spelled out too."""
     features = [name for name in map(layout.name, range(layout.width)) if name not in schema.left_out]
     options = [f"`--features {as_typed(*features)}`"]
     ids = [name for name, one in schema.verdicts.items() if one.reason == ID_WITH_FEW_VALUES]

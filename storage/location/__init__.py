@@ -33,7 +33,7 @@ _READ_AT_ONCE = 2**22
 
 @functools.lru_cache(maxsize=256)
 def _proven_tags(url: str) -> list[tuple[int, str]]:
-    """The size and ETag of this file when that was last found to be its MD5, if ever."""
+    """A cache of one entry for each URL: the size and the ETag that were last found to be its MD5."""
     return []
 
 
@@ -138,7 +138,7 @@ class Location:
         return self._backend.kind() is not None
 
     def is_visible(self) -> bool:
-        """Whether it exists, for a name that is only a guess. A server may deny such a guess."""
+        """Whether it exists, for a name that is only a guess. A server's refusal counts as absence."""
         with suppress(RefusedError):
             return self.exists()
         return False
@@ -156,8 +156,9 @@ class Location:
         return self._backend.entry()
 
     def hold(self) -> FileEntry:
-        """The entry of a file that is about to be read many times. Of one on the web, this object keeps a few
-        megabytes from now on, so the caller must compare `entry()` with this one after it has read."""
+        """Return the entry of a file that is about to be read many times. If it is on the web, this object
+        caches a few megabytes of it from now on, so after reading the caller must check that `entry()` is the
+        same."""
         if isinstance(backend := self._backend, LocalPath | RemotePath):
             return backend.entry()
         self._held[:] = [backend.hold()]
@@ -235,7 +236,7 @@ class Location:
                 backend.copy_to(target.url)
 
     def cut_off_copies(self) -> None:
-        """Keep out a copy to this file that a frozen run has begun. Its source must have been removed."""
+        """Make any copy to this file fail that a frozen run has begun. Its source must have been removed."""
         if isinstance(backend := self._backend, RemotePath):
             backend.cut_off_copies()
 

@@ -53,7 +53,8 @@ class Driver:
         self.copy(filesystem, path, target)
 
     def cut_off_copies(self, filesystem: AbstractFileSystem, path: str) -> None:
-        """Have each `copy` to this file fail whose source is gone. Where the server copies, it does so."""
+        """Make each unfinished `copy` to this file fail if its source is gone. A server that copies by itself
+        needs no help with that."""
 
 
 class _ObjectStore(Driver):

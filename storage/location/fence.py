@@ -21,4 +21,5 @@ def fenced_by(fence: Fence) -> Iterator[None]:
 
 
 def changing(url: str) -> AbstractContextManager[object]:
+    """The context to enter around a change to this URL. It raises if the task is no longer wanted."""
     return _fence.get()(url)

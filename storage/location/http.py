@@ -29,7 +29,8 @@ _SEEN_ENDS: set[int] = set()  # A hash of the URL and the length, for each body 
 
 
 class UnconfirmedEndError(ConnectionError):
-    """A server hung up where it never has before. Only another answer shows whether that was the end."""
+    """A body without a length has ended at a new place. Only a second answer shows if that is its true
+    end."""
 
 
 class Answer:
@@ -54,6 +55,8 @@ class Answer:
             raise ConnectionError(f"the server answers {self._response.status} where the file was asked for")
 
     def _request(self, url: str, headers: dict[str, str]) -> None:
+        """Send the request, and note what its headers say. Raises for a status or an encoding that is of no
+        use."""
         self._response = response = _get(url, {"Accept-Encoding": "identity", **headers})
         self._body, self._url, self._received = cast(IO[bytes], response), url, 0
         self._encoding = response.headers.get("Content-Encoding", "").lower().replace("identity", "")

@@ -37,8 +37,8 @@ _SIGNING = re.compile(
 
 @dataclass
 class Held:
-    """What has come of one version of a file: all of a small one, or the first short ranges of a large one.
-    Some readers open a file dozens of times, and some servers allow few requests a minute."""
+    """The cached bytes of one version of a file: all of a small one, or the first short ranges of a large
+    one. Some readers open a file dozens of times, and some servers allow few requests a minute."""
 
     first: Answer
     ranges: dict[tuple[int, int], bytes] = field(default_factory=dict)
@@ -171,7 +171,7 @@ class WebPath:
 
 
 def _confirmed(request: Callable[[], T], path: WebPath) -> T:
-    """Make a request with retries. The second answer that confirms a body's end needs no wait."""
+    """Make a request with retries. If a body's end is in doubt, ask again at once, without a retry's wait."""
 
     def twice_if_unsure() -> T:
         try:
@@ -236,6 +236,8 @@ class _Download(io.RawIOBase):
         return len(content)
 
     def _receive(self) -> None:
+        """Fetch the next piece. After a failure, a new request skips the pieces that have come already."""
+
         def request() -> bytes:
             coming = self._coming or islice(self._pieces(), self._received // _PIECE_BYTES, None)
             self._coming = None  # After a failure, the next try sends a new request.

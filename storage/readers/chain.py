@@ -112,6 +112,8 @@ class Chain(Source):
             self.warn(*source.warnings)
 
     def joined(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Give each role one type in all the files' batches, and refuse files whose types cannot be
+        joined."""
         first_types: dict[str, tuple[np.dtype[Any], str]] = {}
         for batch in batches:
             columns = {
@@ -142,7 +144,8 @@ def _open_like(link: Link, request: Request, first: Layout, first_name: str) -> 
 
 
 def _sections_of(source: Source, link: Link) -> list[Section]:
-    """The sections of one link. A file is one if it cannot be cut, or has roles in arrays of their own."""
+    """The sections of one link. A file that cannot be cut, or has roles in arrays of their own, is one
+    section."""
     sections = [] if isinstance(source, WithColumns) else source.sections()
     if sections or not link.is_file or source.rows is None:
         return sections

@@ -65,7 +65,8 @@ class Files:
 
     @functools.cached_property
     def is_hashed(self) -> bool:
-        """Whether finding its digest takes reading, and so can tell a new stamp from new content."""
+        """Whether the digest is of the bytes rather than the stamps, so that a `touch` can be told from a
+        change."""
         if not self.location.is_local:
             return all(entry.is_tagged for entry in self.entries)
         return not (self._is_folder and self.cost > _LARGEST_HASHED_STORE)
@@ -88,7 +89,7 @@ class Files:
         at all, since it may have been something else in between."""
         if (now := self._list()) == self.entries:
             return
-        if _written(now) != _written(self.entries) and (just_read or not self.is_hashed):
+        if _write_stamps(now) != _write_stamps(self.entries) and (just_read or not self.is_hashed):
             raise InputChangedError(self.location)
         if self.is_hashed and self.digest is not None and _hash([(self.location, now)]) != [self.digest]:
             raise InputChangedError(self.location)
@@ -99,7 +100,7 @@ def _cost(entries: Iterable[FileEntry]) -> int:
     return sum(entry.size + _OPENING_BYTES for entry in entries)
 
 
-def _written(entries: Iterable[FileEntry]) -> list[tuple[object, ...]]:
+def _write_stamps(entries: Iterable[FileEntry]) -> list[tuple[object, ...]]:
     """The fields of the entries that a write changes, and `chmod` and `cp -p` do not. Beside an ETag that
     need not follow the bytes, the time counts too."""
     return [
@@ -165,6 +166,8 @@ def _hash(inputs: Sequence[tuple[Location, list[FileEntry]]]) -> list[str]:
 
 
 def _hash_local(inputs: Sequence[tuple[Location, list[FileEntry]]]) -> list[str]:
+    """The digest of each input's names, sizes and bytes. Large inputs are hashed in segments, on threads."""
+
     def segments() -> Iterator[tuple[int, Location, int, int]]:
         for number, (location, entries) in enumerate(inputs):
             for entry in entries:

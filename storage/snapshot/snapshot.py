@@ -44,7 +44,8 @@ class Snapshot:
         identify([files for files in self._files.values() if files.has_stamps], remember=remember)
 
     def digest_if_worth_notes(self) -> str | None:
-        """The digest of large files and of all their partitions, if it is known without reading them."""
+        """The digest under which facts about this input may be cached. None if the files are small, or would
+        have to be read for it. It covers all columns in folders' names."""
         if not self.has_stamps or not is_large(files := list(self._files.values())):
             return None
         recall(files)

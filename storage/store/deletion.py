@@ -43,6 +43,7 @@ def without_rows(dataset: Dataset, gone: Rows) -> Dataset:
 
 
 def _with_classes(dataset: Dataset, used: Array) -> Dataset:
+    """The dataset with only the `used` classes, its labels renumbered, and no label in a deleted row."""
     if (classes := dataset.stored_classes) is None:
         return dataset
     labels, new_codes = dataset.columns["label"], np.full(dataset.class_count + 1, NO_LABEL, np.int32)
@@ -62,8 +63,8 @@ def _with_classes(dataset: Dataset, used: Array) -> Dataset:
 
 
 def as_erased(dataset: Dataset) -> Dataset:
-    """A version whose commit has yet to erase its deleted rows, as it will read afterwards. So nothing that
-    is made from it meanwhile, or after a kill, holds them."""
+    """The dataset with its deleted rows blanked, for a version whose commit has yet to erase them. So nothing
+    that is made from it meanwhile, or after a kill, holds them."""
     features, in_rows = dataset.features, partial(_deleted_rows, dataset.columns["status"])
     if isinstance(features, SparseRows):
         in_nonzeros = partial(_deleted_nonzeros, features.starts, in_rows)
@@ -111,7 +112,8 @@ class Erasure(NamedTuple):
     marked: Array  # For each entry of the chunk.
 
     def content(self) -> tuple[memoryview, bytes] | None:
-        """The chunk without them. None if it is so already."""
+        """The chunk's content and checksum with the marked entries blanked. None if they are blank
+        already."""
         array = self.array
         values = array.read(self.start, self.start + len(self.marked)).copy()
         before = values[self.marked]
@@ -142,7 +144,7 @@ def _marked_rows(array: ChunkedRows, rows: _Marker) -> Iterator[tuple[int, Array
 
 
 def _marked_nonzeros(array: ChunkedRows, starts: Rows, rows: _Marker) -> Iterator[tuple[int, Array]]:
-    """The same for a flat array of sparse rows, in which a row may lie across chunks."""
+    """As `_marked_rows`, for a flat array of sparse rows, in which a row may lie across chunks."""
     size, at, marked = array.chunk_rows, 0, np.zeros(array.chunk_rows, bool)
     for first, last in ranges(0, starts.shape[0] - 1, _STEP):
         edges, own = starts.read(first, last + 1), np.flatnonzero(rows(first, last))

@@ -26,7 +26,7 @@ def ids_to_hold(dataset: Dataset, memory: int) -> int:
 
 @dataclass
 class Matches:
-    """What became of some ids. The lists have only the first few."""
+    """What a search for some ids has found. The lists hold only the first few examples."""
 
     found: int = 0
     unknown: int = 0
@@ -99,7 +99,7 @@ def _as_stored(ids: Array, dtype: np.dtype[Any]) -> tuple[Array, int]:
 
 
 def _places(dataset: Dataset, wanted: Array) -> Iterator[tuple[tuple[int, int], Array]]:
-    """Ranges of rows, and for each row its id's place among the `wanted`, or -1."""
+    """Yield ranges of rows, with the place of each row's id among the `wanted`, or -1."""
     ids = dataset.columns["id"]
     place_of = dict[str, int]()
     # Systems differ in how they store an accent. An id that is given in both forms keeps each.

@@ -48,7 +48,7 @@ def _number_text(text: str) -> str:
 
 
 def plain_integers(texts: list[str]) -> Array | None:
-    """The numbers, if each text is just how its number is written."""
+    """The texts as integers, if each is exactly how its integer is written. Otherwise None."""
     try:
         numbers = np.array(list(map(int, texts)), np.int64)
     except (ValueError, OverflowError):

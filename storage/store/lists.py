@@ -18,7 +18,7 @@ def is_flat(result: ResultStore) -> bool:
 
 
 def filled(indices: Array) -> Array:
-    """Fills each list's empty places with its first row, or else row 0, so that all can be looked up."""
+    """Fill each list's empty places with its first row, or else row 0, so that all can be looked up."""
     if not (indices[:, -1] < 0).any():
         return indices
     return np.where(indices < 0, indices[:, :1].clip(min=0), indices)

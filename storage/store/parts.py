@@ -37,7 +37,7 @@ def holds_parts(folder: Location) -> bool:
 
 
 def table_names(folder: Location) -> list[str]:
-    """What a reader of Parquet takes for the table."""
+    """The names in a folder that a reader of Parquet takes for parts of the table."""
     return [name for name in folder.names() if not name.startswith((".", "_"))]
 
 

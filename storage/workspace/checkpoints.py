@@ -21,7 +21,8 @@ class Range(NamedTuple):
 
 
 class Partial(NamedTuple):
-    """The block and the span that a checkpoint covers. A run with another plan need know no more."""
+    """The block of queries and the span of training rows that a checkpoint covers. That is all that a run
+    with another plan needs to know of it."""
 
     block: Range
     span: Range

@@ -171,6 +171,7 @@ class Commit:
         self._each(Location.remove_file, intents)
 
     def _repair(self, manifest: Manifest | None, touched: Collection[str]) -> None:
+        """Settle the store if a dead run got as far as its commit, and otherwise remove what it had added."""
         if manifest is None:
             # A root that is not ours means that someone has put a store of their own here since.
             if not any((self._place / root).exists() for root in (METADATA, ".zgroup")):
@@ -208,6 +209,8 @@ class Commit:
     def _in_place(
         self, built: Location, extended: Mapping[str, ChunkedRows], gone: Rows | None = None
     ) -> None:
+        """Do the three steps of a change in place. `extended` has the old arrays that the new ones
+        continue."""
         place, new, old = self._place, read_version(built), read_manifest(self._place)
         old_names = () if old is None else old.arrays
         touched = sorted({*old_names, *new.arrays})
@@ -266,6 +269,7 @@ class Commit:
             self._each(Location.remove_file, [source for source, _ in pairs])
 
     def _each(self, change: Callable[[Item], None], items: Sequence[Item]) -> None:
+        """Make a change for each item, and confirm the lock before every few hundred."""
         for first in range(0, len(items), _FILES_A_CONFIRMATION):
             some = items[first : first + _FILES_A_CONFIRMATION]
             self._lock.confirm()
@@ -277,6 +281,7 @@ class Commit:
         _sync({target.parent for _, target in pairs})
 
     def _put(self, contents: Mapping[Location, bytes]) -> None:
+        """Write files by way of the transit folder, so that a run that has lost its lease cannot."""
         pairs = [(self._transit / uuid.uuid4().hex, target) for target in contents]
         for source, target in pairs:
             source.write(contents[target])

@@ -118,7 +118,8 @@ class DiskFolder(Folder):
         return ChunkAppender(self.array(name, (0, *row_shape), dtype, chunk_rows_for(row_shape, dtype)))
 
     def continued(self, name: str, earlier: Rows) -> Rows:
-        """The array here that appends no rows to `earlier`."""
+        """Make an array here that extends `earlier` by no rows, so that a commit leaves its chunks as they
+        are."""
         (appender := self.appender(name, earlier.shape[1:], earlier.dtype)).start_with(earlier)
         return appender.finish()
 

@@ -258,6 +258,7 @@ def _machine() -> str:
 
 
 def _is_alive(lease: Location) -> bool:
+    """Whether a lease still counts: it has not expired, and its process is not known to have ended."""
     try:
         if not (content := lease.read()):  # Just created, or its holder died at that.
             time.sleep(1)

@@ -76,6 +76,7 @@ class Output:
         return self.location.parent / f".{self.location.name}.tileknn.json"
 
     def keep_apart_from(self, inputs: Iterable[Location]) -> None:
+        """Refuse an output that lies in a store, or that holds or lies in one of the inputs."""
         if read_manifest(self.location.parent) is not None:
             raise InputError(
                 f"The output {self.location} would alter the store {self.location.parent}. Choose another "
@@ -224,7 +225,7 @@ class Claim:
         return Commit(self.output.location, self.output.workspace, self._lock)
 
     def recover(self) -> None:
-        """See to a commit that was left half done."""
+        """Finish or undo a commit that was left half done."""
         try:
             self.commit.recover(is_store=self.output.is_store)
         except OSError as error:

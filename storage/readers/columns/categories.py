@@ -28,7 +28,7 @@ _POINT, _COMMA = Notation(".", grouped=True), Notation(",", grouped=True)
 
 
 def encode_cell(cell: str, coding: Coding) -> tuple[float, str | None]:
-    """A cell's code; and its value, if that is a category's and the code is a hash."""
+    """Return a cell's code, and the text that it stands for if the code is a category's hash."""
     return _encode_short(cell, coding) if len(cell) < 64 else _encode(cell, coding)
 
 
@@ -96,7 +96,7 @@ def category_codes(values: Iterable[str]) -> Array:
 
 
 def respellings(known: Iterable[str], others: Iterable[str]) -> dict[str, str]:
-    """For each of the other values that is not known, the only known one that it can mean, if there is one.
+    """Map each of the `others` that is not known to the one known value that it can mean, if there is one.
 
     That is how a query's labels and categories meet the training rows': `PLUS` is `plus`, and `1.0` is `1`.
     """

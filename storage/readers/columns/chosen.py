@@ -26,7 +26,7 @@ class ChosenColumns:
     categories: Mapping[int, tuple[str, ...]]  # By index among `features`, as in `Layout`.
     codings: Mapping[int, Coding]  # The same for all features that are read as text.
     unused_ids: tuple[str, ...] = ()  # As in `Layout`.
-    whole: "ChosenColumns | None" = None  # The choice of which this is the part that a survey reads.
+    narrowed_from: "ChosenColumns | None" = None  # The full choice, if a survey reads only this part.
     were_named: bool = False  # Whether `--features` chose them.
     other_vector: tuple[str, ...] = ()  # The warning, if their vector is not named as the training rows' was.
 
@@ -39,7 +39,7 @@ class ChosenColumns:
             roles={role: at for role, at in self.roles.items() if role in ("label", "target")},
             categories=dict.fromkeys(coded, ()),
             codings=coded,
-            whole=self,
+            narrowed_from=self,
         )
 
     @property
@@ -60,8 +60,8 @@ class ChosenColumns:
 
     def layout(self, dtype: np.dtype[Any], like: Layout | None, list_width: int | None = None) -> Layout:
         """The layout of these columns. `list_width` is a row's width, if list columns are among them."""
-        if self.whole is not None:
-            return self.whole.layout(dtype, like, list_width)
+        if self.narrowed_from is not None:
+            return self.narrowed_from.layout(dtype, like, list_width)
         columns = self.columns
         width = len(self.features) if list_width is None else list_width
         if width > MAX_FEATURES and not columns.are_sparse:

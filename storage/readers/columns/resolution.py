@@ -54,7 +54,7 @@ def resolve_schema(
     verdicts = {name: one for name, one in declared.verdicts.items() if not named} | verdicts
     verdicts |= _shared_ids(open_with, request, layout, parts)
     if declared.purpose != "describe":
-        _ask(source, request, Schema(verdicts | _not_compared(layout, request), declared.purpose))
+        _refuse_doubts(source, request, Schema(verdicts | _not_compared(layout, request), declared.purpose))
     matches_gaps = declared.purpose == "equal" and layout.hints is not None and "stored" not in hints.values()
     return Schema(
         verdicts, declared.purpose, matches_gaps and not (request.keep_missing or request.skip_bad_rows)
@@ -64,7 +64,8 @@ def resolve_schema(
 def _shared_ids(
     open_with: Callable[[Request], Source], request: Request, layout: Layout, parts: int
 ) -> dict[str, Verdict]:
-    """The ids that rows share, beside named features or a vector. The folds of `cv` must follow them too."""
+    """Verdicts on the id columns that are no features and whose values repeat. `cv` keeps the rows of one
+    such id in one fold."""
     if not layout.unused_ids:
         return {}
     request = replace(request, roles={}, features=layout.unused_ids, schema=Schema(purpose="describe"))
@@ -85,6 +86,7 @@ def _is_read_as_text(layout: Layout, at: int) -> bool:
 
 
 def _verdict(column: SurveyedColumn, declared: Schema, *, is_alone: bool) -> Verdict:
+    """Decide what becomes of one surveyed column, given what the rows are read for."""
     reason = None if column.request.features is not None else column.reason_to_leave_out()
     if is_alone and reason not in (FREE_TEXT, DATE):
         reason = None
@@ -125,7 +127,8 @@ def _with_a_feature(
 
 
 def _not_compared(layout: Layout, request: Request) -> dict[str, Verdict]:
-    """For `dedup`: a doubt about each column that a dataset's import left out, and the user has not."""
+    """For `dedup` of a dataset, make a doubt of each column that its import left out and `--drop` does not
+    name."""
     assert request.schema is not None
     is_one_vector = layout.feature_names is None and layout.positions is None
     if (
@@ -141,7 +144,7 @@ def _not_compared(layout: Layout, request: Request) -> dict[str, Verdict]:
     }
 
 
-def _ask(source: Source, request: Request, schema: Schema) -> None:
+def _refuse_doubts(source: Source, request: Request, schema: Schema) -> None:
     """Refuse a table that has doubtful columns, with the options that settle them all."""
     if not (doubts := {name: one for name, one in schema.verdicts.items() if one.is_doubt}):
         return

@@ -124,15 +124,15 @@ class Survey:
         is_small = may_turn_to_text and source.estimate_rows() * width <= _SMALL_CELLS
         first_rows = max(_LEAST_FIRST_ROWS, min(_FIRST_ROWS, _SMALL_CELLS // width))
         texts, numbers = set(texts), set(numbers)
-        is_read_on = is_small and not texts  # Whatever its first rows show.
-        for most_rows in (first_rows, _ENOUGH_ROWS, math.inf)[is_read_on:]:
+        skips_first_look = is_small and not texts  # Whatever its first rows show.
+        for most_rows in (first_rows, _ENOUGH_ROWS, math.inf)[skips_first_look:]:
             if not texts | numbers:
                 break
             try:
                 is_whole, words = self._read(texts, numbers, most_rows)
-                worded = self._holding(is_text, numbers, most_rows) if words > STRAY_WORDS else set()
+                worded = self._with_words(is_text, numbers, most_rows) if words > STRAY_WORDS else set()
             except InexactIntegerError:  # As text, it can still be left out or tested for equality.
-                worded = self._holding(
+                worded = self._with_words(
                     lambda cell: is_text(cell) or is_inexact_integer(cell), numbers, most_rows
                 )
                 if not worded:
@@ -178,7 +178,8 @@ class Survey:
         return rows < most_rows, words
 
     def _are_suspect(self, features: Array, outcomes: Array) -> Array:
-        """Which columns of numbers may count rows or copy the outcome. It spares the others a closer look."""
+        """Which columns of numbers may count rows or copy the outcome. Only those are looked at more
+        closely."""
         head, outcomes = features[:256].astype(np.float64), outcomes[:256]
         with np.errstate(all="ignore"):
             rises = ~(head > np.floor(head)).any(axis=0) & (
@@ -192,7 +193,7 @@ class Survey:
             _, firsts, classes = np.unique(outcomes, return_index=True, return_inverse=True)
             return np.asarray(rises | ~(np.abs(head - head[firsts[classes]]) > 0).any(axis=0))
 
-    def _holding(self, is_word: Callable[[str], bool], numbers: set[int], most_rows: float) -> set[int]:
+    def _with_words(self, is_word: Callable[[str], bool], numbers: set[int], most_rows: float) -> set[int]:
         """Those columns that were taken for numbers, and hold a cell that cannot be read as one."""
         order, found = sorted(numbers), set[int]()
         for batch in self._batches(dict.fromkeys(order, "value"), most_rows) if numbers else ():

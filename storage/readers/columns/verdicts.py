@@ -69,7 +69,7 @@ class SurveyedColumn:
         return not self._holds_numbers and 2 * sum(map(is_date, self.facts.words)) > len(self.facts.words)
 
     def reason_to_leave_out(self) -> str | None:
-        """Why it is certainly no feature, if it is none."""
+        """The reason why the column is certainly no feature, or None if it may be one."""
         if self._is_copy():
             return COPY_OF[str(self.outcome)]
         if self.hint == "stored":
@@ -90,7 +90,8 @@ class SurveyedColumn:
         return FREE_TEXT if is_text and is_varied and self.rows >= LEAST_ROWS else None
 
     def as_feature(self, *, is_alone: bool) -> Verdict:
-        """What it is as a feature, or why that is in doubt. It `is_alone` if the table has no other."""
+        """The verdict on the column as a feature, which may be a doubt. It `is_alone` if the table has no
+        other."""
         facts, is_named = self.facts, self.request.features is not None or is_alone
         if self.hint == "category":
             return self.as_category("its file says so")
@@ -114,6 +115,7 @@ class SurveyedColumn:
         return self._as_number(is_named)
 
     def _as_number(self, is_named: bool) -> Verdict:
+        """The verdict on a column that holds mostly numbers, which may still be codes, ids or partly text."""
         facts, has_few = self.facts, self._distinct <= FEW_VALUES
         words = facts.words.total()
         are_bad_rows = words <= STRAY_WORDS or (10 * words < self._filled and not has_few)
@@ -163,7 +165,8 @@ class SurveyedColumn:
         return facts.rises and LEAST_ROWS * max(1, facts.runs) <= self._filled < 2 * facts.unit_steps
 
     def _is_copy(self) -> bool:
-        """Whether it equals the target, or its values and the outcomes pair off."""
+        """Whether it gives the answer away: it equals the target, or has one value for each label or
+        target."""
         facts, gaps = self.facts, self.facts.cells[""]
         if self.outcome == "target" and self._holds_numbers:  # Any other function of it may be a cause.
             return facts.equals_outcome and self._filled >= LEAST_ROWS and self._distinct > 1

@@ -17,22 +17,21 @@ _WITHIN_ICEBERG = r".+=.*|[01]{4,8}|[\w-]{6}|[0-9a-f]{8}"
 def refuse_lake_tables(folders: Iterable[Location]) -> None:
     """Raise if one of these folders is a Delta or Iceberg table, or holds some of its data."""
     folders = list(dict.fromkeys(folders))
-    # Remote partitions are too many to ask.
-    for root in (
-        folder for folder in _climbed(folders, _WITHIN_DELTA) if "=" not in folder.name or folder.is_local
-    ):
-        if _holds(root / "_delta_log", r"\d{20}\..+"):
+    for root in _with_parents(folders, _WITHIN_DELTA):
+        if "=" in root.name and not root.is_local:  # Remote partitions are too many to ask.
+            continue
+        if _names_matching(root / "_delta_log", r"\d{20}\..+"):
             rows = f"deltalake.DeltaTable({str(root)!r}).to_pyarrow_dataset()"
             raise _refusal(root, "a Delta", "deltalake", rows)
-    for root in (folder.parent for folder in _climbed(folders, _WITHIN_ICEBERG) if folder.name == "data"):
-        if versions := _holds(root / "metadata", r".+\.metadata\.json(\.gz)?"):
+    for root in (one.parent for one in _with_parents(folders, _WITHIN_ICEBERG) if one.name == "data"):
+        if versions := _names_matching(root / "metadata", r".+\.metadata\.json(\.gz)?"):
             newest = max(versions, key=lambda name: list(map(int, re.findall(r"\d+", name)[:1])))
             table = f"pyiceberg.table.StaticTable.from_metadata({str(root / 'metadata' / newest)!r})"
             rows = f"{table}.scan().to_arrow_batch_reader()"
             raise _refusal(root, "an Iceberg", "pyiceberg.table", rows)
 
 
-def _climbed(folders: Iterable[Location], within: str) -> list[Location]:
+def _with_parents(folders: Iterable[Location], within: str) -> list[Location]:
     """These folders, and the parent of each whose name shows that it lies `within` a table, and so on up."""
     found: dict[Location, None] = {}
     for folder in folders:
@@ -43,7 +42,7 @@ def _climbed(folders: Iterable[Location], within: str) -> list[Location]:
     return list(found)
 
 
-def _holds(folder: Location, pattern: str) -> list[str]:
+def _names_matching(folder: Location, pattern: str) -> list[str]:
     with suppress(RefusedError, PermissionError):  # Access may end at the file itself.
         return [name for name in folder.names() if re.fullmatch(pattern, name)]
     return []

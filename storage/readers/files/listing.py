@@ -66,6 +66,7 @@ class Listing:
 
     @staticmethod
     def files_of(part: Any) -> dict[Location, bool]:
+        """The files and Zarr stores that one part is read from, and whether each is a folder."""
         if is_zarr(part):
             from tileknn.storage.readers.formats.zarr_array import location_of
 

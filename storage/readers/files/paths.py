@@ -115,36 +115,36 @@ def is_stored(location: Location) -> bool:
 
 
 def separate_files(pattern: Location) -> list[SeparateFile]:
-    """The files that a path or glob stands for, where each is read alone and so may be unlike the others or
-    unreadable. A folder with no files stands for itself, unless it is the pattern's own."""
+    """List the files of a path or glob for a job that reads each alone, so they may differ in format or be
+    unreadable. An empty folder among the matches is listed itself, unless the pattern names just that."""
     base = pattern
     while is_glob(base):
         base = base.parent
     if base.is_local and not base.exists() and not _find_exactly(base):
         raise InputError(f"{base} does not exist.{near_name(base) or ' Check the path.'}")
     matches = [pattern] if base == pattern else _matches(pattern) or ([] if "*" in pattern.url else [pattern])
-    look = _separate if base == pattern else _or_itself
+    look = _files_at if base == pattern else _files_or_unreadable
     looked_at = map(look, matches) if base.is_local else map_ahead(look, matches, threads=8)
     files = list(itertools.chain.from_iterable(looked_at))
     return [] if files == [(base, base)] and base.is_folder() and not _is_zarr(base) else files
 
 
-def _or_itself(location: Location) -> list[SeparateFile]:
+def _files_or_unreadable(location: Location) -> list[SeparateFile]:
     """The files at a location, or else the location itself, which will fail when it is read."""
     try:
-        return _separate(location)
+        return _files_at(location)
     except (PermissionError, InputError):
         return [SeparateFile(location, location)]
 
 
-def _separate(location: Location) -> list[SeparateFile]:
+def _files_at(location: Location) -> list[SeparateFile]:
     if location.is_folder():
         names = []
         if not location.is_web and not _is_zarr(location):
             names = [name for name in location.names() if not _IGNORED.fullmatch(name)]
         if any(map(PART_NAME.fullmatch, names)):
             refuse_incomplete(location)
-        inside = [found for name in _natural(names) for found in _or_itself(location / name)]
+        inside = [found for name in _natsorted(names) for found in _files_or_unreadable(location / name)]
         return inside or [SeparateFile(location, location)]
     if location.exists():
         return [SeparateFile(location, location)]
@@ -223,6 +223,7 @@ def _zarr_part(location: Location) -> FilePart:
 
 
 def _folder_parts(folder: Location) -> list[FilePart]:
+    """The data files in a folder, which must be of one format. Only tables are gathered from sub-folders."""
     if folder.is_web:
         raise InputError(
             f"{folder} is a web page, and not data. Give the URL that downloads the file itself, or for the "
@@ -230,7 +231,7 @@ def _folder_parts(folder: Location) -> list[FilePart]:
         )
     names = folder.names()
     if batches := [name for name in names if _TRAINING_BATCH.fullmatch(name)]:
-        return [FilePart(folder / name, CIFAR) for name in _natural(batches)]
+        return [FilePart(folder / name, CIFAR) for name in _natsorted(batches)]
     if "dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= set(names):
         return _saved_dataset_parts(folder, has_splits="dataset_dict.json" in names)
     parts: list[FilePart] = []
@@ -278,7 +279,7 @@ def _walk(folder: Location, *, nested: bool) -> Iterator[tuple[FilePart, bool]]:
     names = folder.names()
     if not LAKE_MARKS.isdisjoint(names):  # Before a log's own files are met, and taken for the fault.
         refuse_lake_tables([folder, folder / "data"])
-    for name in _natural(name for name in names if not _IGNORED.fullmatch(name)):
+    for name in _natsorted(name for name in names if not _IGNORED.fullmatch(name)):
         child = folder / name
         if child.is_folder():
             yield from [(_zarr_part(child), nested)] if _is_zarr(child) else _walk(child, nested=True)
@@ -304,7 +305,7 @@ def _matches(pattern: Location) -> list[Location]:
             found = list(dict.fromkeys(match for folder in found for match in _matches_in(folder, step)))
     except OSError as error:
         raise InputError(f"{pattern} cannot be listed: {error}. Narrow the pattern.") from None
-    return [base / name for name in _natural(match.relative_to(base) for match in found) if name]
+    return [base / name for name in _natsorted(match.relative_to(base) for match in found) if name]
 
 
 def _matches_in(folder: Location, step: str) -> list[Location]:
@@ -330,7 +331,7 @@ def _descendants(folder: Location) -> list[Location]:
     ]
 
 
-def _natural(names: Iterable[str]) -> list[str]:
+def _natsorted(names: Iterable[str]) -> list[str]:
     from natsort import natsorted
 
     # Sorted first, so that `part-01` and `part-1` do not come in the file system's order.

@@ -21,7 +21,7 @@ _BATCHES_HELD = 6
 _COUNTED_BYTES = 2**22  # A file up to this size is read through, to count its rows.
 
 
-class _Reads:
+class _BoundedFile:
     """A file that refuses a read too large for the memory, and notes whether one met its end."""
 
     closed = met_end = False
@@ -52,11 +52,11 @@ class ArrowFile:
         check_room(f"A record batch of {self.location}", _BATCHES_HELD * batch_bytes, self._memory, remedy)
 
     @contextmanager
-    def _open(self, fields: list[int] | None) -> Iterator[tuple[Any, _Reads]]:
+    def _open(self, fields: list[int] | None) -> Iterator[tuple[Any, _BoundedFile]]:
         with self.location.open() as file, naming_damage(str(self.location), ARROW_DAMAGE, "Arrow file"):
             opener = pa.ipc.open_file if file.read(6) == b"ARROW1" else pa.ipc.open_stream
             file.seek(0)
-            reads = _Reads(file, self)
+            reads = _BoundedFile(file, self)
             options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
             try:
                 yield opener(pa.PythonFile(reads, "r"), options=options), reads

@@ -65,6 +65,7 @@ class ArrowFrame:
 
 
 def arrow_frame(given: Any) -> ArrowFrame:
+    """Take a frame's rows, to be read many times. For a stream that has run dry, give the earlier copy."""
     earlier = _COPIES.get(id(given))
     try:
         frame = ArrowFrame(_tables(given), on_disk=not _is_in_memory(given))

@@ -122,7 +122,7 @@ def _class_names(batch: Location) -> tuple[str, ...] | None:
     raise damaged(str(file), f"it does not list {_CLASSES} class names")
 
 
-class _Recorded:
+class _NumpyStandIn:
     """Stands in for NumPy's arrays and dtypes. NumPy's own would trust the sizes and types in the file."""
 
     state: Any = None
@@ -154,13 +154,14 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         # Each is made anew, because a pickle can set attributes on whatever it is handed.
         if (module, name) in _NUMPY_GLOBALS:
-            return lambda *arguments: _Recorded(*arguments)
+            return lambda *arguments: _NumpyStandIn(*arguments)
         if (module, name) == ("_codecs", "encode"):  # How Python 3 spells bytes in protocol 2.
             return lambda text, encoding: text
         raise InputError(f"{module}.{name}")
 
 
 def _unpickle(location: Location) -> dict[str, Any]:
+    """Load a pickled dict without running any of its code."""
     content = location.read()
     try:
         for operation, argument, _ in pickletools.genops(content):

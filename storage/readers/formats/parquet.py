@@ -152,6 +152,7 @@ class ParquetSource(TypedSource):
         return sum(sizes) if is_exact else max(sum(sizes), metadata.total_byte_size), sizes
 
     def _read_group(self, file: pq.ParquetFile, group: int) -> Iterator[list[pa.Array]]:
+        """Read a row group whole if that fits the memory, or else page by page, or else through a file."""
         used, memory, serial = self.used, self.request.memory, self.request.serial
         decoded, sizes = self._decoded_bytes(metadata := file.metadata.row_group(group))
         row_bytes = max(self.row_bytes, decoded // max(1, metadata.num_rows))

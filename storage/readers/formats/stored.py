@@ -89,84 +89,69 @@ class StoredSource(Source):
             raise InputError(
                 f"{self.name} is the result of {store.kind}, not a dataset or a model. Check the path."
             )
-        self.dataset = self._whole = Dataset.from_store(store, self.name)
-        if store.manifest.unsettled and self._whole.deleted:
-            self.dataset = self._whole = as_erased(self._whole)
+        self.dataset = self._original = Dataset.from_store(store, self.name)
+        if store.manifest.unsettled and self._original.deleted:
+            self.dataset = self._original = as_erased(self._original)
         self.rows, stored, imported = len(self.dataset), self.dataset.layout, store.settings
         columns = _StoredColumns(self.name, stored, store)
         if not stored.features_were_named:
             self.warnings = check_vector(
                 self.name, stored.vector_names, request.like, is_column=not stored.array_path
             )
-        has_none_to_spare = request.like is not None and request.like.width == stored.width
-        self._stored_roles, others = {role: role for role in stored.roles if not is_kept(role)}, {}
-        self.dataset = _with_kept(self._whole, columns, request)
-        for role, name in request.roles.items():
-            if is_kept(role):
-                continue
-            is_feature, optional = columns.named(name) is not None, role in request.optional
-            if not is_feature and (held := _stored_role(role, name, optional, stored, imported)):
-                self._stored_roles[role] = held
-            elif not (optional and has_none_to_spare):
-                others[role] = name
-        # What the import did is not done a second time.
-        features = None if list(request.features or ()) == imported.get("features") else request.features
-        absent = set(map(name_key, stored.left_out)) - set(map(name_key, map(stored.name, stored.categories)))
-        absent |= set(map(name_key, imported.get("drop") or ()))
-        drop = tuple(name for name in request.drop if name_key(name) not in absent)
+        self.dataset = _with_kept(self._original, columns, request)
+        self._stored_roles, others = _split_roles(columns, request, stored, imported)
+        request = _beyond_the_import(request, stored, imported)
         expects_ids = request.expects_ids and "id" not in self._stored_roles
-        request = _with_stored_schema(
-            replace(request, roles=others, features=features, drop=drop, expects_ids=expects_ids),
-            stored,
-            imported,
-        )
+        request = replace(request, roles=others, expects_ids=expects_ids)
         self._request, self._chosen = request, resolve_columns(columns, request)
-        layout, whole = self._chosen.layout(stored.dtype, request.like), self._chosen.is_whole
         self._texts = hashed_texts(chain.from_iterable(stored.categories.values()))
-        places = (self._chosen.whole or self._chosen).features
-        inherited = _renumbered(stored.categories, places)
         # Where the rows to match have numbers, a category's words are bad rows.
         self._not_categories = [
-            index for index in inherited if request.like and index not in layout.categories
+            index
+            for index in _renumbered(stored.categories, (self._chosen.narrowed_from or self._chosen).features)
+            if request.like and index not in request.like.categories
         ]
+        self.layout = self._chosen_layout(stored, imported)
+        if self._chosen.is_whole and not self._chosen.role_names and not self._not_categories:
+            self.in_place = self.dataset.features
+        moved = {role: held for role, held in self._stored_roles.items() if role != held}
+        if moved.get("prefer", "label") != "label":  # Any other column serves as it is stored.
+            preferred = self._original.columns[moved.pop("prefer")]
+            self.dataset = replace(self.dataset, columns={**self.dataset.columns, "prefer": preferred})
+        has_new_categories = request.like is None and self.layout.categories != stored.categories
+        self.as_it_is = self.in_place is not None and not moved and not has_new_categories
+
+    def _chosen_layout(self, stored: Layout, imported: Mapping[str, Any]) -> Layout:
+        """The stored layout, narrowed to the chosen features and given the chosen roles."""
+        chosen, like = self._chosen, self._request.like
+        layout, places = chosen.layout(stored.dtype, like), (chosen.narrowed_from or chosen).features
         categories = dict(layout.categories)
-        if request.like is None:
-            named = {index: values for index, values in categories.items() if index not in inherited}
-            categories = dict(sorted((inherited | named).items()))
-        used = {stored.name(at) for at in (*places, *self._chosen.roles.values())} if stored.left_out else ()
+        if like is None:
+            categories = dict(sorted((categories | _renumbered(stored.categories, places)).items()))
+        positions = stored.positions
+        if not (chosen.is_whole or layout.feature_names):
+            positions = tuple(int(stored.name(at)) for at in places)
+        used = {stored.name(at) for at in (*places, *chosen.roles.values())} if stored.left_out else ()
+        left_out = {name: why for name, why in stored.left_out.items() if name not in used}
+        # Another label or target may have a copy among the features, which the survey must look for.
         has_new_outcome = stored.is_table and not layout.roles.keys().isdisjoint(("label", "target"))
-        was_chosen = imported.get("features") or imported.get("categorical")
-        self.layout = replace(
+        needs_survey = has_new_outcome and not (imported.get("features") or imported.get("categorical"))
+        roles = {role: stored.roles[held] for role, held in self._stored_roles.items()}
+        kept = {role: name for role, name in self.dataset.layout.roles.items() if is_kept(role)}
+        return replace(
             stored,
             width=layout.width,
             feature_names=layout.feature_names,
             source_columns=stored.source_columns or layout.source_columns,
-            image_shape=stored.image_shape if whole else None,
-            positions=stored.positions
-            if whole or layout.feature_names
-            else tuple(int(stored.name(at)) for at in places),
+            image_shape=stored.image_shape if chosen.is_whole else None,
+            positions=positions,
             categories=categories,
-            left_out={name: why for name, why in stored.left_out.items() if name not in used}
-            | layout.left_out,
+            left_out=left_out | layout.left_out,
             coded=_renumbered(stored.coded, places),
-            # Another label or target may have a copy among the features.
-            hints=dict.fromkeys(range(layout.width), "stored")
-            if has_new_outcome and not was_chosen
-            else None,
-            roles={**{role: stored.roles[held] for role, held in self._stored_roles.items()}, **layout.roles}
-            | {role: name for role, name in self.dataset.layout.roles.items() if is_kept(role)},
+            hints=dict.fromkeys(range(layout.width), "stored") if needs_survey else None,
+            roles={**roles, **layout.roles, **kept},
             kept_types=self.dataset.layout.kept_types,
         )
-        self.in_place = (
-            self.dataset.features if whole and not layout.roles and not self._not_categories else None
-        )
-        moved = {role: held for role, held in self._stored_roles.items() if role != held}
-        if moved.get("prefer", "label") != "label":  # Any other column serves as it is stored.
-            preferred = self._whole.columns[moved.pop("prefer")]
-            self.dataset = replace(self.dataset, columns={**self.dataset.columns, "prefer": preferred})
-        self.as_it_is = self.in_place is not None and not moved
-        if request.like is None and categories != stored.categories:
-            self.as_it_is = False
 
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
         return self.batches_between(0, len(self.dataset), with_features=with_features)
@@ -175,9 +160,8 @@ class StoredSource(Source):
         dataset, chosen = self.dataset, self._chosen
         step = min(dataset.features.chunk_rows, 2**16)
         for start, stop in ranges_to_read(dataset.features, first, last, step):
-            held = {
-                role: role_values(self._whole, one, start, stop) for role, one in self._stored_roles.items()
-            }
+            stored = self._stored_roles.items()
+            held = {role: role_values(self._original, one, start, stop) for role, one in stored}
             kept = {role: rows.read(start, stop) for role, rows in dataset.columns.items() if is_kept(role)}
             batch = Batch(None, held | kept)
             if with_features:
@@ -216,11 +200,11 @@ class StoredSource(Source):
         return np.array([category_text(code, self._texts) for code in values.tolist()], object)
 
     def _screened(self, batch: Batch, start: int) -> Batch:
-        """Flag the faults of stored columns that now serve as roles, or as numbers in place of words."""
+        """Flag the bad rows that show only now: where a column takes on a role, or words must be numbers."""
         screen = Screen(self._request)
 
         def locate(at: int | str, row: int) -> str:
-            layout = self._whole.layout
+            layout = self._original.layout
             column = layout.title(at) if isinstance(at, int) else repr(layout.roles[at])
             return f"{self.name}, row {start + row}, column {column}"
 
@@ -235,7 +219,7 @@ class StoredSource(Source):
             # Text that takes on a role is checked as it would be in a file. A bad row may hold anything.
             if held not in (role, "label") and batch.columns[role].dtype == object:
                 texts, place = np.where(good, batch.columns[role], "0"), partial(locate, held)
-                if role == "label" and self._whole.layout.untyped:
+                if role == "label" and self._original.layout.untyped:
                     texts = screen.without_markers(texts, place)
                 checked = screen.check_role(role, texts, None, place)
                 batch.columns[role] = np.where(good, checked, gap_of(checked.dtype))
@@ -247,13 +231,12 @@ class StoredSource(Source):
 
 
 def _with_kept(dataset: Dataset, features: SourceColumns, request: Request) -> Dataset:
-    """The dataset with the kept columns that are asked for. Any of its columns can be one, where it lies."""
+    """The dataset with just the kept columns that are asked for. A feature or a role's column can be one too,
+    and is then read in place as text."""
     layout, longest = dataset.layout, dataset.longest_text
     roles = {role: name for role, name in layout.roles.items() if not is_kept(role)}
-    columns, types = (
-        {role: rows for role, rows in dataset.columns.items() if not is_kept(role)},
-        dict[str, str](),
-    )
+    columns = {role: rows for role, rows in dataset.columns.items() if not is_kept(role)}
+    types: dict[str, str] = {}
     # A kept column has the text as it was typed, so it goes before a feature of its name.
     by_name = {
         name_key(name): role for role, name in sorted(layout.roles.items(), key=lambda one: is_kept(one[0]))
@@ -279,8 +262,32 @@ def _renumbered(facts: Mapping[int, Any], places: Iterable[int]) -> dict[int, An
     return {index: facts[at] for index, at in enumerate(places) if at in facts} if facts else {}
 
 
-def _with_stored_schema(request: Request, stored: Layout, imported: Mapping[str, Any]) -> Request:
-    """Have the request leave out a dataset's spare columns, unless they are asked for."""
+def _split_roles(
+    features: SourceColumns, request: Request, stored: Layout, imported: Mapping[str, Any]
+) -> tuple[dict[str, str], dict[str, Any]]:
+    """The roles that stored columns fill, each with the role that it was stored under; and those that must
+    be looked for among the features. Kept columns are in neither."""
+    has_none_to_spare = request.like is not None and request.like.width == stored.width
+    held_roles, others = {role: role for role in stored.roles if not is_kept(role)}, {}
+    for role, name in request.roles.items():
+        if is_kept(role):
+            continue
+        is_feature, optional = features.named(name) is not None, role in request.optional
+        if not is_feature and (held := _stored_role(role, name, optional, stored, imported)):
+            held_roles[role] = held
+        elif not (optional and has_none_to_spare):
+            others[role] = name
+    return held_roles, others
+
+
+def _beyond_the_import(request: Request, stored: Layout, imported: Mapping[str, Any]) -> Request:
+    """The request without what the import has done already. It leaves out the dataset's spare columns,
+    unless they are asked for."""
+    features = None if list(request.features or ()) == imported.get("features") else request.features
+    absent = set(map(name_key, stored.left_out)) - set(map(name_key, map(stored.name, stored.categories)))
+    absent |= set(map(name_key, imported.get("drop") or ()))
+    drop = tuple(name for name in request.drop if name_key(name) not in absent)
+    request = replace(request, features=features, drop=drop)
     if (schema := request.schema) is None:
         return request
     done = imported.get("categorical") or ()

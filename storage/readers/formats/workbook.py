@@ -48,9 +48,8 @@ class _Markup(NamedTuple):
     """What a sheet's XML shows, and openpyxl would tell only by holding all its cells."""
 
     has_formulas: bool
-    merged: dict[
-        int, list[tuple[int, int]]
-    ]  # By the row where cells merged downward begin: column, last row.
+    # By the row where cells that are merged downward begin: the column and the last row of each.
+    merged: dict[int, list[tuple[int, int]]]
 
 
 class _WrittenSheet:
@@ -123,6 +122,7 @@ class SheetText(TextFile):
             yield piece
 
     def _write(self, file: IO[bytes], archive: zipfile.ZipFile, path: str, request: Request) -> _WrittenSheet:
+        """Write the chosen sheet out as CSV, and refuse it if openpyxl would need too much memory."""
         held, row_bytes = 0, _ROW_BYTES
         for member in archive.infolist():
             held += _TEXT_GROWTH * member.file_size * member.filename.lower().endswith("sharedstrings.xml")
@@ -163,6 +163,8 @@ class SheetText(TextFile):
             return _WrittenSheet(sheet.title, rest, notation, _unmerged(rows(), markup))
 
     def _choose(self, book: Any, path: str) -> tuple[Any, str]:
+        """Return the sheet that `path` begins with, or else the only one that fits, and the rest of the
+        path."""
         name, _, rest = path.partition("/")
         named = [one for one in book.worksheets if name and name_key(one.title) == name_key(name)]
         if named:

@@ -1,4 +1,4 @@
-"""Finding the arrays that a request names: the features, and each role's."""
+"""Finds the arrays that a request names: the features, and each role's."""
 
 import posixpath
 import re
@@ -80,8 +80,8 @@ def find_beside(container: Container, features_path: str, name: str) -> RawArray
 
 
 def _named_path(container: Container, inner: str, request: Request) -> tuple[str | None, Request]:
-    """The path of the features if the user has named them, for these rows or for those that they must match;
-    and the request, without `--features` if that did."""
+    """Return the features' path if the user has named it, for these rows or for those that they must match,
+    and the request. If `--features` gave the path, the request no longer has that option."""
     if container.array(inner) is not None:
         return inner, request
     prefix, like = f"{inner}/" if inner else "", request.like
@@ -120,7 +120,7 @@ def _unnamed_path(container: Container, inner: str, request: Request) -> tuple[s
 
 
 def _trained_path(container: Container, inner: str, like: Layout) -> str | None:
-    """The path of the array that is named as that of the rows to match was, whatever group held that."""
+    """The path of the array that has the name of the training rows' array, in this group or in theirs."""
     if len(like.vector_names) != 1:
         return None
     (trained,) = like.vector_names
@@ -137,6 +137,7 @@ def _default_path(container: Container, inner: str, request: Request) -> str:
 
 
 def _only_choice(container: Container, inner: str, taken: set[str], option: str, *, wide: bool) -> str:
+    """The path of the one array that can be meant: `wide` ones for features, single columns for a role."""
     prefix = f"{inner}/" if inner else ""
     shapes = {path: shape for path, shape in container.shapes().items() if path.startswith(prefix) and shape}
     if inner and not shapes:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tileknn.storage.layout import Coding, is_kept
+from tileknn.storage.layout import Coding, Hint, is_kept
 from tileknn.storage.limits import MAX_EXACT_INTEGER
 from tileknn.storage.location import Location
 from tileknn.storage.readers.bad_rows import (
@@ -55,16 +55,20 @@ from tileknn.storage.rows import Array
 from tileknn.storage.store.chunks import TEXT, row_bytes
 from tileknn.storage.wording import quoted
 
+_FLOAT = np.dtype(np.float64)
 _BAD_ROW_BYTES = 384
 _SPELLED_BYTES = 128  # A number as text, in each of the forms that it passes through.
 
 
 def _number_dtype(kind: pa.DataType) -> np.dtype[Any] | None:
-    """The narrowest dtype that the search takes and that holds this type's values."""
+    """The narrowest dtype that the search takes and that holds this type's values, or those in its lists."""
+    if is_spark_vector(kind):
+        return _FLOAT
+    kind = item_type(kind) if is_list(kind) else kind
     if pa.types.is_boolean(kind) or pa.types.is_null(kind):
         return np.dtype(np.uint8)
     if pa.types.is_decimal(kind):
-        return np.dtype(np.float64)
+        return _FLOAT
     if pa.types.is_floating(kind):
         return np.dtype(f"f{max(4, kind.byte_width)}")
     if pa.types.is_integer(kind):
@@ -115,28 +119,8 @@ class TypedSource(Source):
         self.types = [plain_type(field.type) for field in self.fields]
         labels = class_labels(schema)
         self._class_labels = {at for at, field in enumerate(self.fields) if field.name in labels}
-        categories = _declared_categories(schema, self.fields) | self._class_labels
-        lists = {at: item_type(kind) for at, kind in enumerate(self.types) if is_list(kind)}
-        lists |= {at: pa.float64() for at, kind in enumerate(self.types) if is_spark_vector(kind)}
-        dtypes = [_number_dtype(lists.get(at, kind)) for at, kind in enumerate(self.types)]
-        non_numeric = {
-            at: "text" if is_string(kind) else f"values of type {kind}"
-            for at, kind in enumerate(self.types)
-            if dtypes[at] is None
-        }
-        empty = [at for at, kind in enumerate(self.types) if pa.types.is_null(kind)]
-        self.columns = SourceColumns(
-            name,
-            len(schema) - index_columns,
-            names,
-            lists.keys() - non_numeric.keys(),
-            non_numeric,
-            hints={
-                at: "category" if at in categories else "text" for at in (*non_numeric, *empty, *categories)
-            },
-            folder_cells=folder_cells(location, names),
-        )
-        self.columns.unfit |= dict.fromkeys(lists.keys() & non_numeric.keys(), TAGS)
+        self.columns = self._described(schema, names, len(schema) - index_columns, location)
+        texts = set(self.columns.non_numeric)  # Before those that spell vectors are taken out.
         self.spelled = add_vector_columns(
             self.columns,
             request,
@@ -146,7 +130,6 @@ class TypedSource(Source):
         self.chosen = chosen = resolve_columns(self.columns, request)
         folders = self.columns.folder_cells
         self.types += [pa.string()] * len(folders)
-        dtypes += [None] * len(folders)
         # One column at least, which tells the number of rows.
         self.used = [
             at for at in dict.fromkeys([*chosen.features, *chosen.roles.values()]) if at not in folders
@@ -161,20 +144,11 @@ class TypedSource(Source):
         self.lengths = {at: self._list_length(at, first_values) for at in vectors}
         self._orders = {at: _logical_order(self.fields[at].type) for at in self.lengths}
         width = sum(self.lengths.get(at, 1) for at in chosen.features)
-        dtype = np.result_type(*{dtypes[at] or np.dtype(np.float64) for at in chosen.features})
+        dtype = np.result_type(*{_number_dtype(self.types[at]) or _FLOAT for at in chosen.features})
         if chosen.codings or (request.keep_missing and dtype.kind != "f"):
-            dtype = np.dtype(np.float64)
+            dtype = _FLOAT
         self.warnings = chosen.warnings
-        # Whole numbers and truth values have no way to be empty, so with gaps that are allowed they are text.
-        kinds = {role: self.types[at] for role, at in chosen.roles.items() if role != "target"}
-        whole = {
-            role for role, kind in kinds.items() if pa.types.is_integer(kind) or pa.types.is_boolean(kind)
-        }
-        self.gapped_roles = frozenset(
-            role for role in whole if not request.requires(role) and has_nulls(chosen.roles[role])
-        )
-        self.text_roles = {role for role, kind in kinds.items() if not pa.types.is_floating(kind)} - whole
-        self.text_roles |= self.gapped_roles
+        self.gapped_roles, self.text_roles = self._roles_as_text(has_nulls)
         own_roles = {role: at for role, at in chosen.roles.items() if at not in folders}
         kept_types = {role: str(self.types[at]) for role, at in own_roles.items() if is_kept(role)}
         self.layout = replace(
@@ -185,9 +159,38 @@ class TypedSource(Source):
         )
         self.text_roles |= kept_types.keys()
         self.row_bytes = width * dtype.itemsize + row_bytes((len(chosen.roles),), TEXT)
-        self.row_bytes += row_bytes((sum(at in non_numeric for at in chosen.features),), TEXT)
+        self.row_bytes += row_bytes((sum(at in texts for at in chosen.features),), TEXT)
         self.row_bytes += _SPELLED_BYTES * sum(self.lengths.get(at, 0) for at in self.spelled)
         self.row_bytes += _BAD_ROW_BYTES * request.skip_bad_rows  # Every row may be one.
+
+    def _described(
+        self, schema: pa.Schema, names: list[str] | None, count: int, location: Location | None
+    ) -> SourceColumns:
+        """Describe the columns by their types: which hold lists, no numbers, or declared categories."""
+        categories = _declared_categories(schema, self.fields) | self._class_labels
+        lists = {at for at, kind in enumerate(self.types) if is_list(kind) or is_spark_vector(kind)}
+        non_numeric = {
+            at: "text" if is_string(kind) else f"values of type {kind}"
+            for at, kind in enumerate(self.types)
+            if _number_dtype(kind) is None
+        }
+        empty = [at for at, kind in enumerate(self.types) if pa.types.is_null(kind)]
+        hints: dict[int, Hint] = dict.fromkeys((*non_numeric, *empty), "text")
+        hints.update(dict.fromkeys(categories, "category"))
+        numbers, folders = lists - non_numeric.keys(), folder_cells(location, names)
+        columns = SourceColumns(self.name, count, names, numbers, non_numeric, hints, folders)
+        columns.unfit |= dict.fromkeys(lists - numbers, TAGS)
+        return columns
+
+    def _roles_as_text(self, has_nulls: Callable[[int], bool]) -> tuple[frozenset[str], set[str]]:
+        """The roles that are read as text because they have gaps, and all that are read as text. Whole
+        numbers and truth values have no way to be empty."""
+        roles = self.chosen.roles
+        kinds = {role: self.types[at] for role, at in roles.items() if role != "target"}
+        whole = {role for role, one in kinds.items() if pa.types.is_integer(one) or pa.types.is_boolean(one)}
+        gapped = {role for role in whole if not self.request.requires(role) and has_nulls(roles[role])}
+        others = {role for role, kind in kinds.items() if not pa.types.is_floating(kind)} - whole
+        return frozenset(gapped), others | gapped
 
     def _list_length(self, at: int, first_values: Callable[[int], pa.Array]) -> int:
         inner = math.prod(self._inner_shapes.get(at, ()))
@@ -311,7 +314,7 @@ class TypedSource(Source):
             column = as_text(column).fill_null("")
             column.validate(full=True)  # Arrow takes a file's word that its text is UTF-8.
         elif role == "target":
-            column = _as_numbers(column, np.dtype(np.float64), locate)
+            column = _as_numbers(column, _FLOAT, locate)
         elif column.null_count and not pa.types.is_floating(column.type):
             column = column.fill_null(pa.scalar(0).cast(column.type))
         return screen.check_role(role, column.to_numpy(zero_copy_only=False), missing, locate)

@@ -67,8 +67,8 @@ def has_stray_quotes(content: bytes) -> bool:
 
 
 def is_row_a_line(content: bytes, separator: str) -> bool:
-    """Whether a glance shows that each line of a passage is one row: none is blank, and no cell goes on in
-    the next. False proves nothing."""
+    """A quick test that each line of a passage is one row: none is blank, and no cell goes on in the next
+    line. If it is false, they may still be."""
     codes = np.frombuffer(content, np.uint8)
     ends = np.flatnonzero(codes == ord("\n"))
     if not separator.isascii() or not content.endswith(b"\n"):

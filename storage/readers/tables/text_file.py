@@ -148,6 +148,7 @@ class TextFile:
                 )
 
     def _cut(self, size: int, separator: str, padded: bool, start: int, line: int) -> Iterator[Passage]:
+        """Cut the text into passages, never within a line or a quoted cell."""
         quotes = closed_quotes(separator, padded)
         held: list[bytes] = []
         length, wanted = 0, size

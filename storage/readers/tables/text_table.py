@@ -192,6 +192,7 @@ class TextTable(Source):
                 )
 
     def _parsed_passages(self) -> Iterator[tuple[Passage, tuple[Batch, Array] | None]]:
+        """Yield each passage with what Arrow made of it, on as many threads as the memory allows."""
         memory = self.request.memory
         threads = max(
             1, min(pa.cpu_count(), 8, memory // (2**25 + 4 * self.lines.cells * _ARROW_COLUMN_BYTES))
@@ -334,7 +335,7 @@ class TextTable(Source):
 
     def _doubtful_rows(self, values: Array) -> Array:
         doubtful = (np.abs(values) >= MAX_EXACT_INTEGER).any(axis=1)
-        if self.chosen.whole is None or len(self.chosen.features) == self.layout.width:
+        if self.chosen.narrowed_from is None or len(self.chosen.features) == self.layout.width:
             missing = np.isnan(values)
             own = [at not in self.columns.folder_cells for at in self.chosen.features]
             # It may be a line with only separators.
@@ -344,6 +345,8 @@ class TextTable(Source):
         return np.asarray(doubtful)
 
     def _convert(self, table: pa.Table, typed: pa.Table) -> tuple[Batch, Array]:
+        """Make a batch of Arrow's columns, and find the rows that must be read again one at a time. `typed`
+        has the roles' cells as text."""
         codings, rows = self.chosen.codings, table.num_rows
         (features,) = table.select(list(map(str, self.chosen.features))).combine_chunks().to_batches()
         texts: dict[float, str] = {}

@@ -20,7 +20,7 @@ def names_a_total(line: bytes) -> bool:
 
 
 class LastRows:
-    """A table's last row in these columns, and the largest of some values above it."""
+    """Keeps a table's last row in some columns, and the largest values seen above it."""
 
     def __init__(self, numbers: Array) -> None:
         self._numbers, self.last, self.largest = numbers, np.zeros(len(numbers)), np.zeros(len(numbers))
@@ -30,13 +30,13 @@ class LastRows:
             above = np.maximum(np.abs(self.last), np.abs(values[:-1]).max(axis=0, initial=0))
             self.last, self.largest = values[-1].copy(), np.maximum(self.largest, above)
 
-    def towers(self) -> Array:
+    def outlying_columns(self) -> Array:
         """In which columns the last value is far beyond all others."""
         return np.asarray(self.largest < _LARGEST_SHARE * np.abs(self.last))
 
     def stands_out(self) -> bool:
         is_largest = np.abs(self.last) > self.largest
-        return bool(self.towers().any() and 2 * is_largest.sum() >= np.count_nonzero(self.last))
+        return bool(self.outlying_columns().any() and 2 * is_largest.sum() >= np.count_nonzero(self.last))
 
 
 def ends_in_sums(batches: Iterable[Batch], numbers: Array, *, is_named: bool) -> bool:
@@ -51,5 +51,5 @@ def ends_in_sums(batches: Iterable[Batch], numbers: Array, *, is_named: bool) ->
         end.add(values, len(values))
     given = end.last != 0
     is_sum = given & (counts > 2) & np.isclose(sums - end.last, end.last, rtol=_ROUNDING, atol=0)
-    is_proof = is_sum if is_named else is_sum & end.towers() & (counts > _LEAST_ADDENDS)
+    is_proof = is_sum if is_named else is_sum & end.outlying_columns() & (counts > _LEAST_ADDENDS)
     return bool(is_proof.any() and 2 * is_sum.sum() >= given.sum())

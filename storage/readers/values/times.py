@@ -53,7 +53,7 @@ def _parse_date(text: str) -> datetime:
 def _date_parser() -> Any:
     from dateutil.parser import parser, parserinfo
 
-    class FixedCenturies(parserinfo):
+    class FixedCenturies(parserinfo):  # type: ignore[misc]
         """Reads a year of two digits alike on any day. dateutil's own rule goes by the current year."""
 
         def convertyear(self, year: int, century_specified: bool = False) -> int:

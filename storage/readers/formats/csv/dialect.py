@@ -259,6 +259,7 @@ def _named_header(records: Sequence[Record], length: int, request: Request) -> i
 
 
 def _is_header(table: str, record: Record, rows: Sequence[Record], numeric: Sequence[int]) -> bool:
+    """Whether a line names the columns, judged by its cells above the `numeric` ones. Raises if unclear."""
     cells = [cell.strip() for cell in record.cells]
     numbers = [cell for cell in cells if _is_numeric(cell)]
     words = sum(_is_word(cells[at]) for at in numeric if at < len(cells))
@@ -284,7 +285,8 @@ def _is_header(table: str, record: Record, rows: Sequence[Record], numeric: Sequ
 
 
 def _holds_values(table: str, record: Record, rows: Sequence[Record], request: Request) -> bool:
-    """Whether a line of words is a row: most stand elsewhere in their columns, or in the training rows."""
+    """Whether a line of words is a row and no header: most of its words recur in their columns, or are
+    categories of the training rows."""
     cells = [cell.strip() for cell in record.cells[:_SAMPLED_CELLS]]
     if any(map(_is_numeric, cells)):
         return False

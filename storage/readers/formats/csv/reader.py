@@ -90,6 +90,8 @@ class DelimitedLines:
 
 
 class _Delimited(TextTable):
+    """The rows of a delimited file."""
+
     lines: DelimitedLines
 
     def __init__(
