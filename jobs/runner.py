@@ -12,9 +12,9 @@ from tileknn.jobs.cluster import machine
 from tileknn.jobs.cluster.resources import local_capacity
 from tileknn.jobs.exit_codes import TRIPPED, explaining_os_errors
 from tileknn.jobs.findings.features import describe_schema, has_other_features
+from tileknn.jobs.finished import FinishedFile
 from tileknn.jobs.inputs.job import Job
 from tileknn.jobs.outputs.claims import Claims, places_of
-from tileknn.jobs.outputs.files import result_of_store, result_of_table
 from tileknn.jobs.outputs.gates import judged
 from tileknn.jobs.outputs.hold import Hold
 from tileknn.jobs.outputs.origin import origin_of
@@ -133,7 +133,7 @@ class _Runner:
         plan = describe_plan(self.plan(earlier), self._capacity(), self._settings)
         summary = Summary(status="planned", rows=plan["rows"], plan=plan)
         summary["schema"] = describe_schema(self._job.train, self._settings)
-        return Result(self._summary(summary, Counts(plan["tasks"])), {})
+        return Result(self._summary(summary, Counts(plan["tasks"])))
 
     def claim(self) -> Claims:
         """Hold the output and the files beside it for the rest of the run."""
@@ -190,11 +190,11 @@ class _Runner:
         chunks = done.chunks if isinstance(done, ResultManifest) else 1
         summary = self._summary(summary_of(found) | {"already_done": True}, Counts(chunks, chunks))
         if isinstance(done, ExportManifest):
-            return result_of_table(summary, output, done)
+            return Result(summary, FinishedFile(output, done))
         store = open_store(output.location)
         if due:
             write_job_report(job, store, found, claims.beside["report"], None)
-        return result_of_store(summary, store)
+        return Result(summary, store)
 
     def compute(self, planned: list[Stage[Any]], claims: Claims, earlier: Store | None) -> Result:
         """Run the stages that stage the inputs, plan the rest with their true shapes, and run those."""
@@ -217,15 +217,11 @@ class _Runner:
         if places.output is None or claims.output is None:
             names = store.arrays if self._settings.returns_arrays else ()
             arrays = {name: MemoryRows(store.whole(name)) for name in names}
-            return result_of_store(summary, Store(store.manifest, arrays))
+            return Result(summary, Store(store.manifest, arrays))
         places.output.clear()
         claims.output.clear()
         output = places.output.output
-        return (
-            result_of_store(summary, open_store(output.location))
-            if table is None
-            else result_of_table(summary, output, table)
-        )
+        return Result(summary, open_store(output.location) if table is None else FinishedFile(output, table))
 
     @contextmanager
     def _workspace(self, claim: Claim) -> Iterator[Folder]:

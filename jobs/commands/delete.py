@@ -21,7 +21,6 @@ from tileknn.jobs.commands.versions import (
     row_marks,
 )
 from tileknn.jobs.exit_codes import explaining_os_errors
-from tileknn.jobs.outputs.files import result_of_store
 from tileknn.jobs.result import Result
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.summary import Summary, summary_of
@@ -74,7 +73,7 @@ def delete_rows(settings: Settings, given: Any, ids: Any) -> Result:
     }
     if not matches.found:
         summary["already_done"] = True
-    return result_of_store(summary, store)
+    return Result(summary, store)
 
 
 def _location_of(given: Any) -> Location:

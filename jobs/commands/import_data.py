@@ -27,7 +27,6 @@ from tileknn.jobs.inputs.input import Input, opened
 from tileknn.jobs.inputs.job import Job
 from tileknn.jobs.inputs.requests import request_like, training_request, with_column_names, with_kept
 from tileknn.jobs.inputs.rules import Usage, check_given, check_resolved
-from tileknn.jobs.outputs.files import result_of_store
 from tileknn.jobs.plan.disk_use import dataset_bytes
 from tileknn.jobs.plan.planning import Planning
 from tileknn.jobs.plan.stage import Needs, Run, Stage
@@ -289,7 +288,7 @@ def _nothing_new(earlier: Store, settings: Settings, warnings: list[str], starte
         "seconds": time.perf_counter() - started,
         "peak_memory": machine.peak_memory(),
     }
-    return result_of_store(summary, earlier)
+    return Result(summary, earlier)
 
 
 def _reopened(job: Job) -> Store:

@@ -1,30 +1,22 @@
-"""Which outputs a command may write, how a result becomes a table, and how either is read again."""
+"""Which outputs a command may write, and how a result becomes a file."""
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from typing import BinaryIO
-
-import numpy as np
 
 from tileknn.errors import InputError
 from tileknn.jobs.cluster.resources import local_capacity, stream_memory
 from tileknn.jobs.outputs.table_parts import write_parts
-from tileknn.jobs.result import Result
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.settings.parsers import names_parts
-from tileknn.jobs.summary import Summary
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.storage.location import Location
-from tileknn.storage.rows import Array
-from tileknn.storage.store.group import ResultStore, Store
+from tileknn.storage.store.group import ResultStore
 from tileknn.storage.store.lists import is_flat
-from tileknn.storage.store.manifest import ExportManifest, Manifest
-from tileknn.storage.store.parts import table_names
+from tileknn.storage.store.manifest import ExportManifest
 from tileknn.storage.workspace.folder import Folder
 from tileknn.storage.workspace.output import Claim, Output
 from tileknn.storage.writers.export import SEPARATORS, SUFFIXES, TABLE_SUFFIXES, write_export
-from tileknn.storage.writers.sizes import shown_columns
 
 _SUFFIXES = {
     "import": (".zarr",),
@@ -108,50 +100,3 @@ def export_store(
         return claim.write_file(write)
     write_parts(store, manifest := described(0), claim, engine, folder)
     return manifest
-
-
-def _check_not_replaced(output: Output, manifest: Manifest) -> None:
-    if (now := output.manifest()) is None or not now.holds_rows_of(manifest.version_id):
-        raise InputError(
-            f"{output.location} has been replaced or removed since this result was made. Run the job again."
-        )
-
-
-def result_of_store(summary: Summary, store: Store) -> Result:
-    def read(name: str) -> Array:
-        if store.location is not None:
-            _check_not_replaced(Output.at(store.location, is_store=True), store.manifest)
-        return store.whole(name)
-
-    return Result(summary, {name: partial(read, name) for name in store.arrays}, store)
-
-
-def result_of_table(summary: Summary, output: Output, manifest: ExportManifest) -> Result:
-    """The `Result` of a job whose output is a file. Of the arrays, it has those that a table shows."""
-    dtypes = manifest.dtypes
-
-    def read(name: str) -> Array:
-        from tileknn.storage.writers.readback import read_back
-
-        _check_not_replaced(output, manifest)
-        dtype = np.dtype(dtypes[name])
-        values = read_back(
-            [output.location / part for part in table_names(output.location)]
-            if output.is_parts
-            else [output.location],
-            output.suffix,
-            manifest.kind,
-            name,
-            dtype=dtype,
-            k=manifest.k,
-            raw_text=manifest.raw_text,
-        )
-        _check_not_replaced(output, manifest)
-        return values
-
-    if output.suffix not in TABLE_SUFFIXES:
-        return Result(summary, {})
-    columns = shown_columns(manifest, dtypes)
-    if manifest.kind == "search" and not manifest.k:  # A query with nothing within the radius has no line.
-        columns = {name: column for name, column in columns.items() if column.per == "neighbor"}
-    return Result(summary, {name: partial(read, name) for name in columns})

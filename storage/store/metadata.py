@@ -132,7 +132,7 @@ def _read_arrays(location: Location) -> tuple[Manifest, dict[str, ChunkedRows]]:
     arrays = {name: _open_array(location / name, members.get(name)) for name in manifest.arrays}
     rows = manifest.row_places if "rows" in manifest.summary else None
     for name, array in arrays.items():
-        if _dimensions(name, len(array.shape))[0] == "row" and rows not in (None, array.shape[0]):
+        if dimension_names(name, len(array.shape))[0] == "row" and rows not in (None, array.shape[0]):
             raise InputError(
                 f"{location / name} has {array.shape[0]:,} rows, but was written with {rows:,}. Restore it "
                 "from a copy; to add rows, use import `--append`."
@@ -180,10 +180,13 @@ def write_metadata(location: Location, manifest: Manifest, arrays: Mapping[str, 
 def root_document(manifest: Manifest, arrays: Mapping[str, ChunkedRows]) -> bytes:
     stored = manifest.to_json()
     members = {name: _array_metadata(name, arrays[name]) for name in sorted(arrays)}
+    attributes: dict[str, Any] = {"tileknn": stored | {"checksum": _checksum(stored)}}
+    if coordinates := coordinate_arrays(arrays):
+        attributes["coordinates"] = " ".join(coordinates)
     group = {
         "zarr_format": 3,
         "node_type": "group",
-        "attributes": {"tileknn": stored | {"checksum": _checksum(stored)}},
+        "attributes": attributes,
         "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": members},
     }
     return json.dumps(group).encode()
@@ -195,10 +198,16 @@ def array_document(name: str, array: ChunkedRows) -> bytes:
 
 def is_one_value_a_row(name: str) -> bool:
     """Whether an array of this name has one value for each row of its store."""
-    return _dimensions(name, 1) == ("row",)
+    return dimension_names(name, 1) == ("row",)
 
 
-def _dimensions(name: str, count: int) -> tuple[str, ...]:
+def coordinate_arrays(arrays: Collection[str]) -> list[str]:
+    """Those of a store's arrays that xarray takes for coordinates."""
+    return [name for name in ("id", "classes") if name in arrays]
+
+
+def dimension_names(name: str, count: int) -> tuple[str, ...]:
+    """The names of the axes of a store's array, which has so many."""
     by_neighbor = ("pair",) if count == 1 else ("row", "rank")
     if name.startswith(NEIGHBOR_PREFIX):
         return by_neighbor
@@ -222,6 +231,6 @@ def _array_metadata(name: str, array: ChunkedRows) -> dict[str, Any]:
         # A plain Zarr reader shows a lost chunk as this, so it should not look like an answer.
         "fill_value": {"O": "", "f": "NaN", "i": -1, "b": False}.get(array.dtype.kind, 0),
         "codecs": [serializer, {"name": "crc32c"}],
-        "dimension_names": _dimensions(name, len(array.shape)),
+        "dimension_names": dimension_names(name, len(array.shape)),
         "attributes": {},
     }

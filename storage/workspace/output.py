@@ -29,6 +29,7 @@ from tileknn.storage.store.group import open_store
 from tileknn.storage.store.manifest import Manifest, check_version, digest_of, manifest_from_json
 from tileknn.storage.store.metadata import is_our_file, read_manifest
 from tileknn.storage.store.parts import (
+    PARTS_RECORD,
     UNFINISHED,
     file_digest,
     holds_parts,
@@ -114,6 +115,13 @@ class Output:
         elif (entry := parts_entry(self.location)) is not None:
             check_version(entry, str(self.location))
         return None if entry is None else manifest_from_json(entry)
+
+    def recorded_manifest(self) -> Manifest | None:
+        """What the last run to write this file or folder of parts recorded, without a look at the content."""
+        with suppress(FileNotFoundError, NotADirectoryError, ValueError, LookupError):
+            record = json.loads((self.location / PARTS_RECORD if self.is_parts else self.record).read())
+            return manifest_from_json(record if self.is_parts else record["files"][0])
+        return None
 
     def file_entry(self) -> dict[str, Any] | None:
         """What the record beside a file says of it, if it is unaltered."""

@@ -2,9 +2,8 @@
 
 from typing import BinaryIO
 
-from tileknn.errors import InputError
 from tileknn.storage.store.group import ResultStore
-from tileknn.storage.writers.graph import write_csr, write_ibin, write_ivecs
+from tileknn.storage.writers.graph import check_has_lists, write_csr, write_ibin, write_ivecs
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
 GRAPH_WRITERS = {".ivecs": write_ivecs, ".ibin": write_ibin, ".npz": write_csr}
@@ -29,8 +28,7 @@ def write_export(
         from tileknn.storage.writers.parquet import write_parquet
 
         write_parquet(result, stream)
-    elif "indices" in result.arrays:
-        GRAPH_WRITERS[suffix](result, stream, memory)
     else:
-        raise InputError(f"A result of {result.kind} has no lists of neighbors. Write .csv or .parquet.")
+        check_has_lists(result, "Write .csv or .parquet.")
+        GRAPH_WRITERS[suffix](result, stream, memory)
     return 0

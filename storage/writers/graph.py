@@ -15,13 +15,14 @@ from tileknn.storage.store.group import ResultStore
 from tileknn.storage.store.lists import is_flat, list_entries, list_lengths
 
 _INT32_MAX = 2**31 - 1
+_MOST_VALUES = 2**20  # That are read at once.
 NO_FLAT_IVECS = (
     "A .ivecs file needs lists of one length, which `--radius` does not give. Write .ibin or .npz."
 )
 
 
 def _step(memory: int) -> int:
-    return min(2**23, memory // 16) // 8
+    return min(_MOST_VALUES, memory // 16 // 8)
 
 
 def _slices(array: Rows, memory: int) -> Iterator[Array]:
@@ -60,19 +61,37 @@ def write_ibin(result: ResultStore, stream: BinaryIO, memory: int) -> None:
             stream.write(some.astype("<f4").tobytes())
 
 
+def check_has_lists(result: ResultStore, remedy: str) -> None:
+    if "indices" not in result.arrays:
+        raise InputError(f"A result of {result.kind} has no lists of neighbors. {remedy}")
+
+
+def _row_ends(result: ResultStore, step: int) -> Iterator[Array]:
+    """The `indptr` of the graph, in pieces."""
+    yield (ends := np.zeros(1, np.int64))
+    for lengths in list_lengths(result, step):
+        yield (ends := ends[-1] + np.cumsum(lengths))
+
+
+def as_csr(result: ResultStore) -> Any:
+    """The matrix that `write_csr` writes, in memory."""
+    from scipy.sparse import csr_matrix
+
+    check_has_lists(result, "For a graph, use search.")
+    ends = np.concatenate(list(_row_ends(result, _MOST_VALUES)))
+    entries = (
+        np.concatenate([np.empty(0, result.arrays[name].dtype), *list_entries(result, name, _MOST_VALUES)])
+        for name in ("distances", "indices")
+    )
+    return csr_matrix((*entries, ends), shape=(len(ends) - 1, result.manifest.training_rows))
+
+
 def write_csr(result: ResultStore, stream: BinaryIO, memory: int) -> None:
     """Writes what `scipy.sparse.save_npz` does, without the matrix in memory. Each row's entries stay
     nearest first, which is how scikit-learn wants a precomputed graph."""
     shape, step = np.array([result.arrays["status"].shape[0], result.manifest.training_rows]), _step(memory)
     edges = sum(int(lengths.sum()) for lengths in list_lengths(result, step))
     index_type = "<i4" if max(edges, *shape) <= _INT32_MAX else "<i8"
-
-    def row_ends() -> Iterator[Array]:
-        ends = np.zeros(1, np.int64)
-        yield ends
-        for lengths in list_lengths(result, step):
-            ends = ends[-1] + np.cumsum(lengths)
-            yield ends
 
     # Without `seek`, with which zipfile would write other bytes to a file than to a pipe.
     forward: Any = SimpleNamespace(write=stream.write, flush=lambda: None)
@@ -88,6 +107,6 @@ def write_csr(result: ResultStore, stream: BinaryIO, memory: int) -> None:
 
         add("format", "S3", (), [np.array(b"csr")])
         add("shape", "<i8", (2,), [shape])
-        add("indptr", index_type, (int(shape[0]) + 1,), row_ends())
+        add("indptr", index_type, (int(shape[0]) + 1,), _row_ends(result, step))
         add("indices", index_type, (edges,), list_entries(result, "indices", step))
         add("data", "<f8", (edges,), list_entries(result, "distances", step))

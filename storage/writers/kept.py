@@ -30,7 +30,14 @@ _AMOUNT = r"^-?((0|[1-9]\d{0,14})|(0|[1-9]\d*)?\.\d+([eE][-+]?\d+)?|[1-9][eE][-+
 
 
 def kept_cells(values: Array, type_name: str | None) -> pa.Array:
-    """A kept array's values as a table's column, cast to the named type if there is one."""
+    """A kept array's values as a table's column, and with a type's name, as Parquet gives that type back."""
+    cells = _cast(values, type_name)
+    if pa.types.is_timestamp(cells.type) and cells.type.unit == "s":
+        return cells.cast(pa.timestamp("ms", cells.type.tz))
+    return cells.cast(pa.date32()) if pa.types.is_date64(cells.type) else cells
+
+
+def _cast(values: Array, type_name: str | None) -> pa.Array:
     if values.dtype != TEXT:
         return pa.array(values, from_pandas=True)
     text = pa.array(values, pa.string())
@@ -66,7 +73,7 @@ class _Copied(WrappedRows):
         texts = self._texts.read(start, stop)
         if self._type_name is None:
             return texts
-        return np.asarray(kept_cells(texts.ravel(), self._type_name)).reshape(texts.shape)
+        return np.asarray(_cast(texts.ravel(), self._type_name)).reshape(texts.shape)
 
 
 def _step(texts: Rows) -> int:
@@ -81,7 +88,7 @@ def _fit(column: Rows, type_name: str, *, is_declared: bool) -> tuple[bool, bool
     for chunk in ranges(0, column.shape[0], _step(column)):
         values = column.read(*chunk).ravel()
         try:
-            cells, text = kept_cells(values, type_name), kept_cells(values, None)
+            cells, text = _cast(values, type_name), _cast(values, None)
         except (pa.ArrowException, ValueError):
             return None
         is_bool = type_name == "bool"

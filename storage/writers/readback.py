@@ -1,8 +1,8 @@
-"""Reads a result's arrays back from a table that we wrote."""
+"""Reads a table that we wrote: as a result's arrays, or with the types that it has in Parquet."""
 
-import codecs
-import csv
-from collections.abc import Sequence
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -10,80 +10,141 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
-from numpy.typing import DTypeLike
 
-from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.rows import Array
 from tileknn.storage.store.chunks import TEXT
-from tileknn.storage.store.result_columns import COLUMNS, INTEGER, gap_of
+from tileknn.storage.store.manifest import ExportManifest
+from tileknn.storage.store.result_columns import COLUMNS, FLOAT, INTEGER, gap_of
 from tileknn.storage.writers.delimited import is_formula
 from tileknn.storage.writers.export import SEPARATORS
+from tileknn.storage.writers.kept import kept_cells
+from tileknn.storage.writers.sizes import shown_columns
+from tileknn.storage.writers.table import as_cells
 
 _BLOCK_BYTES = 2**24
 
 
-def read_back(
-    files: Sequence[Location], suffix: str, kind: str, name: str, *, dtype: DTypeLike, k: int, raw_text: bool
-) -> Array:
-    """Reads the array `name` from a table's file or parts, with "", NaN, -1 or False for empty cells.
-    With a `k` of 0, the neighbors are flat."""
-    location, column = files[0], COLUMNS[name]
-    dtype, search = np.dtype(dtype), kind == "search"
-    separator = SEPARATORS.get(suffix)
-    try:
+@dataclass(frozen=True)
+class WrittenTable:
+    """A result's table in a CSV, TSV or Parquet file, or in the parts of a folder."""
+
+    files: Sequence[Location]
+    suffix: str
+    manifest: ExportManifest
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """All the lines, as a Parquet file would hold them."""
+        for file in self.files:
+            if self.suffix in SEPARATORS:
+                yield from map(self._typed, self._read(file, self._headings()).to_batches())
+            else:
+                with file.open() as stream:
+                    yield from _parquet(stream).iter_batches()
+
+    def first_lines(self, count: int) -> pa.Table:
+        """The first of those lines, for which little of the file is read."""
+        with self.files[0].open() as stream:
+            if self.suffix in SEPARATORS:
+                text = self._read_text(io.BytesIO(_first_records(stream, 1 + count)), self._headings())
+                return pa.table(self._typed(text))
+            file = _parquet(stream)
+            first = next(file.iter_batches(count), None) if count else None
+            return file.schema_arrow.empty_table() if first is None else pa.table(first)
+
+    def count_lines(self) -> int:
+        return sum(len(self._read(file, ["rank"])) for file in self.files)
+
+    def array(self, name: str) -> Array:
+        """One of the result's arrays, with "", NaN, -1 or False for empty cells."""
+        dtype, k = np.dtype(self.manifest.dtypes[name]), self.manifest.k
+        column, is_search = COLUMNS["proba" if name == "classes" else name], self.manifest.kind == "search"
         wanted = [str(column.heading)]
         if column.per == "class":
-            with location.open() as stream:
-                headings = _headings(stream, separator)
-            wanted = [one for one in headings if one.startswith(f"{column.heading}_")] or wanted
-        table = pa.concat_tables(_read(file, separator, ["rank"] * search + wanted) for file in files)
-        columns = [_values(table[one], dtype, separator is not None and not raw_text) for one in wanted]
+            wanted = [one for one in self._headings() if one.startswith(f"{column.heading}_")]
+        if name == "classes":
+            return self._values(pa.array([one.partition("_")[2] for one in wanted]), dtype, is_cell=False)
+        table = pa.concat_tables(self._read(file, ["rank"] * is_search + wanted) for file in self.files)
+        columns = [self._values(table[one], dtype) for one in wanted]
         values = np.column_stack(columns) if column.per == "class" else columns[0]
-        if not search:
+        if not is_search:
             return values
-        ranks = _values(table["rank"], INTEGER, unguard=False)
+        ranks = self._values(table["rank"], INTEGER)
         firsts = ranks <= 1
         if column.per != "neighbor":
             return values[firsts]
-        if not k:
+        if not k:  # The lists are flat.
             return values[ranks > 0]
         neighbors = np.full((np.count_nonzero(firsts), k), gap_of(dtype), dtype)
         neighbors[np.cumsum(firsts) - 1, np.maximum(ranks, 1) - 1] = values
         return neighbors
-    except (pa.ArrowException, KeyError, IndexError) as error:
-        raise InputError(
-            f"{location} does not hold {name} as tileknn writes it ({error}). Use a .zarr output, which "
-            "keeps every array."
-        ) from None
 
+    def _headings(self) -> list[str]:
+        with self.files[0].open() as stream:
+            if self.suffix not in SEPARATORS:
+                return list(pq.read_schema(stream).names)
+            return list(self._read_text(io.BytesIO(_first_records(stream, 1)), []).column_names)
 
-def _headings(stream: BinaryIO, separator: str | None) -> list[str]:
-    if separator is None:
-        return list(pq.read_schema(stream).names)
-    return next(csv.reader(codecs.iterdecode(stream, "utf-8", "replace"), delimiter=separator), [])
+    def _read(self, file: Location, headings: list[str]) -> pa.Table:
+        with file.open() as stream:
+            if self.suffix in SEPARATORS:
+                return self._read_text(stream, headings)
+            return _parquet(stream).read(headings).select(headings)
 
-
-def _read(file: Location, separator: str | None, columns: list[str]) -> pa.Table:
-    with file.open() as stream:
-        if separator is None:
-            return pq.ParquetFile(stream, page_checksum_verification=True).read(columns).select(columns)
+    def _read_text(self, stream: BinaryIO, headings: list[str]) -> pa.Table:
         return pyarrow.csv.read_csv(
             stream,
             pyarrow.csv.ReadOptions(block_size=_BLOCK_BYTES, use_threads=False),
-            pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
+            pyarrow.csv.ParseOptions(delimiter=SEPARATORS[self.suffix], newlines_in_values=True),
             pyarrow.csv.ConvertOptions(
-                include_columns=columns,
-                column_types=dict.fromkeys(columns, pa.string()),
+                include_columns=headings,
+                column_types=dict.fromkeys(headings, pa.string()),
                 null_values=[""],
                 strings_can_be_null=True,
             ),
         )
 
+    def _typed(self, text: pa.RecordBatch | pa.Table) -> pa.RecordBatch:
+        """Give the columns of a text file their types, and tell empty text from an empty cell."""
+        dtypes, columns = self.manifest.dtypes, shown_columns(self.manifest, self.manifest.dtypes)
+        columns = {name: column for name, column in columns.items() if column.per != "class"}
+        arrays = {
+            name: self._values(text[one.heading], np.dtype(dtypes[name])) for name, one in columns.items()
+        }
+        own, kept = {}, {one["name"]: one["type"] for one in self.manifest.kept}
+        for name, column in columns.items():
+            is_empty = None if column.is_empty is None else column.is_empty(arrays)
+            is_empty = np.asarray(text["rank"].is_null()) if column.per == "neighbor" else is_empty
+            own[column.heading] = as_cells(arrays[name], is_empty)
+        cells, names = {}, self._values(pa.array(text.column_names), TEXT)
+        for name, column in zip(names, text.columns, strict=True):
+            if name in kept:
+                cells[name] = kept_cells(self._values(column, TEXT), kept[name])
+            elif name in own:
+                cells[name] = own[name]
+            else:  # The rows' numbers, the ranks, or a class's shares.
+                numbers = self._values(column, INTEGER if name in ("id", "rank") else FLOAT)
+                cells[name] = as_cells(numbers, np.asarray(column.is_null()))
+        return pa.RecordBatch.from_pydict(cells)
 
-def _values(column: pa.ChunkedArray, dtype: np.dtype[Any], unguard: bool) -> Array:
-    column = column.cast(pa.string() if dtype == TEXT else pa.from_numpy_dtype(dtype))
-    if dtype == TEXT and unguard:
-        rest = pc.utf8_slice_codeunits(column, 1)
-        column = pc.if_else(pc.and_(pc.starts_with(column, "'"), is_formula(rest)), rest, column)
-    return np.asarray(column.fill_null(gap_of(dtype)).to_numpy(), dtype)
+    def _values(self, column: Any, dtype: np.dtype[Any], *, is_cell: bool = True) -> Array:
+        """A column as NumPy holds it. Whole cells lose the apostrophes that guard them from spreadsheets."""
+        column = column.cast(pa.string() if dtype == TEXT else pa.from_numpy_dtype(dtype))
+        if dtype == TEXT and is_cell and self.suffix in SEPARATORS and not self.manifest.raw_text:
+            rest = pc.utf8_slice_codeunits(column, 1)
+            column = pc.if_else(pc.and_(pc.starts_with(column, "'"), is_formula(rest)), rest, column)
+        return np.asarray(column.fill_null(gap_of(dtype)).to_numpy(zero_copy_only=False), dtype)
+
+
+def _parquet(stream: BinaryIO) -> pq.ParquetFile:
+    return pq.ParquetFile(stream, page_checksum_verification=True, pre_buffer=False)
+
+
+def _first_records(stream: BinaryIO, count: int) -> bytes:
+    """The first records of a text table. One goes on over the end of a line while a quote is open."""
+    lines, quotes = [], 0
+    while count and (line := stream.readline()):
+        lines.append(line)
+        quotes += line.count(b'"')
+        count -= quotes % 2 == 0
+    return b"".join(lines)

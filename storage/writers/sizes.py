@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tileknn.storage.store.group import ResultStore
-from tileknn.storage.store.lists import BY_NEIGHBOR, is_flat
+from tileknn.storage.store.lists import BY_NEIGHBOR, is_flat, list_lengths
 from tileknn.storage.store.manifest import ResultManifest
 from tileknn.storage.store.result_columns import INTEGER, Column, table_columns
 
@@ -31,6 +31,15 @@ def shown_columns(manifest: ResultManifest, arrays: Iterable[str]) -> dict[str, 
     own = set(arrays) - {column["array"].removesuffix(".text") for column in manifest.kept}
     may_lack = manifest.reading.bad_rows == "skip" or manifest.summary["unanswered"] > 0
     return table_columns(manifest.kind, own, may_lack_answers=may_lack)
+
+
+def count_lines(search: ResultStore) -> int:
+    """The lines of a search's table: one for each neighbor, and one for each query without an answer."""
+    found = search.manifest.summary
+    if is_flat(search):
+        return found["pairs"] + found["unanswered"]
+    lines = sum(int(lengths.clip(min=1).sum()) for lengths in list_lengths(search, _GROUP_CELLS))
+    return lines - found.get("deleted_rows", 0)
 
 
 class TableShape(NamedTuple):

@@ -1,6 +1,7 @@
 """A result's rows as the lines of a table, whatever format they are then written in."""
 
 from collections.abc import Iterator, Mapping
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,9 @@ from tileknn.storage.store.lists import NeighborIds, is_flat
 from tileknn.storage.store.manifest import NEIGHBOR_PREFIX
 from tileknn.storage.store.result_columns import gap_of
 from tileknn.storage.writers.kept import kept_cells
-from tileknn.storage.writers.sizes import TableShape, shown_columns
+from tileknn.storage.writers.sizes import TableShape, row_group_lines, shown_columns
+
+_FIRST_ROWS = 2**10  # Among which the first lines are sought. With a radius, many rows may have none.
 
 
 class ResultTable:
@@ -36,7 +39,7 @@ class ResultTable:
             isinstance(named := result.arrays.get("neighbor_id"), NeighborIds)
             and "neighbor_id" in self._lists
         ):
-            self._ids = pa.concat_arrays([_cells(some, None) for some in slices(named.ids, 2**12)])
+            self._ids = pa.concat_arrays([as_cells(some, None) for some in slices(named.ids, 2**12)])
         looked_up = set() if self._ids is None else {"neighbor_id"}
         self._lists -= looked_up
         self._flat = {name: result.arrays[name] for name in self._lists if is_flat(result)}
@@ -45,11 +48,11 @@ class ResultTable:
         nothing = {name: np.empty((0, *array.shape[1:]), array.dtype) for name, array in self._arrays.items()}
         nothing |= {name: np.empty((0, 1), array.dtype) for name, array in self._flat.items()}
         self.schema = self._lines(nothing, self._query_cells(nothing, 0)).schema
-        self.width = sum(field.type.list_size if is_by_class(field) else 1 for field in self.schema)
+        self.width = sum(field.type.list_size if _is_by_class(field) else 1 for field in self.schema)
 
     def names(self, field: pa.Field) -> Iterator[list[str]]:
         """What the file calls a column of the batches, a few names at a time."""
-        if not is_by_class(field):
+        if not _is_by_class(field):
             yield [field.name]
             return
         for classes in slices(self._result.arrays["classes"], 2**10):
@@ -76,7 +79,7 @@ class ResultTable:
         for name, column in self._columns.items():
             if column.per != "neighbor":
                 is_empty = None if column.is_empty is None else column.is_empty(block)
-                cells[str(column.heading)] = _cells(block[name], is_empty)
+                cells[str(column.heading)] = as_cells(block[name], is_empty)
         return cells | self._kept_cells(block, of_neighbors=False)
 
     def _kept_cells(self, arrays: Mapping[str, Array], *, of_neighbors: bool) -> dict[str, pa.Array]:
@@ -116,28 +119,60 @@ class ResultTable:
         """A line for each of the lists' `entries`, beside the `cells` of its query."""
         absent = entries["indices"] < 0
         by_query = {heading: column.take(queries) for heading, column in cells.items()}
-        lines = {"id": by_query["id"], "rank": _cells(ranks + 1, absent)}
+        lines = {"id": by_query["id"], "rank": as_cells(ranks + 1, absent)}
         for name, column in self._columns.items():
             heading = str(column.heading)
             if name == "neighbor_id" and self._ids is not None:
-                lines[heading] = self._ids.take(_cells(entries["indices"], absent))
+                lines[heading] = self._ids.take(as_cells(entries["indices"], absent))
             else:
-                lines[heading] = _cells(entries[name], absent) if name in entries else by_query[heading]
+                lines[heading] = as_cells(entries[name], absent) if name in entries else by_query[heading]
         kept = self._kept_cells(entries, of_neighbors=True)
         if absent.any():
             kept = {name: pc.if_else(absent, pa.scalar(None, one.type), one) for name, one in kept.items()}
         return pa.RecordBatch.from_pydict(lines | by_query | kept)
 
 
-def is_by_class(field: pa.Field) -> bool:
+def typed_table(result: ResultStore, rows: tuple[int, int] | None = None) -> pa.RecordBatchReader:
+    """The table as Parquet holds it, a batch for each row group. `rows` are the queries, if not all."""
+    table = ResultTable(result, typed=True)
+    schema = pa.schema(
+        (name, field.type.value_type if _is_by_class(field) else field.type)
+        for field in table.schema
+        for names in table.names(field)
+        for name in names
+    )
+    batches = table.batches(row_group_lines(table.width), rows)
+    spread = (pa.RecordBatch.from_arrays(list(_spread_columns(batch)), schema=schema) for batch in batches)
+    return pa.RecordBatchReader.from_batches(schema, spread)
+
+
+def first_lines(result: ResultStore, count: int) -> pa.Table:
+    """At most so many lines from the start of that table, for which only the first chunks are read."""
+    table = typed_table(result, (0, min(_FIRST_ROWS, result.arrays["status"].shape[0])))
+    return pa.Table.from_batches(islice(table, 1), table.schema).slice(0, count)
+
+
+def _spread_columns(batch: pa.RecordBatch) -> Iterator[pa.Array]:
+    """A batch's columns, with one for each class in place of their lists."""
+    for field, column in zip(batch.schema, batch.columns, strict=True):
+        if _is_by_class(field):
+            lines, classes = len(column), field.type.list_size
+            by_class = column.flatten().take(np.arange(lines * classes).reshape(lines, classes).T.ravel())
+            yield from (by_class.slice(number * lines, lines) for number in range(classes))
+        else:
+            yield column
+
+
+def _is_by_class(field: pa.Field) -> bool:
     """Whether this column of the batches stands for one column for each class."""
     return bool(pa.types.is_fixed_size_list(field.type))
 
 
-def _cells(values: Array, is_empty: Array | None) -> pa.Array:
+def as_cells(values: Array, is_empty: Array | None) -> pa.Array:
+    """An array as a table's column, whose cells are null where `is_empty` says so, and for NaN."""
     if values.ndim == 2:
         each = None if is_empty is None else np.repeat(is_empty, values.shape[1])
-        return pa.FixedSizeListArray.from_arrays(_cells(values.ravel(), each), values.shape[1])
+        return pa.FixedSizeListArray.from_arrays(as_cells(values.ravel(), each), values.shape[1])
     if values.dtype.kind == "f":
         is_empty = np.isnan(values) if is_empty is None else is_empty | np.isnan(values)
     return pa.array(values, pa.string() if values.dtype == TEXT else None, mask=is_empty)

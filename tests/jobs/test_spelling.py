@@ -160,11 +160,8 @@ def test_the_reasons_of_a_schema():
     assert schema[-1] == {"name": "c", "use": "left out", "reason": "named in drop="}
 
 
-def test_an_array_that_is_read_later_fails_in_python_too():
-    def read():
-        raise InputError("Raise `--memory`.")
-
-    assert raised(getattr, tileknn.Result({}, {"indices": read}), "indices") == "Raise memory=."
+def test_what_is_read_later_fails_in_python_too():
+    assert "Remove dry_run=True to" in raised(tileknn.search(X, k=1, dry_run=True).to_xarray)
 
 
 @pytest.mark.parametrize(

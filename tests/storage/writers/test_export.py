@@ -17,9 +17,9 @@ from tileknn.errors import InputError
 from tileknn.storage.location import Location
 from tileknn.storage.rows import MemoryRows
 from tileknn.storage.store.group import ResultStore, Store
-from tileknn.storage.store.manifest import Manifest, ResultManifest
+from tileknn.storage.store.manifest import ExportManifest, Manifest, ResultManifest
 from tileknn.storage.writers.export import SUFFIXES, write_export
-from tileknn.storage.writers.readback import read_back
+from tileknn.storage.writers.readback import WrittenTable
 
 NAN = np.nan
 TABLES = (".csv", ".tsv", ".parquet")
@@ -199,11 +199,9 @@ def saved(folder, store, suffix, raw_text=False):
     path = folder / f"result{suffix}"
     path.write_bytes(export(store, suffix, raw_text=raw_text).content)
 
-    def read(name):
-        dtype, k = store.arrays[name].dtype, store.arrays["indices"].shape[1]
-        return read_back([Location.of(path)], suffix, store.kind, name, dtype=dtype, k=k, raw_text=raw_text)
-
-    return read
+    dtypes, k = {name: one.dtype.str for name, one in store.arrays.items()}, store.arrays["indices"].shape[1]
+    manifest = ExportManifest(**vars(store.manifest), dtypes=dtypes, k=k, raw_text=raw_text)
+    return WrittenTable([Location.of(path)], suffix, manifest).array
 
 
 @pytest.mark.parametrize("suffix", TABLES)
@@ -219,13 +217,8 @@ def saved(folder, store, suffix, raw_text=False):
 def test_arrays_are_read_back(tmp_path, suffix, kind, arrays):
     store = result(kind, **arrays)
     read = saved(tmp_path, store, suffix)
-    for name in arrays.keys() - {"classes"}:
+    for name in arrays:
         np.testing.assert_array_equal(read(name), store.whole(name), strict=True)
-
-
-def test_an_array_that_the_table_lacks_is_named(tmp_path):
-    with pytest.raises(InputError, match="does not hold distances"):
-        saved(tmp_path, result("predict", **PREDICT), ".csv")("distances")
 
 
 @SEEDED
