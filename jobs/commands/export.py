@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from tileknn.errors import InputError
 from tileknn.jobs.cluster.resources import check_writer, local_capacity
 from tileknn.jobs.exit_codes import explaining_os_errors, log_warnings
 from tileknn.jobs.inputs.rules import Usage, check_given
@@ -28,8 +27,7 @@ def open_result(path: str) -> ResultStore:
 def export(path: str, options: Mapping[str, Any]) -> Summary:
     started, settings, store = time.perf_counter(), Settings.parse("export", options), open_result(path)
     output = checked_output(settings.output, "export", [Location.of(path)])
-    if output is None:
-        raise InputError("export needs somewhere to write: add `-o FILE`.")
+    assert output is not None
     check_given(Usage("export", settings))
     table = TableShape.of(store)
     check_writer(settings, writer_bytes(output.suffix, table.one_part() if output.is_parts else table))

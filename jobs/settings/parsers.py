@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 Parser = Callable[[Any], Any]
@@ -59,27 +60,45 @@ share = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
 not_negative = number("a number, at least 0", lambda value: 0 <= value < math.inf)
 
 
-def one_of(*choices: str, aliases: Mapping[str, str] | None = None) -> Parser:
-    def parse(value: Any) -> str:
+@dataclass(frozen=True)
+class _OneOf:
+    choices: tuple[str, ...]
+    aliases: Mapping[str, str]
+
+    def __call__(self, value: Any) -> str:
         word = re.sub(r"[- ]", "_", str(value).strip().lower())
-        word = (aliases or {}).get(word, word)
-        if word not in choices:
-            raise ValueError(f"one of {', '.join(choices)}")
+        word = self.aliases.get(word, word)
+        if word not in self.choices:
+            raise ValueError(f"one of {', '.join(self.choices)}")
         return word
 
-    return parse
 
+@dataclass(frozen=True)
+class _ListOf:
+    parse_item: Parser
 
-def list_of(parse_item: Parser) -> Parser:
-    def parse(value: Any) -> tuple[Any, ...]:
+    def __call__(self, value: Any) -> tuple[Any, ...]:
         items = (
             value.split(",") if isinstance(value, str) else value if isinstance(value, Iterable) else [value]
         )
-        if parsed := tuple(dict.fromkeys(map(parse_item, items))):
+        if parsed := tuple(dict.fromkeys(map(self.parse_item, items))):
             return parsed
         raise ValueError("at least one value")
 
-    return parse
+
+def one_of(*choices: str, aliases: Mapping[str, str] | None = None) -> Parser:
+    return _OneOf(choices, aliases or {})
+
+
+def list_of(parse_item: Parser) -> Parser:
+    return _ListOf(parse_item)
+
+
+def choices_of(parse: Parser) -> tuple[str, ...]:
+    """The words that a parser takes, alone or in a list, if it takes only certain ones."""
+    if isinstance(parse, _ListOf):
+        return choices_of(parse.parse_item)
+    return parse.choices if isinstance(parse, _OneOf) else ()
 
 
 def size(value: Any) -> int:

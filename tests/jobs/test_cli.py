@@ -1,12 +1,19 @@
 import os
 import pty
+import re
+import shlex
+import shutil
 import subprocess
 import sys
+import textwrap
 from contextlib import suppress
 
+import numpy as np
 import pytest
 
-from tests.commands import TILEKNN, cli, names, summary, write_blobs
+from tests.commands import TILEKNN, blobs, cli, names, summary, write_blobs, write_table
+from tileknn.jobs.cli.commands import COMMANDS
+from tileknn.jobs.settings.options import options_of, spelled
 
 
 def printed_and_imported(command):
@@ -23,6 +30,59 @@ def test_help_imports_nothing_heavy():
     printed, imported = printed_and_imported("predict --help")
     assert "--metric" in printed and "typer" in imported
     assert not imported & {"numpy", "numba", "dask", "zarr", "pyarrow", "sklearn"}
+
+
+def section(title, shown):
+    return textwrap.dedent(re.search(rf"^{title}:\n((?:  .*\n)+)", shown, re.MULTILINE)[1])
+
+
+def test_the_examples_of_the_help_work(here):
+    (here / "inbox").mkdir()
+    for seed, name in enumerate(("train.csv", "new.csv", "inbox/monday.csv")):
+        values, labels = blobs(60, 2, seed=seed)
+        write_table(name, sample=np.arange(60), length=values[:, 0], width=values[:, 1], species=labels)
+    (here / "gone.txt").write_text("3\n4\n")
+    (here / "job.toml").write_text(section("job.toml", cli("run --help").stdout))
+    examples = [section("Example", cli(f"{name} --help").stdout).strip() for name in COMMANDS]
+    for name, example in zip(COMMANDS, examples, strict=True):
+        assert example.startswith(f"tileknn {name} ")
+        assert summary(example.removeprefix("tileknn "))["status"] == "ok"
+    assert names("scored")[-1] == "monday.parquet"
+    assert set(section("Examples", cli("--help").stdout).splitlines()) <= {"tileknn demo", *examples}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_help_has_each_option_once_and_the_common_ones_first(name):
+    shown = cli(f"{name} -h").stdout.partition("Common options:")[2]
+    flags = re.findall(r"^  (?:-o, )?(--?[a-z-]+)", shown, re.MULTILINE)
+    common = list(map(spelled, COMMANDS[name].common.split()))
+    assert flags[: len(common)] == common and len(set(flags)) == len(flags)
+    assert set(flags) >= {spelled(key) for key in options_of(name) if key != "client"}
+
+
+@pytest.mark.skipif(shutil.which("bash") is None, reason="It needs bash.")
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [
+        ("tileknn de", "demo dedup delete"),
+        ("tileknn predict a.csv --max-d", "--max-distance-quantile --max-drift"),
+        ("tileknn cv a.csv --scale none,s", "none,standard"),
+        ("tileknn search a.csv --among s", "same-group"),
+        ("tileknn search --metric ha", "hamming haversine"),
+        ("tileknn search a.csv -o ''", ""),  # Then bash offers files.
+    ],
+)
+def test_bash_completes_a_line_and_imports_nothing_heavy(here, line, offered):
+    (here / "tileknn").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m tileknn "$@"\n')
+    (here / "tileknn").chmod(0o755)
+    script = (
+        f'eval "$(./tileknn --show-completion; true)"; COMP_WORDS=({line}); COMP_CWORD={line.count(" ")}; '
+        "PYTHONPROFILEIMPORTTIME=1 _tileknn_completion ./tileknn; echo ${COMPREPLY[*]}"
+    )
+    shown = subprocess.run(["bash", "--norc", "-c", script], capture_output=True, text=True, check=True)
+    assert shown.stdout.strip() == offered
+    imported = {line.rpartition("|")[2].strip() for line in shown.stderr.splitlines()}
+    assert "typer" in imported and not imported & {"numpy", "numba", "dask", "pydantic"}
 
 
 def test_a_search_loads_neither_converters_nor_tables(here):
