@@ -119,6 +119,7 @@ class TypedSource(Source):
         self.types = [plain_type(field.type) for field in self.fields]
         labels = class_labels(schema)
         self._class_labels = {at for at, field in enumerate(self.fields) if field.name in labels}
+        self._dtypes = {at: one for at, one in enumerate(map(_number_dtype, self.types)) if one is not None}
         self.columns = self._described(schema, names, len(schema) - index_columns, location)
         texts = set(self.columns.non_numeric)  # Before those that spell vectors are taken out.
         self.spelled = add_vector_columns(
@@ -144,7 +145,7 @@ class TypedSource(Source):
         self.lengths = {at: self._list_length(at, first_values) for at in vectors}
         self._orders = {at: _logical_order(self.fields[at].type) for at in self.lengths}
         width = sum(self.lengths.get(at, 1) for at in chosen.features)
-        dtype = np.result_type(*{_number_dtype(self.types[at]) or _FLOAT for at in chosen.features})
+        dtype = np.result_type(*{self._dtypes.get(at, _FLOAT) for at in chosen.features})
         if chosen.codings or (request.keep_missing and dtype.kind != "f"):
             dtype = _FLOAT
         self.warnings = chosen.warnings
@@ -172,7 +173,7 @@ class TypedSource(Source):
         non_numeric = {
             at: "text" if is_string(kind) else f"values of type {kind}"
             for at, kind in enumerate(self.types)
-            if _number_dtype(kind) is None
+            if at not in self._dtypes
         }
         empty = [at for at, kind in enumerate(self.types) if pa.types.is_null(kind)]
         hints: dict[int, Hint] = dict.fromkeys((*non_numeric, *empty), "text")

@@ -12,7 +12,7 @@ import numpy as np
 from tileknn.storage.readers.values.numerals import PLAIN, Notation
 from tileknn.storage.rows import Array
 
-_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
+_EPOCH, _MICROSECOND, _ONE_DAY = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1), timedelta(1)
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _CLOCK = r"\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)? ?(?:[ap]m)? ?(?:z|utc|gmt|[-+]\d\d(?::?\d\d)?)?"
 _DAY = (
@@ -33,16 +33,19 @@ def is_date(text: str) -> bool:
 
 def days_since_1970(text: str) -> float:
     """A date as a number. It is infinite if the text is no date, or could be several."""
-    if is_date(text) and not _AMBIGUOUS_DATE.match(text):
-        with suppress(ValueError):
-            return _since_1970(_parse_date(text)) / timedelta(days=1)
-    return math.inf
+    if not is_date(text) or _AMBIGUOUS_DATE.match(text):
+        return math.inf
+    try:
+        return _since_1970(_parse_date(text)) / _ONE_DAY
+    except ValueError:
+        return math.inf
 
 
 def _parse_date(text: str) -> datetime:
-    with suppress(ValueError):
+    try:
         return datetime.fromisoformat(text)
-    moment: datetime = _date_parser().parse(text.upper(), _EPOCH, dayfirst="." in text[:3])
+    except ValueError:
+        moment: datetime = _date_parser().parse(text.upper(), _EPOCH, dayfirst="." in text[:3])
     # dateutil tries other orders where this one fails: 01.13.2024 would be in January, and 01.12.2024 not.
     if (day := _LEADING_DAY.match(text)) and int(day[0]) != moment.day:
         raise ValueError(text)
