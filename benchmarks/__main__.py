@@ -12,6 +12,7 @@ NAMES = (
     "questions",
     "living",
     "outliers",
+    "lazy",
     "coverage",
     "sweep",
     "sparse",

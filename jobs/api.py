@@ -9,10 +9,10 @@ import inspect
 import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
 
 from tileknn.jobs.cluster.resources import naming_the_ceiling
-from tileknn.jobs.exit_codes import log_choices, log_warnings
+from tileknn.jobs.exit_codes import explaining_os_errors, log_choices, log_warnings
 from tileknn.jobs.inputs.job import open_job
 from tileknn.jobs.outputs.hold import Hold
 from tileknn.jobs.result import Result
@@ -31,7 +31,10 @@ from tileknn.jobs.settings.options import Settings, options_of
 from tileknn.jobs.settings.spelling import in_python, respelled, spelling
 from tileknn.jobs.summary import JobName
 
-Function = TypeVar("Function", bound=Callable[..., Result])
+if TYPE_CHECKING:
+    import xarray
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _showing_options(command: JobName) -> Callable[[Function], Function]:
@@ -71,29 +74,53 @@ def delete(dataset: Any, ids: Any, **options: Unpack[DeleteKeywords]) -> Result:
     return _call("delete", dataset, ids, options)
 
 
+@overload
+def search(
+    train: Any, query: Any = None, *, compute: Literal[True] = True, **options: Unpack[SearchKeywords]
+) -> Result: ...
+@overload
+def search(
+    train: Any, query: Any, *, compute: Literal[False], **options: Unpack[SearchKeywords]
+) -> "xarray.Dataset": ...
 @_showing_options("search")
-def search(train: Any, query: Any = None, **options: Unpack[SearchKeywords]) -> Result:
+def search(
+    train: Any, query: Any = None, *, compute: bool = True, **options: Unpack[SearchKeywords]
+) -> "Result | xarray.Dataset":
     """Find the k nearest training rows of each query, as `indices` and `distances` (queries × k).
 
     Without `query`, each training row is searched for among the others. With `radius`, the arrays are flat,
     and query i owns `offsets[i]:offsets[i + 1]`.
 
+    With `compute=False` and a Dask or xarray `query`, it returns an xarray Dataset of Dask arrays, chunked as
+    `query` is. The training rows are prepared at once, and nothing of `query` is computed until asked for.
+
     >>> search([[0.0], [4.0], [5.0]], [[3.0]], k=2).indices.tolist()
     [[1, 2]]
     """
-    return _call("search", train, query, options)
+    return (_call if compute else _call_lazily)("search", train, query, options)
 
 
+@overload
+def predict(
+    train: Any, query: Any = None, *, compute: Literal[True] = True, **options: Unpack[PredictKeywords]
+) -> Result: ...
+@overload
+def predict(
+    train: Any, query: Any, *, compute: Literal[False], **options: Unpack[PredictKeywords]
+) -> "xarray.Dataset": ...
 @_showing_options("predict")
-def predict(train: Any, query: Any = None, **options: Unpack[PredictKeywords]) -> Result:
+def predict(
+    train: Any, query: Any = None, *, compute: bool = True, **options: Unpack[PredictKeywords]
+) -> "Result | xarray.Dataset":
     """Classify (`label=`) or regress (`target=`): `prediction`, `confidence`, `status` and the neighbors.
 
-    Where the truth is known, `summary["scores"]` holds the scores.
+    Where the truth is known, `summary["scores"]` holds the scores. `compute=False` returns an xarray Dataset
+    of Dask arrays instead, as in `search`.
 
     >>> predict([[0], [4], [5]], [[3]], label=["a", "b", "b"], k=3).prediction.tolist()
     ['b']
     """
-    return _call("predict", train, query, options)
+    return (_call if compute else _call_lazily)("predict", train, query, options)
 
 
 @_showing_options("dedup")
@@ -143,6 +170,15 @@ def _call(command: JobName, train: Any, query: Any, options: Mapping[str, Any]) 
         log_warnings(result.summary)
     result.summary = respelled(result.summary, in_python)
     return result
+
+
+def _call_lazily(command: JobName, train: Any, query: Any, options: Mapping[str, Any]) -> "xarray.Dataset":
+    with spelling(in_python), explaining_os_errors():
+        from tileknn.jobs.commands.lazy.dataset import lazy_dataset  # It loads xarray and Dask's arrays.
+
+        settings = replace(Settings.parse(command, options), returns_arrays=True, is_lazy=True)
+        with naming_the_ceiling(settings):
+            return lazy_dataset(command, settings, train, query)
 
 
 def perform(

@@ -58,6 +58,9 @@ def test_help_and_editors_show_every_option(command, function):
     (keywords,) = typing.get_args(function.__annotations__["options"])
     assert keywords.__optional_keys__ == options.keys()
     parameters = inspect.signature(function).parameters.values()
-    assert [one.name for one in parameters if one.kind is one.KEYWORD_ONLY] == list(options)
+    assert [one.name for one in parameters if one.kind is one.KEYWORD_ONLY] == [
+        *["compute"] * (command in ("search", "predict")),
+        *options,
+    ]
     shown = pydoc.render_doc(function, renderer=pydoc.plaintext)
     assert "**options" not in shown and "peak resident memory" in shown

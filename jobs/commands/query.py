@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial as bind
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -53,7 +53,15 @@ from tileknn.storage.writers.export import TABLE_SUFFIXES
 from tileknn.storage.writers.sizes import HELD_ID_BYTES
 
 
-def query_stages(planning: Planning) -> list[Stage[Any]]:
+class Preparation(NamedTuple):
+    """The sketches of a job's training set and question, and the stages that make them ready to search."""
+
+    training: TrainingSet
+    question: Question
+    stages: list[Stage[Ready]]  # The last has the outcome that counts.
+
+
+def ready_stages(planning: Planning) -> Preparation:
     job = planning.job
     dataset, queries = planning.sketch(job.train), planning.sketch(job.inputs[-1])
     if planning.knows_rows(job.train):
@@ -64,11 +72,17 @@ def query_stages(planning: Planning) -> list[Stage[Any]]:
         raise InputError(f"`--rows` starts at {start}, but {queries.name} has only {len(queries)} rows.")
     training = _training(job, dataset)
     question = _question(job, training, training.sketch, replace(training.sketch, dataset=queries))
-    ready = prepared = prepare_stage(training, bind(_prepare, planning))
+    stages = [prepared := prepare_stage(training, bind(_prepare, planning))]
     if job.settings.coverage is not None:
-        ready = calibration_stage(
-            planning, training, bind(_indexed, prepared), bind(_calibrated, job, prepared)
+        stages.append(
+            calibration_stage(planning, training, bind(_indexed, prepared), bind(_calibrated, job, prepared))
         )
+    return Preparation(training, question, stages)
+
+
+def query_stages(planning: Planning) -> list[Stage[Any]]:
+    job, (training, question, preparing) = planning.job, ready_stages(planning)
+    queries, ready = question.queries.dataset, preparing[-1]
     search, result = search_stage(planning, training, question, _builder(job, training, queries), ready)
     area = area_stage(result, job.settings.rows[0], ready, search)
     drift = _drift_stage(training, question, ready) if job.watches_drift else None
@@ -80,9 +94,8 @@ def query_stages(planning: Planning) -> list[Stage[Any]]:
     neighbors = None
     if job.settings.neighbors is not None:
         neighbors = neighbors_stage(planning, question, result, summarized, lambda run: run[ready][1:3], kept)
-    finding: list[Stage[Any]] = [prepared] * (ready is not prepared)
-    finding += [one for one in (ready, search, area, kept, drift) if one is not None]
-    return [*read_stages(job), *finding, *output_stages(planning, summarized, result, neighbors)]
+    finding: list[Stage[Any]] = [one for one in (search, area, kept, drift) if one is not None]
+    return [*read_stages(job), *preparing, *finding, *output_stages(planning, summarized, result, neighbors)]
 
 
 def _training(job: Job, dataset: Dataset) -> TrainingSet:
@@ -144,9 +157,8 @@ def _prepared_builder(job: Job, prepared: Prepared, question: Question) -> Resul
     """The builder of the result, with what it takes from the training rows."""
     training, limit = prepared.training, job.settings.max_distance_quantile
     # A model's own distances say nothing of a search that passes over some of its rows.
-    is_compared = limit is not None or (
-        job.model is not None and not question.may_be_short and question.training.mask is None
-    )
+    meets_all = not question.may_be_short and question.training.mask is None
+    is_compared = limit is not None or (job.model is not None and job.watches_drift and meets_all)
     typical = prepared.typical_distances if is_compared else np.empty(0)
     is_balanced = training.outcomes is not None and job.settings.class_weight == "balanced"
     builder = _builder(
@@ -170,7 +182,7 @@ def _prepare(planning: Planning, run: Run, folder: Folder) -> Ready:
     job = planning.job
     dataset, queries = run.datasets["train"], run.datasets[job.inputs[-1].name]
     warnings = check_labels(dataset) if job.outcome == "label" else []
-    warnings += query_warnings(dataset, queries)
+    warnings += [] if job.settings.is_lazy else query_warnings(dataset, queries)
     prepared = prepare(_training(job, dataset), run.engine, folder)
     query_view = prepared.applied(prepared.view, queries, skip_bad_rows=job.settings.bad_rows == "skip")
     question = _question(job, prepared.training, prepared.view, query_view)

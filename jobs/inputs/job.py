@@ -75,9 +75,8 @@ class Job:
         request, since its two passes can cost as much as a small search."""
         layout = self.train.layout
         is_table = layout.has_table_names or bool(layout.categories)
-        return self.query is not None and (
-            is_table or self.model is not None or self.settings.max_drift is not None
-        )
+        is_wanted = is_table or self.model is not None or self.settings.max_drift is not None
+        return is_wanted and self.query is not None and not self.settings.is_lazy
 
     def copied_role(self, name: str) -> str:
         """The role in TRAIN of a column that `--where` or `--keep neighbor.A` names."""

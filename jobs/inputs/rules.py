@@ -1,17 +1,18 @@
 """When an option cannot apply. It is then refused, since to ignore it would hide a mistake."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tileknn.errors import InputError
 from tileknn.jobs.inputs.defaults import SCORINGS, fold_role, leaves_one_row_out, steps_of
-from tileknn.jobs.inputs.input import Input, is_lazy
+from tileknn.jobs.inputs.input import Input, is_lazy, names_a_file
 from tileknn.jobs.settings.options import WITH_BITS, Settings, options_of, spelled
 from tileknn.jobs.settings.parsers import names_parts
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.storage.layout import Layout
-from tileknn.storage.readers.files.listing import is_table
+from tileknn.storage.readers.files.listing import is_name, is_table
 from tileknn.storage.readers.files.paths import FilePart, is_glob
 from tileknn.storage.readers.formats import DELIMITED, HDF5, JSON_LINES, WORKBOOK, ZARR, InputFormat
 from tileknn.storage.store.group import Store
@@ -92,6 +93,17 @@ def _for_reading(options: str, kind: str, is_read: Callable[[Any], bool]) -> Rul
     return Rule(options, finds, f"`{{option}}` applies only to {kind}, and this job reads none. Remove it.")
 
 
+def _not_lazily(options: str, remedy: str) -> Rule:
+    message = f"`{{option}}` does not apply with compute=False, {remedy}."
+    return Rule(options, lambda use: use.settings.is_lazy, message)
+
+
+def _is_lazy_with_file(use: Usage) -> bool:
+    given = getattr(use.settings, use.option)
+    is_file = names_a_file(str(given)) if is_name(given) else isinstance(given, os.PathLike)
+    return use.settings.is_lazy and is_file
+
+
 def _is_in(*formats: InputFormat) -> Callable[[Any], bool]:
     return lambda part: isinstance(part, FilePart) and part.format in formats
 
@@ -144,6 +156,24 @@ _USE_K_FOLDS = "would have to be fitted again for every row. Use k folds instead
 
 # These hold whatever the inputs are, so they are tried before any is opened.
 _BEFORE_OPENING = (
+    _not_lazily(
+        "output overwrite update report neighbors raw_text scratch",
+        "which writes no file. Remove it, and save the dataset with its `to_zarr`",
+    ),
+    _not_lazily(
+        "min_accuracy max_rmse max_unanswered max_drift",
+        "since no task sees all the rows. Remove it, and judge the dataset's arrays",
+    ),
+    _not_lazily("cluster client worker_wait", "since Dask's own scheduler runs the graph. Remove it"),
+    _not_lazily("radius", "since its lists have unknown lengths. Use `-k`, and mask the distances beyond it"),
+    _not_lazily("rows", "which computes only the chunks that are asked for. Slice the dataset"),
+    _not_lazily("keep", "since a kept column's type shows only in all of its rows. Assign it to the dataset"),
+    _not_lazily("from_ dry_run", "which always builds the graph of a search. Remove one of them"),
+    Rule(
+        "truth query_id query_group",
+        _is_lazy_with_file,
+        "With compute=False, `{option}` takes no file. Give its values, or the name of a variable of QUERY.",
+    ),
     _exclusive("label", "target"),
     _exclusive("folds", "holdout"),
     _exclusive("cluster", "client"),

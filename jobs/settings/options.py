@@ -234,6 +234,7 @@ class Settings:
     radians: bool = False  # For them too: angles are in radians, and so are the distances between places.
     in_inbox: bool = False  # Whether the job is one file of an inbox, whose options serve all of its files.
     returns_arrays: bool = False  # Whether the caller gets the result's arrays, and not just its summary.
+    is_lazy: bool = False  # Whether those are Dask arrays, as under `compute=False`.
 
     @staticmethod
     def parse(command: str, options: Mapping[str, Any]) -> "Settings":

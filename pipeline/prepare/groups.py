@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial as bind
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -21,6 +22,7 @@ from tileknn.storage.store.chunks import TEXT
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.workspace.folder import Folder
 
+Numbering = Callable[[Array], Array]
 _CHUNK_ROWS = 2**16
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
@@ -40,48 +42,41 @@ def _whole_numbers(groups: Array) -> Array:
     return numbers
 
 
-def group_numbers(
-    engine: Engine, datasets: Sequence[Dataset], folder: Folder, bundles: Mapping[str, Rows] | None = None
-) -> list[Rows]:
-    """Each dataset's groups as numbers. Texts are hashed once, since every block would decode them.
+def numberings(dtypes: Sequence[np.dtype[Any]], bundles: Mapping[str, Rows]) -> list[Numbering | None]:
+    """What makes numbers of each dataset's groups, which have these types. None where they have numbers.
 
     If the first is a model with `bundles`, its groups keep the numbers by which those were made.
     """
-    own = [dataset.columns["group"] for dataset in datasets]
-    if bundles and "numbers" in bundles:
-        return [bundles["numbers"], *_numbered(engine, datasets[1:], folder, group_hashes)]
-    # Whole numbers stand for themselves, unless they must match text.
-    if not any(groups.dtype == TEXT for groups in own):
-        return own
-    if bundles:
-        return [own[0], *_numbered(engine, datasets[1:], folder, _whole_numbers)]
-    return _numbered(engine, datasets, folder, group_hashes)
+    if "numbers" in bundles:
+        return [None, *(group_hashes for _ in dtypes[1:])]
+    if TEXT not in dtypes:  # Whole numbers stand for themselves, unless they must match text.
+        return [None for _ in dtypes]
+    return [None, *(_whole_numbers for _ in dtypes[1:])] if bundles else [group_hashes for _ in dtypes]
 
 
-def _numbered(
-    engine: Engine, datasets: Sequence[Dataset], folder: Folder, number: Callable[[Array], Array]
+def numbers_of(numbering: Numbering, groups: Rows, start: int, stop: int) -> Array:
+    parts = ranges(start, stop, max(groups.chunk_rows, 2**12))
+    return np.concatenate([numbering(groups.read(*part)) for part in parts]).view(np.int64)
+
+
+def group_numbers(
+    engine: Engine, datasets: Sequence[Dataset], folder: Folder, bundles: Mapping[str, Rows] | None = None
 ) -> list[Rows]:
-    if not datasets:
-        return []
-    numbers = [
-        folder.array(f"groups-{place}", (len(one),), np.dtype(np.int64), max(1, min(len(one), _CHUNK_ROWS)))
-        for place, one in enumerate(datasets)
-    ]
-    tasks = (
-        bind(_number, number, dataset.columns["group"], own, *chunk)
-        for dataset, own in zip(datasets, numbers, strict=True)
-        for chunk in ranges(0, len(dataset), _CHUNK_ROWS)
-    )
-    engine.run(tasks, column_bytes(*datasets))
-    return list(numbers)
+    """Each dataset's groups as numbers. Texts are hashed once, since every block would decode them."""
+    numbers, bundles = [dataset.columns["group"] for dataset in datasets], bundles or {}
+    for place, numbering in enumerate(numberings([groups.dtype for groups in numbers], bundles)):
+        if numbering is not None:
+            groups, rows = numbers[place], len(datasets[place])
+            own = folder.array(f"groups-{place}", (rows,), np.dtype(np.int64), max(1, min(rows, _CHUNK_ROWS)))
+            tasks = (bind(_number, numbering, groups, own, *chunk) for chunk in ranges(0, rows, _CHUNK_ROWS))
+            engine.run(tasks, column_bytes(*datasets))
+            numbers[place] = own
+    return [bundles["numbers"], *numbers[1:]] if "numbers" in bundles else numbers
 
 
-def _number(
-    number: Callable[[Array], Array], groups: Rows, numbers: WritableRows, start: int, stop: int
-) -> None:
+def _number(numbering: Numbering, groups: Rows, numbers: WritableRows, start: int, stop: int) -> None:
     if not are_written([numbers], start, stop):
-        parts = [number(groups.read(*part)) for part in ranges(start, stop, max(groups.chunk_rows, 2**12))]
-        numbers.write(start, np.concatenate(parts).view(np.int64))
+        numbers.write(start, numbers_of(numbering, groups, start, stop))
 
 
 def groups_digest(engine: Engine, groups: Rows, rows: int) -> int:

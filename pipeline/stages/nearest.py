@@ -101,11 +101,11 @@ def _in_one_tree(engine: Engine, placed: Placed, title: str) -> Answered:
 
     question, sizes = placed.search.question, OneTree(placed.search, engine.capacity())
     engine, tree = hold_tree(engine, placed.search, question.list_length)
-    found = bind(_found_in_tree, question, tree, defaultdict(Scratch))
+    found = bind(found_in_tree, question, tree, defaultdict(Scratch))
     return sizes.answering.run(engine, found, placed.folder, placed.target, counts_tasks=True, title=title)
 
 
-def _found_in_tree(
+def found_in_tree(
     question: Question, tree: "TreeIndex", scratches: Mapping[int, "Scratch"], block: Range
 ) -> Neighbors:
     """A block's neighbors, which last until this thread asks for the next block's."""

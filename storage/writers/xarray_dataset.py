@@ -36,8 +36,14 @@ def as_dask(store: Store, name: str) -> Any:
         partial(_read_chunk, rows),
         name=f"{name}-{digest_of([str(store.location), store.manifest.version_id])}",
         chunks=dask.array.core.normalize_chunks((rows.chunk_rows, *rows.shape[1:]), rows.shape),
-        meta=np.empty((0,) * len(rows.shape), rows.dtype),
+        meta=dask_meta(rows.dtype, len(rows.shape)),
     )
+
+
+def dask_meta(dtype: np.dtype[Any], dimensions: int) -> Array:
+    """Describe a Dask array's chunks. Text is marked as such, or xarray would load it all to save it."""
+    marked = np.dtype(object, metadata={"element_type": str}) if dtype.kind == "O" else dtype
+    return np.empty((0,) * dimensions, marked)
 
 
 def _read_chunk(rows: Rows, block_id: tuple[int, ...]) -> Array:

@@ -59,18 +59,25 @@ class DaskArray(ChunkedArray):
 
     def read(self, box: Box) -> Array:
         values = self._array[box].compute(scheduler=self._scheduler)
-        if type(values) not in (np.ndarray, np.memmap):
-            raise InputError(
-                f"The chunks of {self.name} are of type {type(values).__name__}, and tileknn takes only "
-                "NumPy chunks. Pass sparse rows as their file, or as an AnnData read with `backed='r'`. "
-                "Convert others with `map_blocks`."
-            )
         shape = tuple(side.stop - side.start for side in box)
-        row = self._first_row + box[0].start
-        # Dask does not check what a function in the graph declared.
-        if values.shape != shape or not np.can_cast(values.dtype, self.dtype):
-            raise InputError(
-                f"{self.name} promised {self.dtype} of shape {shape} at row {row}, but computed "
-                f"{values.dtype} of shape {values.shape}. Declare its true dtype and chunks."
-            )
-        return np.asarray(values, self.dtype)
+        return checked_chunk(
+            values, self.name, self.dtype, shape, f" at row {self._first_row + box[0].start}"
+        )
+
+
+def checked_chunk(
+    values: Any, name: str, dtype: np.dtype[Any], shape: tuple[int, ...], place: str = ""
+) -> Array:
+    """Refuse what a Dask array has computed, unless it is as declared. Dask itself does not check that."""
+    if type(values) not in (np.ndarray, np.memmap):
+        raise InputError(
+            f"The chunks of {name} are of type {type(values).__name__}, and tileknn takes only "
+            "NumPy chunks. Pass sparse rows as their file, or as an AnnData read with `backed='r'`. "
+            "Convert others with `map_blocks`."
+        )
+    if values.shape != shape or not np.can_cast(values.dtype, dtype):
+        raise InputError(
+            f"{name} promised {dtype} of shape {shape}{place}, but computed {values.dtype} of shape "
+            f"{values.shape}. Declare its true dtype and chunks."
+        )
+    return np.asarray(values, dtype)

@@ -1,0 +1,1 @@
+"""`compute=False`: a search or a prediction as a Dask graph, which its caller computes."""
