@@ -22,7 +22,7 @@ def log_warnings(summary: Summary) -> None:
 
 
 def log_choices(summary: Summary) -> None:
-    """Log what was decided unasked, for a caller to whom nothing is printed."""
+    """Log the columns that were left out and the scaling that was chosen, since Python prints no summary."""
     features = summary.get("features")
     if isinstance(features, dict) and features["left_out"]:
         warn(f"Left out: {list_some(f'{name} ({why})' for name, why in features['left_out'].items())}.")

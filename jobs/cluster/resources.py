@@ -38,7 +38,7 @@ def stream_memory(settings: Settings) -> int:
 
 
 def spare_for_stream(stream_bytes: int) -> int:
-    """The spare bytes that a job needs for `stream_memory` to be that many."""
+    """The spare memory that a job needs for a reader or a writer to get `stream_bytes`."""
     return int(stream_bytes / _STREAM_SHARE) + 2
 
 

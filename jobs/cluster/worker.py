@@ -45,7 +45,7 @@ class WorkerCheck:
     """What a worker must see as the client does before it may work for this run."""
 
     token: Location  # A file in the workspace, new for each start.
-    # Reading them shows whether they are the same.
+    # The inputs that are read in place. Reading a row shows whether a worker sees the same files.
     in_place: dict[Location, FeatureRows] = field(compare=False)
 
 

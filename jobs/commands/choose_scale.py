@@ -102,7 +102,7 @@ def _batches(job: Job) -> Iterator[Batch]:
 
 
 def _losses(job: Job, sample: Dataset, scale: str) -> Array:
-    """For each row as the others predict it: 1 for a wrong label, or its absolute error. NaN if it is bad."""
+    """Predict each row from the others. Its loss is its error, 1 for a wrong label, or NaN for a bad row."""
     settings, outcomes = job.settings, Outcomes.of(sample, str(job.outcome))
     options = {name: getattr(settings, name) for name in _SEARCH_OPTIONS}
     # One thread and no ceiling, so that nothing about the plan can refuse so small a search.

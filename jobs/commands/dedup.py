@@ -58,7 +58,7 @@ def dedup_stages(planning: Planning) -> list[Stage[Any]]:
         summary["duplicates"] = int(tally["duplicates"])
         if job.settings.radius:
             summary["warnings"] += column_warnings(job.settings, prepared)
-        # Only a report shows them, and none can be made of a table later.
+        # Only a report shows these distances, and none can be made later of an output that is a table.
         if run.claims.output is None or run.claims.output.output.is_store or job.settings.report is not None:
             arrays = {**arrays, "typical_distance": MemoryRows(_nearest_others(job, prepared, run, folder))}
         return store_result(job, run, answered, builder, arrays, summary)
@@ -71,14 +71,14 @@ def dedup_stages(planning: Planning) -> list[Stage[Any]]:
 
 def _training(job: Job, dataset: Dataset) -> TrainingSet:
     training, schema = training_set(job, dataset), job.train.schema
-    # No row's equals depend on a scaling, but its rounding could add some.
+    # A scaling changes no equal rows, but its rounding could make unequal ones equal.
     is_unscaled = schema is not None and schema.purpose == "equal" and "scale" not in job.settings.given
     return replace(training, steps=()) if is_unscaled and job.model is None else training
 
 
 def _prepare(job: Job, run: Run, folder: Folder) -> Prepared:
     prepared = prepare(_training(job, run.datasets["train"]), run.engine, folder)
-    _ = prepared.view
+    _ = prepared.view  # It is fitted on first use, which belongs to this stage.
     return prepared
 
 
@@ -108,10 +108,8 @@ def _dedup_stage(planning: Planning, training: TrainingSet, ready: Stage[Prepare
         search = planning.planner.plan(question, sink, planning.sampler(training, question))
 
     def run(run: Run, folder: Folder) -> BlockReader:
-        dedup, tries_cells = (
-            _dedup(planning.job, run[ready].view),
-            search is None or bool(search.route.forecast),
-        )
+        dedup = _dedup(planning.job, run[ready].view)
+        tries_cells = search is None or bool(search.route.forecast)
         return dedup.run(run.engine, _answering(dedup.view).block_rows, folder, tries_cells=tries_cells)
 
     def needs() -> Needs:

@@ -85,7 +85,7 @@ def _location_of(given: Any) -> Location:
 
 
 def _rebatched(batches: Iterable[Array], size: int) -> Iterator[Array]:
-    """The ids in batches of that size, which is all that fits, since each takes a pass over the dataset's."""
+    """Regroup the ids into the largest batches that fit, since each takes a pass over the dataset's ids."""
     held, count = list[Array](), 0
     for batch in batches:
         while len(batch):

@@ -1,6 +1,7 @@
 """`demo`: the main job, from files to report, on the handwritten digits that scikit-learn ships."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 from sklearn.datasets import load_digits
@@ -18,12 +19,10 @@ def demo(folder: str) -> Summary:
     train, query, output, report = (
         str(Path(folder, name)) for name in ("train.zarr", "query.zarr", "predictions.zarr", "report.html")
     )
-    print(
-        f"Importing {len(images):,} handwritten digits of 8 × 8 pixels into {folder}, and running",
-        file=sys.stderr,
-    )
-    print(f"  tileknn predict {train} {query} -k 3 -o {output} --report {report}", file=sys.stderr)
-    print("The first run also compiles the kernels for this CPU.", file=sys.stderr)
+    tell = partial(print, file=sys.stderr)
+    tell(f"Importing {len(images):,} handwritten digits of 8 × 8 pixels into {folder}, and running")
+    tell(f"  tileknn predict {train} {query} -k 3 -o {output} --report {report}")
+    tell("The first run also compiles the kernels for this CPU.")
     for rows, dataset in ((slice(_TRAINING_ROWS), train), (slice(_TRAINING_ROWS, None), query)):
         perform("import", images[rows], None, {"label": labels[rows], "output": dataset})
     options = {"k": 3, "output": output, "report": report, "quiet": False}

@@ -99,7 +99,7 @@ def _index_stages(
     stages, size, planner = dict[str, _Indexing](), 0, planning.planner
     if (grouped := _group_stage(planning, training, question, ready)) is not None:
         stages["cells"], size = grouped, model_cell_bytes(training.sketch)[0]
-    codes = None if stages else _code_stage(training, ready)  # Cells spare more than codes would.
+    codes = None if stages else _code_stage(training, ready)  # Cells save more time than codes.
     for kind, stage in {"codes": codes, "bundles": _bundle_stage(training, ready)}.items():
         if stage is None:
             continue
@@ -117,7 +117,7 @@ def _holding(held: int, stage: _Indexing, run: Run, folder: Folder) -> Mapping[s
 
 
 def _model_folder(run: Run) -> Folder:
-    """The folder that becomes the model. What has to be staged is there already."""
+    """The folder that becomes the model. It is where the rows were staged, so they need no second copy."""
     return run.folders["read train"] / "train"
 
 

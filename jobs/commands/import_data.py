@@ -50,7 +50,7 @@ from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.findings import Findings
 from tileknn.storage.store.group import Store, open_held_store, open_store
 from tileknn.storage.store.ids import Matches, ids_to_hold, later_ids, match_ids, respelled_number
-from tileknn.storage.store.manifest import DatasetManifest, TakenFile
+from tileknn.storage.store.manifest import DatasetManifest
 from tileknn.storage.wording import quoted
 from tileknn.storage.workspace.folder import Folder
 from tileknn.storage.workspace.output import Output
@@ -101,17 +101,10 @@ def _import_stages(request: Request, intake: Intake | None, planning: Planning) 
         passing = source.checkpoint_bytes(None if held is None else Dataset.from_store(held, "").features)
         return Needs(source.task_count, _added_bytes(source, held), passing, read, figures=figures)
 
-    does = f"Copy {source.source.name} into chunks" + (
-        "" if held is None else f", after the rows of {held.location}"
-    )
-    # After other rows, the same ones make other chunks.
-    stored = Stage(
-        "import",
-        does,
-        bind(_import, source, request, intake, held),
-        needs,
-        reads=held and held.manifest.version_id,
-    )
+    after = "" if held is None else f", after the rows of {held.location}"
+    does = f"Copy {source.source.name} into chunks{after}"
+    version = held and held.manifest.version_id  # After other rows, the same new ones fall into other chunks.
+    stored = Stage("import", does, bind(_import, source, request, intake, held), needs, reads=version)
     summarized = summarize_stage(planning, lambda run, _: run[stored].store)
     return [stored, *output_stages(planning, summarized, bind(_added_bytes, source, held))]
 
@@ -150,14 +143,14 @@ def _import(
     if intake is not None and earlier is not None and "id" in dataset.columns:
         repeats, gone = _repeated_ids(intake, files, earlier, dataset, request.memory, folder)
     dataset = dataset if gone is None else after_deletion(dataset, gone)
-    summary, record = describe_dataset(dataset), TakenFile(path="", start=first_row, stop=len(dataset))
+    summary = describe_dataset(dataset)
+    taken = {file.fingerprint: file.record(first_row, len(dataset)) for file in files}
     summary["warnings"] = check_labels(dataset)
     if repeats.found and gone is None:
-        record["repeats_ids"] = True
+        taken = {fingerprint: record | {"repeats_ids": True} for fingerprint, record in taken.items()}
         summary["warnings"].append(_repeats_warning(repeats, source.name))
     if has_new_bad_rows:
         summary["warnings"].append(_bad_rows_warning(dataset))
-    taken = {file.fingerprint: record | {"path": file.name} for file in files}
     if intake is not None:
         summary["warnings"] += intake.warnings
         summary["appended"], taken = len(dataset) - first_row, intake.known | taken
@@ -179,12 +172,10 @@ def _check_staged(source: Source, dataset: Dataset, earlier: Dataset | None) -> 
                 f"With {source.name}, column {dataset.layout.title(at)} would have over "
                 f"{MAX_CATEGORY_VALUES:,} values, the limit for a category. Import them all without it."
             )
-    if earlier is not None and (
-        fault := range_mismatch(
-            earlier.layout, earlier.features, source.layout, dataset.features, len(earlier)
-        )
-    ):
-        raise InputError(f"{source.name} {fault}. Nothing was appended.")
+    if earlier is not None:
+        new = source.layout, dataset.features, len(earlier)
+        if fault := range_mismatch(earlier.layout, earlier.features, *new):
+            raise InputError(f"{source.name} {fault}. Nothing was appended.")
 
 
 def _repeated_ids(
@@ -292,7 +283,7 @@ def _nothing_new(earlier: Store, settings: Settings, warnings: list[str], starte
 
 
 def _reopened(job: Job) -> Store:
-    """The dataset, now that it is this run's alone. Another may have added rows since it was first seen."""
+    """Open the dataset again once it is claimed, since another run may have added rows until then."""
     seen = job.appends_to
     assert seen is not None and seen.location is not None
     if job.settings.dry_run:

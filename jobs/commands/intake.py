@@ -27,7 +27,7 @@ from tileknn.storage.store.repeats import RepeatedRows, RowKeys, row_keys
 
 
 class SourceFile(NamedTuple):
-    """A file or store that a dataset remembers, or all of an import's if they share files of labels."""
+    """What a dataset remembers as one file. If labels or ids lie in other files, it is the whole import."""
 
     paths: list[Location]
     locations: list[Location]  # All that is read for it.
@@ -37,6 +37,9 @@ class SourceFile(NamedTuple):
     @property
     def name(self) -> str:
         return str(self.paths[0])
+
+    def record(self, start: int, stop: int) -> TakenFile:
+        return TakenFile(path=self.name, start=start, stop=stop)
 
 
 def source_files(source: Input, request: Request) -> list[SourceFile]:
@@ -58,7 +61,7 @@ def source_files(source: Input, request: Request) -> list[SourceFile]:
         return digest_of([content, arrays, *sheets])
 
     def source_file(paths: list[Location], locations: list[Location], content: str, part: Any) -> SourceFile:
-        """The file that is this one part, or without a part the whole source."""
+        """Describe one part of the source, or all of it if `part` is None."""
         earlier = source.snapshot.digest(None if part is None else [part], by_etags=True) or content
         parts = listing.parts if part is None else [part]
         return SourceFile(paths, locations, fingerprint(content, parts), fingerprint(earlier, parts))
@@ -84,8 +87,8 @@ def _path(part: Any) -> Location | None:
 
 
 class Intake:
-    """Finds which files of an append are `new`, and which are `known` to be among the rows that format
-    version 1 imported without noting their files."""
+    """Sorts the files of an append. The `new` ones are to be read. The `known` ones are in the dataset
+    already, though an earlier release has recorded them in another way, or not at all."""
 
     def __init__(self, dataset: Store, files: list[SourceFile], request: Request, *, upserts: bool) -> None:
         assert isinstance(dataset.manifest, DatasetManifest)
@@ -112,13 +115,9 @@ class Intake:
                 if file.fingerprint in taken:
                     self.new.append(file)
                 elif was_whole_import or self._is_in_sources([file]) or self._is_among_untracked_rows(file):
-                    self.known[file.fingerprint] = TakenFile(
-                        path=file.name, start=0, stop=self._manifest.untracked_rows
-                    )
+                    self.known[file.fingerprint] = file.record(0, self._manifest.untracked_rows)
                 elif (earlier := self._taken_by_etags(file)) is not None:
-                    self.known[file.fingerprint] = TakenFile(
-                        path=file.name, start=earlier["start"], stop=earlier["stop"]
-                    )
+                    self.known[file.fingerprint] = file.record(earlier["start"], earlier["stop"])
                 else:
                     if not upserts:  # To an upsert, a file that has grown or been mended is the usual case.
                         self._check_not_changed(file)
@@ -145,7 +144,7 @@ class Intake:
             )
 
     def taken_again(self, files: list[SourceFile]) -> list[tuple[int, int]]:
-        """The rows that an append has made of these files before."""
+        """List the ranges of rows that earlier appends have made of these files."""
         records = filter(None, (self._manifest.taken_in.get(file.fingerprint) for file in files))
         return sorted({(one["start"], one["stop"]) for one in records})
 
@@ -179,7 +178,7 @@ class Intake:
         return False
 
     def _taken_by_etags(self, file: SourceFile) -> TakenFile | None:
-        """The record of release 0.2.0 that has the file's ETags, if the rows from then bear that out."""
+        """Find the record that release 0.2.0 made of the file by its ETags, if it has the same rows still."""
         if (earlier := self._manifest.taken_in.get(file.by_etags)) is None:
             return None
         # Once a file has a record of today's kind too, another fingerprint means other content.

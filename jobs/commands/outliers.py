@@ -34,7 +34,7 @@ _NUMBER_BYTES = 8
 
 
 class _Ready(NamedTuple):
-    """The training set, with the question of its rows among each other, and then that of any QUERY."""
+    """The prepared training set, and the searches: of its rows among each other, and of any QUERY."""
 
     prepared: Prepared
     questions: list[Question]
@@ -125,7 +125,7 @@ def _search_stage(
 def _density_stage(
     planning: Planning, planned: list[Question], ready: Stage[_Ready], searches: list[Stage[Answered]]
 ) -> Stage[list[Rows]]:
-    """The stage that gives the reaches of the rows of each question."""
+    """The stage that gives each row its reach: the mean reachability distance, or inverse density."""
     passes = list(map(reaching, planned))
 
     def measure(run: Run, folder: Folder) -> list[Rows]:

@@ -28,7 +28,7 @@ _VERSIONS_REMEMBERED = 100  # A job that reads a dataset, or `--update`, goes on
 
 
 def dataset_to_change(named: Location, what: str, *, needs_ids: bool) -> Store:
-    """Open the dataset. `what` cannot be done to any other store."""
+    """Open a dataset whose rows are to be appended, replaced or deleted, as `what` says for a refusal."""
     store = open_store(Output.at(named, is_store=True).location)
     if store.kind != "dataset":
         raise InputError(f"{store.location} is not a dataset, so nothing can be {what}. Check the path.")
@@ -66,7 +66,7 @@ def after_deletion(dataset: Dataset, gone: Rows) -> Dataset:
             held = dense(features.read(start, stop).take(list(codes), axis=1))
             for at, column in zip(codes, held[is_good[start - chunk[0] : stop - chunk[0]]].T, strict=True):
                 unseen[at] &= ~np.isin(codes[at], column)
-    # A category must list some value, and the missing one tells nothing.
+    # A category must list some value. The missing one gives no deleted row away.
     left = {at: tuple(np.array(categories[at], object)[~unseen[at]]) or ("",) for at in codes}
     return replace(dataset, layout=replace(dataset.layout, categories=left))
 
@@ -86,7 +86,7 @@ def describe_dataset(dataset: Dataset) -> Findings:
 
 
 def following(manifest: DatasetManifest, before: DatasetManifest) -> DatasetManifest:
-    """The manifest with the history of the version that it follows."""
+    """Add to a new version's manifest the history of the version `before` it."""
     versions = (*before.grown_from, before.version_id)
     has_lost = manifest.deleted > before.deleted
     return replace(

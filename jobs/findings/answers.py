@@ -15,6 +15,7 @@ from tileknn.pipeline.predict.answers import Predictor
 from tileknn.pipeline.predict.coverage import Coverage
 from tileknn.pipeline.predict.result_rows import ResultBuilder
 from tileknn.pipeline.predict.scores import class_scores, constant_counts, summarize, target_scores
+from tileknn.pipeline.prepare.column_weights import weights_by_feature
 from tileknn.pipeline.prepare.prepared import Prepared
 from tileknn.pipeline.view import NOT_VALIDATED, status_texts
 from tileknn.storage.readers.columns.categories import respellings
@@ -28,16 +29,17 @@ BALANCED_SHARES = (
 
 
 def feature_findings(rows: int, prepared: Prepared) -> Findings:
-    """The first findings of any job: the rows of its output, and its features."""
+    """Begin a job's findings with the number of rows in its output, and with its features."""
     layout = prepared.training.dataset.layout
     warnings = alike_values(layout) if prepared.training.model is None else []
     summary = Findings(rows=rows, features=describe_features(layout), warnings=warnings)
-    describe_weights(summary, prepared)
+    learned = [weights_by_feature(prepared.view)] if prepared.training.learns else []
+    describe_weights(summary, prepared.training, learned)
     return summary
 
 
 def first_findings(rows: int, prepared: Prepared) -> Findings:
-    """The rows of the output, the features, and the training rows that were left out."""
+    """Begin the findings as `feature_findings` does, and add the bad training rows that were left out."""
     summary = feature_findings(rows, prepared)
     if (skipped := prepared.skipped) is None:
         return summary
@@ -48,7 +50,7 @@ def first_findings(rows: int, prepared: Prepared) -> Findings:
 
 
 def query_warnings(dataset: Dataset, queries: Dataset) -> list[str]:
-    """What shows at a glance that the queries are not like the training rows."""
+    """Warn if the queries lack the ids that the training rows have, or only one side is quantized."""
     warnings = []
     if "id" in dataset.columns and "id" not in queries.columns:
         warnings.append(
@@ -61,16 +63,14 @@ def query_warnings(dataset: Dataset, queries: Dataset) -> list[str]:
 
 
 def describe_answers(summary: Findings, builder: ResultBuilder, tally: Tally) -> None:
+    """Add what the tasks have counted to the summary: statuses, coverage and scores, with their warnings."""
     counts = tally.get("statuses", np.zeros(256, np.int64)).copy()
     if deleted := int(counts[DELETED]):
         summary |= {"rows": summary["rows"] - deleted, "deleted_rows": deleted}
         counts[DELETED] = 0
-    codes = np.flatnonzero(counts)
-    statuses: dict[str, int] = {}
-    for text, count in zip(
-        status_texts(builder.queries, codes).tolist(), counts[codes].tolist(), strict=True
-    ):
-        statuses[text] = statuses.get(text, 0) + count
+    codes, statuses = np.flatnonzero(counts), dict[str, int]()
+    for text, code in zip(status_texts(builder.queries, codes).tolist(), codes, strict=True):
+        statuses[text] = statuses.get(text, 0) + int(counts[code])
     summary |= {"statuses": statuses, "unanswered": int(counts[1:].sum())}
     if unexpected := summary["unanswered"] - int(counts[NOT_VALIDATED]):
         reasons = ", ".join(
@@ -98,7 +98,7 @@ def describe_answers(summary: Findings, builder: ResultBuilder, tally: Tally) ->
 
 
 def coverage_findings(coverage: Coverage, tally: Tally, *, by_class: bool) -> CoverageFindings:
-    """What was asked of the intervals or sets, and what the tally says of them."""
+    """Report the coverage that was asked for and the one reached, and the size of the intervals or sets."""
     found = CoverageFindings(asked=coverage.share, calibration_rows=coverage.calibration_rows)
     count, empty = tally.get("answers", np.zeros(2, int)).tolist()
     if count and by_class:

@@ -59,15 +59,11 @@ def _most_variance(settings: Settings, prepared: Prepared, best_scale: str) -> l
     spans = (statistics.high - statistics.low)[: len(numbers)]
     drowned = numbers[(spans > 0) & (spans < _NO_SAY * deviations[column])].tolist()
     drowned += list(layout.categories) if _NO_SAY * deviations[column] > 1 else []
-    if not layout.is_table:
-        drowned = []
-    if share < _DOMINANT_SHARE and not drowned:
-        return []
     faults = []
     if share >= _DOMINANT_SHARE:
         name = layout.title(int(numbers[column]))
         faults.append(f"column {name} dominates the distance: it has {share:.0%} of the variance")
-    if drowned:
+    if drowned and layout.is_table:
         names = list_some(map(layout.title, sorted(drowned)))
         faults.append(f"columns {names} have no say" if drowned[1:] else f"column {names} has no say")
     remedy = "Unless that is meant, use `--scale standard`"
@@ -75,7 +71,7 @@ def _most_variance(settings: Settings, prepared: Prepared, best_scale: str) -> l
         remedy = f"Keep `--scale {best_scale}`"
     elif prepared.training.model is not None:
         remedy = "Unless that is meant, fit the model again with `--scale standard`"
-    return [f"Without scaling, {', and '.join(faults)}. {remedy}."]
+    return [f"Without scaling, {', and '.join(faults)}. {remedy}."] if faults else []
 
 
 def _first_positions(view: View, start: int) -> Array:

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from tileknn.jobs.inputs.defaults import leaves_one_row_out
 from tileknn.jobs.settings.options import Settings
-from tileknn.pipeline.prepare.column_weights import rounded, weighted_columns, weights_by_feature
-from tileknn.pipeline.prepare.prepared import Prepared
+from tileknn.pipeline.prepare.column_weights import rounded, weighted_columns
 from tileknn.pipeline.prepare.steps import LearnWeights, Weigh
 from tileknn.pipeline.prepare.training_set import TrainingSet
 from tileknn.storage.layout import Layout
@@ -19,14 +18,8 @@ _NO_GAIN = (
 _HINT = "Every column has the same say. To learn which ones matter, try `--column-weights auto`."
 
 
-def describe_weights(summary: Findings, prepared: Prepared) -> None:
-    """Add the weights of a training set, if it has any."""
-    training = prepared.training
-    describe_fold_weights(summary, training, [weights_by_feature(prepared.view)] if training.learns else [])
-
-
-def describe_fold_weights(summary: Findings, training: TrainingSet, learned: Sequence[Array]) -> None:
-    """Add the given weights, or the mean of those that were learned, by name and the heaviest first."""
+def describe_weights(summary: Findings, training: TrainingSet, learned: Sequence[Array]) -> None:
+    """Add any column weights to the summary, the heaviest first: the given ones, or the mean of `learned`."""
     layout = training.dataset.layout
     for step in training.steps:
         if isinstance(step, Weigh):
@@ -42,7 +35,7 @@ def describe_fold_weights(summary: Findings, training: TrainingSet, learned: Seq
 
 
 def weights_hint(settings: Settings, layout: Layout) -> Findings:
-    """For `cv` on a table whose weights could be learned: a sentence that says so."""
+    """Suggest `--column-weights auto` to a `cv` on a table whose weights could be learned."""
     could_learn = layout.is_table and not layout.is_sparse and layout.width > 1 and settings.may_scale
     could_learn &= not leaves_one_row_out(settings, layout)
     return {"hint": _HINT} if could_learn and settings.column_weights is None else {}

@@ -1,4 +1,4 @@
-"""What a job tells of drift: how far its batch stands from the training set, and in words."""
+"""Measure how far a batch's columns have drifted from the training set's, and put that into words."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -39,7 +39,7 @@ _NEW_UNIT = 7  # A tenfold change may measure as less in a small batch.
 
 
 class Measured(NamedTuple):
-    """What is known of a batch's columns."""
+    """The statistics of a batch's numbers, and the counts of its categories' values and of its gaps."""
 
     numbers: Columns
     value_counts: list[Array]
@@ -72,6 +72,10 @@ def describe_drift(
     found = column_shifts(
         prepared.columns, measured.numbers, one_unit=layout.feature_names is None and not scaled
     )
+
+    def name_of(number: int) -> str:
+        return layout.name(int(prepared.numbers[number]))
+
     before, now = prepared.statistics, measured.numbers.statistics
     missing, changes = _gap_drift(prepared, measured)
     shifts = np.maximum(found.shift, missing)
@@ -79,7 +83,7 @@ def describe_drift(
     training_std, std = before.std, now.std
     columns: list[ColumnDrift] = [
         {
-            "name": layout.name(int(prepared.numbers[column])),
+            "name": name_of(column),
             "shift": float(shifts[column]),
             "change": changes.get(column) or _change_in_words(found, now, column),
             "training_mean": float(before.mean[column]),
@@ -95,13 +99,9 @@ def describe_drift(
     drift: Drift = {"largest": columns[0]["shift"], "moved": moved, "columns": columns[:_COLUMNS_LISTED]}
     summary["drift"] = drift
     is_rescaled = (found.change == Change.UNIT) & (np.abs(found.direction) >= np.log2(_NEW_UNIT))
-    if rescaled := [at for at in order if is_rescaled[at] and found.shift[at] > NOTABLE_SHIFT][
-        :_COLUMNS_LISTED
-    ]:
-        names = (layout.name(int(prepared.numbers[at])) for at in rescaled)
-        drift["new_units"] = {
-            name: _change_in_words(found, now, at) for name, at in zip(names, rescaled, strict=True)
-        }
+    rescaled = [at for at in order if is_rescaled[at] and found.shift[at] > NOTABLE_SHIFT][:_COLUMNS_LISTED]
+    if rescaled:
+        drift["new_units"] = {name_of(at): _change_in_words(found, now, at) for at in rescaled}
     if categories:
         summary["unseen"] = drift["unseen"] = {
             one["name"]: one["unseen"] for one in categories if one["unseen"]
@@ -132,7 +132,7 @@ def describe_drift(
 
 
 def _gap_drift(prepared: Prepared, measured: Measured) -> tuple[Array, dict[int, str]]:
-    """For each number, the shift of its missing share, and in words where that has moved."""
+    """Give each number the shift in its share of missing values, and words for those that have moved."""
     if measured.gap_counts is None:
         return np.zeros(len(prepared.numbers)), {}
     before, training_rows = prepared.gap_counts, float(prepared.statistics.rows)

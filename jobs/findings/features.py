@@ -7,13 +7,12 @@ from tileknn.jobs.summary import ColumnUse
 from tileknn.storage.layout import Layout, is_kept
 from tileknn.storage.readers.columns.verdicts import NUMBER
 from tileknn.storage.store.findings import Features, Findings
-from tileknn.storage.store.labels import loose_key
 
 _NAMES_LISTED = 1000
 
 
 def describe_features(layout: Layout) -> Features:
-    """List the numbers, the categories and the columns left out, a dataset's spare ones among those."""
+    """List the numbers, the categories and the columns that are left out, even if a dataset stores them."""
     categories = [name for name in map(layout.name, layout.categories) if name not in layout.left_out]
     keys = [at for at, kind in layout.coded.items() if kind == "key"]
     listed = range(min(layout.width, _NAMES_LISTED + len(layout.categories) + len(keys)))
@@ -58,9 +57,7 @@ def alike_values(layout: Layout) -> list[str]:
     """Warn of each category that may hold one value in two spellings."""
     warnings = []
     for at, values in layout.categories.items():
-        first: dict[str, str] = {}
-        pairs = [(first.setdefault(loose_key(value), value), value) for value in values if value]
-        twins = [(one, other) for one, other in pairs if one != other]
-        if twins and layout.name(at) not in layout.left_out:
-            warnings.append(look_alike(f"These values of column {layout.title(at)}", "do not match", twins))
+        if layout.name(at) not in layout.left_out:
+            subject = f"These values of column {layout.title(at)}"
+            warnings += look_alike(subject, "do not match", filter(None, values))
     return warnings

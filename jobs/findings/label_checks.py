@@ -20,7 +20,7 @@ def check_labels(dataset: Dataset) -> list[str]:
     """Refuse training labels that are amounts, and return the warnings about doubtful ones."""
     if "label" not in dataset.layout.roles:
         return []
-    if are_amounts(dataset):
+    if _are_amounts(dataset):
         raise InputError(
             f"{dataset.name}: `--label` has {dataset.class_count:,} different numbers in {len(dataset):,} "
             "rows, which look like amounts and not classes. To predict them, use `--target` in place of "
@@ -32,36 +32,33 @@ def check_labels(dataset: Dataset) -> list[str]:
             f"`--label` has {dataset.class_count:,} different numbers in {len(dataset):,} rows, and each is "
             "a class. If they are amounts, use `--target` in place of `--label`."
         )
+    return warnings + look_alike("These labels", "are separate classes", _names(dataset))
+
+
+def look_alike(subject: str, effect: str, values: Iterable[str]) -> list[str]:
+    """Warn of the pairs among these distinct values that may be one value in two spellings."""
     first: dict[int, str] = {}  # By hash, and cut short, since labels may be long.
-    twins = []
-    for name in _names(dataset):
-        if (key := hash(loose_key(name))) in first:
-            twins.append((first[key], name[:41]))
-        first.setdefault(key, name[:41])
-    if twins:
-        warnings.append(look_alike("These labels", "are separate classes", twins))
-    return warnings
-
-
-def look_alike(subject: str, effect: str, twins: Iterable[tuple[str, str]]) -> str:
-    """Word the warning about pairs of values that may be one value in two spellings."""
-    pairs = list_some((f"{quoted(one)} and {quoted(other)}" for one, other in twins), 5)
-    return f"{subject} look alike, and {effect}: {pairs}. Unless that is meant, spell them in one way."
+    pairs = []
+    for value in values:
+        if (key := hash(loose_key(value))) in first:
+            pairs.append(f"{quoted(first[key])} and {quoted(value)}")
+        first.setdefault(key, value[:41])
+    remedy = "Unless that is meant, spell them in one way"
+    return [f"{subject} look alike, and {effect}: {list_some(pairs, 5)}. {remedy}."] if pairs else []
 
 
 def respelled(subject: str, meant: Mapping[str, str]) -> list[str]:
-    """A warning that names the values which were taken for training values of another spelling."""
+    """Warn of the values that were taken for training values of another spelling."""
     pairs = [
         f"{quoted(one)} is taken for {quoted(known)}"
         for one, known in meant.items()
         if by_value(clean_label(one)) != by_value(clean_label(known))
     ]
-    return [
-        f"{subject} spells values in other ways than the training rows do: {list_some(pairs, 5)}."
-    ] * bool(pairs)
+    warning = f"{subject} spells values in other ways than the training rows do: {list_some(pairs, 5)}."
+    return [warning] if pairs else []
 
 
-def are_amounts(dataset: Dataset) -> bool:
+def _are_amounts(dataset: Dataset) -> bool:
     """Whether the labels are amounts, such as prices. They must be many different numbers, and fractions, a
     unit or the column's name must show that they are not codes."""
     if dataset.layout.text_rule == "as_typed" or not _are_many(dataset):

@@ -1,4 +1,4 @@
-"""Finds floats beside bytes of another range, as when only one side of an embedding was quantized."""
+"""Notice when only one of two sets of embeddings was quantized: it holds bytes, the other small floats."""
 
 import numpy as np
 

@@ -1,1 +1,1 @@
-"""The runner, which takes a job to its committed output, with the side files, gates and holds."""
+"""What a job writes: its output and side files, the claims on them, the gates, and held outputs."""

@@ -43,11 +43,10 @@ class Claims:
         return Claims(stack, output, claims, hold)
 
     def decided(self, *, trips: bool) -> "Claims":
-        """The claims on where the files go, once it is known whether a gate trips."""
-        if self.hold is not None and trips:
-            return Claims.take(
-                self.stack, self.stack.enter_context(self.hold.claim()), self.hold.beside, None
-            )
-        if self.hold is not None:
-            self.hold.clear()
+        """Claim the held places instead if a gate trips, and otherwise clear what was held before."""
+        if (hold := self.hold) is None:
+            return self
+        if trips:
+            return Claims.take(self.stack, self.stack.enter_context(hold.claim()), hold.beside, None)
+        hold.clear()
         return self

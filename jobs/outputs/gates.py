@@ -10,7 +10,7 @@ _NOTHING_SCORED = "cannot be met: no row has both an answer and a known truth."
 
 
 def judged(command: JobName, found: Findings, settings: Settings) -> Findings:
-    """The findings, with a sentence under `gates` for each of these settings' gates that trips."""
+    """Copy the findings, with a sentence under `gates` for each gate of these settings that trips."""
     found = found.copy()
     found.pop("gates", None)
     if command not in ("search", "predict") or not found["rows"]:
@@ -50,7 +50,7 @@ def _tripped(found: Findings, settings: Settings) -> Iterator[str]:
 
 
 def _unscored(found: Findings) -> int:
-    """Format version 1 did not count them apart from the unanswered rows that have no truth."""
+    """Count the unanswered rows that have a truth. Format version 1 only counted all unanswered rows."""
     return found.get("unscored", found["unanswered"])
 
 

@@ -1,7 +1,7 @@
 """Where an output waits when its gate trips, and how it is released.
 
 Whoever holds the claim on an output's usual place may also write its held one. A held output is committed
-like any other, and is removed only when something else answers for its input.
+like any other, and is removed only once its input has another output.
 """
 
 from collections.abc import Iterator, Mapping
@@ -25,7 +25,7 @@ class Hold:
     @contextmanager
     def claim(self) -> Iterator[Claim]:
         with self.output.claim() as claim:
-            if self.output.manifest() is None:  # What a kill left of one that was being removed.
+            if self.output.manifest() is None:  # A kill during its removal may have left some files.
                 self.output.location.remove()
             yield claim
 

@@ -1,7 +1,7 @@
 """A report is written from a result, and from the rows behind it if those can still be found."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import BinaryIO
 
@@ -25,13 +25,11 @@ from tileknn.storage.workspace.scratch import scratch_folder
 
 def write_report(store: ResultStore, claim: Claim, datasets: Mapping[str, Dataset] | None) -> None:
     """Write the page. Without `datasets`, the inputs are looked for where the result found them."""
-    if datasets is None:
-        with _reopened(store) as found:
-            write_report(store, claim, found)
-        return
+    with _reopened(store) if datasets is None else nullcontext(datasets) as rows:
+        page = render_page(store, rows)
 
     def write(stream: BinaryIO) -> Manifest:
-        stream.write(render_page(store, datasets).encode())
+        stream.write(page.encode())
         result, summary = store.manifest, Findings(rows=store.manifest.summary["rows"])
         if "gates" in result.summary:
             summary["gates"] = result.summary["gates"]

@@ -62,29 +62,24 @@ def search_to_build_on(job: Job) -> ResultStore | None:
         return earlier
     if not job.settings.update or (place := output_at(str(job.settings.output), "search")).manifest() is None:
         return None
-    if (store := open_store(place.location)).kind != "search":
+    return _search_to_update(job, open_store(place.location))
+
+
+def _search_to_update(job: Job, store: Store) -> ResultStore:
+    if store.kind != "search":
         _refuse(job, store, f"it is a {store.kind}")
-    then, train = (earlier := ResultStore.of(store)).manifest, job.train
-    if not then.searched:
+    earlier, dataset, name = ResultStore.of(store), job.train.store, job.train.source.name
+    if not earlier.manifest.searched:
         _refuse(job, store, "it does not record which version of the training rows it searched")
     queries = {} if job.query is None else _features([job.query]) | {"query content": job.query.fingerprint}
     _require_same(job, earlier, job.identity() | {"inputs": len(job.inputs)} | queries)
-    if train.store is None:
-        _refuse(
-            job,
-            store,
-            f"{train.source.name} is no dataset that has changed by appends, upserts and deletions",
-        )
-    if not train.store.manifest.descends_from(then.training_version):
-        _refuse(job, store, f"{train.source.name} was imported anew, or has changed over 100 times")
-    training = training_set(job, train.sketch())
-    if training.is_fitted:
-        _refuse(
-            job,
-            store,
-            "new rows change the fitted scale, weights, components, medians or categories, and so all "
-            "distances",
-        )
+    if dataset is None:
+        _refuse(job, store, f"{name} is no dataset that has changed by appends, upserts and deletions")
+    if not dataset.manifest.descends_from(earlier.manifest.training_version):
+        _refuse(job, store, f"{name} was imported anew, or has changed over 100 times")
+    if training_set(job, job.train.sketch()).is_fitted:
+        fitted = "scale, weights, components, medians or categories"
+        _refuse(job, store, f"new rows change the fitted {fitted}, and so all distances")
     return earlier
 
 
@@ -99,7 +94,7 @@ def searched_digests(
     if earlier is not None:
         stored = ResultStore.of(earlier)
         rows = stored.manifest.training_rows
-        # A deletion erases what those digests are of. If only the dataset holds that, its history vouches.
+        # Deleted rows can no longer be digested. Unless roles came from other files, the history suffices.
         if has_lost_rows(job, earlier) and not any(job.train.listing.role_parts.values()):
             _require_same(job, stored, compared)
         else:
@@ -120,7 +115,7 @@ def _features(inputs: Sequence[Input]) -> dict[str, str]:
 
 
 def _roles(engine: Engine, prepared: Prepared, question: Question, training_rows: int) -> dict[str, str]:
-    """The digests of what else decides who is a neighbor, among the first training rows."""
+    """Digest what decides the neighbors besides the features, for the first `training_rows` rows."""
     digests = {_BAD_ROWS: prepared.bad_rows_digest(training_rows)}
     if prepared.training.learns:
         digests[_LEARNED] = int(digest_of(weights_by_feature(prepared.view).tolist())[:16], 16)
@@ -136,8 +131,8 @@ def _roles(engine: Engine, prepared: Prepared, question: Question, training_rows
 
 
 def _recorded_roles(job: Job, earlier: ResultStore, digests: Mapping[str, str]) -> dict[str, str]:
-    """The digests that must be compared. A result that has none of its groups needs none, if they were a
-    column of the rows that it has identified."""
+    """Keep the digests that must be compared. An older result has no digest of its groups, and needs none
+    if they were a column of an input whose content it has recorded."""
     unrecorded = set()
     for one, option in zip(job.inputs, ("group", "query_group"), strict=False):
         is_column = one.paths is not None and not any(one.listing.role_parts.get("group") or ())

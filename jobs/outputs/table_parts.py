@@ -1,8 +1,8 @@
 """A result written as a folder of Parquet parts, by tasks that resume."""
 
-import functools
 import uuid
 from contextlib import closing, suppress
+from functools import partial
 from typing import NamedTuple
 
 from tileknn.jobs.inputs.ingest import or_none
@@ -30,26 +30,22 @@ def write_parts(
     table, observer = TableShape.of(result), engine.observer
     assert isinstance(folder, DiskFolder)
     shares = ranges(0, table.rows, table.part_rows) or [(0, 0)]  # Without rows, a table still has columns.
-    write = _try_part if engine.is_shared else _write_part
-    tasks = (functools.partial(write, result, folder, rows) for rows in shares)
+    write = partial(or_none, _write_part) if engine.is_shared else partial(_write_part)
+    tasks = (partial(write, result, folder, rows) for rows in shares)
     task_bytes = max(_LEAST_TASK_BYTES, writer_bytes(".parquet", table.one_part()))
     observer.begin("writing", table.rows)
     parts = {}
     with closing(engine.map(tasks, task_bytes)) as written:  # type: ignore[type-var]
         for number, (rows, part) in enumerate(zip(shares, written, strict=True)):
-            # What a worker cannot see, the client may.
+            # A part that a worker could not write is written here.
             parts[part_name(number, len(shares))] = part or _write_part(result, folder, rows)
             observer.advance(rows[1] - rows[0])
     record = manifest.to_json() | {"parts": {name: part.digest for name, part in parts.items()}}
     claim.commit.replace_parts({name: folder.location / part.file for name, part in parts.items()}, record)
 
 
-def _try_part(result: ResultStore, folder: DiskFolder, rows: tuple[int, int]) -> _Part | None:
-    return or_none(_write_part, result, folder, rows)
-
-
 def _write_part(result: ResultStore, folder: DiskFolder, rows: tuple[int, int]) -> _Part:
-    """Writes one part, unless that is done. Each attempt has its own file, so a late copy harms none."""
+    """Write one part, unless that is done. Each attempt has its own file, so a late copy harms none."""
     from tileknn.storage.writers.parquet import write_parquet  # A job with a Zarr output is spared Arrow.
 
     name = "-".join(map(str, rows))

@@ -1,4 +1,4 @@
-"""What stages need decides whether a ceiling is refused, and is the plan that a dry run shows."""
+"""Add up what the stages need, to refuse a memory ceiling that is too low, and to show a dry run's plan."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -72,28 +72,31 @@ def search_needs(
     spans = sizes.tasks // max(1, sizes.blocks)
     # Each task in flight has its seed and its own top k. The room of the block's result serves for one.
     tracks = sizes.workers if side_by_side * sizes.blocks >= sizes.workers else 2 * sizes.workers
-    return Needs(
-        tasks=sizes.tasks * searches,
-        passing_disk=tracks * min(sizes.block_rows, work.queries) * work.checkpoint_row_bytes,
-        read_bytes=searches
-        * work.stored_row_bytes
-        * (sizes.blocks * work.training_rows + spans * work.queries),
-        memory=sizes.peak_bytes,
-        figures={
-            "rows": work.queries,
-            "training_rows": work.training_rows,
-            "searches": searches,
-            "workers": sizes.workers,
-            "blocks": sizes.blocks * searches,
-            "block_rows": sizes.block_rows,
-            "span_rows": min(sizes.span_rows, -(-work.training_rows // max(1, spans))),
-            "tasks": sizes.tasks * searches,
-        },
+    checkpoints = tracks * min(sizes.block_rows, work.queries) * work.checkpoint_row_bytes
+    read = searches * work.stored_row_bytes * (sizes.blocks * work.training_rows + spans * work.queries)
+    span_rows = min(sizes.span_rows, -(-work.training_rows // max(1, spans)))
+    figures = _figures(work, sizes.workers, sizes.blocks, sizes.block_rows, span_rows, sizes.tasks, searches)
+    return Needs(figures["tasks"], 0, checkpoints, read, sizes.peak_bytes, figures)
+
+
+def _figures(
+    work: Work, workers: int, blocks: int, block_rows: int, span_rows: int, tasks: int, searches: int = 1
+) -> PlanSummary:
+    """What a plan shows of so many searches, each of which has these sizes."""
+    return PlanSummary(
+        rows=work.queries,
+        training_rows=work.training_rows,
+        searches=searches,
+        workers=workers,
+        blocks=blocks * searches,
+        block_rows=block_rows,
+        span_rows=span_rows,
+        tasks=tasks * searches,
     )
 
 
 def one_tree_needs(search: Search, planning: Planning, bucket_rows: int | None = None) -> Needs:
-    """The needs of a search in one tree, which reads each row once. That of a radius has `bucket_rows`."""
+    """The needs of a search in one tree, which reads each row once. Only a radius has `bucket_rows`."""
     sizes, work = OneTree(search, planning.planner.capacity), search.work
     answering, capacity = sizes.answering, sizes.holding
     blocks = -(-work.queries // (block_rows := bucket_rows or answering.block_rows))
@@ -104,21 +107,12 @@ def one_tree_needs(search: Search, planning: Planning, bucket_rows: int | None =
         passing_disk=answering.disk_bytes(capacity),
         read_bytes=work.stored_row_bytes * (work.training_rows + answering.passes(capacity) * work.queries),
         memory=sorting if bucket_rows else answering.peak_bytes(capacity),
-        figures={
-            "rows": work.queries,
-            "training_rows": work.training_rows,
-            "searches": 1,
-            "workers": workers,
-            "blocks": blocks,
-            "block_rows": block_rows,
-            "span_rows": work.training_rows,
-            "tasks": blocks,
-        },
+        figures=_figures(work, workers, blocks, block_rows, work.training_rows, tasks=blocks),
     )
 
 
 def cell_needs(forecast: Forecast, planning: Planning, rows: Question | None, size: int) -> Needs:
-    """What cells of this size add. If `rows` are enough, their number is found as the run finds it."""
+    """The needs of cells of `size` bytes. Given enough `rows`, it counts the cells as the run will."""
     count = forecast.cells
     if (
         rows is not None

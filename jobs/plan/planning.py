@@ -55,9 +55,9 @@ class Planning:
         return bool(self.staged) or source.source.rows is not None
 
     def sampler(self, training: "TrainingSet", question: Question, *, of_training: bool = False) -> Sampler:
-        """What gives the planner a question like this one about rows that it can read. Before a run has
-        staged its inputs there are none, and its plan serves only to refuse what cannot work. The queries
-        are the job's, unless they are `of_training` rows."""
+        """Make the function by which the planner gets this question about real rows, to try routes on.
+        It gives None before a run has staged its inputs, since that first plan only refuses what cannot
+        work. The queries are the job's, unless they are `of_training` rows."""
         asked = self.job.train if of_training else self.job.inputs[-1]
 
         @cache

@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import reduce
-from itertools import accumulate
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from tileknn.jobs.outputs.claims import Claims
@@ -23,8 +22,8 @@ class Needs(NamedTuple):
     """What a stage is expected to take, beyond the least memory of a task. Only a dry run works it out."""
 
     tasks: int = 1
-    lasting_disk: int = 0  # What it leaves until the job ends,
-    passing_disk: int = 0  # and what it takes besides while it runs.
+    lasting_disk: int = 0  # The bytes that it leaves on disk until the job ends.
+    passing_disk: int = 0  # The bytes that it takes besides while it runs.
     read_bytes: int = 0
     memory: int = 0  # The peak of a process, if its tasks use more than the least.
     figures: PlanSummary | None = None  # What it adds to the plan's summary.
@@ -85,10 +84,8 @@ class Run:
 def folder_names(run: str, stages: Sequence[Stage[Any]]) -> list[str]:
     """Name each stage's work by a digest of all that it reads, so that no other work is ever taken for it.
     `run` is the digest of the job's options and inputs."""
-    digests = accumulate(
-        stages, lambda before, stage: digest_of([before, stage.name, stage.reads]), initial=run
-    )
-    next(digests)
-    return [
-        f"{stage.name.replace(' ', '-')}-{digest[:16]}" for stage, digest in zip(stages, digests, strict=True)
-    ]
+    digest, names = run, []
+    for stage in stages:
+        digest = digest_of([digest, stage.name, stage.reads])
+        names.append(f"{stage.name.replace(' ', '-')}-{digest[:16]}")
+    return names

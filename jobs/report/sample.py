@@ -71,7 +71,7 @@ def select_rows(result: ResultStore) -> Selected:
 
 
 def select_outliers(result: ResultStore) -> Selected:
-    """The same for a result of `outliers`, whose sample has each row's position and score."""
+    """Select the rows of a result of `outliers`. Its sample has each row's position and score."""
     sample, highest, scored = _Shortlist(SAMPLE_ROWS), _Shortlist(_HIGHEST_SCORES), 0
     for piece in pieces(result, ["score"]):
         has_score = ~np.isnan(piece["score"])

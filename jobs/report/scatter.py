@@ -81,7 +81,7 @@ def scatter(result: ResultStore, query: Dataset, sample: NamedArrays) -> dict[st
 
 
 def _affordable(features: FeatureRows, rows: Array) -> Array:
-    """The places of the first `rows` that lie in as many evenly spread chunks as may be read."""
+    """Choose the places in `rows` to plot, from no more chunks than may be read, spread evenly."""
     chunks = rows // features.chunk_rows
     distinct = np.unique(chunks)
     most = max(_LEAST_CHUNKS, _READ_BYTES // (features.chunk_rows * feature_row_bytes(features)))
@@ -93,9 +93,8 @@ def _outcomes(result: ResultStore, query: Dataset, positions: Array) -> tuple[st
         rows = result.manifest.first_row + positions
         return "class" if "label" in query.columns else "target", known_outcomes(result, query, rows)
     if result.kind == "outliers":
-        return f"score, up to {_HIGHEST_SCORE}", take(result.arrays["score"], positions).clip(
-            1, _HIGHEST_SCORE
-        ).tolist()
+        scores = take(result.arrays["score"], positions).clip(1, _HIGHEST_SCORE)
+        return f"score, up to {_HIGHEST_SCORE}", scores.tolist()
     noun = "class" if "classes" in result.arrays else "value"
     if "scores" in result.manifest.summary:
         return f"true {noun}", stored_truth(result, positions)

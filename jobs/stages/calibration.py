@@ -32,19 +32,13 @@ def calibration_stage(
     k, has_groups = settings.k[0], "group" in training.dataset.columns
     if planning.knows_rows(job.train) and not has_groups:
         require_rows(k, training.dataset.good_rows, training.dataset.name, exclude_self=True)
-    others = (
-        "others of their group"
-        if settings.among == "same_group"
-        else "other groups"
-        if has_groups
-        else "the others"
-    )
+    others = "other groups" if has_groups else "the others"
+    others = "others of their group" if settings.among == "same_group" else others
 
     def predictor(training: TrainingSet, class_counts: Array | None) -> Predictor:
         assert training.outcomes is not None
-        return Predictor(
-            training.outcomes, voting_of(settings, settings.weights[0], training.outcomes, class_counts)
-        )
+        voting = voting_of(settings, settings.weights[0], training.outcomes, class_counts)
+        return Predictor(training.outcomes, voting)
 
     def measure(run: Run, folder: Folder) -> Calibration:
         prepared, indexes = prepared_by(run)
@@ -82,10 +76,7 @@ def _stored(job: Job, training: TrainingSet) -> Calibration | None:
     if job.model is None or job.model.settings.coverage is None or not training.searches_as_its_model:
         return None
     now, then = job.settings, job.model.settings
-    is_same = (now.weights[0], now.temperature, now.class_weight) == (
-        then.weights,
-        then.temperature,
-        then.class_weight,
-    )
+    is_same = now.weights[0] == then.weights and now.temperature == then.temperature
+    is_same &= now.class_weight == then.class_weight
     meets_same_rows = now.where is None and now.among != "same_group"
     return Calibration.from_arrays(job.model.arrays) if is_same and meets_same_rows else None

@@ -31,15 +31,8 @@ def read_stages(job: Job) -> list[Stage[Any]]:
     stages: list[Stage[Any]] = [_read_stage(job, one) for one in job.inputs]
     if job.settings.among is not None:
         disk = partial(Needs, lasting_disk=8 * sum(one.source.estimate_rows() for one in job.inputs))
-        stages.append(
-            Stage(
-                "number groups",
-                "Give each group a number",
-                partial(_number_groups, job),
-                disk,
-                is_staging=True,
-            )
-        )
+        run = partial(_number_groups, job)
+        stages.append(Stage("number groups", "Give each group a number", run, disk, is_staging=True))
     return stages if job.settings.where is None else [*stages, _select_stage(job)]
 
 
@@ -58,10 +51,8 @@ def _select_stage(job: Job) -> Stage[None]:
             )
         run.datasets["train"] = dataset
 
-    does, needs = (
-        f"Find the rows that meet {quoted(str(settings.where))}",
-        partial(Needs, lasting_disk=len(sketch)),
-    )
+    does = f"Find the rows that meet {quoted(str(settings.where))}"
+    needs = partial(Needs, lasting_disk=len(sketch))
     return Stage("select", does, run, needs, task_bytes=selecting_bytes(sketch), is_staging=True)
 
 

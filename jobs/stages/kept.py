@@ -28,7 +28,7 @@ class KeptArrays(NamedTuple):
 
 
 def own_columns(job: Job, queries: Dataset, rows: int, own: Collection[str]) -> KeptArrays:
-    """The kept columns of a result's so many queries, beside the arrays that are its `own`."""
+    """Get the kept columns of the result's `rows` queries, under names that its `own` arrays leave free."""
     if not job.settings.own_keep:
         return KeptArrays()
     from tileknn.storage.writers.kept import kept_arrays  # Only now is Arrow needed.

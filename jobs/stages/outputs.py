@@ -67,7 +67,7 @@ def summarize_stage(
 
     def summarize(run: Run, folder: Folder) -> Judged:
         store = make_store(run, folder)
-        # The answer is of one version. But a file that changed since may have been still on its way.
+        # All reads were of one version, but a file that has changed since may have been incomplete then.
         for one in job.inputs if run.claims.output is not None else ():
             one.snapshot.confirm(just_read=False)
         found = judged(job.command, store.manifest.summary, job.settings)
@@ -167,10 +167,8 @@ def neighbors_stage(
         )
         return Needs(len(planned.blocks), table, votes + planned.disk_bytes(planning.planner.capacity))
 
-    does, writer = (
-        f"Weigh each neighbor's vote, and write {redact(path)}",
-        writer_bytes(_suffix(path), result.neighbors),
-    )
+    does = f"Weigh each neighbor's vote, and write {redact(path)}"
+    writer = writer_bytes(_suffix(path), result.neighbors)
     return Stage("neighbors", does, write, needs, task_bytes=planned.least_task_bytes, writer_bytes=writer)
 
 

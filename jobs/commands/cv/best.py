@@ -57,7 +57,7 @@ def score_setting(k: int, metric: str, weights: str, scale: str, folds: Sequence
 
 
 def choose(results: list[SettingScore], scoring: str) -> Findings:
-    """The best setting (the first, of equals), and its largest k that is within one standard error."""
+    """Find the best setting (the first, of equals), and its largest k within one standard error of it."""
     sign = -1 if scoring in LOWER_IS_BETTER else 1
     best = max(results, key=lambda row: sign * row["mean"])
     plateau = [
@@ -84,7 +84,7 @@ def score_baseline(folds: Folds, outcomes: Outcomes, scoring: str) -> Findings:
 
 
 def shortfall(summary: Findings) -> str | None:
-    """What the best setting's score hides: that it does not beat the baseline, or never finds a class."""
+    """Say so if the best setting does not beat the baseline, or never finds some class."""
     per_class, faults = summary["scores"].get("per_class", {}), []
     if (baseline := summary.get("baseline")) is not None:
         gain = (summary["best"]["mean"] - baseline) * (-1 if summary["scoring"] in LOWER_IS_BETTER else 1)

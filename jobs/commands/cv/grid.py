@@ -19,13 +19,10 @@ def scheme_of(job: Job) -> FoldScheme:
 
 def settings_to_fit(given: Settings, best: SettingScore) -> Settings:
     """The options of the `fit` that `--save-model` runs, from those that `cv` was given."""
-    applies = {
-        "p": METRICS[best["metric"]].takes_p,
-        "temperature": best["weights"] == "softmax",
-        "scratch": False,
-        "keep": False,
-    }
-    meant_for_others = {name for name in applies if not applies[name]}
+    # These were meant for the validation, or for settings that have lost, and `fit` would refuse them.
+    unused = {"scratch", "keep"}
+    unused |= set() if METRICS[best["metric"]].takes_p else {"p"}
+    unused |= set() if best["weights"] == "softmax" else {"temperature"}
     return replace(
         given,
         k=(best["k"],),
@@ -37,7 +34,7 @@ def settings_to_fit(given: Settings, best: SettingScore) -> Settings:
         proba=False,
         keep=(),
         # The best setting goes before a model's own.
-        given=(given.given | set(GRID)) - meant_for_others,
+        given=(given.given | set(GRID)) - unused,
     )
 
 
@@ -46,13 +43,9 @@ def usable_k(settings: Settings, folds: Folds, name: str) -> tuple[int, ...]:
     most, scheme = folds.fewest_training_rows, folds.scheme
     ks = tuple(k for k in settings.k if "k" in settings.given or k <= max(1, most // 2))
     if ks[-1] > most:
-        other = (
-            "a smaller `--holdout`"
-            if scheme.holdout
-            else f"{'fewer' if scheme.by == 'time' else 'more'} `--folds`"
-        )
+        other = "fewer `--folds`" if scheme.by == "time" else "more `--folds`"
         raise InputError(
             f"k is {ks[-1]}, but a fold of {name} leaves only {most} training rows. Use `-k {most}` or less, "
-            f"or {other}."
+            f"or {'a smaller `--holdout`' if scheme.holdout else other}."
         )
     return ks

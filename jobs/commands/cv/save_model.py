@@ -34,10 +34,8 @@ def validate_and_keep(settings: Settings, train: Any) -> Result:
     if fit.train.fingerprint != fingerprint:
         raise InputChangedError(source.source.name)
     summary, fitted = result.summary, run_job(fit, fit_stages).summary
-    summary["model"], summary["stages"] = (
-        fitted["output"],
-        summary.get("stages", []) + fitted.get("stages", []),
-    )
+    summary["model"] = fitted["output"]
+    summary["stages"] = summary.get("stages", []) + fitted.get("stages", [])
     summary["warnings"] = list(dict.fromkeys(summary["warnings"] + fitted["warnings"]))
     return result
 

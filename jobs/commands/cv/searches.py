@@ -51,7 +51,7 @@ T = TypeVar("T")
 
 @dataclass
 class SpaceScores:
-    """What is remembered of the searches in one space, fold by fold."""
+    """What is remembered of the searches under one metric and scaling, fold by fold."""
 
     view: View  # The first fold's.
     folds: list[Validated] = field(default_factory=list)
@@ -74,20 +74,16 @@ class GridPlan:
     def __init__(self, planning: Planning, dataset: Dataset) -> None:
         settings, scheme = planning.job.settings, scheme_of(planning.job)
         self._planning, self._settings, self._scheme = planning, settings, scheme
-        mask = Mask(MemoryRows(np.empty(0)), 0, inside=False)  # It only has to be there, to be counted.
+        mask = Mask(MemoryRows(np.empty(0)), 0, inside=False)  # It stands for a fold's, for the sizes.
         spaces = list(product(settings.metric, settings.scale))
         self.trainings = {space: self._training(dataset, space, mask) for space in spaces}
-        self._scorer = FoldScorer.of(
-            Outcomes.of(dataset, str(planning.job.outcome)), settings.scoring, scheme.validated
-        )
+        outcomes = Outcomes.of(dataset, str(planning.job.outcome))
+        self._scorer = FoldScorer.of(outcomes, settings.scoring, scheme.validated)
         rows = math.ceil(min(len(dataset), scheme.sample or len(dataset)) * scheme.shares[0])
-        grid = self._grid(
-            self._scorer, voting_of(settings, settings.weights[0], self._scorer.outcomes, None), settings.k
-        )
+        grid = self._grid(self._scorer, voting_of(settings, settings.weights[0], outcomes, None), settings.k)
         _, held_bytes = self._rounds(self._scorer, scheme.validated)
-        planner = replace(
-            planning.planner, capacity=replace(planning.planner.capacity, held_bytes=held_bytes)
-        )
+        capacity = replace(planning.planner.capacity, held_bytes=held_bytes)
+        planner = replace(planning.planner, capacity=capacity)
         self._searches, self._samplers = dict[Space, Search](), dict[Space, Sampler]()
         for space, training in self.trainings.items():
             question = self._question(view := training.sketch, Consecutive(0, rows), settings.k[-1], scheme)
@@ -98,9 +94,8 @@ class GridPlan:
     def _training(self, dataset: Dataset, space: Space, mask: Mask) -> TrainingSet:
         """A fold's training set. Its classes are counted when the folds are dealt, and k is checked then."""
         settings = replace(self._settings, metric=space[:1], scale=space[1:], k=(1,))
-        return replace(
-            training_set(replace(self._planning.job, settings=settings, outcome=None), dataset), mask=mask
-        )
+        job = replace(self._planning.job, settings=settings, outcome=None)
+        return replace(training_set(job, dataset), mask=mask)
 
     def _question(self, view: View, query_rows: QueryRows, k: int, scheme: FoldScheme) -> Question:
         return Question(
@@ -122,9 +117,8 @@ class GridPlan:
         # The first fold's transforms, the statistics of all the rows, and the scores stay to the end.
         lasting = len(settings.scale) * transform // 2 + 32 * len(trainings[0].encoding.numbers)
         lasting += searches * 8 * views[0].dataset.layout.width * trainings[0].learns
-        return side_by_side, side_by_side * each + lasting + searches * (
-            _SEARCH_BYTES + points * _SCORE_BYTES
-        )
+        lasting += searches * (_SEARCH_BYTES + points * _SCORE_BYTES)
+        return side_by_side, side_by_side * each + lasting
 
     def stage(self, run: Callable[[Run, Folder], T]) -> Stage[T]:
         settings, scorer, folds = self._settings, self._scorer, self._scheme.validated
@@ -220,11 +214,8 @@ class GridPlan:
                         fitted = prepare(training, engine, folder, f"fold-{fold}").view
                     view, own = training.searched(fitted), folder / f"{name}-{scale}-{fold}"
                     sink = grid.sink(len(query_rows), view.stored_row_values)
-                    search = Search(
-                        self._question(view, query_rows, ks[-1], folds.scheme),
-                        sink,
-                        self._searches[name, scale].route,
-                    )
+                    question = self._question(view, query_rows, ks[-1], folds.scheme)
+                    search = Search(question, sink, self._searches[name, scale].route)
                     yield _FoldSearch((name, scale), Placed(search, own, own), grid, query_rows, class_rows)
 
 

@@ -13,7 +13,7 @@ from tileknn.jobs.commands.cv.grid import scheme_of, usable_k
 from tileknn.jobs.commands.cv.searches import GridPlan, Space, SpaceScores, setting_scores
 from tileknn.jobs.findings.answers import BALANCED_SHARES, describe_answers, first_findings
 from tileknn.jobs.findings.column_warnings import column_warnings
-from tileknn.jobs.findings.column_weights import describe_fold_weights, weights_hint
+from tileknn.jobs.findings.column_weights import describe_weights, weights_hint
 from tileknn.jobs.findings.label_checks import check_labels
 from tileknn.jobs.inputs.job import Job
 from tileknn.jobs.inputs.training_options import voting_of
@@ -57,9 +57,8 @@ class _Dealt(NamedTuple):
 def validation_stages(planning: Planning) -> list[Stage[Any]]:
     job, settings, dataset = planning.job, planning.job.settings, planning.sketch(planning.job.train)
     if planning.knows_rows(job.train):
-        require_rows(
-            settings.k[-1] if "k" in settings.given else 1, len(dataset), dataset.name, exclude_self=True
-        )
+        most = settings.k[-1] if "k" in settings.given else 1  # The default grid shrinks to fit the rows.
+        require_rows(most, len(dataset), dataset.name, exclude_self=True)
     whole, grid = _whole(job, dataset), GridPlan(planning, dataset)
     assert whole.outcomes is not None
     checked = prepare_stage(whole, bind(_deal, job), list(grid.trainings.values()))
@@ -82,17 +81,15 @@ def validation_stages(planning: Planning) -> list[Stage[Any]]:
         chosen, builder, (arrays, tally) = run[answered]
         summary = _findings(settings, run[dealt], run[validated], chosen, builder, tally)
         space = chosen["best"]["metric"], chosen["best"]["scale"]
-        describe_fold_weights(summary, grid.trainings[space], run[validated][space].learned)
+        describe_weights(summary, grid.trainings[space], run[validated][space].learned)
         summary |= weights_hint(settings, dataset.layout)
         return store_result(job, run, answered, builder, arrays, summary)
 
     builder = _builder(job, whole, settings.k[-1], settings.weights[0], None)  # As if the largest k won.
     builder = replace(builder, fold_of=np.zeros_like)
     question = Question(whole.raw, Consecutive(0, len(dataset)), whole.raw, builder.k)
-    answering, result = (
-        Answering(question, builder.sink(len(dataset))),
-        PlannedResult(builder, len(dataset), dataset.class_count),
-    )
+    answering = Answering(question, builder.sink(len(dataset)))
+    result = PlannedResult(builder, len(dataset), dataset.class_count)
     does = "Choose the best setting, and write its out-of-fold predictions"
     answered = answer_stage(planning, answering, result, does, answer, {"rows": len(dataset)})
     outputs = output_stages(planning, summarize_stage(planning, store, result), result)
@@ -100,8 +97,8 @@ def validation_stages(planning: Planning) -> list[Stage[Any]]:
 
 
 def _whole(job: Job, dataset: Dataset) -> TrainingSet:
-    """All rows, as they are. One that some setting cannot take is left out of every setting, so that all are
-    compared on the same rows."""
+    """Make a training set of all rows, untransformed. A row that some setting cannot take is left out of
+    every setting, so that all are compared on the same rows."""
     settings = job.settings
     keeps_zeros = "none" in settings.scale and settings.pca is None
     strict = (metric for metric in settings.metrics if keeps_zeros and metric.definition.screens_rows)

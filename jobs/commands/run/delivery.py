@@ -93,7 +93,7 @@ class Delivery:
         return self.mark()
 
     def mark(self) -> str | None:
-        """The mark of the input as it was at first and of its outputs as they are now; None if held."""
+        """Digest the input's stamps from `first_mark` with the outputs' present ones. None if it is held."""
         if self._hold.output.location.exists():
             return None
         output = self.output
@@ -105,7 +105,7 @@ class Delivery:
         return Summary(status="ok", already_done=True, output=str(self.output.location))
 
     def settle(self, *, accept: bool, rescore: bool, shares_output: bool) -> Summary:
-        """Bring the file to a whole output, in its usual place or held."""
+        """Do whatever is needed for the file to have a whole output, in its usual place or held."""
         done = self._whole_output(self.output, self._beside)
         held = self._whole_output(self._hold.output, self._hold.beside)
         is_accepted = done is not None and done.summary.get("accepted", False)
@@ -131,7 +131,7 @@ class Delivery:
         return self.passed_over()
 
     def _whole_output(self, output: Output, beside: Mapping[str, Output]) -> Manifest | None:
-        """The manifest, if the output is unharmed and came from this content, by whichever model."""
+        """Get the output's manifest, if it is undamaged and any model made it from the file as it is now."""
         manifest = output.manifest()
         if manifest is None or manifest.kind != self._job.command:
             return None
@@ -233,8 +233,8 @@ class Delivery:
         return summary
 
     def _tidy(self, done: Manifest, *, may_clear_hold: bool) -> None:
-        """Beside a whole output: clear what is held of other content or was left by a kill, and make a
-        report or a file of neighbors that is missing or outdated."""
+        """Tidy up around an output that is done. Remove what a kill left or what is held of older content,
+        and make any report or file of neighbors that is missing or outdated."""
         is_stale = may_clear_hold and self._hold.is_used()
         if is_stale or done.unsettled or self.output.workspace.exists():
             seen = self._hold.output.manifest()
@@ -253,7 +253,7 @@ class Delivery:
             self._make_again(done, missing.keys())
 
     def _make_again(self, done: Manifest, kinds: Iterable[str]) -> None:
-        """Make side files that the output holds too little for, if the model that made it is still there."""
+        """Run the job again for just these side files, if the model that made the output is still there."""
         from tileknn.jobs.commands.choose_scale import with_chosen_scale  # It loads Numba.
 
         try:
