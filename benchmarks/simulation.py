@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tileknn.jobs.cluster.connection import DISPATCH_SECONDS, FreeThreads, demand_tasks
+from tileknn.jobs.cluster.executor import DISPATCH_SECONDS, FreeThreads, demand_tasks
 from tileknn.jobs.cluster.worker import PERMIT_SECONDS
 from tileknn.pipeline.engine.capacity import Capacity
 from tileknn.pipeline.engine.engine import Engine

@@ -15,7 +15,7 @@ from distributed import Client, Worker
 from benchmarks.simulation import THREAD_BYTES, DaskCosts, Imagined, Usage
 from benchmarks.timing import ROOT
 from tests.end_to_end.servers import running, scheduler
-from tileknn.jobs.cluster.connection import Cluster
+from tileknn.jobs.cluster.executor import Cluster
 from tileknn.jobs.settings.options import Settings
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.engine.executor import Attempt

@@ -41,7 +41,7 @@ from tileknn.storage.workspace.output import Claim, Output
 from tileknn.storage.workspace.scratch import scratch_folder
 
 if TYPE_CHECKING:
-    from tileknn.jobs.cluster.connection import Cluster
+    from tileknn.jobs.cluster.executor import Cluster
 
 _KINDS = {"import": "dataset", "fit": "model"}
 # Makes a command's stages. They end with those of `output_stages`.

@@ -19,7 +19,8 @@ import tileknn
 from benchmarks.timing import ROOT
 from tests.commands import chunks, contents, names, start, summary, wait_for
 from tests.end_to_end.servers import scheduler, worker
-from tileknn.jobs.cluster import connection as cluster
+from tileknn.jobs.cluster import connection
+from tileknn.jobs.cluster import executor as cluster
 from tileknn.jobs.settings.options import Settings
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.storage.location import Location
@@ -226,7 +227,7 @@ def test_a_cluster_that_is_all_frozen_is_named_and_waited_for(
 def test_the_demand_outlasts_dasks_timeout_for_tasks_without_workers(here):
     with (
         dask.config.set({"distributed.scheduler.no-workers-timeout": "100ms"}),
-        cluster.local_cluster(0) as empty,
+        connection.local_cluster(0) as empty,
         Client(empty, set_as_default=False) as client,
     ):
         with pytest.raises(tileknn.TileknnError, match="no workers"):
@@ -237,7 +238,7 @@ def test_the_demand_outlasts_dasks_timeout_for_tasks_without_workers(here):
 
 
 def test_an_adaptive_cluster_grows_from_nothing_and_shrinks_again(job, here, engine_on, caplog):
-    with cluster.local_cluster(0) as adaptive, Client(adaptive, set_as_default=False) as client:
+    with connection.local_cluster(0) as adaptive, Client(adaptive, set_as_default=False) as client:
         adaptive.adapt(minimum=0, maximum=2)
         tileknn.predict("train.zarr", "query.zarr", output="out.zarr", client=client)
         assert chunks("out.zarr") == job.expected and "Waiting for the cluster's workers" in caplog.text
