@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint platforms bench
+.PHONY: demo test lint docs platforms bench
 
 demo: .venv/installed
 	$(BIN)/tileknn demo
@@ -14,6 +14,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual as a site, in build/site. A broken link or anchor fails it.
+docs: .venv/installed-docs
+	$(BIN)/zensical build --clean --strict
 
 # Several hosts, SLURM and ARM, on Debian. See docs/reference/platforms.md.
 platforms: .venv/installed-dev

@@ -22,5 +22,5 @@
     one_hot         encodes a table's categories, and fills its gaps
     scratch         buffers that a scan reuses
 
-docs/internals/kernels.md says when each path is taken, and how to add a metric or a CPU.
+docs/internals/kernels.md says when each path is taken, and extending.md how to add a metric or a CPU.
 """

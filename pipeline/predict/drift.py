@@ -2,7 +2,7 @@
 
 Three things can happen to a column, and each has its own measure: it moves or spreads (`_move`), changes its
 unit (`_rescaling`), or collapses to one value (`_collapse`). Its shift is the largest of them.
-docs/reference/job-files.md gives their scales, and benchmarks/drift.py their rates of error.
+docs/reference/gates.md gives their scales, and benchmarks/drift.py their rates of error.
 
 A category has one measure, `category_shift`, over the shares of its values. `gap_shifts` applies it to
 whether an imputed number is missing, which the medians would hide.

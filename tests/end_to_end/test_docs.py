@@ -1,95 +1,89 @@
-"""The manual's examples run, and the manual keeps up with the options."""
+"""The manual's examples run and print what it shows, its links lead somewhere, and its reference is current.
+
+`python -m tests.manual` renews the reference and the outputs.
+"""
 
 import doctest
 import re
-import shlex
-import subprocess
-import sysconfig
-from pathlib import Path
+import tomllib
 
-import h5py
-import numpy as np
-import pandas as pd
 import pytest
 
-from benchmarks.workloads import FASHION
-from tests.commands import blobs, cli
+from tests.manual.examples import PAGES, ROOT, run_page
+from tests.manual.reference import GENERATED
 from tileknn.jobs import api, estimators
-from tileknn.jobs.settings.options import OPTIONS, spelled
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-EXAMPLE = re.compile(r"(<!-- not run[^\n]*\n)?^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+DOCS = ROOT / "docs"
 
 
-@pytest.fixture
-def users_files(here):
-    """What the examples take a user to have."""
-    rows, labels = blobs(120)
-    species = np.array(["adelie", "gentoo", "chinstrap"])[labels]
-    table = pd.DataFrame(rows, columns=list("abcd")).assign(
-        species=species, sample=[f"s{n}" for n in range(120)]
-    )
-    for folder in ("inbox", "shards"):
-        (here / folder).mkdir()
-    table.to_csv("train.csv", index=False)
-    table.to_parquet("inbox/monday.parquet")
-    table.drop(columns="species").to_csv("new.csv", index=False)
-    table[5:9].assign(a=0).to_csv("corrections.csv", index=False)
-    table.drop(columns="sample").to_csv("query.csv", index=False)
-    for name in ("train", "new", "embeddings"):
-        np.save(name, rows)
-    np.savez("shards/1.npz", x=rows, y=labels)
-    Path("labels.txt").write_text("\n".join(species))
-    with h5py.File("data.h5", "w") as file:
-        file["train"], file["test"] = rows, rows[:9]
-    with h5py.File("cells.h5ad", "w") as file:
-        file["obsm/X_pca"], file["obs/cell_type"] = rows, labels
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
-def run_shell(script):
-    """Commands of ours run in this process, which saves seconds for each."""
-    variables, printed = {}, ""
-    for line in script.replace("\\\n", " ").splitlines():
-        words = shlex.split(re.sub(r"\$(\w+)", lambda name: variables[name[1]], line), comments=True)
-        if words[0] == "tileknn":
-            printed += cli(shlex.join(words[1:])).stdout
-        else:
-            name, value = words[0].split("=")
-            variables[name] = value
-    return printed
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_and_links(page, users_files, here):
-    text, printed = page.read_text(), ""
-    for exempt, language, code in EXAMPLE.findall(text):
-        if exempt or (str(FASHION) in code and not FASHION.exists()):
-            continue
-        if language == "python":
-            exec(code, {})
-        elif language == "toml":
-            Path(code.split()[1]).write_text(code)
-        elif language == "sh" and "tileknn " in code:
-            printed = run_shell(code)
-        elif language == "text" and printed:
-            assert code in re.sub(" +\n", "\n", printed)
-        elif language == "cron":
-            command = code.split(maxsplit=5)[5].replace("/opt/tileknn/bin", sysconfig.get_path("scripts"))
-            runs = len(Path("job.log.jsonl").read_text().splitlines())
-            subprocess.run(
-                ["env", "-i", "sh", "-c", command.replace("/srv/scoring", str(here))], check=True, cwd="/"
-            )
-            assert len(Path("job.log.jsonl").read_text().splitlines()) == runs + 1
-    for target in re.findall(r"\]\(([^)#:]+)[)#]", text):
-        assert (page.parent / target).exists(), target
+def anchors(page):
+    """The anchors of a page's headings, as GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_every_option_is_in_the_manual():
-    manual = (ROOT / "docs/reference/commands.md").read_text()
-    assert [
-        name for name, option in OPTIONS.items() if option.metavar != "" and f"{spelled(name)}" not in manual
-    ] == []
+def links(page):
+    """The file and the anchor of each link within the repository."""
+    found = re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", prose(page))
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
+
+
+@each(PAGES)
+def test_examples_print_what_the_page_shows(page, here):
+    for output in run_page(page.read_text("utf-8")):
+        assert output.is_current, f"The page shows:\n{output.shown}\nThe example printed:\n{output.printed}"
+
+
+@pytest.mark.parametrize(
+    ("shown", "is_current"),
+    [
+        ("rows 3 (0.1 s; plain scan)\nend", True),
+        ("rows 3 ...", True),
+        ("rows 4 (0.1 s)\nend", False),
+        ("rows 3 (0.1 s)", False),
+    ],
+)
+def test_only_times_and_elided_text_may_differ(shown, is_current):
+    page = f"```python\nprint('rows 3 (2.5 s; KD-tree)\\nend')\n```\n\n```text\n{shown}\n```\n"
+    assert [output.is_current for output in run_page(page)] == [is_current]
+
+
+@each(GENERATED)
+def test_the_reference_is_current(page):
+    assert page.read_text("utf-8") == GENERATED[page](), "Run `python -m tests.manual`."
+
+
+def test_links_lead_to_files_and_headings():
+    broken = [
+        f"{page.name}: {target}#{anchor}"
+        for page in [*PAGES, ROOT / "CHANGELOG.md"]
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert broken == []
+
+
+def test_every_page_is_in_the_contents_and_on_the_site():
+    pages = set(DOCS.rglob("*.md"))
+    assert pages - {target for target, _ in links(DOCS / "README.md")} == {DOCS / "README.md"}
+    menu = str(tomllib.loads((ROOT / "zensical.toml").read_text())["project"]["nav"])
+    assert {DOCS / name for name in re.findall(r"[\w/-]+\.md", menu)} == pages
+
+
+def test_the_source_files_that_the_manual_names_exist():
+    folders = ("benchmarks", "jobs", "pipeline", "storage", "tests")
+    files = [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    named = {name for page in PAGES for name in re.findall(r"`([\w/]+\.py)`", prose(page))}
+    missing = {name for name in named if not any(file.endswith(f"/{name}") for file in files)}
+    assert missing == {"storage/readers/formats/raw8.py"}  # The example of a new format.
 
 
 @pytest.mark.parametrize("module", [api, estimators])

@@ -17,7 +17,8 @@ from tests.commands import chunks, wait_for
 from tests.end_to_end.servers import running
 from tests.platforms.network import ADDRESS, SWITCH, switch
 
-MANUAL = (Path(__file__).parents[2] / "docs/reference/platforms.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+MANUAL = (DOCS / "guide/cluster.md").read_text() + (DOCS / "reference/platforms.md").read_text()
 (SBATCH,) = re.findall(r"^sbatch .*", MANUAL, re.MULTILINE)
 JOBQUEUE = re.findall(r"^from dask_jobqueue.*?(?=^```)", MANUAL, re.MULTILINE | re.DOTALL)
 
