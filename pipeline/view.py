@@ -38,10 +38,12 @@ from tileknn.storage.store.dataset import DELETED, DELETED_TEXT, Dataset
 
 # Status codes count down from the top; a dataset's own count up from 0, which is "ok".
 NOT_FINITE, ZERO_VECTOR, SPLIT_VOTE, TOO_FAR, NOT_VALIDATED, OFF_THE_GLOBE, NO_NEIGHBOR = range(254, 247, -1)
+CONSTANT_ROW = 247
 _STATUSES = {
     DELETED: DELETED_TEXT,
     NOT_FINITE: "NaN or infinity",
     ZERO_VECTOR: "zero vector",
+    CONSTANT_ROW: "constant row",
     SPLIT_VOTE: "unknown: split vote",
     TOO_FAR: "unknown: too far",
     NOT_VALIDATED: "not validated",
@@ -308,8 +310,10 @@ class View:
             self._require_bytes(slab)
         if not largest <= (limit := metric.definition.largest_magnitude(max(1, self.width))):
             self._refuse_overflow(slab, limit)
-        if metric.definition.refuses_zero_rows and (zero := _zero_rows(slab.values)).any():
-            slab = self._set_aside(slab, zero, ZERO_VECTOR)
+        if metric.definition.unit_rows and (marked := lacks_direction(slab.values, metric)).any():
+            slab = self._set_aside(
+                slab, marked, CONSTANT_ROW if metric.definition.centered_rows else ZERO_VECTOR
+            )
         if (pole := metric.definition.pole) is not None:
             may_be_outside = largest > 4 * pole or _largest(slab.array[:, 0]) > pole
             if may_be_outside and (outside := _beyond(slab.values, np.array([1.0, 4.0]) * pole)).any():
@@ -327,8 +331,8 @@ class View:
             )
 
     def _set_aside(self, slab: Slab, marked: Array, code: int) -> Slab:
-        """Refuse the rows with a marked value, or leave them out. For zero vectors, whole rows are marked."""
-        bad = marked if code == ZERO_VECTOR else marked_rows(slab.values, marked)
+        """Refuse the rows with a marked value, or leave them out. A lack of direction marks a whole row."""
+        bad = marked if code in (ZERO_VECTOR, CONSTANT_ROW) else marked_rows(slab.values, marked)
         if not self.skip_bad_rows:
             raise InputError(self._complaint(slab, marked, code))
         slab.status[np.flatnonzero(slab.status == 0)[bad]] = code
@@ -338,10 +342,10 @@ class View:
         if code == NOT_FINITE:
             imputable = bool(np.isnan(held_values(slab.values).flat[marked.argmax()]))
             return f"{self._place(slab, marked)} is not a finite number. {ways_out(imputable=imputable)}"
-        if code == ZERO_VECTOR:
+        if code in (ZERO_VECTOR, CONSTANT_ROW):
             return (
                 f"{self.dataset.name}, row {slab.usable_rows[marked.argmax()]} (counting from 0) is a "
-                f"zero vector{' once transformed' if self.transform else ''}, which has no "
+                f"{_STATUSES[code]}{' once transformed' if self.transform else ''}, which has no "
                 f"{self.metric.name} distance. {ways_out(imputable=False)}"
             )
         is_latitude = int(marked.argmax()) % 2 == 0
@@ -384,12 +388,17 @@ def _folds_of_selected(passes: Rows, folds: Rows | None, start: int, stop: int) 
     return np.where(passes.read(start, stop), np.int32(0) if folds is None else folds.read(start, stop), -1)
 
 
-def _zero_rows(rows: Matrix) -> Array:
+def lacks_direction(rows: Matrix, metric: Metric) -> Array:
+    """Whether each row cannot be scaled to length 1: it is zeros, or constant where it is centered first."""
+    is_centered, marked = metric.definition.centered_rows, np.zeros(len(rows), bool)
     if isinstance(rows, SparseMatrix):
-        return np.asarray(rows.lengths == 0)
-    zero: Array = rows[:, 0] == 0
-    zero[zero] = ~rows[zero].any(axis=1)
-    return zero
+        if is_centered and (is_full := rows.lengths == rows.width).any():
+            marked[is_full] = lacks_direction(dense(rows[is_full]), metric)
+        return np.asarray(marked | (rows.lengths == 0))
+    level = rows[:, 0] if is_centered else np.zeros(len(rows), rows.dtype)
+    suspects = rows[:, -1] == level
+    marked[suspects] = (rows[suspects] == level[suspects, None]).all(axis=1)
+    return marked
 
 
 def _beyond(rows: Matrix, limit: float | Array) -> Array:

@@ -165,6 +165,16 @@ def unit_rows(rows):
     return rows * (1 / np.sqrt(ordered_sum(rows * rows)))[:, None]
 
 
+def centered_rows(rows):
+    """Each row less its mean, times the number of features."""
+    rows = rows - rows[:, :1]
+    return rows * rows.shape[1] - ordered_sum(rows)[:, None]
+
+
+def _cosine(differences, p):
+    return np.minimum(0.5 * ordered_sum(differences * differences), 2.0)
+
+
 def _euclidean(differences, p):
     total = ordered_sum(differences * differences)
     norms, tiny = np.sqrt(total), total < SMALLEST_SAFE
@@ -288,9 +298,11 @@ def on_sphere(unit, radius):
 # Each takes the training rows, the queries and p, and gives queries × training rows.
 DISTANCES = {
     "euclidean": of_differences(_euclidean),
+    "sqeuclidean": of_differences(lambda d, p: ordered_sum(d * d)),
     "manhattan": of_differences(lambda d, p: ordered_sum(d)),
     "chebyshev": of_differences(lambda d, p: d.max(axis=1)),
-    "cosine": of_differences(lambda d, p: np.minimum(0.5 * ordered_sum(d * d), 2.0), unit_rows),
+    "cosine": of_differences(_cosine, unit_rows),
+    "correlation": of_differences(_cosine, lambda rows: unit_rows(centered_rows(rows))),
     "minkowski": of_differences(_minkowski),
     "ip": _negated_products,
     "hamming": _hamming,

@@ -73,7 +73,8 @@ def fit_stages(planning: Planning) -> list[Stage[Any]]:
             fitted |= {name: MemoryRows(values) for name, values in calibration.arrays().items()}
             summary["coverage"] = coverage_findings(coverage, {}, by_class=job.outcome == "label")
         described = replace(dataset.manifest(run.origin, summary), kind="model")
-        if indexes.codes or indexes.bundles or summary.keys() & {"column_weights", "coverage"}:
+        is_later = indexes.codes or indexes.bundles or summary.keys() & {"column_weights", "coverage"}
+        if is_later or job.settings.format_version > described.format_version:
             described = replace(described, format_version=FORMAT_VERSION)
         manifest = ModelManifest(**vars(described), fitted_arrays=tuple(sorted(fitted)))
         arrays = dataset.arrays() | fitted | indexes.arrays()

@@ -34,7 +34,7 @@ def column_warnings(settings: Settings, prepared: Prepared, best_scale: str = "n
 
 def _similarity_hint(settings: Settings) -> list[str]:
     radius = settings.radius or 0
-    if settings.metric[0] not in ("cosine", "jaccard") or not _LIKE_A_SIMILARITY < radius < 1:
+    if settings.metric[0] not in ("cosine", "correlation", "jaccard") or not _LIKE_A_SIMILARITY < radius < 1:
         return []
     return [
         f"`--radius {radius:g}` is a distance, so it takes in every row with a {settings.metric[0]} "

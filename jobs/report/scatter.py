@@ -160,6 +160,8 @@ def _as_searched(values: Array, flags: Array, weights: Array, scale: str, metric
             values -= values.mean(axis=0)
     values = np.hstack([values, flags / (largest if scale == "none" else 1)])
     values *= weights / (weights.max() or 1)
+    if METRICS[metric].centered_rows:
+        values -= values.mean(axis=1, keepdims=True)
     if METRICS[metric].unit_rows:
         lengths = np.linalg.norm(values, axis=1, keepdims=True)
         values /= np.where(lengths > 0, lengths, 1)

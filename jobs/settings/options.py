@@ -232,6 +232,7 @@ class Settings:
     # For the estimators: every column is a number and a feature, and no option could say otherwise.
     every_column: bool = False
     radians: bool = False  # For them too: angles are in radians, and so are the distances between places.
+    radii: Any = None  # For them too: an array with the radius of each query. `radius` is then the largest.
     in_inbox: bool = False  # Whether the job is one file of an inbox, whose options serve all of its files.
     returns_arrays: bool = False  # Whether the caller gets the result's arrays, and not just its summary.
     is_lazy: bool = False  # Whether those are Dask arrays, as under `compute=False`.
@@ -287,6 +288,11 @@ class Settings:
     def metrics(self) -> list[Metric]:
         form = PACKED_BITS if self.packed_bits else RADIANS if self.radians else None
         return [Metric.named(name, self.p, form) for name in self.metric]
+
+    @property
+    def format_version(self) -> int:
+        """The first version of the stores' format whose readers know these metrics."""
+        return max(METRICS[name].format_version for name in self.metric)
 
     @property
     def may_scale(self) -> bool:

@@ -197,6 +197,7 @@ def store_result(
         summary.keys() & {"deleted_rows", "column_weights", "coverage"}
         or of_neighbors.columns
         or job.command == "outliers"
+        or job.settings.format_version > USUAL_VERSION
     )
     manifest = ResultManifest(
         **vars(run.origin),

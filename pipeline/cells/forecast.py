@@ -231,7 +231,7 @@ def _limits(sample: Array, asked: Array, metric: Metric, rank: float) -> tuple[A
     growth = float((np.log(nearest[:, -1:]) - np.log(nearest[:, :-1])).mean()) if len(nearest) else 1.0
     with np.errstate(under="ignore"):
         limits = distances[:, whole - 1] * min(1, rank / whole) ** growth
-    squared = metric.definition.unit_rows  # Its distance is the square of a length.
+    squared = (bound := metric.definition.filter_bound) is not None and bound.squared
     return (
         limits,
         min(float(sample.shape[1]), (1 + squared) / max(growth, 1e-9)),

@@ -109,6 +109,7 @@ def _power_ceiling(limit: float, p: float) -> float:
 
 
 EUCLIDEAN = Formula(sums.squares, _square_root, _square_ceiling)
+SQEUCLIDEAN = Formula(sums.squares, _as_it_is, _same_ceiling)
 COSINE = Formula(sums.squares, _half, _double_ceiling)
 MANHATTAN = Formula(sums.magnitudes, _as_it_is, _same_ceiling)
 CHEBYSHEV = Formula(sums.magnitudes, _as_it_is, _same_ceiling, sums.larger)

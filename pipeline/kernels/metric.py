@@ -47,7 +47,8 @@ class FilterBound:
     # The reverse, for an array of lengths: a pair that differs by at most the length has at most this true
     # distance, give or take the same share. It is never below the limit that gave the length.
     distance: Callable[[Any], Any] | None = None
-    # The distance is the norm of the difference itself, so on bytes integers can compute it.
+    squared: bool = False  # The distance grows as the square of that length.
+    # The distance is the norm of the difference itself, or its square, so on bytes integers can compute it.
     exact_on_bytes: bool = False
     # Correlated features are worth shortening first.
     projects: bool = False
@@ -90,6 +91,7 @@ class MetricDefinition:
     takes_p: bool = False
     special_cases: Mapping[float, str] = field(default_factory=dict)  # The metric that it is for some p.
     unit_rows: bool = False  # The formula is given each row scaled to euclidean length 1.
+    centered_rows: bool = False  # Its `conversion` takes each row's mean away, which leaves a constant row 0.
     conversion: Conversion | None = None
     # The same metric for rows that are written in another way, by the name of that form.
     forms: Mapping[str, "MetricDefinition"] = field(default_factory=dict)
@@ -101,6 +103,7 @@ class MetricDefinition:
     compares_values: bool = False
     # Distances may be negative, 0 is no sign of a copy, and a row need not be its own nearest.
     signed: bool = False
+    format_version: int = 1  # The first version of the stores' format whose readers all know the metric.
 
     # The fast paths, all off unless claimed.
     # Whole numbers are searched as bytes if adding one of these makes them so. Any offset but 0 claims that
@@ -122,14 +125,9 @@ class MetricDefinition:
     cost: Callable[[float], FormulaCost] = lambda p: FormulaCost()
 
     @property
-    def refuses_zero_rows(self) -> bool:
-        """Whether a row of zeros has no distances, because it has no direction."""
-        return self.unit_rows
-
-    @property
     def screens_rows(self) -> bool:
-        """Whether a row of finite numbers can be bad."""
-        return self.refuses_zero_rows or self.pole is not None
+        """Whether a row of finite numbers can be bad: it has no direction, or is no place on the globe."""
+        return self.unit_rows or self.pole is not None
 
 
 def _load(module: str, name: str) -> Any:
@@ -137,12 +135,12 @@ def _load(module: str, name: str) -> Any:
 
 
 def _lazy(module: str, name: str) -> Callable[[Any], Any]:
-    """Stands in for a function of a module that imports Numba, and loads it when first called."""
+    """Stand in for a function of a module that imports Numba, and load it when first called."""
     return lambda given: _load(module, name)(given)
 
 
 def _formula(name: str, module: str = "distance") -> Callable[[float], "Formula"]:
-    """The same for a formula that does not depend on p."""
+    """Stand in for a formula that does not depend on p, and load it when first called."""
     return lambda p: _load(module, name)
 
 
@@ -161,6 +159,18 @@ def _bound_of(norm: Norm) -> FilterBound:
         lambda limits: limits + 2.0**-1070,
         lambda lengths: lengths + 2.0**-1070,
         exact_on_bytes=True,
+        projects=True,
+        drops_copies=True,
+    )
+
+
+def _bound_of_squares(factor: float) -> FilterBound:
+    """The bound of a metric that is a sum of squares times a factor. Underflow takes 2^-1000 at most."""
+    return FilterBound(
+        L2,
+        lambda limits: (limits / factor + 2.0**-999) ** 0.5,
+        lambda lengths: lengths * lengths * factor + 2.0**-998,
+        squared=True,
         projects=True,
         drops_copies=True,
     )
@@ -195,6 +205,17 @@ def _of_bits(formula: str, conversion: Conversion, *, of_union: bool) -> MetricD
 _UINT8_AND_INT8 = (0, 128)
 _AS_BYTES = Conversion(_lazy("rows", "as_bytes"), "uint8", lambda features: features, 2)
 _TO_BITS = Conversion(_lazy("rows", "nonzero_bits"), "uint8", lambda features: -(-features // 8), 1)
+_COSINE = MetricDefinition(
+    _formula("COSINE"),
+    lambda features: _LARGEST,
+    unit_rows=True,
+    byte_offsets=(0,),
+    kdtree=True,
+    filter_bound=_bound_of_squares(0.5),
+    skips_zeros=True,
+    overlap="cosine",
+    resolution=_SQUARES_RESOLUTION,
+)
 
 METRICS: dict[str, MetricDefinition] = {
     "euclidean": MetricDefinition(
@@ -207,6 +228,17 @@ METRICS: dict[str, MetricDefinition] = {
         skips_zeros=True,
         overlap="euclidean",
         resolution=0,
+    ),
+    "sqeuclidean": MetricDefinition(
+        _formula("SQEUCLIDEAN"),
+        _largest_for_squares,
+        format_version=3,
+        byte_offsets=_UINT8_AND_INT8,
+        kdtree=True,
+        filter_bound=replace(_bound_of_squares(1), exact_on_bytes=True),
+        skips_zeros=True,
+        overlap="sqeuclidean",
+        resolution=_SQUARES_RESOLUTION,
     ),
     "manhattan": MetricDefinition(
         _formula("MANHATTAN"),
@@ -222,33 +254,28 @@ METRICS: dict[str, MetricDefinition] = {
     "chebyshev": MetricDefinition(
         _formula("CHEBYSHEV"),
         _largest_for_sums,
+        aliases=("infinity",),
         byte_offsets=_UINT8_AND_INT8,
         kdtree=True,
         filter_bound=_bound_of(L_INFINITY),
         skips_zeros=True,
         resolution=0,
     ),
-    "cosine": MetricDefinition(
-        _formula("COSINE"),
-        lambda features: _LARGEST,
-        unit_rows=True,
-        byte_offsets=(0,),
-        kdtree=True,
-        # The distance is half a sum of squares, which may lose up to 2^-1000 to underflow.
-        filter_bound=FilterBound(
-            L2,
-            lambda limits: (2 * limits + 2.0**-999) ** 0.5,
-            lambda lengths: lengths * lengths / 2 + 2.0**-999,
-            projects=True,
-            drops_copies=True,
-        ),
-        skips_zeros=True,
-        overlap="cosine",
-        resolution=_SQUARES_RESOLUTION,
+    "cosine": _COSINE,
+    "correlation": replace(
+        _COSINE,
+        largest_magnitude=_largest_for_sums,
+        centered_rows=True,
+        conversion=Conversion(_lazy("rows", "centered"), "float64", lambda features: features, 8),
+        format_version=3,
+        byte_offsets=(),
+        skips_zeros=False,
+        overlap=None,
     ),
     "minkowski": MetricDefinition(
         _lazy("distance", "minkowski"),
         _largest_for_sums,
+        aliases=("p",),
         takes_p=True,
         special_cases={1: "manhattan", 2: "euclidean", math.inf: "chebyshev"},
         kdtree=True,

@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.codegen.scalars import from_half
-from tileknn.pipeline.kernels.codegen.sums import squares, summation
+from tileknn.pipeline.kernels.codegen.sums import negatives, squares, summation
+from tileknn.pipeline.kernels.costs import working_dtype
 from tileknn.pipeline.kernels.metric import Metric
 
 Floats = NDArray[np.float64]
@@ -105,6 +106,32 @@ def as_bytes(rows: NDArray[Any]) -> NDArray[Any]:
 def nonzero_bits(rows: NDArray[Any]) -> NDArray[np.uint8]:
     """Pack a bit for each feature, set where it is not 0, eight to a byte."""
     return np.packbits(rows if rows.dtype == np.bool_ else rows != 0, axis=1)
+
+
+def centered(rows: NDArray[Any]) -> Floats:
+    """Take each row's mean away, and multiply it by the number of features.
+
+    The first value comes off first, so an offset costs no precision. Nothing is divided, so small whole
+    numbers stay exact, and only a constant row becomes zeros.
+    """
+    values, out = contiguous(rows, working_dtype(rows.dtype, np.float32)), np.empty(rows.shape)
+    _center(values, np.zeros((1, rows.shape[1])), np.ones(1), out)
+    return out
+
+
+_negated_sum = summation(negatives)
+
+
+@bare_kernel
+def _center(values: NDArray[Any], origin: Floats, unused: Floats, out: Floats) -> None:
+    features = values.shape[1]
+    for row in range(len(values)):
+        first = np.float64(values[row, 0])
+        for feature in range(features):
+            out[row, feature] = values[row, feature] - first
+        total = _negated_sum(out, unused, row, origin, unused, 0, 2.0, 1.0)[0]
+        for feature in range(features):
+            out[row, feature] = out[row, feature] * features + total
 
 
 def squared_norms(values: NDArray[Any]) -> NDArray[np.float64]:

@@ -16,7 +16,7 @@ from tileknn.pipeline.prepare.reduce import Passes, Sums, pass_bytes
 from tileknn.pipeline.prepare.weight_descent import LabeledRows, descent_bytes, errors, learned_logs, total
 from tileknn.pipeline.query_rows import scramble
 from tileknn.pipeline.search.sizes import column_bytes
-from tileknn.pipeline.view import Slab, View
+from tileknn.pipeline.view import Slab, View, lacks_direction
 from tileknn.storage.rows import Array, take
 from tileknn.storage.sparse_matrix import dense
 
@@ -72,8 +72,9 @@ def _sample(
     order = np.argsort(drawn["hashes"])[:size]
     rows = drawn["rows"][order]
     rows = dense(view.transform.apply(rows if view.encoding is None else view.encoding.apply(rows)))
-    if metric.definition.refuses_zero_rows:
-        order, rows = order[rows.any(axis=1)], rows[rows.any(axis=1)]
+    if metric.definition.unit_rows:
+        is_usable = ~lacks_direction(rows, metric)
+        order, rows = order[is_usable], rows[is_usable]
     outcomes = drawn["outcomes"][order]
     if len(rows) < _LEAST_ROWS or not owners.any() or (outcomes == outcomes[0]).all():
         return None

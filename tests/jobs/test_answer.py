@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import tileknn
 from tests import oracle
 from tests.commands import chunks
+from tests.pipeline.kernels.samples import never_constant
 from tileknn.pipeline.kernels import kdtree_choice, scan
 from tileknn.pipeline.kernels.filters import chooser
 from tileknn.pipeline.kernels.metric import L2, METRICS
@@ -39,6 +40,8 @@ def suited(rows, metric):
     """Rows that the metric takes, with as much as can be kept of these."""
     if metric == "jaccard":
         return rows * (rows > np.median(rows))
+    if METRICS[metric].centered_rows:
+        return never_constant(rows)
     if METRICS[metric].pole is None:
         return rows
     return np.fmod(rows[:, [0, -1]].astype(np.float64), [90, 360]).astype(rows.dtype)

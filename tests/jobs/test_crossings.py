@@ -19,9 +19,10 @@ from tests import oracle
 from tests.cells import force_cells, force_codes
 from tests.end_to_end.deaths import small_chunks
 from tests.jobs.questions import assert_flat, assert_padded, clustered, on_a_grid, tied
+from tests.pipeline.kernels.samples import never_constant
 
 SPARSE_WIDTH = 80  # Narrower rows would be filled.
-RADII = {"euclidean": 1.5, "manhattan": 2.0, "cosine": 0.05}
+RADII = {"euclidean": 1.5, "manhattan": 2.0, "cosine": 0.05, "sqeuclidean": 2.0, "correlation": 0.02}
 TREE_COLUMNS = 8
 ON_DISK = ("file", "dataset", "model")
 
@@ -128,6 +129,8 @@ class Table:
 
     def usable(self, metric):
         is_finite = np.isfinite(self.values).all(axis=1)
+        if metric == "correlation":
+            return is_finite & (self.values != self.values[:, :1]).any(axis=1)
         return is_finite & self.values.any(axis=1) if metric == "cosine" else is_finite
 
 
@@ -135,13 +138,14 @@ def table_of(case, rows, name):
     random = np.random.default_rng([case.seed, len(name), rows])
     values = tied(rows, seed=random.integers(2**32))
     values[~values.any(axis=1), 0] = 1
+    values = never_constant(values) if case.metric == "correlation" else values
     if case.is_sparse:
         columns = np.arange(3) * 30 + random.integers(0, 2, (rows, 3))
         values, few = np.zeros((rows, SPARSE_WIDTH)), values
         np.put_along_axis(values, columns, few, axis=1)
     if case.bad_rows:
         values[random.random(rows) < 0.05, 0] = np.nan
-        values[random.random(rows) < 0.05] = 0  # Bad only under cosine.
+        values[random.random(rows) < 0.05] = 0  # Bad only under cosine and correlation.
     groups = random.geometric(0.2, rows)
     groups = np.char.add("g", groups.astype(str)) if case.text_groups else groups
     ids = np.array([f"{name}-é{row}" for row in range(rows)])

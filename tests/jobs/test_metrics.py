@@ -6,12 +6,14 @@ import numpy as np
 import pandas as pd
 import pytest
 from distributed import Client
+from scipy.sparse import csr_array
+from scipy.spatial.distance import cdist
 from sklearn import neighbors
 
 import tileknn
 from tests.cells import force_cells
 from tests.commands import chunks, cli, contents, refusal, summary, write_table
-from tests.oracle import nearest
+from tests.oracle import nearest, outlier_factors
 
 
 def assert_is_the_oracles(result, train, queries, metric, form=None):
@@ -272,3 +274,49 @@ def test_a_cluster_writes_the_same_bytes_through_checkpoints(here):
             plan = {"client": client, "span_rows": 700, "block_rows": 1000}
             tileknn.search(train, output="there.zarr", overwrite=True, **plan, **options)
             assert chunks("there.zarr") == chunks("here.zarr")
+
+
+@pytest.mark.parametrize("metric", ["correlation", "sqeuclidean"])
+def test_correlation_and_sqeuclidean_are_scipys_in_a_model_that_older_releases_refuse(here, metric):
+    train, queries = np.split(np.random.default_rng(0).normal(5, 1, (330, 12)), [300])
+    tileknn.fit(train, metric=metric, output="model.zarr")
+    found = tileknn.search("model.zarr", queries, output="near.zarr")
+    assert_is_the_oracles(found, train, queries, metric)
+    assert found.distances == pytest.approx(np.sort(cdist(queries, train, metric))[:, :5])
+    assert [summary(f"info {name}.zarr")["format_version"] for name in ("model", "near")] == [3, 3]
+
+
+def test_whole_numbers_that_differ_by_an_offset_are_duplicates_under_correlation():
+    rows = np.array([[1, 2, 7], [3, 2, 1], [10**15 + 1, 10**15 + 2, 10**15 + 7], [2, 4, 14]])
+    found = tileknn.dedup(rows, metric="correlation")
+    assert found.duplicate_of.tolist() == [-1, -1, 0, 0] and "hashes" in found.summary["kernels"]
+
+
+@pytest.mark.parametrize("form", [np.array, csr_array])
+def test_a_constant_row_is_bad_under_correlation(here, form):
+    rows = form([[1, 2, 1], [0.1, 0.1, 0.1], [0, 0, 0], [3, 0, 1], [2, 5, 0.0]])
+    with pytest.raises(tileknn.InputError, match=r"row 1 .* is a constant row, which has no correlation"):
+        tileknn.search(rows, k=1, metric="correlation")
+    found = tileknn.search(rows, k=2, metric="correlation", bad_rows="skip")
+    assert found.status.tolist() == ["ok", "constant row", "constant row", "ok", "ok"]
+    tileknn.fit(rows, k=1, metric="correlation", bad_rows="skip", output="model.zarr")
+    assert set(tileknn.search("model.zarr", rows, k=3, metric="euclidean").indices.ravel()) == {0, 3, 4}
+
+
+def test_cv_compares_cosine_and_correlation_on_the_rows_that_both_take():
+    rows, labels = np.random.default_rng(0).normal(size=(60, 4)), np.arange(60) % 2
+    rows[:3] = [[0], [1], [2]]
+    options = {"label": labels, "k": 3, "scale": "none", "bad_rows": "skip"}
+    found = tileknn.cross_validate(rows, metric=["cosine", "correlation"], **options)
+    assert (found.status != "ok").sum() == 3 and set(found.status[:3]) == {"constant row"}
+
+
+def test_outliers_under_correlation_are_the_oracles():
+    rows = np.random.default_rng(0).normal(size=(80, 5))
+    scores, _ = outlier_factors(rows, k=5, metric="correlation")
+    assert np.array_equal(tileknn.outliers(rows, k=5, metric="correlation").score, scores)
+
+
+def test_sparse_rows_too_wide_to_fill_are_refused_under_correlation():
+    with pytest.raises(tileknn.InputError, match=r'metric="correlation" needs the rows of .* dense'):
+        tileknn.search(csr_array(([1.0, 2], [0, 5], [0, 1, 2]), (2, 10**8)), k=1, metric="correlation")

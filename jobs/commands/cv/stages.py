@@ -101,9 +101,13 @@ def _whole(job: Job, dataset: Dataset) -> TrainingSet:
     every setting, so that all are compared on the same rows."""
     settings = job.settings
     keeps_zeros = "none" in settings.scale and settings.pca is None
-    strict = (metric for metric in settings.metrics if keeps_zeros and metric.definition.screens_rows)
+    strict = [metric for metric in settings.metrics if keeps_zeros and metric.definition.screens_rows]
+    if settings.column_weights is not None:  # Weighted, a row of zeros stays so, but not a constant one.
+        strict = [metric for metric in strict if not metric.definition.centered_rows]
+    # The constant rows include those of zeros.
+    strictest = max(strict, key=lambda metric: metric.definition.centered_rows, default=NO_METRIC)
     skips, imputes = settings.bad_rows == "skip", settings.impute == "median"
-    return TrainingSet(dataset, next(strict, NO_METRIC), 1, skips, outcome=job.outcome, imputes=imputes)
+    return TrainingSet(dataset, strictest, 1, skips, outcome=job.outcome, imputes=imputes)
 
 
 def _deal(job: Job, run: Run, folder: Folder) -> _Dealt:

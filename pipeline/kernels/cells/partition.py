@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.kernels.rows import Integers, contiguous, frozen, kernel_rows
+from tileknn.pipeline.kernels.rows import Integers, frozen, kernel_rows
 
 Points = NDArray[np.float64]
 
@@ -53,10 +53,8 @@ class Partition(Protocol):
 
 def points_of(rows: NDArray[Any], metric: Metric) -> Points:
     """Convert rows to the float64 points whose differences the true distance takes."""
-    if (conversion := metric.definition.conversion) is not None:
-        rows = conversion.convert(rows)
-    if not metric.definition.unit_rows:
-        return contiguous(rows, np.dtype(np.float64))
     values, scales = kernel_rows(rows, np.dtype(np.float64), metric)
+    if not metric.definition.unit_rows:
+        return values
     with np.errstate(under="ignore"):
         return frozen(values * scales[:, None])

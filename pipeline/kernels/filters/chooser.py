@@ -243,7 +243,7 @@ class FilterChooser:
         queries, metric, features, scratch = self._queries, self._metric, self._features, self._scratch
         if self._norm is None:
             return []
-        norm, look = self._norm, None
+        norm, bound, look = self._norm, self._bound, None
         options: list[tuple[timing.Timing, Callable[[], Filter]]]
         if (counts := metric.definition.count_bound) is not None:
             options = [
@@ -253,8 +253,10 @@ class FilterChooser:
                 )
                 for by_bits in ((True,) if counts.packed else (True, False))
             ]
-        elif queries.values.dtype == np.uint8 and self._bound and fits_byte_filter(features, self._bound):
-            options = [(timing.tiles(features, norm, exact=True), lambda: ByteFilter(queries, norm, scratch))]
+        elif queries.values.dtype == np.uint8 and bound and fits_byte_filter(features, bound):
+            options = [
+                (timing.tiles(features, norm, exact=True), lambda: ByteFilter(queries, bound, scratch))
+            ]
         else:
             sample = self._sample(train, 256, SAMPLE_VALUES // 8)
             # Among drifting rows, the pairs that are hard to tell apart lie within the slab. Under inner

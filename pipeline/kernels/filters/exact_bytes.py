@@ -13,7 +13,7 @@ from tileknn.pipeline.kernels.codegen.tiles import tiles_for
 from tileknn.pipeline.kernels.filters.centering import batch_slices
 from tileknn.pipeline.kernels.filters.refine import Survivors
 from tileknn.pipeline.kernels.filters.tile_runner import TileRunner
-from tileknn.pipeline.kernels.metric import L1, L2, L_INFINITY, Norm
+from tileknn.pipeline.kernels.metric import L1, L2, L_INFINITY, FilterBound
 from tileknn.pipeline.kernels.rows import Floats, KernelRows
 from tileknn.pipeline.kernels.scratch import Scratch
 
@@ -30,10 +30,11 @@ class ByteFilter:
     and both sides fit in an int32 whenever the largest squared distance does.
     """
 
-    def __init__(self, queries: KernelRows, norm: Norm, scratch: Scratch) -> None:
-        cpu = current_cpu()
+    def __init__(self, queries: KernelRows, bound: FilterBound, scratch: Scratch) -> None:
+        cpu, norm = current_cpu(), bound.norm
         tiles = tiles_for(cpu)
         self._squared = norm == L2
+        self._is_root = self._squared and not bound.squared  # Whether a distance is the root of its total.
         tile = {L2: tiles.whole_products, L1: tiles.differences, L_INFINITY: tiles.largest}[norm]
         self.name, self.panel_rows = f"8-bit exact ({cpu.name})", tile.width
         count, features = queries.values.shape
@@ -68,8 +69,8 @@ class ByteFilter:
         # The largest total that can still win is the one nearest to the limit, or the one before it.
         capped = np.minimum(limits, 2.0**32)
         with np.errstate(under="ignore"):
-            nearest = np.rint(capped * capped if self._squared else capped)
-        distances = np.sqrt(nearest) if self._squared else nearest
+            nearest = np.rint(capped * capped if self._is_root else capped)
+        distances = np.sqrt(nearest) if self._is_root else nearest
         largest = nearest - ((distances > capped) | ((distances == capped) & ties_lose))
         self._runner.query_terms[1] = np.minimum(largest, _LARGEST_TOTAL) - self._squares
         return self._runner.survivors(panels)

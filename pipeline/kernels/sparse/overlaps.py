@@ -22,7 +22,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tileknn.pipeline.kernels.codegen.compiler import inlined
-from tileknn.pipeline.kernels.distance import COSINE, EUCLIDEAN, MANHATTAN, NEGATED_PRODUCT
+from tileknn.pipeline.kernels.distance import COSINE, EUCLIDEAN, MANHATTAN, NEGATED_PRODUCT, SQEUCLIDEAN
 from tileknn.pipeline.kernels.formula import Formula
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.rows import SMALLEST_SAFE
@@ -146,6 +146,7 @@ def _ceiling_of_union(limit: float, own: float, width: int) -> float:
 
 OVERLAPS = {
     "euclidean": Overlap(_square, _twice_the_product, _root, _ceiling_of(EUCLIDEAN), SMALLEST_SAFE),
+    "sqeuclidean": Overlap(_square, _twice_the_product, _total, _ceiling_of(SQEUCLIDEAN), SMALLEST_SAFE),
     "cosine": Overlap(_square, _twice_the_product, _half, _ceiling_of(COSINE), SMALLEST_SAFE),
     "manhattan": Overlap(_magnitude, _twice_the_smaller, _total, _ceiling_of(MANHATTAN)),
     "negated_product": Overlap(_zero, _raised_product, _total, _ceiling_of(NEGATED_PRODUCT)),

@@ -16,10 +16,12 @@ EVERY_METRIC = [
     if definition.pole is None
     for p in ((3, 200) if definition.takes_p else (2.0,))
 ]
-FILTERED = [metric for metric in EVERY_METRIC if metric.definition.filter_bound]
+# To the bounds, correlation is cosine on other rows.
+_BOUNDED = [metric for metric in EVERY_METRIC if not metric.definition.centered_rows]
+FILTERED = [metric for metric in _BOUNDED if metric.definition.filter_bound]
 PROJECTED = [metric for metric in FILTERED if metric.definition.filter_bound.projects]
 EXACT_ON_BYTES = [metric for metric in FILTERED if metric.exact_on_bytes]
-IN_TREES = [metric for metric in EVERY_METRIC if metric.definition.kdtree]
+IN_TREES = [metric for metric in _BOUNDED if metric.definition.kdtree]
 
 
 def examples(count):
@@ -94,6 +96,14 @@ def hostile(kind, seed, rows, queries, features, dtype=np.float64):
     values[~values.any(axis=1), 0] = np.finfo(dtype).smallest_subnormal
     values[rows::5] = values[random.integers(0, rows, len(values[rows::5]))]
     return values[:rows], values[rows:]
+
+
+def never_constant(rows):
+    """The same rows, with at least two features, and another first value in those that are constant."""
+    rows = np.tile(rows, 2 if rows.shape[1] == 1 else 1)
+    is_constant = (rows == rows[:, :1]).all(axis=1)
+    rows[is_constant, 0] = rows[is_constant, 0] == 0
+    return rows
 
 
 def drifting(kind, seed, rows, queries, features):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.pipeline.kernels.samples import (
     EUCLIDEAN,
-    EVERY_METRIC,
+    FILTERED,
     IN_TREES,
     SEEDS,
     SPOILERS,
@@ -31,7 +31,7 @@ from tileknn.pipeline.kernels.scan import rows_seen
 from tileknn.pipeline.kernels.tags import Tagger
 from tileknn.pipeline.kernels.topk import TopK, merge
 
-AROUND_CENTERS = [one for one in EVERY_METRIC if (bound := one.definition.filter_bound) and bound.norm == L2]
+AROUND_CENTERS = [one for one in FILTERED if one.definition.filter_bound.norm == L2]
 KINDS = [(Boxes, metric) for metric in IN_TREES] + [(Centers, metric) for metric in AROUND_CENTERS]
 every_kind = pytest.mark.parametrize(("kind", "metric"), KINDS, ids=lambda one: by_name(one) or one.__name__)
 

@@ -19,6 +19,7 @@ from tests.pipeline.kernels.samples import (
     by_name,
     examples,
     hostile,
+    never_constant,
     plain,
     scan,
 )
@@ -42,6 +43,8 @@ DTYPES = ["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8"]
 )
 def test_plain_scan_has_the_oracles_bits(metric, kind, seed, rows, queries, features, k):
     train, queries = hostile(kind, seed, rows, queries, features)
+    if metric.definition.centered_rows:
+        train, queries = never_constant(train), never_constant(queries)
     assert_right(plain(train, queries, k, metric), train, queries, metric)
     assert (pairwise(queries, train, metric) == all_distances(train, queries, metric.name, metric.p)).all()
 
@@ -49,9 +52,11 @@ def test_plain_scan_has_the_oracles_bits(metric, kind, seed, rows, queries, feat
 # For arrays of `Decimal`.
 TEXTBOOK = {
     "euclidean": lambda a, b, p: sum((a - b) ** 2).sqrt(),
+    "sqeuclidean": lambda a, b, p: sum((a - b) ** 2),
     "manhattan": lambda a, b, p: sum(abs(a - b)),
     "chebyshev": lambda a, b, p: max(abs(a - b)),
     "cosine": lambda a, b, p: 1 - sum(a * b) / (sum(a * a) * sum(b * b)).sqrt(),
+    "correlation": lambda a, b, p: TEXTBOOK["cosine"](a - sum(a) / len(a), b - sum(b) / len(b), p),
     "minkowski": lambda a, b, p: sum(abs(a - b) ** p) ** (1 / p),
     "ip": lambda a, b, p: -sum(a * b),
     "hamming": lambda a, b, p: sum(a != b) / len(a),
@@ -71,6 +76,7 @@ def test_distances_are_right_at_any_magnitude(metric, magnitude):
     magnitude = metric.definition.largest_magnitude(19) if magnitude == "largest" else magnitude
     rows = np.random.default_rng(0).uniform(-1, 1, (5, 19))
     rows[0], rows[1] = 1, -1
+    rows[:2, 0] *= -1  # Or they would be constant.
     rows *= magnitude
     expected = [exact_distance(rows[0], row, metric) for row in rows[1:]]
     np.testing.assert_allclose(pairwise(rows[:1], rows[1:], metric)[0], expected, rtol=2e-13, atol=5e-324)

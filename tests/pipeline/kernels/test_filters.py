@@ -63,9 +63,7 @@ def float_filter(kind, train, queries, metric, sample=None):
 
 
 def byte_filter(train, queries, metric):
-    made = ByteFilter(
-        kernel_rows(queries, queries.dtype, metric), metric.definition.filter_bound.norm, Scratch()
-    )
+    made = ByteFilter(kernel_rows(queries, queries.dtype, metric), metric.definition.filter_bound, Scratch())
     made.load(kernel_rows(train, train.dtype, metric))
     return made
 

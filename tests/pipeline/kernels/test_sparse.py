@@ -27,6 +27,7 @@ QUICK = [Metric(name) for name in ("cosine", "euclidean", "ip")]
 METRICS = [
     pytest.param(metric, id=by_name(metric), marks=() if metric in QUICK else pytest.mark.slow)
     for metric in (*EVERY_METRIC, Metric("minkowski", 2.5))
+    if metric.definition.skips_zeros
 ]
 KINDS = st.sampled_from([*SPOILERS, "counts", "flags", "unit length"])
 
@@ -37,7 +38,7 @@ def thinned(kind, seed, rows, queries, features, density, metric):
     values = np.vstack(hostile(kind if kind in SPOILERS else "normal", seed, rows, queries, features))
     values = {"counts": np.rint(2 * values), "flags": np.ones_like(values)}.get(kind, values)
     values = np.where(random.random(values.shape) < density * 2 * random.random(features), values, 0)
-    if metric.definition.refuses_zero_rows or kind == "unit length":
+    if metric.definition.unit_rows or kind == "unit length":
         empty = ~values.any(axis=1)
         values[empty, random.integers(0, features, empty.sum())] = 1
     if kind == "unit length":
@@ -145,7 +146,7 @@ def test_short_rows_meet_far_longer_ones(metric, kind, seed, features, density, 
     for row in is_set:
         row[random.choice(columns[short_place], random.integers(0, features // LOPSIDED + 1))] = True
     values = np.where(is_set, values, 0)
-    if metric.definition.refuses_zero_rows:
+    if metric.definition.unit_rows:
         values[~values.any(axis=1), 0] = 1
     train, queries = np.split(values, [14])
     assert_right(search(train, queries, 14, metric, slab=9).result(), train, queries, metric)
