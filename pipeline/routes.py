@@ -89,7 +89,8 @@ class Search:
         """Whether each pair within a radius is found from one side only, and counts for both."""
         question = self.question
         is_plain = self.route.name in (EVERY_ROW_ROUTE, TREES)
-        return question.k is None and question.exclude_self and question.is_self_search and is_plain
+        is_mutual = question.k is None and question.radii is None
+        return is_mutual and question.exclude_self and question.is_self_search and is_plain
 
     @functools.cached_property
     def _plain_work(self) -> Work:

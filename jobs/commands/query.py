@@ -118,6 +118,7 @@ def _question(job: Job, training: TrainingSet, rows: View, queries: View) -> Que
         among=settings.among,
         exclude_self=job.query is None,
         indexes=training.indexes,
+        radii=settings.radii,
     )
 
 

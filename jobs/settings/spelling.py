@@ -22,7 +22,7 @@ _NAMES = {spelled(name): name for name in OPTIONS} | {"-o": "output", "--no-head
 _ONLY_FLAGS = ("--accept", "--rescore", "--verify", "--json")  # The command line's own.
 # The keys of a summary that hold messages.
 _MESSAGES = ("error", "warnings", "gates", "shortfall", "hint", "places", "left_out", "reason")
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?(e[-+]?[0-9]+)?")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?(e[-+]?[0-9]+)?|inf")
 _LACKING = "\0"  # Stands for an option that an estimator cannot take.
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tileknn.pipeline.kernels.collector import Collector
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.rows import Integers
-from tileknn.pipeline.kernels.running_pairs import Pairs, RunningPairs
+from tileknn.pipeline.kernels.running_pairs import Pairs, Radius, RunningPairs
 from tileknn.pipeline.kernels.running_topk import RunningTopK
 from tileknn.pipeline.kernels.scan import CollectingScan
 from tileknn.pipeline.kernels.sparse.scan import SparseScan
@@ -118,19 +118,19 @@ class FindsWithin(Finds):
         queries: "Matrix",
         metric: Metric,
         tagger: Tagger,
-        radius: float,
+        radius: Radius,
         hand_on: Callable[[Pairs], None],
     ) -> None:
         super().__init__(queries, metric, tagger)
-        self._radius, self._hand_on = radius, hand_on
+        self._radii, self._hand_on = np.full(len(queries), radius, np.float64), hand_on
 
     def limits(self) -> NDArray[np.float64]:
-        return np.full(len(self.queries), self._radius)
+        return self._radii.copy()
 
     @contextmanager
     def collecting(self, asking: Asking) -> Iterator[tuple[Collector, Filler]]:
         positions = np.arange(len(self.queries))[asking] if isinstance(asking, slice) else asking
-        best = RunningPairs.start(len(positions), self._radius, self.tagger.tags.of(asking))
+        best = RunningPairs.start(len(positions), self._radii[asking], self.tagger.tags.of(asking))
         step = 2**60
 
         def fill(count: int, search: Callable[[int, int], None]) -> None:

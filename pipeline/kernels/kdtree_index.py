@@ -1,6 +1,6 @@
 """One KD-tree of all training rows. Nothing changes it once it is built, so threads can share it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from tileknn.pipeline.kernels.kdtree_sweep import sweep_tree
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.plain import plain_scan
 from tileknn.pipeline.kernels.rows import Integers, KernelRows, Positions, frozen, kernel_rows
-from tileknn.pipeline.kernels.running_pairs import Pairs, RunningPairs
+from tileknn.pipeline.kernels.running_pairs import Pairs, Radius, RunningPairs
 from tileknn.pipeline.kernels.scratch import Scratch
 from tileknn.pipeline.kernels.tags import NO_TAGS
 from tileknn.pipeline.kernels.topk import TopK
@@ -55,7 +55,7 @@ class TreeIndex:
         sweep_tree(rows, self._order(rows, own), own, self._rows, self._tree, self._metric, top)
         return top
 
-    def within(self, queries: NDArray[Any], radius: float) -> Iterator[Pairs]:
+    def within(self, queries: NDArray[Any], radius: Radius) -> Iterator[Pairs]:
         """All pairs within the radius, in batches and in no order. It takes an index of `EVERY_COPY`."""
         rows, metric = kernel_rows(queries, self._dtype, self._metric), self._metric
         order, best = tree_order(rows, self._unit), RunningPairs.start(len(queries), radius, NO_TAGS)
@@ -68,13 +68,19 @@ class TreeIndex:
             if fullness <= 1:
                 yield Pairs(found.queries.copy(), found.indices.copy(), found.distances.copy())
             elif len(asking) == 1:
-                yield from self._of_one_query(rows, int(asking[0]), best)
+                yield from self._of_one_query(rows, int(asking[0]), best.distances[asking[0], 0])
             else:
                 continue  # Some pairs had no room, so fewer queries search again.
             start += len(asking)
 
-    def _of_one_query(self, queries: KernelRows, query: int, best: RunningPairs) -> Iterator[Pairs]:
-        """The pairs of a query that alone has more than `best` can hold, from so many rows at a time."""
+    def find_within(self, queries: NDArray[Any], radius: Radius, hand_on: Callable[[Pairs], None]) -> None:
+        """Hand on each batch that `within` gives."""
+        for pairs in self.within(queries, radius):
+            hand_on(pairs)
+
+    def _of_one_query(self, queries: KernelRows, query: int, radius: float) -> Iterator[Pairs]:
+        """The pairs of a query that alone has more than a collector can hold, from so many rows at a time."""
+        best = RunningPairs.start(1, radius, NO_TAGS)
         for start in range(0, len(self), step := len(best.found) - 1):
             rows, numbers = self._rows.between(start, start + step), self._numbers[start : start + step]
             plain_scan(queries.between(query, query + 1), rows, frozen(numbers), self._metric, best)

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from tileknn.pipeline.kernels.costs import pair_places
 from tileknn.pipeline.kernels.tags import OwnTags
 
+Radius = float | NDArray[np.float64]  # One for all queries, or one for each.
+
 EVERY_COPY = 2**60
 _NO_ROW = np.iinfo(np.int64).max
 # A tree offers up to this many rows of a leaf at once, rather than the nearest first.
@@ -34,15 +36,16 @@ class RunningPairs(NamedTuple):
     """Collects the pairs within a radius as a scan meets them. Those that find no room are only counted."""
 
     k: int
-    distances: NDArray[np.float64]  # All the radius,
+    distances: NDArray[np.float64]  # All of a query's are its radius,
     indices: NDArray[np.int64]  # and all beyond any row, so that every tie counts.
     tags: OwnTags
     found: NDArray[np.int64]  # Rows of query, index and the bits of the distance. The last is spare.
     met: NDArray[np.int64]  # Their number.
 
     @classmethod
-    def start(cls, queries: int, radius: float, tags: OwnTags) -> "RunningPairs":
-        limits = (np.broadcast_to(one, (queries + 1, _LEAF_ROWS)) for one in (float(radius), _NO_ROW))
+    def start(cls, queries: int, radius: Radius, tags: OwnTags) -> "RunningPairs":
+        radii = np.append(np.broadcast_to(radius, queries), 0.0)[:, None]
+        limits = (np.broadcast_to(one, (queries + 1, _LEAF_ROWS)) for one in (radii, _NO_ROW))
         found = np.empty((pair_places(queries) + 1, 3), np.int64)
         return cls(_LEAF_ROWS, next(limits), next(limits), tags, found, np.zeros(1, np.int64))
 
@@ -79,4 +82,4 @@ def admit_pair(best: RunningPairs, query: int, distance: float, index: int) -> N
     place = np.uint64(min(best.met[0], len(best.found) - 1))
     best.found[place, 0], best.found[place, 1] = query, index
     best.found[place, 2] = np.float64(distance).view(np.int64)
-    best.met[0] += distance <= best.distances[0, 0]
+    best.met[0] += distance <= best.distances[np.uint64(query), 0]

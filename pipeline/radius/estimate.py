@@ -41,11 +41,15 @@ class Estimate(NamedTuple):
         remedy = "dedup, since many rows are copies"
         if smaller := self.smallest[rank]:
             remedy = f"a radius below {smaller:.3g}, which leaves a query about {_SUGGESTED_NEIGHBORS}"
-        raise InputError(
-            f"`--radius {radius:g}` would give about {float(f'{pairs:.2g}'):,.0f} pairs: "
-            f"{pairs // queries:,} for each query, and {pairs * _PAIR_BYTES / 1e9:,.0f} GB in all. "
-            f"Use {remedy}, or add `-k` to keep only each query's nearest."
-        )
+        raise too_many_pairs(pairs, queries, radius, remedy)
+
+
+def too_many_pairs(pairs: int, queries: int, radius: float, remedy: str) -> InputError:
+    return InputError(
+        f"`--radius {radius:g}` would give about {float(f'{pairs:.2g}'):,.0f} pairs: "
+        f"{pairs // queries:,} for each query, and {pairs * _PAIR_BYTES / 1e9:,.0f} GB in all. "
+        f"Use {remedy}, or add `-k` to keep only each query's nearest."
+    )
 
 
 def most_pairs(queries: int, rows: int) -> int:
@@ -58,18 +62,20 @@ def estimate_pairs(engine: Engine, question: Question) -> Estimate:
     queries = RowSource(question.queries, question.query_rows).sample(
         engine, min(_SAMPLED_QUERIES, most // 2)
     )
-    own = question.query_rows.rows(Range(0, 1))[0]
+    radius, own = question.radius_at(queries.numbers), question.query_rows.rows(Range(0, 1))[0]
+    if np.ndim(radius) and np.size(radius):  # One large radius in the sample must not stand for many.
+        radius = np.minimum(radius, np.quantile(radius, 0.99, method="lower"))
     queries = queries._replace(
         numbers=queries.numbers + own if question.exclude_self else -1 - queries.numbers
     )
     training = RowSource(question.training).sample(engine, min(_SAMPLED_ROWS, most))
-    task = bind(_estimate, queries, training, question.training.metric, question.radius, question.among)
+    task = bind(_estimate, queries, training, question.training.metric, radius, question.among)
     (estimate,) = engine.map([task], grouping_bytes(question.training))
     return estimate
 
 
 def _estimate(
-    queries: NumberedRows, training: NumberedRows, metric: Metric, radius: float, among: str | None
+    queries: NumberedRows, training: NumberedRows, metric: Metric, radius: float | Array, among: str | None
 ) -> Estimate:
     """Count the pairs of two samples. Rows of the same number are no pair."""
     from tileknn.pipeline.kernels.finds import FindsWithin

@@ -77,7 +77,7 @@ def pairs_in_tree(question: Question, tree: TreeIndex, block: Range) -> Iterator
     for some in ranges(*block, step):
         queries = view.gather(question.query_rows.rows(Range(*some)), step)
         positions, rows = some[0] + np.flatnonzero(queries.status == 0), queries.usable_rows
-        for pairs in tree.within(queries.array, question.radius):
+        for pairs in tree.within(queries.array, question.radius_at(positions)):
             others = pairs.take(pairs.indices != rows[pairs.queries]) if question.exclude_self else pairs
             yield others._replace(queries=positions[others.queries])
 

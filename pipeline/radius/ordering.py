@@ -31,10 +31,16 @@ def in_order(read: PairReader, folder: Folder) -> Iterator[Pairs]:
     if count > most:
         yield from _by_slices(read, count, min(math.ceil(2 * count / most), SIZES.most_slices), folder)
     elif count:
-        pairs, held = _joined(held), []
-        pairs = pairs.take(_order(pairs))
+        pairs = sort_pairs(held)
         is_repeat = _repeats(pairs.queries) & _repeats(pairs.indices)
         yield pairs.take(np.append(True, ~is_repeat)) if is_repeat.any() else pairs
+
+
+def sort_pairs(batches: list[Pairs]) -> Pairs:
+    """Join batches that fit in memory, and sort them. The list is emptied, which frees them early."""
+    pairs = _joined(batches or [Pairs(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))])
+    batches.clear()
+    return pairs.take(_order(pairs)) if len(pairs.queries) else pairs
 
 
 def _count(read: PairReader, most: int) -> tuple[int, list[Pairs]]:

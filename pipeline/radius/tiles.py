@@ -53,7 +53,8 @@ class RadiusTasks(SearchTasks[list[str]]):
                 if self.grouped is not None:
                     positions = self.grouped.numbers(start, block.start + some.stop)
                 hand_on, metric = bind(self._spill, add, positions), question.training.metric
-                finds = FindsWithin(queries.values, metric, question.tagger(groups), question.radius, hand_on)
+                radius = question.radius_at(positions)
+                finds = FindsWithin(queries.values, metric, question.tagger(groups), radius, hand_on)
                 self.scanner.scan(question.training, finds, groups, span, slab_rows)
                 scanned = scanned.after(finds)
         return pieces, scanned

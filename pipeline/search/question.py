@@ -36,9 +36,14 @@ class Question:
     among: str | None = None  # same_group or other_groups, by the views' groups.
     exclude_self: bool = False  # Whether the queries are training rows, and none is its own neighbor.
     indexes: ModelIndexes = field(default_factory=ModelIndexes)  # What a model keeps of these very rows.
+    radii: Array | None = None  # Without a k, each query may have its own radius. `radius` is the largest.
 
     def __len__(self) -> int:
         return len(self.query_rows)
+
+    def radius_at(self, positions: Array) -> float | Array:
+        """The radius of the queries at these positions."""
+        return self.radius if self.radii is None else self.radii[positions]
 
     @property
     def list_length(self) -> int:
