@@ -4,7 +4,9 @@ Each kind is one record in `INDEXES`. An index changes the time of a search, and
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial as bind
+from itertools import starmap
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -13,17 +15,22 @@ from tileknn.pipeline.codes import sizes as code_sizes
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.kernels.costs import costs, fits_tree, scan_pair_nanoseconds, tree_nanoseconds
 from tileknn.pipeline.sampling import RowSource
+from tileknn.pipeline.search.tasks import EveryRow, Scanner
 from tileknn.pipeline.shuffle.costs import grouping_bytes
 from tileknn.pipeline.view import View
-from tileknn.storage.rows import Array
+from tileknn.storage.rows import Array, ranges
+from tileknn.storage.workspace.checkpoints import Range
 from tileknn.storage.workspace.folder import MemoryFolder
 
 if TYPE_CHECKING:  # They load Numba.
+    from tileknn.pipeline.kernels.finds import Finds
     from tileknn.pipeline.kernels.kdtree_index import TreeIndex
+    from tileknn.pipeline.kernels.running_pairs import Pairs, Radius
     from tileknn.pipeline.kernels.topk import TopK
 
 # Fewer rows are scanned in a moment, which spares compiling the tree's kernels.
 _FEWEST_TREE_ROWS = 2**12
+_WAITING_BYTES = 2**24  # For the pairs that codes have let through, and that wait for their floats.
 
 
 class Index(Protocol):
@@ -31,6 +38,40 @@ class Index(Protocol):
 
     def nearest(self, queries: Array, k: int) -> "TopK":
         """The k nearest rows of each of these screened queries, of which there is at least one."""
+
+    def find_within(self, queries: Array, radius: "Radius", hand_on: Callable[["Pairs"], None]) -> None:
+        """Hand on all pairs within the radius, in batches and in no order. Its k must be `EVERY_COPY`."""
+
+
+@dataclass(frozen=True)
+class ScannedRows:
+    """The index that holds rows in memory as they are, and meets them through a scanner."""
+
+    view: View
+    scanner: Scanner = field(default_factory=EveryRow)
+
+    def nearest(self, queries: Array, k: int) -> "TopK":
+        from tileknn.pipeline.kernels.finds import NearestFinds
+        from tileknn.pipeline.kernels.tags import Tagger
+        from tileknn.pipeline.kernels.topk import TopK
+
+        found = TopK.empty(len(queries), k)
+        for some in starmap(
+            slice, ranges(0, len(queries), max(1, _WAITING_BYTES // code_sizes.query_bytes(k)))
+        ):
+            self._scan(finds := NearestFinds(queries[some], self.view.metric, Tagger(), found.take(some)))
+            found.distances[some], found.indices[some] = finds.result()
+        return found
+
+    def find_within(self, queries: Array, radius: "Radius", hand_on: Callable[["Pairs"], None]) -> None:
+        from tileknn.pipeline.kernels.finds import FindsWithin
+        from tileknn.pipeline.kernels.tags import Tagger
+
+        self._scan(FindsWithin(queries, self.view.metric, Tagger(), radius, hand_on))
+
+    def _scan(self, finds: "Finds") -> None:
+        span = Range(0, len(self.view.dataset))
+        self.scanner.scan(self.view, finds, None, span, code_sizes.slab_rows(self.view))
 
 
 class IndexKind(NamedTuple):
@@ -80,10 +121,10 @@ def _code_bytes(view: View, dtype: np.dtype[Any], k: int) -> int:
 
 def _build_codes(engine: Engine, view: View, dtype: np.dtype[Any], k: int) -> Index:
     from tileknn.pipeline.codes.making import make_codes
-    from tileknn.pipeline.codes.scanner import CodeIndex, CodeScanner
+    from tileknn.pipeline.codes.scanner import CodeScanner
 
-    codes = make_codes(engine, view, k, MemoryFolder(), MemoryFolder())
-    return CodeIndex(view, CodeScanner.of_model(codes, view.metric))
+    codes = make_codes(engine, view, min(k, code_sizes.MOST_USUAL_K), MemoryFolder(), MemoryFolder())
+    return ScannedRows(view, CodeScanner.of_model(codes, view.metric))
 
 
 # The first that suits the rows and has room is the one that a fitted estimator keeps.

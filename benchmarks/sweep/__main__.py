@@ -79,7 +79,9 @@ def _agreement(ours: Any, theirs: Any) -> float | None:
     """The share of neighbors or predictions in common. A peer's rounding and ties can keep it below 1."""
     if not isinstance(ours, np.ndarray):
         return None
-    return recall(ours, theirs) if ours.ndim == 2 else float(np.isclose(ours, theirs, atol=1e-6).mean())
+    if ours.ndim == 2:
+        return recall(ours, theirs)
+    return float(np.isclose(ours, theirs, atol=1e-6, equal_nan=True).mean())
 
 
 def measure(case: Case, contest: Contest, runs: int) -> Row:

@@ -4,6 +4,7 @@ import importlib
 import os
 import subprocess
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -134,19 +135,25 @@ def _halves(queries: int, cut: int) -> Contest:
     return _beside_float32(*(_normal(rows, 384).astype(np.float16) for rows in (200_000 // cut, queries)))
 
 
-def _estimator(name: str, method: str, rows: Rows) -> Contest:
-    """Fits and answers, as scikit-learn's estimator of the same name does."""
-    (train, queries), options = rows.split(), {"n_neighbors": K, "n_jobs": CORES}
+def _estimator(name: str, method: str, rows: Rows, features: int | None = None, reach: int = K) -> Contest:
+    """Fits and answers, as scikit-learn's estimator of the same name does. A radius takes in about `reach`
+    rows."""
+    train, queries = rows.split(lambda values: np.ascontiguousarray(values[:, :features]))
+    options: dict[str, Any] = {"n_jobs": CORES} | ({} if "Radius" in name else {"n_neighbors": K})
     outcomes = train[:, 0] if "Regressor" in name else rows.labels
-    if method == "radius_neighbors":
-        reach = tileknn.search(train, queries[:50], k=K).distances[:, -1]
-        options["radius"] = float(np.median(reach))
+    if "radius" in (name + method).lower():
+        last = tileknn.search(train, queries[:50], k=min(reach, len(train))).distances[:, -1]
+        options["radius"] = float(np.median(last))
+    if name == "RadiusNeighborsClassifier":
+        options["outlier_label"] = "most_frequent"
 
     def answer(library: Any) -> Any:
-        found = getattr(getattr(library, name)(**options).fit(train, outcomes), method)(queries)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # Of queries without neighbors.
+            found = getattr(getattr(library, name)(**options).fit(train, outcomes), method)(queries)
         return found[1] if method == "kneighbors" else found
 
-    return Contest(rows.shape, partial(answer, tileknn), "scikit-learn", partial(answer, neighbors))
+    shape = Shape(len(train), *queries.shape)
+    return Contest(shape, partial(answer, tileknn), "scikit-learn", partial(answer, neighbors))
 
 
 _ESTIMATORS = {
@@ -285,6 +292,12 @@ def cases() -> Iterator[Case]:
         yield Case(f"function/{name}", partial(_function, job))
     for name, estimator in _ESTIMATORS.items():
         yield Case(f"estimator/{name}", partial(_estimator, *estimator))
+    for kind in ("Classifier", "Regressor"):
+        voter = partial(_estimator, f"RadiusNeighbors{kind}", "predict")
+        yield Case(f"radius/{kind.lower()}", voter)
+        yield Case(f"radius/{kind.lower()}-narrow", partial(voter, features=3))
+        yield Case(f"radius/{kind.lower()}-crowded", partial(voter, reach=1000))
+        yield Case(f"radius/{kind.lower()}-narrow-crowded", partial(voter, features=3, reach=1000))
     yield Case("transform/scale", partial(_transformed, {"scale": "standard"}, StandardScaler))
     yield Case(
         "transform/pca", partial(_transformed, {"pca": 12}, partial(PCA, 12, svd_solver="covariance_eigh"))

@@ -4,20 +4,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial as bind
-from itertools import starmap
 
 import numpy as np
 
 from tileknn.errors import DamagedChunkError, InputError
-from tileknn.pipeline.codes.sizes import READS_AHEAD, query_bytes, slab_rows
+from tileknn.pipeline.codes.sizes import READS_AHEAD
 from tileknn.pipeline.kernels.cells.checks import check_words
 from tileknn.pipeline.kernels.file_reads import read_stretches
 from tileknn.pipeline.kernels.filters.centering import Centering
 from tileknn.pipeline.kernels.filters.code_scan import Numbered, StoredPiece, scan_codes
-from tileknn.pipeline.kernels.finds import Finds, NearestFinds
+from tileknn.pipeline.kernels.finds import Finds
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.tags import Tagger
-from tileknn.pipeline.kernels.topk import TopK
 from tileknn.pipeline.view import View
 from tileknn.storage.prefetch import map_ahead_if_waiting
 from tileknn.storage.rows import Array, MemoryRows, Rows, RunRows, ranges, runs_of, take
@@ -26,7 +24,6 @@ from tileknn.storage.workspace.checkpoints import Range
 
 _BY_ROW = ("rows", "projected", "checks")
 _MOST_PLACES = 2**31
-_WAITING_BYTES = 2**24
 _FETCHED_BYTES = 2**22  # They are searched while they are in cache.
 # Reading one row alone takes as long as reading so many bytes of a whole chunk.
 _LONE_ROW_BYTES = 2**15
@@ -62,22 +59,6 @@ class CodeScanner:
         for part in ranges(*span, _MOST_PLACES):
             rows = _Span(training, self.arrays, finds.tagger, Range(*part), slab_rows)
             scan_codes(finds, rows, self.centering)
-
-
-@dataclass(frozen=True)
-class CodeIndex:
-    """Rows in memory and their codes, as an index that a fitted estimator keeps."""
-
-    view: View
-    scanner: CodeScanner
-
-    def nearest(self, queries: Array, k: int) -> TopK:
-        found, span = TopK.empty(len(queries), k), Range(0, len(self.view.dataset))
-        for some in starmap(slice, ranges(0, len(queries), _WAITING_BYTES // query_bytes(k))):
-            finds = NearestFinds(queries[some], self.view.metric, Tagger(), found.take(some))
-            self.scanner.scan(self.view, finds, None, span, slab_rows(self.view))
-            found.distances[some], found.indices[some] = finds.result()
-        return found
 
 
 class _Span:

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
         KNeighborsRegressor,
         KNeighborsTransformer,
         NearestNeighbors,
+        RadiusNeighborsClassifier,
+        RadiusNeighborsRegressor,
     )
     from tileknn.jobs.result import Result
 
@@ -23,6 +25,8 @@ __all__ = [
     "KNeighborsTransformer",
     "NearestNeighbors",
     "OutputLockedError",
+    "RadiusNeighborsClassifier",
+    "RadiusNeighborsRegressor",
     "Result",
     "RunError",
     "TileknnError",

@@ -11,7 +11,8 @@ import pytest
 
 from tests.manual.examples import PAGES, ROOT, run_page
 from tests.manual.reference import GENERATED
-from tileknn.jobs import api, estimators
+from tileknn.jobs import api
+from tileknn.jobs.estimators import classifiers, regressors, searches
 
 DOCS = ROOT / "docs"
 
@@ -86,7 +87,7 @@ def test_the_source_files_that_the_manual_names_exist():
     assert missing == {"storage/readers/formats/raw8.py"}  # The example of a new format.
 
 
-@pytest.mark.parametrize("module", [api, estimators])
+@pytest.mark.parametrize("module", [api, classifiers, regressors, searches])
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module)
     assert attempted and not failed

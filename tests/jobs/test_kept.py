@@ -8,6 +8,7 @@ import pytest
 from sklearn.base import clone
 
 from tests import oracle
+from tests.pipeline.kernels.samples import never_constant
 from tileknn import InputError, KNeighborsClassifier, NearestNeighbors
 from tileknn.pipeline.kernels.kdtree_index import TreeIndex
 
@@ -75,18 +76,18 @@ def test_threads_share_one_tree_and_copies_have_none(built):
 @pytest.mark.parametrize(
     ("metric", "queries", "k"),
     [
-        ("cosine", np.zeros((1, 3)), 5),
+        ("correlation", np.zeros((1, 3)), 5),
         ("euclidean", QUERIES * 1e200, 5),
         ("euclidean", QUERIES, np.int64(5001)),
     ],
 )
 def test_bad_searches_are_refused_in_the_same_words(built, metric, queries, k):
-    fitted, errors = NearestNeighbors(metric=metric).fit(ROWS), set()
+    fitted, errors = NearestNeighbors(metric=metric).fit(never_constant(ROWS)), set()
     for _ in range(3):
         with pytest.raises(InputError) as refusal:
             fitted.kneighbors(queries, k)
         errors.add(str(refusal.value))
-        fitted.kneighbors(QUERIES)
+        fitted.kneighbors(never_constant(QUERIES))
     assert built
     assert len(errors) == 1
 

@@ -170,7 +170,7 @@ def test_what_is_read_later_fails_in_python_too():
         (NearestNeighbors(0), X, "n_neighbors is 0, but must be a whole number from 1 to 10000."),
         (NearestNeighbors(n_jobs=9999), X, "n_jobs is 9999, but must be a whole number from 1 to 4096."),
         (NearestNeighbors(memory="10MB"), X, 'MB".'),
-        (NearestNeighbors(metric="cosine"), 0 * X, "has no cosine distance. Mend the row."),
+        (NearestNeighbors(metric="correlation"), 0 * X, "has no correlation distance. Mend the row."),
         (NearestNeighbors(metric="haversine"), X, "has 3. Give only those two."),
         (NearestNeighbors(), np.full((30, 2), 2**60 + 1), "otherwise subtract an offset from it."),
         (KNeighborsClassifier(metric="ip", weights="distance"), X, 'Use weights="softmax" or uniform.'),

@@ -131,7 +131,7 @@ def _members(kind):
 def _estimator(name, kind):
     call = _signature(f"tileknn.{name}", inspect.signature(kind).parameters.values())
     lines = textwrap.fill(call, 88, subsequent_indent="    ")
-    return f"### {name}", _code("python", lines), _docstring(kind), _members(kind)
+    return f"### {name}", _code("python", lines), _docstring(kind), "Methods:", _members(kind)
 
 
 def python_page():
