@@ -1,15 +1,16 @@
 """The reference of the commands and of the Python API, made from the option table and the docstrings."""
 
+import ast
 import inspect
 import re
 import textwrap
 from collections import defaultdict
-
-import typer
+from itertools import chain, pairwise
 
 import tileknn
 from tests.manual.examples import ROOT
-from tileknn.jobs.cli.app import app
+from tileknn.jobs.cli.commands import COMMANDS, JOB_FILE, flags_of, option_sections
+from tileknn.jobs.settings.options import OPTIONS
 
 _NOTICE = "<!-- `python -m tests.manual` generates this page from the source. Do not edit it. -->"
 _FLAG = re.compile(r"(?<![\w`-])(--[a-z][a-z-]*[a-z]|-[kop])\b(?!`)")
@@ -32,61 +33,59 @@ def _help(text):
     return _FLAG.sub(r"`\1`", inspect.cleandoc(text or "")).replace("*", r"\*")
 
 
-def _flags(option):
+def _typed(name, option):
     """An option as it is typed. Bars between its values would end a table's cell."""
-    names = ", ".join(name for name in option.opts + option.secondary_opts if name not in ("--k", "--p"))
-    first, *others = option.metavar.strip().split("|") if option.metavar else [""]
-    return " or ".join(f"`{one}`" for one in (f"{names} {first}".strip(), *others))
-
-
-def _of_kind(command, kind):
-    return [one for one in command.params if one.param_type_name == kind]
+    flags = ", ".join(flag for flag in flags_of(name) if flag not in ("--k", "--p")).replace("/", ", ")
+    first, *others = (option.metavar or "").split("|")
+    return " or ".join(f"`{one}`" for one in (f"{flags} {first}".strip(), *others))
 
 
 def _command(name, command):
-    arguments = _of_kind(command, "argument")
-    usage = [
-        (one.metavar if one.required else f"[{one.metavar}]") + "..." * (one.nargs < 0) for one in arguments
-    ]
-    options = (f"`{option.opts[0]}`" for option in _of_kind(command, "option"))
+    usage = " ".join(["tileknn", name, *(one.usage for one in command.arguments), "[OPTIONS]"])
+    common, *others = (
+        [f"`{flags_of(key)[0]}`" for key in section] for section in option_sections(name).values()
+    )
     return (
         f"### {name}",
-        _code("sh", " ".join(["tileknn", name, *usage, "[OPTIONS]"])),
-        _help(command.help),
-        "\n".join(f"- `{one.metavar}`: {_help(one.help)}" for one in arguments),
-        f"Options: {', '.join(options)}.",
+        _help(command.does),
+        _code("sh", f"{usage}\ntileknn {name} {command.example}"),
+        name == "run" and _code("toml", f"# job.toml\n{JOB_FILE.strip()}"),
+        "\n".join(f"- `{one.name}`: {_help(one.help)}" for one in command.arguments),
+        f"Common options: {', '.join(common)}.",
+        f"Further options: {', '.join(chain(*others))}.",
     )
 
 
-def _option_tables(commands):
-    """One table for each panel of `--help`. An option has a row for each meaning that commands give it."""
-    panels, panel_of = defaultdict(lambda: defaultdict(lambda: defaultdict(list))), {}
-    for name, command in sorted(commands.items(), key=lambda one: -len(one[1].params)):
-        for option in _of_kind(command, "option"):
-            panel = panel_of.setdefault(option.opts[0], option.rich_help_panel or "Other options")
-            panels[panel][option.opts[0]][_flags(option), _help(option.help)].append(name)
-    for panel, options in panels.items():
-        rows = (
-            (flags, text, ", ".join(name for name in commands if name in names))
-            for meanings in options.values()
-            for (flags, text), names in meanings.items()
-        )
-        yield f"### {panel}"
+def _option_tables():
+    """A table for each section of `--help`. An option has a row for each meaning that commands give it."""
+    meanings, titles = defaultdict(lambda: defaultdict(list)), {}
+    for command in COMMANDS:
+        for position, (title, section) in enumerate(option_sections(command).items()):
+            for name, option in section.items():
+                meanings[name][_typed(name, option), _help(option.help)].append(command)
+                # The first section has a command's common options, from all groups.
+                titles[name] = title if position else titles.get(name, option.group)
+    tables = defaultdict(list)
+    for name in filter(meanings.__contains__, {**OPTIONS, **meanings}):
+        by_use = sorted(meanings[name].items(), key=lambda one: -len(one[1]))
+        tables[titles[name]] += [(*meaning, ", ".join(commands)) for meaning, commands in by_use]
+    for title, rows in tables.items():
+        yield f"### {title}"
         yield _table(("Option", "Meaning", "Commands"), rows)
 
 
 def commands_page():
-    commands = typer.main.get_command(app).commands
     return _page(
         "# Commands",
-        "`tileknn COMMAND --help` prints the same facts. TRAIN and QUERY are [tables](tables.md),\n"
-        "[arrays](arrays.md), datasets or models, given by path, glob or [URL](storage.md). The suffix of\n"
-        "`-o` picks the format of the [output](outputs.md).",
+        "Each command is shown with its form and an example, as `tileknn COMMAND --help` prints them.\n"
+        "Rows are [tables](tables.md), [arrays](arrays.md), datasets or models, given by path, glob or\n"
+        "[URL](storage.md). The suffix of `-o` picks the format of the [output](outputs.md).",
+        "`tileknn --install-completion` sets up completion of commands and options in your shell.",
         "## Usage",
-        *(paragraph for name, command in commands.items() for paragraph in _command(name, command)),
+        *(paragraph for name, command in COMMANDS.items() for paragraph in _command(name, command)),
         "## Options",
         "Defaults are in parentheses. [How options combine](options.md) says where else they can come from.",
-        *_option_tables(commands),
+        *_option_tables(),
     )
 
 
@@ -128,6 +127,16 @@ def _members(kind):
     return "\n".join(lines)
 
 
+def _attributes(kind):
+    """A list of the attributes that have a docstring below their annotation."""
+    body = ast.parse(inspect.getsource(kind)).body[0].body
+    return "\n".join(
+        f"- `{one.target.id}`: {' '.join(text.value.value.split())}"
+        for one, text in pairwise(body)
+        if isinstance(one, ast.AnnAssign) and isinstance(text, ast.Expr)
+    )
+
+
 def _estimator(name, kind):
     call = _signature(f"tileknn.{name}", inspect.signature(kind).parameters.values())
     lines = textwrap.fill(call, 88, subsequent_indent="    ")
@@ -148,7 +157,10 @@ def python_page():
         *(paragraph for name, one in functions.items() for paragraph in _function(name, one)),
         "## Result",
         _docstring(tileknn.Result),
+        "### Methods",
         _members(tileknn.Result),
+        "### Attributes",
+        _attributes(tileknn.Result),
         "## Estimators",
         *(paragraph for name, one in estimators.items() for paragraph in _estimator(name, one)),
         "## Errors",
