@@ -164,8 +164,9 @@ def fit(train: Any, **options: Unpack[FitKeywords]) -> Result:
 
 def _call(command: JobName, train: Any, query: Any, options: Mapping[str, Any]) -> Result:
     """Run a job for a caller in Python, whose messages name keywords."""
+    unasked: dict[str, Any] = {"quiet": None} if options.get("quiet") is None else {}
     with spelling(in_python):
-        result = perform(command, train, query, options, returns_arrays=True)
+        result = perform(command, train, query, options, returns_arrays=True, **unasked)
         log_choices(result.summary)
         log_warnings(result.summary)
     result.summary = respelled(result.summary, in_python)

@@ -1,11 +1,15 @@
-"""Progress on stderr: a bar in a terminal, plain lines in a log."""
+"""Progress on stderr: a bar in a terminal, plain lines in a log. A notebook shows a bar unasked."""
 
+import contextvars
+import html
 import sys
+import threading
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tileknn.pipeline.engine.engine import Observer
 from tileknn.pipeline.engine.tally import Tally
@@ -15,6 +19,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 _LINE_SECONDS = 5.0
+_LONG_SECONDS, _REDRAW_SECONDS = 2.0, 1.0  # In a notebook, a shorter job shows nothing.
 
 
 class _Lines(Observer):
@@ -66,8 +71,53 @@ class _Bar(_Lines):
         )
 
 
+class _NotebookBar(_Lines):
+    """A bar in the cell's output. A thread draws it, so that it appears even while one long task runs."""
+
+    _latest = 0.0, "starting"
+
+    def _show(self) -> None:
+        self._latest = self._share, f"{self._stage}: {self._figures()}"
+
+    def draw_until(self, is_over: threading.Event, publisher: Any) -> None:
+        shown, is_drawn, started = {"display_id": uuid.uuid4().hex}, False, time.monotonic()
+        while not is_over.wait(_REDRAW_SECONDS if is_drawn else _LONG_SECONDS):
+            share, line = self._latest
+            line += f" ({timedelta(seconds=round(time.monotonic() - started))} so far)"
+            bar = f'<progress value="{share:.3f}"></progress> {html.escape(line)}'
+            publisher.publish({"text/html": bar, "text/plain": line}, transient=shown, update=is_drawn)
+            is_drawn = True
+        if is_drawn:
+            publisher.publish({"text/html": "", "text/plain": ""}, transient=shown, update=True)
+
+
 @contextmanager
-def show_progress(*, quiet: bool) -> Iterator[Observer]:
+def _in_notebook() -> Iterator[Observer]:
+    """Show a long job's progress if this is the kernel of a notebook, and otherwise nothing."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if shell is None or not hasattr(shell, "kernel"):
+        yield Observer()
+        return
+    bar, is_over = _NotebookBar(), threading.Event()
+    # The kernel knows by the context which cell is running.
+    drawing = threading.Thread(
+        target=contextvars.copy_context().run, args=(bar.draw_until, is_over, shell.display_pub), daemon=True
+    )
+    drawing.start()
+    try:
+        yield bar
+    finally:
+        is_over.set()
+        drawing.join()
+
+
+@contextmanager
+def show_progress(*, quiet: bool | None) -> Iterator[Observer]:
+    """Give the observer of a job. A `quiet` of None means that a caller in Python has not said."""
+    if quiet is None:
+        with _in_notebook() as observer:
+            yield observer
+        return
     if quiet or not sys.stderr.isatty():
         yield Observer() if quiet else _Lines()
         return

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import io
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tileknn.errors import TileknnError
+from tileknn.jobs.display.notebook import as_html, shown_lines
+from tileknn.jobs.display.plain import print_paragraphs
+from tileknn.jobs.display.summaries import Paragraphs, describe
 from tileknn.jobs.finished import FinishedOutput, FinishedStore
 from tileknn.jobs.settings.spelling import in_python, spelling
 from tileknn.jobs.summary import Summary
 from tileknn.storage.store.group import Store
+from tileknn.storage.wording import list_some
 
 if TYPE_CHECKING:
     import pandas
@@ -19,6 +25,7 @@ if TYPE_CHECKING:
     import xarray
 
 _LARGEST_EXACT_FLOAT = 2**53
+_SHOWN_LINES = 5
 
 
 class Result:
@@ -145,7 +152,34 @@ class Result:
         return ["summary", "to_pandas", "to_sparse", "to_xarray", *self._output.names]
 
     def __repr__(self) -> str:
-        return f"<tileknn {self.summary['command']} result: {self.summary['rows']} rows>"
+        """Say what the command would have printed, and name the arrays. Nothing is read."""
+        warnings = (f"warning: {one}" for one in self.summary.get("warnings", ()))
+        with spelling(in_python), io.StringIO() as text:
+            print_paragraphs([f"<{self._title}>", *warnings, *self._paragraphs()], text)
+            return text.getvalue().rstrip()
+
+    def _repr_html_(self) -> str:
+        """Show the same in a notebook, with the first lines of the table."""
+        warnings, lines = self.summary.get("warnings", []), None
+        with spelling(in_python):
+            try:
+                lines = self._output.first_lines(_SHOWN_LINES)
+            except (TileknnError, OSError) as error:  # The summary is still worth seeing.
+                warnings = [*warnings, in_python(str(error))]
+            return as_html(self._title, warnings, self._paragraphs(lines))
+
+    @property
+    def _title(self) -> str:
+        return (
+            f"tileknn {self.summary['command']} {'plan' if self.summary['status'] == 'planned' else 'result'}"
+        )
+
+    def _paragraphs(self, lines: pyarrow.Table | None = None) -> Paragraphs:
+        yield from describe(self.summary)
+        if lines:
+            yield shown_lines(lines)
+        if self._output.names:
+            yield f"Arrays: {list_some(self._output.names)}"
 
 
 def _would_be_rounded(column: pyarrow.ChunkedArray) -> bool:

@@ -1,1 +1,1 @@
-"""The command line: its commands, and how their summaries are shown."""
+"""The command line: its commands, its parser and its help."""

@@ -68,7 +68,8 @@ def _finish_starting(name: str) -> None:
 
 def _conclude(name: str, arguments: list[Any], options: dict[str, Any], repeated: list[str]) -> int:
     """Run a command, tell how it went, and return the exit code."""
-    from tileknn.jobs.cli.display import show
+    from tileknn.jobs.display.plain import print_paragraphs
+    from tileknn.jobs.display.summaries import describe
 
     as_json = options.pop("json")
     try:
@@ -84,7 +85,7 @@ def _conclude(name: str, arguments: list[Any], options: dict[str, Any], repeated
     if as_json:
         print(json.dumps(summary))
     elif not error:
-        show(summary)
+        print_paragraphs(describe(summary))
     return exit_code(summary)
 
 

@@ -206,8 +206,8 @@ class Settings:
         "Exit 3 if a column drifts by more: a move in standard deviations, a new unit or a collapse.")
     dry_run: bool = _option(False, OUTPUT, _EVERY + " delete", None, flag,
         "Print the plan and write nothing.")
-    quiet: bool = _option(True, OUTPUT, _EVERY + " export", None, flag,
-        "Show no progress.")
+    quiet: bool | None = _option(True, OUTPUT, _EVERY + " export", None, flag,
+        "Show no progress. From Python, by default only a long job in a notebook shows any.")
 
     memory: int | None = _option(None, RESOURCES, _EVERY + " export delete", "SIZE", parsers.size,
         "Ceiling on a process's peak resident memory (half of what the machine allows).")
