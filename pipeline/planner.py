@@ -17,13 +17,15 @@ from tileknn.pipeline.cells.forecast import (
     trial_rows,
     try_cells,
 )
-from tileknn.pipeline.codes.sizes import FEWEST_CODED_VALUES, do_codes_pay
+from tileknn.pipeline.codes.sizes import FEWEST_CODED_VALUES, are_worth_making, do_codes_pay
 from tileknn.pipeline.engine.capacity import Capacity
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.kernels.costs import costs, fits_tree
 from tileknn.pipeline.routes import (
     BUNDLES,
     CELLS,
+    CODES,
+    EVERY_ROW_ROUTE,
     MODEL_BUNDLES,
     MODEL_CELLS,
     MODEL_CODES,
@@ -50,6 +52,9 @@ _MOST_MODEL_SHARE = 0.25
 _FEWEST_PAIRS = 10**8  # Less work is over before cells could be weighed.
 # Each read of a model's cells looks its rows up in the whole mask, so more queries get cells of their own.
 _MOST_MASKED_QUERIES = 2**10
+# Blocks of up to so many queries spend a notable part of their time making each row's codes anew.
+_SMALL_CHUNK_ROWS = 2**11
+_FEWEST_CHUNKS = 3  # That share an index.
 _MARGIN = 1.25  # By which cells must win, since they also take disk.
 _TRIAL_SHARE = 0.04  # Of a search, that a trial may cost.
 
@@ -84,13 +89,27 @@ class Planner:
             earlier = Search(question, sink, Route(noted[0], noted[1] and Forecast(*noted[1])))
             return earlier if self._has_room(earlier) else search
         routes = self._routes(search, cache(sample))
-        if may_hold:
+        if may_hold and len(question) >= FEWEST_ONE_TREE_ROWS:
             routes += _one_tree(question, routes)
         searches = [Search(question, sink, route) for route in routes]
         best = min(filter(self._has_room, searches), key=self._weighed, default=search)
         if best.route.name != ONE_TREE:  # That leaves only finished blocks, which any route takes up.
             self.notes.save_json(name, best.route)
         return best
+
+    def plan_for_chunks(
+        self, question: Question, sink: Sink, sample: Sampler, chunk_rows: int, *, may_hold: bool
+    ) -> Search:
+        """The search of a graph, whose tasks each get only the queries of one chunk. An index in memory
+        makes up for small chunks, and for queries that cannot be put in the order of a model's cells."""
+        search, held = self.plan(question, sink, sample, may_hold=may_hold), list[Route]()
+        (name, forecast), has_many = search.route, len(question) >= _FEWEST_CHUNKS * chunk_rows
+        is_large = name == MODEL_CELLS and len(question) >= FEWEST_ONE_TREE_ROWS
+        if may_hold and (is_large or (has_many and name in (EVERY_ROW_ROUTE, TREES))):
+            held += _one_tree(question, [Route(TREES, forecast)] if forecast and forecast.for_trees else [])
+        if has_many and name == EVERY_ROW_ROUTE and chunk_rows <= _SMALL_CHUNK_ROWS:
+            held += [Route(CODES)] * are_worth_making(question)
+        return next(filter(self._has_room, (Search(question, sink, route) for route in held)), search)
 
     def without_cells(self, question: Question, sink: Sink) -> Search:
         """The search on the route that needs neither a sample nor a copy of the rows."""
@@ -164,11 +183,10 @@ class Planner:
 
 
 def _one_tree(question: Question, others: Sequence[Route]) -> list[Route]:
-    """The route through one tree of all rows, if their features or a trial show that they suit one, and the
-    queries are so many that each block would otherwise build its own."""
+    """The route through one tree of all rows, if their features or a trial show that they suit one."""
     training = question.training
     may_be_short = question.may_be_short if question.k else question.among is not None
-    if may_be_short or training.sparse or min(len(question), len(training.dataset)) < FEWEST_ONE_TREE_ROWS:
+    if may_be_short or training.sparse or len(training.dataset) < FEWEST_ONE_TREE_ROWS:
         return []
     tried = [route.forecast for route in others if route.name == TREES]
     by_width = [Forecast("boxes", 1, 1, training.width)] * fits_tree(training.width, training.metric)

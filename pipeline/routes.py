@@ -12,7 +12,7 @@ import numpy as np
 
 from tileknn.pipeline.answer import Answering
 from tileknn.pipeline.cells.forecast import Forecast
-from tileknn.pipeline.codes.sizes import code_work
+from tileknn.pipeline.codes.sizes import code_bytes, code_work, coding_bytes
 from tileknn.pipeline.engine.capacity import Capacity, ChosenSizes
 from tileknn.pipeline.indexes import tree_bytes
 from tileknn.pipeline.kernels.cells import LEAST_PAIRS, PAIRS_A_QUERY
@@ -43,7 +43,7 @@ from tileknn.pipeline.view import View
 
 EVERY_ROW_ROUTE, TREES, OWN_GROUP = "every row", "trees", "own group"
 ONE_TREE = "one tree"
-CELLS, BUNDLES = "cells", "bundles"
+CELLS, BUNDLES, CODES = "cells", "bundles", "codes"
 MODEL_CELLS, MODEL_BUNDLES, MODEL_CODES = "model cells", "model bundles", "model codes"
 # Fewer queries are searched in their own order, since they make few blocks anyway.
 MOST_UNGROUPED_QUERIES = 2**15
@@ -102,7 +102,7 @@ class Search:
     @functools.cached_property
     def work(self) -> Work:
         work, (name, forecast) = self._plain_work, self.route
-        if name == MODEL_CODES:
+        if name in (CODES, MODEL_CODES):
             work = code_work(self.question, work)
         elif forecast is not None and name != ONE_TREE:
             sized = _own_group_work if forecast.kind == "bundles" else _cell_work
@@ -124,14 +124,18 @@ class Search:
         question, needs = self.question, [self.work.least_task_bytes]
         if self.route.name in (CELLS, BUNDLES):
             needs.append(grouping_bytes(question.training))
+        if self.route.name == CODES:
+            needs.append(coding_bytes(question.training))
         if self.groups_queries:
             needs += [grouping_bytes(question.queries), Answering(question, self.sink).least_task_bytes]
             needs.append(joining_bytes(question.training.dataset, self.sink.roles))
         return max(needs)
 
     def cell_bytes(self, capacity: Capacity) -> int:
-        """The most that its cells take on disk at once, with the answers on their way back."""
+        """The most that its cells or codes take at once, with the answers on their way back."""
         question, count = self.question, len(self.question)
+        if self.route.name == CODES:
+            return code_bytes(question.training)
         groups_rows = self.route.name in (CELLS, BUNDLES)
         rows = groups_rows * len(question.training.dataset) * grouped_row_bytes(question.training)
         if not self.groups_queries:

@@ -16,7 +16,7 @@ from tileknn.pipeline.kernels.metric import L2
 from tileknn.pipeline.search.question import Question
 from tileknn.pipeline.search.sizes import Work
 from tileknn.pipeline.view import View
-from tileknn.storage.rows import power_of_two_below
+from tileknn.storage.rows import MemoryRows, power_of_two_below
 from tileknn.storage.sparse_rows import feature_row_bytes
 from tileknn.storage.store.chunks import REQUEST_BYTES, chunk_rows_for
 from tileknn.storage.store.group import PinnedRows
@@ -106,18 +106,32 @@ def do_codes_pay(question: Question) -> bool:
     return question.list_length <= MOST_USUAL_K or 4 * fetched < len(dataset)
 
 
+def are_worth_making(question: Question) -> bool:
+    """Whether codes that are made now would spare small blocks time. Lone rows must be quick to fetch."""
+    features = question.training.dataset.features
+    is_near = (
+        features.opened.location.is_local
+        if isinstance(features, PinnedRows)
+        else isinstance(features, MemoryRows)
+    )
+    return is_near and may_keep_codes(question.training) and question.list_length <= MOST_USUAL_K
+
+
 def code_work(question: Question, work: Work) -> Work:
     """The work of a search through the model's codes, given that of a scan of all rows, to which any task
     may have to turn."""
-    codes, k = question.indexes.codes, question.list_length
-    is_projected = "projected" in codes and len(question) >= FEWEST_PROJECTED_QUERIES
-    row_bytes = codes["rows"].shape[1] + (codes["projected"].shape[1] if is_projected else 0)
+    codes, k, training = question.indexes.codes, question.list_length, question.training
+    if codes:
+        step, projected = codes["rows"].chunk_rows, codes["projected"].shape[1] if "projected" in codes else 0
+    else:  # They are yet to be made.
+        step, projected = chunk_rows(training), code_record_bytes(widest_projection(training))
+    row_bytes = code_record_bytes(training.width) + projected * (len(question) >= FEWEST_PROJECTED_QUERIES)
     fetched_share = min(1, _fetched_rows(question) / work.training_rows)
     # Chunks that are read ahead, the one in use and the last, and copies that are narrowed or widened.
-    chunks = (READS_AHEAD + 6) * codes["rows"].chunk_rows * (row_bytes + 64)
+    chunks = (READS_AHEAD + 6) * step * (row_bytes + 64)
     return replace(
         work,
-        training_chunk_rows=codes["rows"].chunk_rows,
+        training_chunk_rows=step,
         query_bytes=work.query_bytes + query_bytes(k),
         fixed_bytes=work.fixed_bytes + chunks + _PAIR_BYTES * waiting_places(0, k),
         stored_row_bytes=row_bytes + int(fetched_share * work.stored_row_bytes),

@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING, NamedTuple
 from tileknn.pipeline.cells.same_group import Bundles, SameGroup
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.query_rows import Consecutive
-from tileknn.pipeline.routes import BUNDLES, MODEL_BUNDLES, MODEL_CELLS, MODEL_CODES, OWN_GROUP, Route, Search
+from tileknn.pipeline.routes import (
+    BUNDLES,
+    CODES,
+    MODEL_BUNDLES,
+    MODEL_CELLS,
+    MODEL_CODES,
+    OWN_GROUP,
+    Route,
+    Search,
+)
 from tileknn.pipeline.sampling import RowSource
 from tileknn.pipeline.search.tasks import EveryRow, Scanner
 from tileknn.storage.store.manifest import digest_of
@@ -31,17 +40,23 @@ def route_folder(search: Search, folder: Folder) -> Folder:
 
 
 def group_rows(engine: Engine, search: Search, folder: Folder) -> Grouping:
-    """Make the cells of the search's route in `folder`, if it has any and enough rows are usable."""
+    """Make the cells or codes of the search's route in `folder`, if it has any and enough rows are usable."""
     question, (name, forecast) = search.question, search.route
     plain = Grouping(search, EveryRow(), engine)
     if forecast is not None and forecast.kind == "bundles":
         plain = Grouping(
             replace(search, route=Route(OWN_GROUP, forecast)), SameGroup(Bundles(forecast.cells)), engine
         )
-    if name == MODEL_CODES:
+    if name in (CODES, MODEL_CODES):
+        from tileknn.pipeline.codes.making import make_codes
         from tileknn.pipeline.codes.scanner import CodeScanner
 
-        return plain._replace(scanner=CodeScanner.of_model(question.indexes.codes, question.training.metric))
+        codes = question.indexes.codes or make_codes(
+            engine, question.training, question.list_length, folder, folder
+        )
+        return (
+            plain._replace(scanner=CodeScanner.of_model(codes, question.training.metric)) if codes else plain
+        )
     if forecast is None or not search.route.has_cells:
         return plain
     from tileknn.pipeline.cells.grouping import group

@@ -171,6 +171,32 @@ def test_categories_and_sparse_rows_that_stay_sparse():
     assert_as_job(tileknn.search, wide[30:], queries, span_rows=30)
 
 
+@pytest.mark.parametrize(
+    ("route", "width", "fitted", "options"),
+    [
+        ("codes", 64, False, {"where": "target > 0", "span_rows": 30_000}),
+        pytest.param("model codes", 64, True, {"among": "other-groups"}, marks=pytest.mark.slow),
+        ("one tree", 3, False, {"where": "target > 0"}),
+        ("model cells", 3, True, {"span_rows": 70_000}),
+        ("model bundles", 3, True, {"among": "same-group"}),
+    ],
+)
+def test_each_index_gives_the_jobs_bits(here, route, width, fitted, options):
+    random, count = np.random.default_rng(0), 2**17 + 1 if width == 3 else 2**16 + 1
+    rows = random.standard_normal((count, width), np.float32)
+    queries = random.standard_normal((400, width), np.float32)
+    rows[-1] = queries[7] = np.nan
+    reading = {"target": np.arange(count) % 3, "bad_rows": "skip"}
+    if "among" in options:
+        reading["group"] = (np.arange(count) % 50).astype(str)
+        options = options | {"query_group": np.arange(len(queries)) % 60}
+    store = (tileknn.fit if fitted else tileknn.import_data)(rows, **reading, output="rows.zarr")
+    query = da.from_array(queries, (len(queries) // 4, -1))
+    lazy, _ = assert_as_job(tileknn.predict, store, query, bad_rows="skip", **options)
+    (plan,) = (node() for key, node in lazy.__dask_graph__().items() if key_split(key) == "training")
+    assert plan.search.route.name == route and len(pickle.dumps(lazy)) < queries.nbytes + 50_000
+
+
 def test_only_the_chunks_that_are_asked_for_are_computed():
     computed = []
 

@@ -76,13 +76,13 @@ def _tiling(training: LazyTraining, chunks: Chunks) -> _Tiling:
     planner = replace(planning.planner, capacity=replace(planning.planner.capacity, elastic=False))
     sample = planning.sampler(prepared.training, question, of_training=True)
     sink = replace(builder.sink(rows), chunk_rows=min(rows, _LEAST_BLOCK_ROWS))
-    whole = planner.plan(question, sink, sample, may_hold=settings.span_rows is None)
+    whole = planner.plan_for_chunks(question, sink, sample, rows, may_hold=settings.span_rows is None)
     # A block's queries are searched in their own order.
     block = replace(question, query_rows=Consecutive(0, min(rows, MOST_UNGROUPED_QUERIES)))
     search, capacity = Search(block, sink, whole.route), planner.capacity
     if is_tree := whole.route.name == ONE_TREE:
         capacity = OneTree(whole, capacity).holding
-    elif whole.route.has_cells:
+    else:
         capacity = replace(capacity, held_bytes=capacity.held_bytes + search.cell_bytes(capacity))
     reading = _READ_COPIES * feature_row_bytes(question.queries.dataset.features)
     work = replace(search.work, queries=rows, query_bytes=search.work.query_bytes + reading)

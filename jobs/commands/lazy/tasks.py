@@ -1,6 +1,7 @@
 """The tasks of a graph. Each puts a job's own function to work on one block of queries in memory."""
 
 import functools
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,11 +18,10 @@ from tileknn.pipeline.engine.executor import Threads
 from tileknn.pipeline.predict.result_rows import ResultBuilder
 from tileknn.pipeline.prepare.groups import Numbering, numbers_of
 from tileknn.pipeline.query_rows import Consecutive
-from tileknn.pipeline.routes import ONE_TREE, Search
-from tileknn.pipeline.search.question import Neighbors, Question
-from tileknn.pipeline.search.tasks import Scanner
+from tileknn.pipeline.routes import Search
+from tileknn.pipeline.search.question import Question
 from tileknn.pipeline.search.top_k import Nearest, merge_tiles, neighbors_of, scan_tile
-from tileknn.pipeline.stages.cells import group_rows
+from tileknn.pipeline.stages.cells import Grouping, group_rows
 from tileknn.pipeline.stages.nearest import found_in_tree, hold_tree
 from tileknn.storage.location import Location
 from tileknn.storage.readers.source import Batch, Source
@@ -40,8 +40,8 @@ if TYPE_CHECKING:
 
 
 def as_task(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a function for Dask: on one thread, and with its errors spelled for a caller in Python."""
-    with spelling(in_python), serial_blas():
+    """Call a function for Dask, with its errors spelled for a caller in Python."""
+    with spelling(in_python):
         try:
             return function(*arguments)
         except InputChangedError as error:
@@ -98,26 +98,6 @@ def _as_promised(column: Rows, promised: Rows, role: str, name: str) -> Rows:
     )
 
 
-class Searcher(NamedTuple):
-    """What all blocks share: the training rows as they are searched, and the builder of the result."""
-
-    question: Question
-    builder: ResultBuilder
-    slab_rows: int
-    scanner: Scanner | None = None
-    tree: "TreeIndex | None" = None  # It stands in for a scanner.
-
-    def asked_by(self, queries: Dataset) -> tuple[Question, Range]:
-        """The question of one block, and its rows."""
-        view, trained = self.question.queries, self.builder.training.layout
-        encoding = view.encoding and view.encoding.for_queries(trained, queries.layout)
-        groups = queries.columns["group"] if self.question.among else None
-        view = replace(view, dataset=queries, encoding=encoding, groups=groups)
-        return replace(self.question, queries=view, query_rows=Consecutive(0, len(queries))), Range(
-            0, len(queries)
-        )
-
-
 class GraphPlan(NamedTuple):
     """A search as the graph holds it."""
 
@@ -127,27 +107,61 @@ class GraphPlan(NamedTuple):
     slab_rows: int
     store: tuple[Location, str] | None  # Where a stored training set is, and its version.
 
+    def asked_by(self, queries: Dataset) -> tuple[Question, Range]:
+        """The question of one block, and its rows."""
+        question, rows = self.search.question, len(queries)
+        view, groups = question.queries, queries.columns["group"] if question.among else None
+        encoding = view.encoding and view.encoding.for_queries(self.builder.training.layout, queries.layout)
+        view = replace(view, dataset=queries, encoding=encoding, groups=groups)
+        return replace(question, queries=view, query_rows=Consecutive(0, rows)), Range(0, rows)
+
+
+class Searcher:
+    """A plan during one computation. In each process, the first task to need the route's index makes it.
+
+    The other tasks wait for that on their threads. Were it a task of its own, Dask would find those threads
+    idle meanwhile, and have them load one chunk of QUERY after another.
+    """
+
+    def __init__(self, plan: GraphPlan) -> None:
+        self.plan, self._lock = plan, threading.Lock()
+        self._engine = Engine(Threads(plan.capacity), held_bytes=plan.capacity.held_bytes)
+        self._tree: TreeIndex | None = None
+        self._grouping: Grouping | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Searcher, (self.plan,)
+
+    def tree(self) -> "TreeIndex":
+        with self._lock:
+            if self._tree is None:
+                _, self._tree = hold_tree(
+                    self._engine, self.plan.search, self.plan.search.question.list_length
+                )
+            return self._tree
+
+    def grouping(self) -> Grouping:
+        with self._lock:
+            self._grouping = self._grouping or group_rows(self._engine, self.plan.search, MemoryFolder())
+            return self._grouping
+
 
 def open_search(plan: GraphPlan) -> Searcher:
-    """Load or make the route's index, once for all blocks."""
+    """Begin a computation, unless the training set has changed. Each read of it checks that again."""
     if plan.store is not None:
         location, version = plan.store
         if (manifest := read_manifest(location)) is None or manifest.version_id != version:
             raise InputChangedError(location)
-    search, engine = plan.search, Engine(Threads(plan.capacity), held_bytes=plan.capacity.held_bytes)
-    if search.route.name == ONE_TREE:
-        _, tree = hold_tree(engine, search, search.question.list_length)
-        return Searcher(search.question, plan.builder, plan.slab_rows, tree=tree)
-    grouping = group_rows(engine, search, MemoryFolder())
-    return Searcher(grouping.search.question, plan.builder, plan.slab_rows, grouping.scanner)
+    return Searcher(plan)
 
 
 def tile(searcher: Searcher, queries: Dataset, span: Range) -> Nearest:
-    assert searcher.scanner is not None
-    question, block = searcher.asked_by(queries)
-    rows = len(question.training.dataset)  # Cells hold no bad rows, and so may have fewer.
-    span = Range(min(span.start, rows), min(span.stop, rows))
-    return scan_tile(question, searcher.scanner, block, span, searcher.slab_rows)[0]
+    with serial_blas():
+        (question, block), grouping = searcher.plan.asked_by(queries), searcher.grouping()
+        question = replace(question, training=grouping.search.question.training)
+        rows = len(question.training.dataset)  # Cells hold no bad rows, and so may have fewer.
+        span = Range(min(span.start, rows), min(span.stop, rows))
+        return scan_tile(question, grouping.scanner, block, span, searcher.plan.slab_rows)[0]
 
 
 def merge(*tiles: Nearest) -> Nearest:
@@ -158,14 +172,12 @@ def vote(
     searcher: Searcher, queries: Dataset, shape: Sequence[int], found: Nearest | None
 ) -> dict[str, Array]:
     """A block's chunk of each array. With a tree there are no tiles, and nothing is `found` yet."""
-    question, block = searcher.asked_by(queries)
-    neighbors = _in_tree(searcher, question, block) if found is None else neighbors_of(question, block, found)
-    arrays = searcher.builder.for_queries(queries).arrays(neighbors)
-    return {name: values.reshape(*shape, *values.shape[1:]) for name, values in arrays.items()}
-
-
-def _in_tree(searcher: Searcher, question: Question, block: Range) -> Neighbors:
     from tileknn.pipeline.kernels.scratch import Scratch
 
-    assert searcher.tree is not None
-    return found_in_tree(question, searcher.tree, defaultdict(Scratch), block)
+    question, block = searcher.plan.asked_by(queries)
+    if found is None:
+        neighbors = found_in_tree(question, searcher.tree(), defaultdict(Scratch), block)
+    else:
+        neighbors = neighbors_of(question, block, found)
+    arrays = searcher.plan.builder.for_queries(queries).arrays(neighbors)
+    return {name: values.reshape(*shape, *values.shape[1:]) for name, values in arrays.items()}
