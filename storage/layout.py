@@ -19,8 +19,9 @@ TextRule = Literal["clean", "na_is_text", "as_typed"]
 #   value  Numbers by their value, and more words for missing. Stores of format version 2 have this.
 #   exact  Just as it is, spaces and all. `dedup` compares typed columns so.
 #   key    As a label, and then made small, since it stands among the numbers.
+#   check  A key's second half: the same under another hash. In a typed column it is an `exact check`.
 #   date   The days since 1970, or infinity for what is no date.
-Coding = Literal["label", "text", "exact", "value", "key", "date"]
+Coding = Literal["label", "text", "exact", "value", "key", "check", "exact check", "date"]
 
 # What a table's types or first rows show of a feature that may be no plain number: that it may hold text,
 # that it is a typed category, that it has no name, or that an import has settled its kind.
@@ -69,7 +70,7 @@ class Layout:
     categories: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
     categories_by_value: bool = False  # Whether `1.10` is `1.1` there, as in stores of format version 2.
     # The features that are numbers made from text, by index.
-    coded: Mapping[int, Literal["date", "key"]] = field(default_factory=dict)
+    coded: Mapping[int, Literal["date", "key", "check"]] = field(default_factory=dict)
     # The columns that are no features though nobody said so, and why. A dataset may hold some as spares.
     left_out: dict[str, str] = field(default_factory=dict)
     hints: Mapping[int, Hint] | None = None  # For the survey, while a table is open.
@@ -86,6 +87,14 @@ class Layout:
     def title(self, index: int) -> str:
         """A feature's name as a message gives it."""
         return repr(self.name(index)) if self.feature_names else self.name(index)
+
+    def without_checks(self) -> "Layout":
+        """The layout without the keys' second halves, which stand last, so that each column comes once."""
+        coded = {index: kind for index, kind in self.coded.items() if kind != "check"}
+        width = self.width - len(self.coded) + len(coded)
+        names, positions = self.feature_names, self.positions
+        names, positions = names and names[:width], positions and positions[:width]
+        return replace(self, width=width, feature_names=names, positions=positions, coded=coded)
 
     @property
     def kept_names(self) -> list[str]:

@@ -13,6 +13,7 @@ _NAMES_LISTED = 1000
 
 def describe_features(layout: Layout) -> Features:
     """List the numbers, the categories and the columns that are left out, even if a dataset stores them."""
+    layout = layout.without_checks()
     categories = [name for name in map(layout.name, layout.categories) if name not in layout.left_out]
     keys = [at for at, kind in layout.coded.items() if kind == "key"]
     listed = range(min(layout.width, _NAMES_LISTED + len(layout.categories) + len(keys)))
@@ -38,7 +39,7 @@ def has_other_features(found: Findings, layout: Layout) -> bool:
 
 def describe_schema(source: Input, settings: Settings) -> list[ColumnUse]:
     """What becomes of each column of a table, and why. An array's plain numbers are not listed."""
-    layout, verdicts = source.layout, {} if source.schema is None else source.schema.verdicts
+    layout, verdicts = source.layout.without_checks(), {} if source.schema is None else source.schema.verdicts
     uses = {name: (role, f"named in `--{role}`") for role, name in layout.roles.items() if not is_kept(role)}
     for at in range(min(layout.width, _NAMES_LISTED)) if layout.is_table else ():
         kind = "category" if at in layout.categories else layout.coded.get(at, "number")

@@ -188,7 +188,7 @@ class DatasetManifest(Manifest):
     version_1_rows: int = 0  # Its first rows, if it has grown from a dataset of that version.
     # Only format version 3 has these.
     categories_by_value: bool = True
-    coded: Mapping[str, Literal["date", "key"]] = field(default_factory=dict)  # By the feature's index.
+    coded: Mapping[str, Literal["date", "key", "check"]] = field(default_factory=dict)  # By feature index.
     vector_columns: tuple[str, ...] = ()
     features_were_named: bool = False
     deleted: int = 0  # The rows that only keep their places.

@@ -13,6 +13,7 @@ import polars
 import pyarrow as pa
 import pyarrow.feather
 import pytest
+import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -331,13 +332,37 @@ def test_dedup_at_radius_0_is_pandas_duplicated(rows, form):
 
 @pytest.mark.parametrize("name", ["word", "word_id"])
 def test_dedup_compares_typed_text_just_as_it_is(name):
-    words = ["x", "x ", "true", "True", "1", "NA", None, "\u00e9", "e\u0301"]
+    words = ["x", "x ", "true", "True", "1", "NA", None, "", "\u00e9", "e\u0301"]
     frame = pd.DataFrame({name: words + [f"w{n}" for n in range(20 * (name != "word"))], "amount": 1.5})
     Path("parts").mkdir()
     for part in "ab":
         saved(frame, "parquet", name=f"parts/{part}")
     for source in (pd.concat([frame, frame], ignore_index=True), "parts"):
         assert tileknn.dedup(source).keep.tolist() == [True] * len(frame) + [False] * len(frame)
+
+
+@pytest.mark.parametrize("form", ["csv", "nameless", "parquet"])
+def test_dedup_tells_apart_texts_that_share_52_bits_of_a_hash(form):
+    twins = ["doc 4263943155534449", "doc 288987546808221"]
+    assert len({xxhash.xxh3_64_intdigest(text.encode()) >> 12 for text in twins}) == 1
+    Path("parts").mkdir()
+    for part, twin in enumerate(twins):
+        frame = pd.DataFrame({"text": [twin] + [f"doc {n}" for n in range(30)], "amount": 1.5})
+        if form == "nameless":
+            frame.to_csv(f"parts/{part}.csv", index=False, header=False)
+        else:
+            saved(frame, form, name=f"parts/{part}")
+    found = tileknn.dedup("parts", output="o.zarr")
+    assert found.keep.tolist() == [True] * 32 + [False] * 30
+    features = found.summary["features"]
+    assert (features["count"], len(features["keys"]), len(features["numbers"])) == (2, 1, 1)
+
+
+def test_dedup_takes_no_rows_for_equal_that_differ_in_a_late_key():
+    rows = [{"v": [row, 1.5]} for row in range(300)] + [{"v": [0, 1.5], "late": 5}]
+    Path("t.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert "'late'" in refusal("dedup t.jsonl -o o.csv")
+    assert summary("dedup t.jsonl --features v -o o.csv")["duplicates"] == 1
 
 
 def test_dedup_leaves_out_nothing_but_a_row_index():

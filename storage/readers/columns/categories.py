@@ -3,6 +3,9 @@
 A value that is just how a number is written has that number for its code, a missing one has NaN, and any
 other is known by 52 bits of its hash. A code thus depends on the cell alone, so files, appends, queries and
 workers agree without sharing a dictionary.
+
+A category has few values, but a key may have one for each row, and among 10^8 texts two are likely to share
+52 bits. So a key has a second feature, its check, which holds 52 bits of another hash.
 """
 
 import functools
@@ -21,7 +24,8 @@ from tileknn.storage.readers.values.times import days_since_1970
 from tileknn.storage.rows import Array
 from tileknn.storage.store.labels import TRUTH_VALUES, clean_label, loose_key
 
-KEY_FACTOR = 2.0**-52
+KEY_FACTOR, KEY_CODINGS = 2.0**-52, ("key", "check")
+EMPTY_TEXT = "\uffff"  # A noncharacter. It stands for empty text where that is no missing value.
 _FIRST_HASHED_CODE = 2**52  # From here to 2^53, a float64 holds just the whole numbers.
 _MISSING = MISSING_WORDS - {"none", "-", "."} | {"nan"}
 _POINT, _COMMA = Notation(".", grouped=True), Notation(",", grouped=True)
@@ -33,8 +37,9 @@ def encode_cell(cell: str, coding: Coding) -> tuple[float, str | None]:
 
 
 def _encode(cell: str, coding: Coding) -> tuple[float, str | None]:
-    if coding == "exact":
-        return _code(cell)
+    seed = int(coding in ("check", "exact check"))
+    if coding in ("exact", "exact check"):
+        return _code(cell, seed)
     text = clean_label(cell)
     if coding == "date":
         return math.nan if text.lower() in MISSING_WORDS | _MISSING else days_since_1970(text), None
@@ -44,21 +49,22 @@ def _encode(cell: str, coding: Coding) -> tuple[float, str | None]:
         text = ""
     elif text.lower() in TRUTH_VALUES:  # As typed booleans are.
         text = str(int(TRUTH_VALUES[text.lower()]))
-    code, hashed = _code(text)
-    return (code * KEY_FACTOR, None) if coding == "key" else (code, hashed)
+    code, hashed = _code(text, seed)
+    return (code * KEY_FACTOR, None) if coding in KEY_CODINGS else (code, hashed)
 
 
 _encode_short = functools.lru_cache(2**12)(_encode)
 
 
-def _code(value: str) -> tuple[float, str | None]:
+def _code(value: str, seed: int = 0) -> tuple[float, str | None]:
     if not value:
         return math.nan, None
     if value[-1].isdigit():
         with suppress(ValueError):
             if math.isfinite(number := float(value)) and category_text(number, {}) == value:
                 return number, None
-    return float(_FIRST_HASHED_CODE + (xxhash.xxh3_64_intdigest(value.encode(errors="replace")) >> 12)), value
+    digest = xxhash.xxh3_64_intdigest(value.encode(errors="replace"), seed)
+    return float(_FIRST_HASHED_CODE + (digest >> 12)), value
 
 
 def by_value(text: str) -> str:

@@ -42,6 +42,16 @@ class ChosenColumns:
             narrowed_from=self,
         )
 
+    def with_checks(self) -> "ChosenColumns":
+        """The same choice, with each key's column read once more at the end, as its check."""
+        keys = [self.features[index] for index, coding in self.codings.items() if coding == "key"]
+        checks: dict[int, Coding] = {len(self.features) + place: "check" for place in range(len(keys))}
+        return (
+            replace(self, features=[*self.features, *keys], codings={**self.codings, **checks})
+            if keys
+            else self
+        )
+
     @property
     def is_whole(self) -> bool:
         """Whether the features are all the columns, in their order."""
@@ -91,7 +101,9 @@ class ChosenColumns:
             categories=self.categories,
             left_out={columns.name(at): reason for at, reason in sorted(self.left_out.items())},
             categories_by_value=like is not None and like.categories_by_value,
-            coded={index: one for index, one in self.codings.items() if one == "date" or one == "key"},
+            coded={
+                at: one for at, one in self.codings.items() if one == "date" or one == "key" or one == "check"
+            },
             hints=self._hints() if is_plain else None,
             unused_ids=self.unused_ids,
         )

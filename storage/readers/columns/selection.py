@@ -31,7 +31,7 @@ from tileknn.storage.wording import list_some
 
 def resolve_columns(columns: SourceColumns, request: Request) -> ChosenColumns:
     """Decide what each column is for: by the schema, or in a query or a later file by `request.like`."""
-    like = request.like
+    request = replace(request, like=(like := request.like and request.like.without_checks()))
     _check_few_enough_to_list(columns, request)
     roles, guessed = _find_roles(columns, request)
     if like is None:
@@ -63,7 +63,7 @@ def resolve_columns(columns: SourceColumns, request: Request) -> ChosenColumns:
         were_named=bool(request.features),
         other_vector=other_vector,
     )
-    return chosen if request.surveyed is None else chosen.narrowed(request.surveyed)
+    return chosen.with_checks() if request.surveyed is None else chosen.narrowed(request.surveyed)
 
 
 def _left_out_by_schema(columns: SourceColumns, request: Request) -> tuple[dict[int, str], list[str]]:

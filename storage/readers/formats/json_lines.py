@@ -153,7 +153,9 @@ class JsonTable(TextTable):
         return sum(len(list(filter(bytes.strip, one.content.splitlines()))) for one in passages)
 
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
-        takes_every_key = not (self.request.like or self.request.features or self.lengths)
+        request = self.request
+        compares_all = request.schema is not None and request.schema.purpose == "equal"
+        takes_every_key = not request.features and (compares_all or not (request.like or self.lengths))
         for batch in super().batches():
             if takes_every_key and self.lines.late_keys:
                 raise InputError(

@@ -23,7 +23,7 @@ from tileknn.storage.readers.bad_rows import (
     match_gaps,
     parse_numbers,
 )
-from tileknn.storage.readers.columns.categories import KEY_FACTOR
+from tileknn.storage.readers.columns.categories import KEY_CODINGS, KEY_FACTOR
 from tileknn.storage.readers.columns.selection import resolve_columns
 from tileknn.storage.readers.columns.source_columns import TAGS, SourceColumns, folder_cells
 from tileknn.storage.readers.source import Batch, Request, Source
@@ -242,8 +242,8 @@ class TypedSource(Source):
         """A typed column has nulls for its gaps, so there `NA` is a value, as it is a label."""
         if at in self._from_folders or coding in ("date", "value"):
             return encode_column(column, coding, texts)
-        if coding == "key":
-            return encode_column(column, "exact", {}) * KEY_FACTOR
+        if coding in KEY_CODINGS:
+            return encode_column(column, "exact" if coding == "key" else "exact check", {}) * KEY_FACTOR
         is_exact = self.request.schema is not None and self.request.schema.purpose == "equal"
         return encode_column(column, "exact" if is_exact else "text", texts)
 

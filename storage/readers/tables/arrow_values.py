@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from tileknn.storage.layout import Coding
 from tileknn.storage.limits import MAX_EXACT_INTEGER
-from tileknn.storage.readers.columns.categories import KEY_FACTOR, encode_cell
+from tileknn.storage.readers.columns.categories import EMPTY_TEXT, KEY_CODINGS, KEY_FACTOR, encode_cell
 from tileknn.storage.rows import Array
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
@@ -83,8 +83,8 @@ def encode_column(column: pa.Array, coding: Coding, texts: dict[float, str]) -> 
     ):
         numbers: Array = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         if not (np.abs(numbers) >= MAX_EXACT_INTEGER).any():
-            return numbers * KEY_FACTOR if coding == "key" else numbers
-    encoded = as_text(column).fill_null("").dictionary_encode()
+            return numbers * KEY_FACTOR if coding in KEY_CODINGS else numbers
+    encoded = as_text(column).dictionary_encode(null_encoding="encode")
     return np.asarray(_encode_distinct(encoded.dictionary, coding, texts).take(encoded.indices.to_numpy()))
 
 
@@ -99,8 +99,9 @@ def _encode_distinct(values: pa.Array, coding: Coding, texts: dict[float, str]) 
         )
         pointed = pc.replace_substring(pc.utf8_trim(values.filter(plain), " "), ",", ".")
         is_plain, values = np.asarray(plain), values.filter(pc.invert(plain))
-        codes[is_plain] = pointed.cast(pa.float64()).to_numpy() * (KEY_FACTOR if coding == "key" else 1)
-    found = [encode_cell(cell or "", coding) for cell in values.to_pylist()]
+        codes[is_plain] = pointed.cast(pa.float64()).to_numpy() * (KEY_FACTOR if coding in KEY_CODINGS else 1)
+    empty = EMPTY_TEXT if coding in ("exact", "exact check") else ""
+    found = [encode_cell("" if cell is None else cell or empty, coding) for cell in values.to_pylist()]
     texts.update((code, text) for code, text in found if text is not None)
     codes[~is_plain] = [code for code, _ in found]
     return codes
