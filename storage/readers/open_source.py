@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from datetime import date
 from functools import cache, partial
 from itertools import compress
 from typing import Any, NamedTuple
@@ -236,10 +237,13 @@ def _id_values(given: Any, column: str) -> Any:
         raise InputError("The ids are None. Give a file, FILE/COLUMN, or the values themselves.")
     names = getattr(given, "column_names", None) or getattr(given, "columns", ())
     if same := [name for name in names if name_key(name) == name_key(column)]:
-        return given[same[0]]
-    if hasattr(given, "shape") or hasattr(given, "__array__"):
+        given = given[same[0]]
+    if getattr(getattr(given, "dtype", None), "tz", None) is None and (
+        hasattr(given, "shape") or hasattr(given, "__array__")
+    ):
         return given
-    return np.array(list(given) if isinstance(given, Iterable) else [given], object)
+    values = given if isinstance(given, Iterable) else [given]
+    return np.array([str(one) if isinstance(one, date) else one for one in values], object)
 
 
 def _id_file(file: FilePart, column: str, request: Request) -> RawArray:

@@ -1,7 +1,10 @@
 """Finds a dataset's rows by their ids, in one pass over those for as many as memory holds."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -17,6 +20,8 @@ from tileknn.storage.store.labels import label_text, whole_numbers
 MARKED_ROWS = 2**18  # In a chunk of the array that marks the rows.
 _BYTES_AN_ID = 256  # As a Python object in a list and a dict.
 _EXAMPLES = 5
+# An ISO date or time, with the digits past the microsecond apart, since `datetime` drops those.
+_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,6}(\d*))?)?(?:Z|[-+][\d:]+)?)?")
 
 
 def ids_to_hold(dataset: Dataset, memory: int) -> int:
@@ -93,18 +98,29 @@ def _as_stored(ids: Array, dtype: np.dtype[Any]) -> tuple[Array, int]:
         return np.unique(ids), 0
     texts = [text for text in dict.fromkeys(map(label_text, ids.tolist())) if text]
     if dtype == TEXT:
-        return np.array(texts, TEXT), 0
+        return np.array(list({_moment(text): text for text in texts}.values()), TEXT), 0
     numbers = whole_numbers(texts)
     return np.unique(numbers), len(texts) - len(numbers)
+
+
+def _moment(text: str) -> str | tuple[datetime, str]:
+    """What all spellings of a timestamp share: pandas, NumPy and Arrow each write it in their own way.
+    Other text is returned as it is."""
+    if text[4:5] == "-" and (match := _TIMESTAMP.fullmatch(text)):
+        with suppress(ValueError):
+            return datetime.fromisoformat(text), (match[1] or "").rstrip("0")
+    return text
 
 
 def _places(dataset: Dataset, wanted: Array) -> Iterator[tuple[tuple[int, int], Array]]:
     """Yield ranges of rows, with the place of each row's id among the `wanted`, or -1."""
     ids = dataset.columns["id"]
-    place_of = dict[str, int]()
+    place_of = dict[object, int]()
     # Systems differ in how they store an accent. An id that is given in both forms keeps each.
     for spell in (partial(normalize, "NFC"), partial(normalize, "NFD"), str) if ids.dtype == TEXT else ():
         place_of.update(zip(map(spell, wanted.tolist()), range(len(wanted)), strict=True))
+    moments = {moment: at for text, at in place_of.items() if (moment := _moment(str(text))) != text}
+    place_of.update(moments.items())
     for start, stop in ranges(0, len(dataset), MARKED_ROWS):
         which = np.full(stop - start, -1)
         for first, last in ranges(start, stop, ids.chunk_rows):
@@ -112,6 +128,8 @@ def _places(dataset: Dataset, wanted: Array) -> Iterator[tuple[tuple[int, int], 
             if ids.dtype != TEXT:
                 is_wanted = np.isin(own, wanted)
                 places[is_wanted] = wanted.searchsorted(own[is_wanted])
-            elif not place_of.keys().isdisjoint(texts := own.tolist()):
+            elif not place_of.keys().isdisjoint(
+                texts := list(map(_moment, own)) if moments else own.tolist()
+            ):
                 places[:] = np.fromiter(map(place_of.get, texts, repeat(-1)), np.int64, len(own))
         yield (start, stop), which

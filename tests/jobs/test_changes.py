@@ -224,6 +224,18 @@ def test_a_dataset_as_query_gives_its_ids_though_it_has_features_to_spare(rows):
     assert tileknn.search("data.zarr", "data.zarr", features="a").id.tolist() == rows.name.tolist()
 
 
+@pytest.mark.parametrize(("step", "zone"), [("D", None), ("h", "Europe/Oslo"), ("ms", None), ("ns", None)])
+def test_a_timestamp_is_the_same_id_however_it_is_written(step, zone):
+    times = pd.date_range("2024-01-05", periods=6, freq=step, tz=zone)
+    frame = pd.DataFrame({"at": times, "x": 0.5})
+    tileknn.import_data(frame, id="at", output="data.zarr")
+    for ids in (frame[:2], frame["at"][:2], list(times[:2]), [time.isoformat() for time in times[:2]]):
+        assert tileknn.delete("data.zarr", ids, dry_run=True).summary["deleted"] == 2
+    frame[1:3].to_csv("changed.csv", index=False)
+    assert summary("import changed.csv --upsert -o data.zarr").items() >= {"replaced": 2, "rows": 6}.items()
+    assert np.flatnonzero(tileknn.delete("data.zarr", frame[:2]).status_code).tolist() == [0, 1, 2, 6]
+
+
 def test_an_accent_in_another_form_is_the_same_id():
     tileknn.import_data(np.eye(3), id=["é", "o\u0308", "e"], output="data.zarr")
     assert tileknn.delete("data.zarr", ["e\u0301", "ö"]).id.tolist() == ["", "", "e"]
