@@ -106,6 +106,28 @@ def test_a_doubtful_header_needs_an_option(tmp_path, first):
 
 
 @pytest.mark.parametrize(
+    ("first", "is_doubtful"),
+    [
+        ("400.5,402.1,403.9", True),
+        ("7157,1956,672,3845", True),
+        ("0.11,0.15,0.24,0.3,0.42,0.5,0.77,0.81", True),
+        ("0.1,0.5,0.7", False),
+        ("0,0,0,0", False),
+        ("99,99,99", False),
+        ("31.5,28.2,30.9", False),
+    ],
+)
+def test_a_first_line_of_numbers_that_is_unlike_the_rows_may_be_a_header(tmp_path, first, is_doubtful):
+    rows = np.random.default_rng(0).random((30, first.count(",") + 1)).round(3).tolist()
+    content = "\n".join([first, *(",".join(map(str, row)) for row in rows)])
+    if is_doubtful:
+        with pytest.raises(InputError, match="`--header` or `--no-header`"):
+            read_text(tmp_path, content)
+        assert read_text(tmp_path, content, header=True).features == rows
+    assert read_text(tmp_path, content, header=False if is_doubtful else None).features[1:] == rows
+
+
+@pytest.mark.parametrize(
     ("content", "labels"),
     [
         ("a,kind\n1,3;4;5\n2,6;7;8\n", ["3;4;5", "6;7;8"]),

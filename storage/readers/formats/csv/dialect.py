@@ -1,10 +1,13 @@
 """What the first lines of a delimited file show: its separator, its header, where its rows start."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
+
+import numpy as np
 
 from tileknn.errors import InputError
 from tileknn.storage.readers.columns.source_columns import as_position
@@ -18,6 +21,8 @@ from tileknn.storage.wording import quoted
 _SEPARATORS = "\t;|,"
 _SEPARATOR_WORDS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 _SAMPLED_CELLS = 200  # Of each row: enough to tell names from numbers, however wide the table.
+_LEAST_ROWS, _MOST_ROWS = 5, 50  # That a first line of numbers is compared with.
+_LEAST_ORDERED = 8  # So many numbers are in order by chance in one line of 20,000.
 
 
 def _is_numeric(cell: str) -> bool:
@@ -279,7 +284,9 @@ def _is_header(table: str, record: Record, rows: Sequence[Record], numeric: Sequ
     )
     alone = len(cells) == 1 and bool(rows) and all("." in row.cells[0] for row in rows)
     scale = bool(rows) and _is_scale(cells) and not _is_scale(rows[0].cells)
-    if not recurs and (words or scale or (counting and (len(numbers) > 1 or alone))):
+    if not recurs and (
+        words or scale or _stands_apart(cells, rows, numeric) or (counting and (len(numbers) > 1 or alone))
+    ):
         raise _header_or_row(table, record)
     return False
 
@@ -311,6 +318,35 @@ def _header_or_row(table: str, record: Record) -> InputError:
         f"{table}, line {record.line}: {line} may be a header or a row of data. Say which with `--header` or "
         "`--no-header`."
     )
+
+
+def _stands_apart(cells: Sequence[str], rows: Sequence[Record], numeric: Sequence[int]) -> bool:
+    """Whether a line of distinct numbers is unlike the rows, as a header of wavelengths or of genes' numbers
+    is. Either many of them are in order, or they are whole or in order, and each far outside its column."""
+    places = [at for at in numeric if at < len(cells) and math.isfinite(_as_float(cells[at]))]
+    first = [_as_float(cells[at]) for at in places]
+    others = [row.cells for row in rows if len(row.cells) == len(cells)][:_MOST_ROWS]
+    if len(others) < _LEAST_ROWS or not 3 <= len(set(first)) == len(first):
+        return False
+    if not (_is_ordered(first) or all(map(float.is_integer, first))):
+        return False
+    below = np.array([[_as_float(row[at]) for at in places] for row in others])
+    if len(first) >= _LEAST_ORDERED and _is_ordered(first) and not any(map(_is_ordered, below.tolist())):
+        return True
+    with np.errstate(all="ignore"):
+        low, high = np.fmin.reduce(below), np.fmax.reduce(below)
+        return bool((high > low).any() and ((first < 2 * low - high) | (first > 2 * high - low)).all())
+
+
+def _is_ordered(numbers: Sequence[float]) -> bool:
+    return all(a < b for a, b in pairwise(numbers)) or all(a > b for a, b in pairwise(numbers))
+
+
+def _as_float(cell: str) -> float:
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        return math.nan
 
 
 def _is_scale(cells: Sequence[str]) -> bool:
