@@ -365,6 +365,17 @@ def test_dedup_takes_no_rows_for_equal_that_differ_in_a_late_key():
     assert summary("dedup t.jsonl --features v -o o.csv")["duplicates"] == 1
 
 
+@pytest.mark.parametrize("form", ["csv", "xlsx"])
+def test_an_empty_row_shifts_no_position(form):
+    whole = table(12)[["a", "b"]]
+    gapped = whole.drop(index=[3, 7]).reindex(range(13))
+    train, query = saved(whole), saved(gapped, form, name="q")
+    assert "line 5" in refusal(f"search {train} {query} -k 1 -o o.csv")
+    found = tileknn.search(train, query, k=1, bad_rows="skip")
+    assert found.indices[:, 0].tolist() == [0, 1, 2, -1, 4, 5, 6, -1, 8, 9, 10, 11]
+    assert tileknn.dedup(query).keep.tolist() == (~gapped[:12].duplicated()).tolist()
+
+
 def test_dedup_leaves_out_nothing_but_a_row_index():
     frame = table(no=ROW + 1).assign(a=ROW % 2, b=1.5, y="x")
     frame.to_csv("t.csv")

@@ -73,7 +73,8 @@ class _WrittenSheet:
             writer = csv.writer(text, lineterminator="\n")
             for cells in csv.reader(uneven):
                 cells = cells[start:] or cells[-1:]
-                writer.writerow(cells and cells + [""] * (stop - start - len(cells)))
+                is_blank = not cells and stop - start == 1  # Any other empty row gets its separators.
+                writer.writerow([] if is_blank else cells + [""] * (stop - start - len(cells)))
             self.size = text.detach().tell()
 
 

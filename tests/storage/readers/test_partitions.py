@@ -93,8 +93,8 @@ def test_a_null_is_missing_and_the_files_own_column_wins(suffix):
 
 def test_a_folders_value_makes_no_row_of_a_line_of_separators():
     os.makedirs("t/region=3")
-    Path("t/region=3/0.csv").write_text("a,b\n1,2\n,\n5,6\n")
-    found = read("t", features=("a", "b", "region"), keep_missing=True)
+    Path("t/region=3/0.csv").write_text("a,b,id\n1,2,x\n,,\n5,6,y\n")
+    found = read("t", features=("a", "b", "region"), roles={"id": "id"}, keep_missing=True)
     assert found.features.tolist() == [[1, 2, 3], [5, 6, 3]]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -61,6 +62,15 @@ class DelimitedLines:
         self.text, self.start = text, sum(map(len, head[: dialect.skipped_lines]))
         self.names, self.width, self.cells = dialect.names, dialect.width, dialect.cells
         self.first_empty_line: int | None = None  # The first that holds separators and nothing else.
+        self.counts_empty_lines = False  # Whether those above the last row are rows too.
+
+    @cached_property
+    def _last_filled_line(self) -> int:
+        blanks, line, content = f'{self.dialect.separator}"\r\n\t '.encode(), 0, b""
+        for passage in self.passages(2**20):
+            if filled := passage.content.rstrip(blanks):
+                line, content = passage.line, filled
+        return line + len(content.splitlines()) - 1
 
     def passages(self, size: int) -> Iterator[Passage]:
         dialect, line = self.dialect, self.dialect.skipped_lines + 1
@@ -70,6 +80,8 @@ class DelimitedLines:
         for record in split_records(lines, self.dialect.separator, self.dialect.padded):
             if any(map(str.strip, record.cells)) or self.cells == 1:
                 yield record
+            elif self.counts_empty_lines and record.line < self._last_filled_line:
+                yield record._replace(cells=[""] * self.cells)
             else:
                 self.first_empty_line = self.first_empty_line or record.line
 
@@ -100,13 +112,17 @@ class _Delimited(TextTable):
         self.dialect = dialect = lines.dialect
         super().__init__(lines, request, head, rows, size)
         self.warnings = dialect.warnings + self.warnings
+        # Spreadsheets leave lines of only separators, but so does pandas for a row of NaN. Where rows are
+        # known by their positions, to pass over one would shift the later ones.
+        roles = self.layout.roles
+        needs_outcome = any(role in roles and request.requires(role) for role in ("label", "target"))
+        lines.counts_empty_lines = "id" not in roles and not needs_outcome
         is_plain = dialect.separator in ", " or not self.numeric
         self.notation = lines.notation(rows, self.numeric, request) or (PLAIN if is_plain else None)
         self.began_undecided = self.notation is None
 
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
         yield from super().batches()
-        # Spreadsheets leave such lines, but so does pandas for a row of NaN, and positions then shift.
         if (line := self.lines.first_empty_line) and self.request.like and "id" not in self.layout.roles:
             self.warn(
                 f"{self.name}: lines with only separators, such as line {line}, are not counted as rows."
