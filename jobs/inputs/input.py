@@ -13,6 +13,7 @@ from tileknn.jobs.result import Result
 from tileknn.pipeline.engine.engine import Engine, Observer
 from tileknn.storage.layout import Layout
 from tileknn.storage.location import Location
+from tileknn.storage.readers.arrays.anndata_layout import OBS_NAMES
 from tileknn.storage.readers.bad_rows import LiveRows, WantedRows
 from tileknn.storage.readers.columns.resolution import resolve_schema
 from tileknn.storage.readers.files.listing import Listing, is_arrow_frame
@@ -220,9 +221,16 @@ class Input:
             self.identify_rows(None, MemoryFolder())
         return digest_of([self._row_digest, self.store and self.store.settings])
 
+    @property
+    def has_obs_names(self) -> bool:
+        """Whether its ids are anndata's `obs_names`."""
+        return self.layout.roles.get("id") == OBS_NAMES and bool(self.layout.array_path)
+
     def identity(self) -> list[Any]:
         """What a run's digest takes of this input: its content, and which arrays and roles are read."""
-        return [self.fingerprint, self.listing.inner_paths(), sorted(self.layout.roles)]
+        # Release 0.2.0 did not read `obs_names`, and its outputs stay done. The content covers them.
+        roles = self.layout.roles.keys() - ({"id"} if self.has_obs_names else set())
+        return [self.fingerprint, self.listing.inner_paths(), sorted(roles)]
 
     def features_digest(self) -> str:
         """A digest of the features alone, which no other column or its role changes."""

@@ -29,6 +29,7 @@ def training_request(settings: Settings, memory: int, purpose: Purpose = "search
     schema = Schema(dict.fromkeys(settings.categorical, DECLARED_CATEGORY), purpose)
     return Request(
         roles={role: getattr(settings, role) for role in JOB_ROLES if getattr(settings, role) is not None},
+        takes_obs_names=not settings.every_column,
         features=settings.features,
         drop=settings.drop,
         schema=None if settings.every_column else schema,
@@ -112,9 +113,18 @@ def query_request(settings: Settings, training: Input, outcome: str | None, memo
     )
 
 
+def has_default_ids(training: Input, settings: Settings) -> bool:
+    """Whether the training rows' ids are anndata's `obs_names`, though nobody has named them as `--id`."""
+    return (
+        training.has_obs_names and settings.id is None and not as_imported(training.store, ["id"]).get("id")
+    )
+
+
 def has_id_column(training: Input, settings: Settings) -> bool:
     """Whether the training rows' ids were one of their columns, rather than a file or values of their own."""
     name = training.layout.roles.get("id")
     given = as_imported(training.store, ["id"]).get("id") or role_text(settings.id)
+    if has_default_ids(training, settings):
+        return False
     # Ids that are no column have the role's own name, which a column may have too.
     return name is not None and (name != "id" or name_key(given) == name or as_position(given) is not None)

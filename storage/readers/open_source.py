@@ -75,6 +75,8 @@ def _open_source(listing: Listing, request: Request) -> Source:
     first = parts[0] if is_table(parts[0]) else _open_container(parts[0], request, "the array")
     outside = dict(_outside_roles(first, listing, request))
     inside = replace(request, roles={role: one for role, one in request.roles.items() if role not in outside})
+    if request.takes_obs_names and ("id" in outside or (parts[1:] and not _have_obs_names(parts, request))):
+        inside = replace(inside, takes_obs_names=False)
 
     def open_parts(memory: int, inside: Request = inside) -> Source:
         request = replace(inside, memory=memory)
@@ -110,6 +112,12 @@ def _open_source(listing: Listing, request: Request) -> Source:
     # Not named by their files: a query's truth is looked up by this name.
     names = {role: kept_name(request.roles[role]) if is_kept(role) else role for role in columns}
     return WithColumns(source, columns, names, request)
+
+
+def _have_obs_names(parts: list[Any], request: Request) -> bool:
+    """Whether all these parts are anndata's. Ids for only some of the rows would be of no use."""
+    opened = (_open_container(part, request, "the array") for part in parts)
+    return not any(map(is_table, parts)) and all(one.container.obs_names(one.inner or "X") for one in opened)
 
 
 def without_empty_text(parts: list[Any]) -> tuple[list[Any], list[str]]:

@@ -25,6 +25,7 @@ class Request:
     roles: Mapping[str, Any] = field(default_factory=dict)
     # Roles that this source may simply lack, such as the truth in a query.
     optional: frozenset[str] = frozenset()
+    takes_obs_names: bool = False  # Whether anndata's `obs_names` are the ids of rows that have no others.
     features: tuple[str, ...] | None = None
     drop: tuple[str, ...] = ()
     # Whether `drop` may also name columns that only the query has.

@@ -16,6 +16,7 @@ from tileknn.jobs.findings.column_warnings import column_warnings
 from tileknn.jobs.findings.column_weights import describe_weights, weights_hint
 from tileknn.jobs.findings.label_checks import check_labels
 from tileknn.jobs.inputs.job import Job
+from tileknn.jobs.inputs.requests import has_default_ids
 from tileknn.jobs.inputs.training_options import voting_of
 from tileknn.jobs.plan.disk_use import PlannedResult
 from tileknn.jobs.plan.planning import Planning
@@ -118,7 +119,9 @@ def _deal(job: Job, run: Run, folder: Folder) -> _Dealt:
     assert outcomes is not None
     require_rows(1, found.rows, dataset.name, exclude_self=True)
     scheme, most_held = scheme_of(job), job.train.request.memory // 4
-    if scheme.by is None and "id" in dataset.columns and has_repeats(dataset, most_held):
+    # Cells of different samples often share a barcode by chance.
+    has_ids = "id" in dataset.columns and not has_default_ids(job.train, job.settings)
+    if scheme.by is None and has_ids and has_repeats(dataset, most_held):
         scheme = replace(scheme, by="id")
     folds = assign_folds(whole, outcomes, found, scheme, folder)
     return _Dealt(prepared, folds, usable_k(job.settings, folds, dataset.name), warnings)

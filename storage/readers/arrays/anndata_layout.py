@@ -14,6 +14,7 @@ ANNDATA_ATTRIBUTES = (
     *("_index", "column-order", "df:index", "df:columns", "dict:keys"),
     *("h5sparse_format", "h5sparse_shape"),
 )
+OBS_NAMES = "obs_names"  # What the ids are called if they are the index of `obs`.
 SPARSE = ("csr_matrix", "csc_matrix")
 NULLABLE = ("nullable-integer", "nullable-boolean", "nullable-string-array")
 # The versions that are read of each kind.

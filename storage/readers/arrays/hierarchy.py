@@ -230,8 +230,15 @@ class Hierarchy(Container):
     def _var_index(self, path: str) -> RawArray | None:
         """The array of anndata's `var_names`, if `path` is its `X` or a layer."""
         found = re.fullmatch(r"(.*?/)??(layers/.+|X)", path)
-        table = self._key(f"{found[1] or ''}var") if found else None
-        index = self._index(table) if table else None
+        return self._index_array(f"{found[1] or ''}var") if found else None
+
+    def obs_names(self, path: str) -> RawArray | None:
+        found = re.fullmatch(r"(.*?/)??((?:layers|obsm|obsp)/.+|raw/X|X)", path)
+        return self._index_array(f"{found[1] or ''}obs") if found else None
+
+    def _index_array(self, path: str) -> RawArray | None:
+        """The index of the data frame at `path`."""
+        index = self._index(table) if (table := self._key(path)) else None
         return self._decoded(index, f"{self.name}/{index}") if index else None
 
     def coordinate(self, path: str, dimension: str) -> RawArray | None:

@@ -97,6 +97,10 @@ class Container:
         """The array at `path` as labels, ids or the like, for which a count of days stands for a date."""
         return self.array(path)
 
+    def obs_names(self, path: str) -> RawArray | None:
+        """The names of the rows of the array at `path`, if anndata has given them any."""
+        return None
+
     def features(self, path: str, like: Layout | None) -> RawArray:
         """The array at `path`, with the names of its columns, and its axes in the order of `like`'s."""
         return self.named(path)

@@ -9,6 +9,7 @@ from tileknn.errors import InputError
 from tileknn.marks import as_typed
 from tileknn.storage.layout import Layout, query_option
 from tileknn.storage.location import Location, redact
+from tileknn.storage.readers.arrays.anndata_layout import OBS_NAMES
 from tileknn.storage.readers.arrays.array_source import ArraySource
 from tileknn.storage.readers.arrays.raw_array import Container, RawArray
 from tileknn.storage.readers.arrays.role_arrays import WithColumns, memory_for
@@ -47,11 +48,13 @@ def open_in_container(container: Container, inner: str, request: Request) -> Sou
             )
         else:
             columns[role] = array
+    names = {role: str(request.roles[role]) for role in columns}
+    if request.takes_obs_names and "id" not in {*columns, *positions} and (ids := container.obs_names(path)):
+        columns["id"], names["id"] = ids, OBS_NAMES
     memory = request.memory - memory_for(columns, request.memory)
     source: Source = ArraySource(features, replace(request, roles=positions, memory=memory))
     source.warnings = tuple(warnings)
     source.layout = replace(source.layout, array_path=path, features_were_named=bool(named))
-    names = {role: str(request.roles[role]) for role in columns}
     return WithColumns(source, columns, names, request) if columns else source
 
 
@@ -63,7 +66,7 @@ def _is_the_training_sets(
     container: Container, path: str, name: str, array: RawArray, request: Request
 ) -> bool:
     training = request.like.array_path if request.like else ""
-    if training in ("", path) or container.array(training) is None:
+    if name == OBS_NAMES or training in ("", path) or container.array(training) is None:
         return False
     theirs = find_beside(container, training, name)
     return theirs is not None and theirs.name == array.name
@@ -74,6 +77,8 @@ def find_beside(container: Container, features_path: str, name: str) -> RawArray
     name = name.strip("/")
     if {"", ".", ".."} & {*name.split("/")}:
         return None
+    if name == OBS_NAMES and (ids := container.obs_names(features_path)):
+        return ids
     groups = features_path.split("/") if features_path else []
     beside = ["/".join([*groups[:depth], name]) for depth in range(len(groups), -1, -1)]
     return next(filter(None, map(container.role, [*beside, f"obs/{name}"])), None)
