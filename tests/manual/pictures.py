@@ -6,10 +6,20 @@ import tempfile
 from contextlib import chdir
 from pathlib import Path
 
+from sklearn.datasets import load_iris
+
+import tileknn
 from tests.commands import cli
 from tests.manual.examples import ROOT
 
 PICTURES = ROOT / "docs/pictures"
+_NOTEBOOK_STYLE = """<meta charset="utf-8"><style>
+body { margin: 16px; font: 14px system-ui, sans-serif }
+pre { padding: 8px; border: 1px solid #ddd; background: #f5f5f5 }
+table { font-size: 13px }
+thead { border-bottom: 1px solid #bbb }
+tbody tr:nth-child(odd) { background: #f5f5f5 }
+</style>"""
 
 
 def photograph(page, name, width, height):
@@ -31,7 +41,18 @@ def report():
     photograph("tileknn-demo/report.html", "report.png", 1100, 1104)
 
 
+def notebook():
+    """Put a result's HTML below its call, in a page that has only a notebook's fonts and stripes."""
+    call = 'tileknn.predict(train, test, label="species", id="flower", k=15, proba=True)'
+    iris = load_iris(as_frame=True)
+    table = iris.data.assign(species=iris.target_names[iris.target], flower=[f"f{n}" for n in range(150)])
+    test = table.sample(50, random_state=0)
+    result = eval(call, {"tileknn": tileknn, "train": table.drop(test.index), "test": test})
+    Path("cell.html").write_text(f"{_NOTEBOOK_STYLE}<pre>{call}</pre>{result._repr_html_()}", "utf-8")
+    photograph("cell.html", "notebook.png", 900, 475)
+
+
 if __name__ == "__main__":
-    for take in (report,):
+    for take in (report, notebook):
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
             take()
