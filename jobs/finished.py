@@ -14,6 +14,7 @@ from tileknn.errors import InputError
 from tileknn.storage.rows import Array, MemoryRows
 from tileknn.storage.store.group import ResultStore, Store
 from tileknn.storage.store.manifest import ExportManifest, Manifest, ResultManifest
+from tileknn.storage.store.maps import in_map_shape
 from tileknn.storage.store.parts import table_names
 from tileknn.storage.workspace.output import Output
 from tileknn.storage.writers.export import TABLE_SUFFIXES
@@ -81,7 +82,7 @@ class FinishedStore(FinishedOutput):
         return ResultStore.of(self._checked())
 
     def array(self, name: str) -> Array:
-        return self._checked().whole(name)
+        return in_map_shape(self.store.manifest.map, name, self._checked().whole(name))
 
     def table(self) -> pa.RecordBatchReader:
         from tileknn.storage.writers.table import typed_table
@@ -102,8 +103,8 @@ class FinishedStore(FinishedOutput):
 
     def dataset(self) -> xarray.Dataset:
         store = self._checked()
-        read = store.whole if store.location is None else lambda name: as_dask(store, name)
-        return as_xarray({name: read(name) for name in store.arrays})
+        read = self.array if store.location is None else lambda name: as_dask(store, name)
+        return as_xarray({name: read(name) for name in store.arrays}, store.manifest.map)
 
     def graph(self) -> scipy.sparse.csr_matrix:
         return as_csr(self._result())
@@ -144,7 +145,7 @@ class FinishedFile(FinishedOutput):
         return arrays
 
     def array(self, name: str) -> Array:
-        return self._arrays([name])[name]
+        return in_map_shape(self.manifest.map, name, self._arrays([name])[name])
 
     def table(self) -> pa.RecordBatchReader:
         import pyarrow as pa
@@ -171,7 +172,11 @@ class FinishedFile(FinishedOutput):
         return self._written().count_lines()
 
     def dataset(self) -> xarray.Dataset:
-        return as_xarray(self._arrays(self.names))
+        arrays, record = self._arrays(self.names), self.manifest.map
+        if record is None or (self.manifest.kind == "search" and not self.manifest.k):
+            return as_xarray(arrays)
+        arrays = {name: in_map_shape(record, name, values) for name, values in arrays.items()}
+        return as_xarray(arrays | self._written().coordinates(), record)
 
     def graph(self) -> scipy.sparse.csr_matrix:
         manifest, place = self.manifest, self.output.location

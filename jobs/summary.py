@@ -130,6 +130,7 @@ class Info(Ended, total=False):
     warnings: list[str]
     rows: int
     estimated_rows: int
+    axes: dict[str, int]  # Of a cube's pixels, or of a map.
     kind: str
     format_version: int
     fingerprint: str | None

@@ -34,13 +34,14 @@ from tileknn.storage.sparse_rows import (
     sparse_row_bytes,
 )
 from tileknn.storage.store.chunks import TEXT
-from tileknn.storage.store.dataset import DELETED, DELETED_TEXT, Dataset
+from tileknn.storage.store.dataset import DELETED, DELETED_TEXT, MASKED, MASKED_TEXT, Dataset
 
-# Status codes count down from the top; a dataset's own count up from 0, which is "ok".
+# Status codes count down from the top, to above `MASKED`; a dataset's own count up from 0, which is "ok".
 NOT_FINITE, ZERO_VECTOR, SPLIT_VOTE, TOO_FAR, NOT_VALIDATED, OFF_THE_GLOBE, NO_NEIGHBOR = range(254, 247, -1)
 CONSTANT_ROW = 247
 _STATUSES = {
     DELETED: DELETED_TEXT,
+    MASKED: MASKED_TEXT,
     NOT_FINITE: "NaN or infinity",
     ZERO_VECTOR: "zero vector",
     CONSTANT_ROW: "constant row",

@@ -31,7 +31,7 @@ from tileknn.storage.sparse_rows import (
     arrays_of,
 )
 from tileknn.storage.store.chunks import TEXT, ChunkedRows, chunk_rows_for
-from tileknn.storage.store.dataset import DELETED, DELETED_TEXT, OK, Dataset
+from tileknn.storage.store.dataset import DELETED, DELETED_TEXT, MASKED, OK, Dataset
 from tileknn.storage.store.labels import NO_LABEL, Vocabulary, label_text
 from tileknn.storage.untyped_columns import TimeColumn, UntypedIds
 from tileknn.storage.workspace.folder import Appender, Folder, MemoryFolder
@@ -143,28 +143,26 @@ class DatasetWriter:
             if values.dtype == TEXT:
                 self._measure_text(role, values)
             if role == "label":
-                values = self._encode(values, bad_rows)
+                values = self._encode(values, batch)
             elif role == "time" and values.dtype == TEXT:  # A ragged row may have anything there.
                 values = np.where(np.isin(np.arange(len(values)), bad_rows), "", values)
             elif role not in ("target", "time"):
                 values = self._as_names(role, values)
             self._column(role, values.dtype).add(values)
-        if bad_rows or "status" in self._columns:
+        if bad_rows or "status" in self._columns or (batch.masked is not None and batch.masked.any()):
             self._add_statuses(batch)
         self._rows += batch.rows
 
     def list_values(self, categories: Array, batch: Batch) -> None:
         """Note the values in `categories`, which are the batch's columns of the unlisted categories."""
-        bad_rows = [bad.position for bad in batch.bad_rows]
         for column, values in zip(categories.T, self._values.values(), strict=True):
             if len(values) <= MAX_CATEGORY_VALUES:
-                codes = np.delete(column, bad_rows).astype(np.float64)
+                codes = column[batch.good_rows()].astype(np.float64)
                 values.update(distinct_values(codes, batch.texts)[: MAX_CATEGORY_VALUES + 1])
 
-    def _encode(self, labels: Array, bad_rows: list[int]) -> Array:
+    def _encode(self, labels: Array, batch: Batch) -> Array:
         """The code of each label. That of a bad row, which may be a repeated header, makes no class."""
-        codes, good = np.full(len(labels), NO_LABEL, np.int32), np.ones(len(labels), bool)
-        good[bad_rows] = False
+        codes, good = np.full(len(labels), NO_LABEL, np.int32), batch.good_rows()
         codes[good] = self._vocabulary.encode(labels[good])
         if codes.max(initial=0) >= MAX_CLASSES:
             raise InputError(
@@ -223,6 +221,9 @@ class DatasetWriter:
         self._places += [f"{bad.place}: {bad.status}" for bad in bad_rows[: _MOST_PLACES - len(self._places)]]
         self._skipped += len(bad_rows)
         self._deleted += len(batch.bad_rows) - len(bad_rows)
+        if batch.masked is not None:
+            codes[batch.masked] = MASKED
+            self._deleted += int(batch.masked.sum())
         self._columns["status"].add(codes)
 
     def finish(self, features: FeatureRows) -> Dataset:

@@ -247,7 +247,7 @@ def _request_to_extend(earlier: Store, settings: Settings, request: Request) -> 
         )
     like = request_like(earlier, settings, request.memory)
     roles = {**layout.roles, **request.roles}
-    like = replace(like, compared=like.compared.union(filter(is_kept, roles)))
+    like = replace(like, only_samples=True, compared=like.compared.union(filter(is_kept, roles)))
     like = replace(like, takes_obs_names=False)  # If the dataset has them, they are among its roles.
     return replace(like, roles=roles, like=layout, like_store=FixedStore(earlier.kind, earlier.location))
 

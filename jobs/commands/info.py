@@ -55,6 +55,8 @@ def _of_manifest(manifest: Manifest, settings: Settings) -> Info:
         facts |= Info(feature_names=manifest.feature_names, roles=manifest.roles, skipped=manifest.skipped)
         facts |= Info(deleted_rows=manifest.deleted) if manifest.deleted else Info()
     facts |= Info(image_shape=manifest.image_shape, class_names=manifest.class_names)
+    if manifest.map is not None:
+        facts["axes"] = dict(zip(manifest.map["dimensions"], manifest.map["shape"], strict=True))
     facts["inputs"] = {
         part: InputInfo(paths=one.paths, fingerprint=one.fingerprint) for part, one in manifest.inputs.items()
     }
@@ -91,6 +93,8 @@ def _of_source(path: str, settings: Settings, *, verify: bool) -> Info:
     check_resolved(Usage("info", settings, inputs=[opened]))
     source, layout = opened.source, opened.layout
     facts: Info = {"kind": "source", "features": layout.width, "dtype": layout.dtype.name}
+    if source.map is not None:
+        facts["axes"] = source.map.axes
     if layout.row_nonzeros is not None:
         facts["nonzeros_per_row"] = layout.row_nonzeros
     facts |= {

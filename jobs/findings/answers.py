@@ -19,7 +19,7 @@ from tileknn.pipeline.prepare.column_weights import weights_by_feature
 from tileknn.pipeline.prepare.prepared import Prepared
 from tileknn.pipeline.view import NOT_VALIDATED, status_texts
 from tileknn.storage.readers.columns.categories import respellings
-from tileknn.storage.store.dataset import DELETED, Dataset
+from tileknn.storage.store.dataset import DELETED, MASKED, Dataset
 from tileknn.storage.store.findings import CoverageFindings, Findings
 
 BALANCED_SHARES = (
@@ -71,11 +71,12 @@ def describe_answers(summary: Findings, builder: ResultBuilder, tally: Tally) ->
     codes, statuses = np.flatnonzero(counts), dict[str, int]()
     for text, code in zip(status_texts(builder.queries, codes).tolist(), codes, strict=True):
         statuses[text] = statuses.get(text, 0) + int(counts[code])
-    summary |= {"statuses": statuses, "unanswered": int(counts[1:].sum())}
+    summary |= {"statuses": statuses, "unanswered": int(counts[1:].sum() - counts[MASKED])}
+    if counts[MASKED]:
+        summary["masked"] = int(counts[MASKED])
     if unexpected := summary["unanswered"] - int(counts[NOT_VALIDATED]):
-        reasons = ", ".join(
-            f"{count} {text}" for text, count in statuses.items() if text not in ("ok", "not validated")
-        )
+        expected = ("ok", "not validated", "masked")
+        reasons = ", ".join(f"{count} {text}" for text, count in statuses.items() if text not in expected)
         summary["warnings"].append(
             f"{unexpected} of {summary['rows']} rows have no answer ({reasons}); see their status."
         )

@@ -107,12 +107,18 @@ class Input:
         self.snapshot.set_columns(itertools.chain(*names))
         if not self.stored:
             self.source.in_place = self.snapshot.checked(self.source.in_place)
+        self.is_cube = self.source.map is not None
+        if rows != EVERY_ROW and self.is_cube:
+            raise InputError(
+                f"`--rows` would leave no map of {self.source.name}. Cut the cube, as with xarray's `isel`."
+            )
         if rows != EVERY_ROW and self.source.in_place is None:
             self.source = WantedRows(
                 open_source(self.listing, replace(with_files, skip_bad_rows=True)), rows, request
             )
         stores = (part.manifest for part in self.listing.parts if isinstance(part, Store))
-        if name == "source" and (deleted := sum(one.summary.get("deleted_rows", 0) for one in stores)):
+        deleted = sum(one.summary.get("deleted_rows", 0) for one in stores) if name == "source" else 0
+        if deleted or (self.is_cube and request.only_samples):
             self.source = LiveRows(self.source, deleted)
         if self.source.name == "the array":
             self.source.name = f"the {name} array"
@@ -230,7 +236,8 @@ class Input:
         """What a run's digest takes of this input: its content, and which arrays and roles are read."""
         # Release 0.2.0 did not read `obs_names`, and its outputs stay done. The content covers them.
         roles = self.layout.roles.keys() - ({"id"} if self.has_obs_names else set())
-        return [self.fingerprint, self.listing.inner_paths(), sorted(roles)]
+        read = [self.fingerprint, self.listing.inner_paths(), sorted(roles)]
+        return read if self.source.map is None else [*read, self.source.map.digest()]
 
     def features_digest(self) -> str:
         """A digest of the features alone, which no other column or its role changes."""

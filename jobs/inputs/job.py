@@ -30,6 +30,7 @@ from tileknn.jobs.text import some_of
 from tileknn.marks import as_typed
 from tileknn.pipeline.kernels.metric import METRICS
 from tileknn.storage.layout import JOB_ROLES, ROLES, Layout, kept_roles
+from tileknn.storage.map import Map
 from tileknn.storage.schema import SHARED_ID, name_key
 from tileknn.storage.store.group import ResultStore, Store
 from tileknn.storage.store.import_command import import_command
@@ -62,6 +63,11 @@ class Job:
     @property
     def inputs(self) -> list[Input]:
         return [self.train] if self.query is None else [self.train, self.query]
+
+    @property
+    def map(self) -> Map | None:
+        """The map that the result makes, if its rows are all the pixels of a cube."""
+        return self.inputs[-1].source.map
 
     @property
     def k(self) -> int | None:

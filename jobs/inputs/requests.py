@@ -17,6 +17,8 @@ from tileknn.storage.readers.source import Request
 from tileknn.storage.schema import DECLARED_CATEGORY, Purpose, Schema, name_key
 from tileknn.storage.store.group import Store
 
+LEARNING = ("predict", "fit", "cv")  # To these commands, a cube as TRAIN only gives samples.
+
 
 def request_like(store: Store | None, settings: Settings, memory: int) -> Request:
     """Ask for a later file to be read as the store's files were, unless it shows that it differs."""
@@ -31,6 +33,8 @@ def training_request(settings: Settings, memory: int, purpose: Purpose = "search
         roles={role: getattr(settings, role) for role in JOB_ROLES if getattr(settings, role) is not None},
         takes_obs_names=not settings.every_column,
         features=settings.features,
+        feature_dim=settings.feature_dim,
+        only_samples=purpose == "import",
         drop=settings.drop,
         schema=None if settings.every_column else schema,
         keep_missing=settings.impute == "median",
@@ -90,7 +94,8 @@ def with_copies(request: Request, settings: Settings, command: str, *, has_query
     names, kept = copied_columns(settings, has_query=has_query), (*settings.own_keep, *settings.neighbor_keep)
     options = {role: "--where" for role, name in kept_roles(names).items() if name not in kept}
     as_typed = 0 if has_query or command == "fit" else len(settings.own_keep)
-    return replace(with_kept(request, list(map(reference, names)), as_typed), options=options)
+    request = with_kept(request, list(map(reference, names)), as_typed)
+    return replace(request, options=options, only_samples=command in LEARNING)
 
 
 def query_request(settings: Settings, training: Input, outcome: str | None, memory: int) -> Request:

@@ -12,6 +12,7 @@ from tileknn.jobs.settings.options import WITH_BITS, Settings, options_of, spell
 from tileknn.jobs.settings.parsers import names_parts
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.storage.layout import Layout
+from tileknn.storage.map import Map
 from tileknn.storage.readers.files.listing import is_name, is_table
 from tileknn.storage.readers.files.paths import FilePart, is_glob
 from tileknn.storage.readers.formats import DELIMITED, HDF5, JSON_LINES, WORKBOOK, ZARR, InputFormat
@@ -142,6 +143,10 @@ def _refitted_option(use: Usage) -> str | None:
     return next((step.option for one in scalings for step in steps_of(one, use.inputs[0]) if step.fits), None)
 
 
+def _kept_coordinates(use: Usage, pixels_of: Map) -> list[str]:
+    return [name for name in use.settings.own_keep if name in (*pixels_of.axes, *pixels_of.coordinates)]
+
+
 def _learns(use: Usage) -> bool:
     return use.settings.column_weights == "auto"
 
@@ -250,6 +255,17 @@ _ONCE_RESOLVED = (
         "missing_chunks",
         "other programs' Zarr and HDF5",
         lambda part: _is_in(ZARR, HDF5)(part) or is_lazy(part),
+    ),
+    Rule(
+        "feature_dim",
+        lambda use: not (use.repeats_stored() or any(one.is_cube for one in use.inputs)),
+        "`--feature-dim` applies to an array with the axis {settings.feature_dim!r}, or to a dataset with "
+        "one variable a feature, and this job reads neither. Check the name, or remove it.",
+    ),
+    Rule(
+        "keep",
+        lambda use: (found := use.inputs and use.inputs[-1].source.map) and _kept_coordinates(use, found),
+        "`--keep {found[0]}` names a coordinate, which the result has in any case. Remove it.",
     ),
     Rule(
         "impute",

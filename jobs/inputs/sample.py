@@ -18,8 +18,7 @@ def draw_rows(batches: Iterable[Batch], size: int, roles: Collection[str]) -> Ba
     held, lots, start, highest = list[Batch](), list[Array](), 0, np.uint64(2**64 - 1)
     for batch in batches:
         own = scramble(start + np.arange(batch.rows), 0)
-        is_drawn = own <= highest
-        is_drawn[[bad.position for bad in batch.bad_rows]] = False
+        is_drawn = (own <= highest) & batch.good_rows()
         held.append(_picked([batch], is_drawn, roles))
         lots.append(own[is_drawn])
         start += batch.rows

@@ -25,10 +25,10 @@ def judged(command: JobName, found: Findings, settings: Settings) -> Findings:
 
 
 def _tripped(found: Findings, settings: Settings) -> Iterator[str]:
-    rows, unanswered = found["rows"], found["unanswered"]
-    if unanswered == rows:
+    rows, unanswered = found["rows"] - found.get("masked", 0), found["unanswered"]
+    if 0 < unanswered == rows:
         yield f"No row got an answer, of {rows:,}. Their status says why."
-    elif settings.max_unanswered is not None and unanswered / rows > settings.max_unanswered:
+    elif settings.max_unanswered is not None and unanswered / max(1, rows) > settings.max_unanswered:
         yield (
             f"{unanswered:,} of {rows:,} rows have no answer, a share of {unanswered / rows:.4g}, past "
             f"`--max-unanswered {settings.max_unanswered:g}`."

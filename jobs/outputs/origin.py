@@ -18,7 +18,10 @@ _LATER_OPTIONS = {
 
 
 def origin_of(job: Job, output: Output | None) -> Origin:
-    settings, later = job.identity(), ["column_weights", *_LATER_OPTIONS.get(job.command, "").split()]
+    settings, later = (
+        job.identity(),
+        ["column_weights", "feature_dim", *_LATER_OPTIONS.get(job.command, "").split()],
+    )
     settings = {name: value for name, value in settings.items() if value is not None or name not in later}
     for one in job.inputs:
         one.remember()

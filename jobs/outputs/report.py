@@ -9,7 +9,7 @@ from tileknn.errors import InputError
 from tileknn.jobs.cluster.resources import local_capacity, stream_memory
 from tileknn.jobs.inputs.defaults import settings_as_read
 from tileknn.jobs.inputs.input import EVERY_ROW, Input
-from tileknn.jobs.inputs.requests import purpose_of, query_request, training_request
+from tileknn.jobs.inputs.requests import LEARNING, purpose_of, query_request, training_request
 from tileknn.jobs.report.page import render_page
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.text import warn
@@ -56,7 +56,8 @@ def _inputs(result: ResultStore) -> Iterator[Input]:
     manifest, outcome = result.manifest, "label" if "classes" in result.arrays else "target"
     settings = settings_as_read(manifest)
     purpose = purpose_of(manifest.kind, settings)
-    request = replace(training_request(settings, stream_memory(settings), purpose), drop_is_shared=True)
+    request = training_request(settings, stream_memory(settings), purpose)
+    request = replace(request, drop_is_shared=True, only_samples=manifest.kind in LEARNING)
     for part in sorted(manifest.inputs, reverse=True):  # The training set, then the query.
         described = manifest.inputs[part]
         if described.paths is None:

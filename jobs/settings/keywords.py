@@ -17,6 +17,7 @@ class _JobKeywords(TypedDict, total=False):
     target: Role
     id: Role
     features: ColumnList | None
+    feature_dim: str | None
     drop: ColumnList | None
     keep: ColumnList | None
     categorical: ColumnList | None

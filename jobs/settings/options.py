@@ -95,6 +95,9 @@ class Settings:
         "QUERY's groups, if not in a column named like TRAIN's.")
     features: tuple[str, ...] | None = _option(None, INPUT, _READING, "A,B", list_of(str),
         "The feature columns, or the array in a group (all that have no other role).")
+    feature_dim: str | None = _option(None, INPUT, _READING, "NAME", parsers.text,
+        "The axis of a named array that holds the features, such as band. Its other axes hold the rows, and "
+        "a .zarr result is a map with those.")
     drop: tuple[str, ...] = _option((), INPUT, _READING, "A,B", list_of(str),
         "Columns to ignore.")
     keep: tuple[str, ...] = _option((), INPUT, _EVERY, "A,B", list_of(str),

@@ -22,6 +22,7 @@ from tileknn.jobs.plan.planning import Planning
 from tileknn.jobs.plan.stage import Needs, Run, Stage
 from tileknn.jobs.settings.parsers import names_parts
 from tileknn.jobs.stages.kept import KeptArrays, own_columns
+from tileknn.jobs.stages.maps import check_axes, map_stage, store_coordinates
 from tileknn.pipeline.answer import Answering, answered_neighbors
 from tileknn.pipeline.search.question import Question
 from tileknn.storage.location import Location
@@ -99,6 +100,10 @@ def output_stages(
     if settings.report is not None:
         stages.append(Stage("report", f"Write {redact(settings.report)}", report))
     stages += [neighbors] if neighbors else []
+    if (pixels_of := planning.job.map) is not None and isinstance(result, PlannedResult):
+        check_axes(pixels_of, result.builder.columns)
+        if _suffix(settings.output or "") == ".zarr":
+            stages.append(map_stage(pixels_of, result, lambda run: run[summarized].store))
     return stages if settings.output is None else [*stages, _commit_stage(planning, summarized, result)]
 
 
@@ -116,7 +121,7 @@ def _commit_stage(
         if settings.extends:
             claim.commit.extend_with(store.location, run.outcomes["import"].gone)
         else:
-            claim.commit.replace_with(store.location)
+            claim.commit.replace_with(run.outcomes.get("map", store.location))
         return None
 
     def needs() -> Needs:
@@ -155,6 +160,7 @@ def neighbors_stage(
         arrays = {name: store.arrays[name] for name in replace(builder, predictor=None).columns}
         columns, copies, _ = _NOTHING_KEPT if kept is None else run[kept]
         manifest = replace(ResultStore.of(store).manifest, kind="search", kept=columns)
+        arrays |= {name: store.arrays[name] for name in (manifest.map["coordinates"] if manifest.map else ())}
         table = ResultStore(manifest, {**arrays, **votes.arrays, **copies})
         warnings = write_neighbors(table, claims.beside["neighbors"], settings)
         run.engine.clear(folder)
@@ -193,9 +199,15 @@ def store_result(
     rows = arrays["status"].shape[0]
     own = own_columns(job, builder.queries, rows, arrays)
     summary["warnings"] += own.warnings
+    folder, arrays = run.folders[writer.name] / "result", {**arrays, **own.arrays, **of_neighbors.arrays}
+    if job.map is not None:
+        taken = [*arrays, *(column["name"] for column in own.columns)]
+        more["map"], coordinates = store_coordinates(job.map, folder, taken, job.inputs[-1].request.memory)
+        arrays |= coordinates
     is_later = (
         summary.keys() & {"deleted_rows", "column_weights", "coverage"}
         or of_neighbors.columns
+        or job.map is not None
         or job.command == "outliers"
         or job.settings.format_version > USUAL_VERSION
     )
@@ -213,6 +225,4 @@ def store_result(
         kept=own.columns + of_neighbors.columns,
         **more,
     )
-    return (run.folders[writer.name] / "result").make_store(
-        manifest, {**arrays, **own.arrays, **of_neighbors.arrays}
-    )
+    return folder.make_store(manifest, arrays)

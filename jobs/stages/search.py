@@ -98,7 +98,9 @@ def _nearest_stage(
     def find(run: Run, folder: Folder) -> Answered:
         _, question, builder, *_ = run[ready]
         placed = Placed(
-            Search(question, builder.sink(len(question)), search.route), folder, _target(run, folder)
+            Search(question, builder.sink(len(question)), search.route),
+            folder,
+            _target(planning, run, folder),
         )
         if (earlier := _earlier_lists(planning, run, question, folder)) is not None:
             return update_nearest(run.engine, placed, earlier)
@@ -127,7 +129,7 @@ def _within_stage(
             # The plan's estimate came from steps that were fitted to a sample, which may lack an outlier.
             estimate_pairs(run.engine, question).check(len(question), len(view.dataset), question.radius)
         sink = within.lists_sink(question, builder.chunk_rows(len(question)))
-        placed = Placed(Search(question, sink, search.route), folder, _target(run, folder))
+        placed = Placed(Search(question, sink, search.route), folder, _target(planning, run, folder))
         return within.find_within(
             run.engine, placed, builder, bucket_rows, _earlier_lists(planning, run, question, folder)
         )
@@ -187,10 +189,11 @@ def answer_stage(
     return Stage("answer", does, run, needs, task_bytes=answering.least_task_bytes)
 
 
-def _target(run: Run, folder: Folder) -> Folder:
+def _target(planning: Planning, run: Run, folder: Folder) -> Folder:
     """The folder for the result's arrays."""
     target, claim = folder / "result", run.claims.output
-    return target.for_output() if claim is not None and claim.output.is_store else target
+    is_committed = claim is not None and claim.output.is_store and planning.job.map is None
+    return target.for_output() if is_committed else target
 
 
 def _of_each(planning: Planning, search: Search) -> str:

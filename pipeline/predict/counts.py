@@ -14,7 +14,7 @@ from tileknn.pipeline.predict.scores import (
 )
 from tileknn.pipeline.search.sink import with_gaps
 from tileknn.pipeline.view import NO_NEIGHBOR
-from tileknn.storage.store.dataset import DELETED
+from tileknn.storage.store.dataset import DELETED, MASKED
 
 
 def compare_with_truth(answers: Answers, chunk_rows: int) -> Tally:
@@ -22,8 +22,8 @@ def compare_with_truth(answers: Answers, chunk_rows: int) -> Tally:
     truth, true, predicted, usable = answers.known, answers.true, answers.predicted, answers.usable
     known = ~np.isnan(true) if truth.outcomes.classes is None else true >= 0
     judged = known & (answers.status_codes == 0)
-    is_bad = ~usable & ~np.isin(answers.found.status, (NO_NEIGHBOR, DELETED))
-    tally = {"unscored": np.array([(is_bad | (known & ~judged)).sum()])}
+    is_bad = ~usable & ~np.isin(answers.found.status, (NO_NEIGHBOR, DELETED, MASKED))
+    tally = {"unscored": np.array([(is_bad | (known & ~judged & (answers.found.status != MASKED))).sum()])}
     tally["copies"] = np.array([((answers.distances[:, 0] == 0) & judged[usable]).sum()])
     if truth.outcomes.classes is None:
         if (baseline := answers.predictor.baseline) is not None:

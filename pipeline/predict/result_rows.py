@@ -21,7 +21,7 @@ from tileknn.pipeline.view import NO_NEIGHBOR, status_texts
 from tileknn.storage.rows import Array, take
 from tileknn.storage.sparse_rows import nonzeros_of
 from tileknn.storage.store.chunks import TEXT, chunk_rows_for, row_bytes
-from tileknn.storage.store.dataset import DELETED, Dataset
+from tileknn.storage.store.dataset import DELETED, MASKED, Dataset
 from tileknn.storage.store.result_columns import COLUMNS, Contents, Purpose, gap_of
 
 REACH = "reach"  # For `outliers`, a column of the training rows and of the queries: their inverse density.
@@ -181,7 +181,7 @@ class ResultBuilder:
             gap = gap_of(dtype) if column.gap is None else column.gap
             arrays[name] = with_gaps(column.values(answers), answers.usable, gap)
         if self.purpose == "dedup":
-            arrays["keep"] = arrays["keep"] & (found.status != DELETED)
+            arrays["keep"] = arrays["keep"] & ~np.isin(found.status, (DELETED, MASKED))
         return arrays, answers
 
     def answer(self, found: Neighbors, chunk_rows: int) -> tuple[dict[str, Array], Tally]:

@@ -16,7 +16,7 @@ from tileknn.pipeline.view import Slab, View
 from tileknn.storage.limits import MAX_FILLED_FEATURES
 from tileknn.storage.rows import Array
 from tileknn.storage.sparse_matrix import SparseMatrix
-from tileknn.storage.store.dataset import DELETED
+from tileknn.storage.store.dataset import DELETED, MASKED
 
 LISTED_BAD_ROWS = 1000
 
@@ -62,7 +62,7 @@ def profile(
 
 
 def _measure(outcomes: Outcomes | None, census: bool, slab: Slab) -> Sums:
-    bad = (slab.status != 0) & (slab.status != DELETED)
+    bad = (slab.status != 0) & (slab.status != DELETED) & (slab.status != MASKED)
     counts = np.zeros(0, np.int64)
     if outcomes is not None and outcomes.classes is not None:
         counts = np.bincount(outcomes.at(slab.usable_rows), minlength=len(outcomes.classes))

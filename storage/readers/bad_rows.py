@@ -46,11 +46,17 @@ _GAP = 0.618034 * 2.0**-100
 Locate = Callable[[int], str]  # From a position in a batch to its place in the source, for messages.
 
 
+def masked_pixels(gaps: Array, *, imputes: bool) -> Array:
+    """Which pixels get no answer, given the bands that each lacks. Imputing fills only some of a pixel's."""
+    return np.asarray(gaps.all(axis=-1) if imputes else gaps.any(axis=-1))
+
+
 class Screen:
     """The faults found in one batch. `finish` stops at the first bad row, or marks them all."""
 
-    def __init__(self, request: Request, deleted_rows: int = 0) -> None:
-        self.request = request
+    def __init__(self, request: Request, deleted_rows: int = 0, masked: Array | None = None) -> None:
+        """`masked` is given for a cube's pixels. Nothing is a fault in those that it marks."""
+        self.request, self.masked = request, masked
         # One is enough to stop at, but the faults of deleted rows do not count.
         self._most_flagged = None if request.skip_bad_rows else 1 + deleted_rows
         self._found: dict[int, BadRow] = {}
@@ -61,6 +67,7 @@ class Screen:
 
     def flag(self, marked: Array, status: str, locate: Locate, *, imputable: bool = False) -> None:
         """Add the rows that are true in `marked`."""
+        marked = marked if self.masked is None else marked & ~self.masked
         for row in np.flatnonzero(marked)[: self._most_flagged].tolist():
             self.add(BadRow(row, status, locate(row), imputable))
 
@@ -99,6 +106,8 @@ class Screen:
     ) -> Array:
         """Flag a role's faults, and return its values as a batch holds them. Texts are in `notation`."""
         required = self.request.requires(role)
+        if self.masked is not None and role in ("label", "target"):
+            values, missing, required = self._known_pixels(values, missing), None, False
         if required and missing is not None:
             self.flag(missing, MISSING, locate)
         if role == "time" and not required:  # A query's times serve nothing.
@@ -127,6 +136,14 @@ class Screen:
             self.flag(np.array([not text.strip() for text in values]), EMPTY, locate)
         return values
 
+    def _known_pixels(self, values: Array, missing: Array | None) -> Array:
+        """A raster's labels or targets, which may well be unknown. Such a pixel is no sample."""
+        unknown = values == "" if values.dtype == object else values != values
+        unknown |= False if missing is None else missing
+        if self.request.only_samples:
+            self.masked = self.masked | unknown
+        return np.where(unknown, np.nan, values) if values.dtype.kind == "f" else values
+
     def without_markers(self, labels: Array, locate: Locate) -> Array:
         """Empty those of a text file's labels that are markers for a missing value, such as `NA`."""
         if self.request.text_rule != "clean":
@@ -142,6 +159,9 @@ class Screen:
         return np.where(missing, "", labels)
 
     def finish(self, batch: Batch) -> Batch:
+        if (masked := self.masked) is not None:
+            batch.masked, batch.bad_rows = masked, [bad for bad in batch.bad_rows if not masked[bad.position]]
+            self._found = {row: bad for row, bad in self._found.items() if not masked[row]}
         if not self._found:
             return batch
         batch.bad_rows = sorted((self._found | {bad.position: bad for bad in batch.bad_rows}).values())
@@ -252,20 +272,22 @@ class WantedRows(Source):
 
 
 class LiveRows(Source):
-    """A source without the places that its deleted rows have kept."""
+    """A source without the rows that only keep their places: deleted ones, and a cube's masked pixels."""
 
     def __init__(self, source: Source, deleted_rows: int) -> None:
         self._source, self._deleted_rows = source, deleted_rows
         self.name, self.layout, self.warnings = source.name, source.layout, source.warnings
-        self.rows = source.rows and source.rows - deleted_rows
+        self.rows = None if source.map else source.rows and source.rows - deleted_rows
 
     def estimate_rows(self) -> int:
         return self._source.estimate_rows() - self._deleted_rows
 
     def batches(self, *, with_features: bool = True) -> Iterator[Batch]:
         for batch in self._source.batches():
-            is_live = np.ones(batch.rows, bool)
+            is_live = np.ones(batch.rows, bool) if batch.masked is None else ~batch.masked
             is_live[[bad.position for bad in batch.bad_rows if bad.status == DELETED_TEXT]] = False
+            if not is_live.any():
+                continue
             places = is_live.cumsum() - 1
             assert batch.features is not None
             yield replace(
@@ -277,5 +299,6 @@ class LiveRows(Source):
                     for bad in batch.bad_rows
                     if is_live[bad.position]
                 ],
+                masked=None,
             )
         self.warnings = self._source.warnings

@@ -37,6 +37,12 @@ class Chain(Source):
         first = links[0].open(request)
         self.name = f"{first.name} and {len(links) - 1:,} more"
         self.layout, self.warnings, self.gapped_roles = first.layout, first.warnings, first.gapped_roles
+        if first.map is not None and not request.only_samples:
+            raise InputError(
+                f"{self.name} are several cubes, and a job makes one map. Join them, as with xarray's "
+                "`concat`, or give each a job of its own, as an inbox does."
+            )
+        self.map = first.map
         self._links, self._first_name, self._first_request = links, first.name, request
         # An array that comes first has no column names by which to match the tables after it.
         like = request.like if request.like and not first.layout.feature_names else first.layout
@@ -50,6 +56,7 @@ class Chain(Source):
             source = self._open_later(link)
             common = widened(common, source.layout)
             self.gapped_roles |= source.gapped_roles
+            self.map = self.map or source.map
             known = known and source.rows is not None
             self._counted += source.estimate_rows()
             self._sections[position] = _sections_of(source, link)
@@ -138,6 +145,8 @@ def _open_like(link: Link, request: Request, first: Layout, first_name: str) -> 
             f"{first_name} has the `--{lacking[0]}` '{first.roles[lacking[0]]}', but {source.name} does not. "
             "Give files that all have it, or that all lack it."
         )
+    if source.map is not None and not request.only_samples:
+        raise InputError(f"{source.name} is a cube, and cannot be joined to the rows of {first_name}.")
     if source.layout.class_names != first.class_names:
         raise InputError(f"{source.name} names its classes differently from {first_name}.")
     return source

@@ -105,7 +105,7 @@ def _open_source(listing: Listing, request: Request) -> Source:
         return sum(batch.rows for batch in open_parts(memory, replace(inside, skip_bad_rows=True)).batches())
 
     columns = {
-        role: _role_column(role, files, request, source.rows, count_rows) for role, files in outside.items()
+        role: _role_column(role, files, request, source, count_rows) for role, files in outside.items()
     }
     if (left := request.memory - memory_for(columns, request.memory)) < memory:
         source = open_parts(left)
@@ -206,13 +206,13 @@ def _outside_roles(first: Any, listing: Listing, request: Request) -> Iterator[t
 
 
 def _role_column(
-    role: str, files: list[FilePart], request: Request, rows: int | None, count_rows: Callable[[], int]
+    role: str, files: list[FilePart], request: Request, source: Source, count_rows: Callable[[], int]
 ) -> RawArray:
     given, option = request.roles[role], request.option(role)
     if not files:
-        return role_array(*_open_container(given, request, f"the {option[2:]} array"), option)
+        return role_array(*_open_container(given, request, f"the {option[2:]} array"), option, source.map)
     if len(files) == 1:
-        return open_role_file(files[0], role, request, rows, count_rows)
+        return open_role_file(files[0], role, request, source.rows, count_rows, source.map)
     # No count shows which of them have a header line.
     if files[0].format in (DELIMITED, WORKBOOK) and not files[0].inner:
         raise InputError(

@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tileknn.storage.column_advice import FixedStore, dropping
 from tileknn.storage.layout import Coding, Layout, TextRule, is_kept, is_staged_as_text
+from tileknn.storage.map import Map
 from tileknn.storage.rows import Array, power_of_two_below
 from tileknn.storage.schema import Schema
 from tileknn.storage.sparse_matrix import Matrix
@@ -28,6 +31,9 @@ class Request:
     takes_obs_names: bool = False  # Whether anndata's `obs_names` are the ids of rows that have no others.
     features: tuple[str, ...] | None = None
     drop: tuple[str, ...] = ()
+    feature_dim: str | None = None  # The axis of a cube that holds the features.
+    # Whether a cube only gives samples: those of its pixels that are neither masked nor without a label.
+    only_samples: bool = False
     # Whether `drop` may also name columns that only the query has.
     drop_is_shared: bool = False
     # The layout to match: the training set's for a query, the dataset's for an append.
@@ -108,10 +114,17 @@ class Batch:
     bad_rows: list[BadRow] = field(default_factory=list)
     texts: dict[float, str] = field(default_factory=dict)  # What the categories' hashed codes stand for.
     source: str = ""  # The name of the file that it came from, where several are joined.
+    masked: Array | None = None  # For a cube: the pixels that only keep their places. They are no bad rows.
 
     @property
     def rows(self) -> int:
         return len(next(iter(self.columns.values())) if self.features is None else self.features)
+
+    def good_rows(self) -> Array:
+        """For each row, whether it is neither bad nor masked."""
+        good = np.ones(self.rows, bool) if self.masked is None else ~self.masked
+        good[[bad.position for bad in self.bad_rows]] = False
+        return good
 
     def between(self, start: int, stop: int) -> "Batch":
         inside = (bad for bad in self.bad_rows if start <= bad.position < stop)
@@ -120,6 +133,7 @@ class Batch:
             {role: values[start:stop] for role, values in self.columns.items()},
             [bad._replace(position=bad.position - start) for bad in inside],
             self.texts,
+            masked=None if self.masked is None else self.masked[start:stop],
         )
 
 
@@ -150,6 +164,7 @@ class Source(ABC):
     rows: int | None = None  # Where known without reading everything.
     # The features as a rows × width array, where they need no staging: NumPy, SciPy or Zarr, all columns.
     in_place: FeatureRows | None = None
+    map: Map | None = None  # If the rows are a cube's pixels.
     warnings: tuple[str, ...] = ()
     # The roles of whole numbers or truth values that it gives as text, because some are missing.
     gapped_roles: frozenset[str] = frozenset()

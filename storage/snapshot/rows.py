@@ -35,7 +35,7 @@ class RowDigest:
                 self._columns[name].update("".join(map(repr, values)).encode())
             else:
                 self._columns[name].update(as_bytes(np.ascontiguousarray(values)).data)
-        self._bad.update(np.array([self._rows + row.position for row in batch.bad_rows], np.int64).tobytes())
+        self._bad.update((self._rows + np.flatnonzero(~batch.good_rows())).astype(np.int64).tobytes())
         self._rows += batch.rows
 
     def hexdigest(self) -> str:

@@ -32,7 +32,7 @@ _MOST_CACHED_BYTES, _CHUNKS_IN_FLIGHT = 2**28, 8
 REQUEST_BYTES = 2**20  # An object store sends about so many in the time that one more request takes.
 _LENGTH_BYTES = 4  # Before each text, and before them all for their number.
 _FEW_TEXTS = 16
-CHUNK_NAME = r"(c\.)?\d+(\.0)*"
+CHUNK_NAME = r"c|(c\.)?\d+(\.\d+)*"
 
 
 def row_bytes(row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:

@@ -18,6 +18,7 @@ from tileknn.storage.store.manifest import FORMAT_VERSION, USUAL_VERSION, Datase
 
 OK = "ok"
 DELETED, DELETED_TEXT = 255, "deleted"  # The status code of a deleted row, in any dataset.
+MASKED, MASKED_TEXT = 128, "masked"  # That of a cube's pixel without values. Only staged rows have it.
 # The fields that a manifest stores as they are: of a layout, and of a dataset.
 _LAYOUT_FIELDS = (
     *("feature_names", "image_shape", "roles", "class_names", "untyped", "text_rule"),
@@ -45,7 +46,7 @@ class Dataset:
     skipped_places: tuple[str, ...] = ()  # Where the first few bad rows stood in the source.
     skipped: int = 0
     longest_text: int = 0  # The UTF-8 bytes of the longest id, label or group.
-    deleted: int = 0  # The rows that only keep their places.
+    deleted: int = 0  # The rows that only keep their places: deleted ones, or masked pixels.
 
     def __len__(self) -> int:
         return self.features.shape[0]

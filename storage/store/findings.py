@@ -118,6 +118,7 @@ class Findings(TypedDict, total=False):
     skipped: int
     # Of a result.
     statuses: dict[str, int]
+    masked: int  # A cube's pixels without values. They are among `rows`, but not among the unanswered.
     unanswered: int
     unscored: int  # Unanswered rows that have a truth, or are too bad to tell.
     rmse_with_withheld: float  # As if the rows that are too far had got their predictions.

@@ -10,6 +10,7 @@ from tileknn.storage.rows import Array, Rows, StretchReader, WrappedRows, ranges
 from tileknn.storage.sparse_rows import DENSE_NAME, STARTS_NAME, VALUES_NAME, FeatureRows, SparseRows
 from tileknn.storage.store.chunks import ChunkedRows
 from tileknn.storage.store.manifest import DatasetManifest, Manifest, ResultManifest, digest_of
+from tileknn.storage.store.map_chunks import as_rows
 from tileknn.storage.store.metadata import StoreVersion, read_version, root_stamp
 
 
@@ -72,13 +73,13 @@ def open_store(location: Location) -> Store:
     version = read_version(location)
     pin = _Pin(location, version)
     arrays = {name: PinnedRows(pin, name, rows) for name, rows in version.arrays.items()}
-    return Store(version.manifest, arrays, location)
+    return Store(version.manifest, as_rows(arrays, version.arrays), location)
 
 
 def open_held_store(location: Location) -> Store:
     """Open a store whose lock this run holds, so that its reads need no check for changes."""
     manifest, arrays, _ = read_version(location)
-    return Store(manifest, arrays, location)
+    return Store(manifest, as_rows(arrays, arrays), location)
 
 
 def with_digests(manifest: DatasetManifest, arrays: Mapping[str, ChunkedRows]) -> DatasetManifest:

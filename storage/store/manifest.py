@@ -58,6 +58,7 @@ class ReadingSettings:
     categorical: tuple[str, ...] | None = None
     impute: str = "none"
     keep: tuple[str, ...] | None = None
+    feature_dim: str | None = None
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,22 @@ class KeptColumn(TypedDict):
     name: str  # In a table.
     array: str  # The array that a table takes it from.
     type: str  # Its type in Parquet, as Arrow spells it.
+
+
+class MapCoordinate(TypedDict):
+    """A coordinate of a map. Its values are the array of its name."""
+
+    dimensions: list[str]
+    attributes: dict[str, Any]
+
+
+class MapRecord(TypedDict):
+    """The map that a result's rows make, if they are the pixels of a cube."""
+
+    dimensions: list[str]
+    shape: list[int]
+    coordinates: dict[str, MapCoordinate]
+    attributes: dict[str, Any]  # For each array of the result.
 
 
 class TakenFile(TypedDict):
@@ -137,6 +154,7 @@ class Manifest(Origin):
     longest_text: int = 0  # The UTF-8 bytes of the longest id, label or group.
     unsettled: tuple[str, ...] = ()  # The arrays that a commit has yet to tidy.
     format_version: int = USUAL_VERSION
+    map: MapRecord | None = None  # Only a result of format version 3 may have it.
 
     @property
     def version_id(self) -> str:
@@ -157,7 +175,8 @@ class Manifest(Origin):
         return self.summary["rows"] + self.summary.get("deleted_rows", 0)
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"inputs": {part: one._asdict() for part, one in self.inputs.items()}}
+        stored = {name: value for name, value in vars(self).items() if name != "map" or value}
+        return stored | {"inputs": {part: one._asdict() for part, one in self.inputs.items()}}
 
 
 @dataclass(frozen=True, kw_only=True)

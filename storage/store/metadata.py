@@ -3,7 +3,7 @@
 import json
 import re
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from tileknn.storage.store.manifest import (
     check_version,
     manifest_from_json,
 )
+from tileknn.storage.store.map_chunks import MapChunks
 from tileknn.storage.store.result_columns import stored_columns
 
 METADATA = "zarr.json"
@@ -129,10 +130,12 @@ def _read_arrays(location: Location) -> tuple[Manifest, dict[str, ChunkedRows]]:
         raise InputError(f"{location} {fault}. Check the path.")
     # The root is what a commit replaces. On a disk, an array's own file shows if another program changed it.
     members = consolidated if manifest.unsettled or not location.is_local else {}
-    arrays = {name: _open_array(location / name, members.get(name)) for name in manifest.arrays}
+    axes = () if manifest.map is None else manifest.map["dimensions"]
+    arrays = {name: _open_array(location / name, members.get(name), axes) for name in manifest.arrays}
     rows = manifest.row_places if "rows" in manifest.summary else None
     for name, array in arrays.items():
-        if dimension_names(name, len(array.shape))[0] == "row" and rows not in (None, array.shape[0]):
+        is_by_row = dimension_names(name, len(array.shape))[0] == "row" and not isinstance(array, MapChunks)
+        if is_by_row and rows not in (None, array.shape[0]):
             raise InputError(
                 f"{location / name} has {array.shape[0]:,} rows, but was written with {rows:,}. Restore it "
                 "from a copy; to add rows, use import `--append`."
@@ -142,13 +145,24 @@ def _read_arrays(location: Location) -> tuple[Manifest, dict[str, ChunkedRows]]:
     return manifest, arrays
 
 
-def _open_array(location: Location, metadata: Any) -> ChunkedRows:
+def _open_array(location: Location, metadata: Any, map_axes: Sequence[str]) -> ChunkedRows:
     with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
         metadata = metadata or json.loads((location / METADATA).read())
         dtype = TEXT if metadata["data_type"] == "string" else np.dtype(metadata["data_type"])
-        chunk_rows = metadata["chunk_grid"]["configuration"]["chunk_shape"][0]
+        shape, chunk = tuple(metadata["shape"]), tuple(metadata["chunk_grid"]["configuration"]["chunk_shape"])
         spare_names = metadata["chunk_key_encoding"]["name"] == _SPARE_ENCODING
-        array = ChunkedRows(location, tuple(metadata["shape"]), dtype, chunk_rows, spare_names)
+        dimensions = tuple(metadata.get("dimension_names") or ())
+        if (count := len({*dimensions} & {*map_axes})) or (map_axes and not shape):
+            more = {
+                "spare_names": spare_names,
+                "dimensions": dimensions,
+                "attributes": metadata["attributes"],
+            }
+            array: ChunkedRows = MapChunks.of(
+                location, shape[:count], chunk[:count], shape[count:], dtype, **more
+            )
+        else:
+            array = ChunkedRows(location, shape, dtype, chunk[0], spare_names)
         ours = _array_metadata(location.name, array)
         codecs = [[codec["name"] for codec in one["codecs"]] for one in (metadata, ours)]
         if codecs[0] == codecs[1] and all(
@@ -221,16 +235,22 @@ def _array_metadata(name: str, array: ChunkedRows) -> dict[str, Any]:
     text = array.dtype == TEXT
     serializer = {"name": "vlen-utf8", "configuration": {}} if text else _LITTLE_ENDIAN
     encoding = _SPARE_ENCODING if array.spare_names else "default"
+    shape, chunk, attributes = array.shape, array.chunk_shape, dict[str, Any]()
+    dimensions = dimension_names(name, len(shape))
+    if isinstance(array, MapChunks):
+        shape, chunk = (*array.axes, *shape[1:]), (*array.strip, *shape[1:])
+        dimensions, attributes = array.dimensions, dict(array.attributes)
+    gap = {"O": "", "f": "NaN", "i": -1, "b": False}.get(array.dtype.kind, 0)
     return {
         "zarr_format": 3,
         "node_type": "array",
-        "shape": list(array.shape),
+        "shape": list(shape),
         "data_type": "string" if text else array.dtype.name,
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(array.chunk_shape)}},
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(chunk)}},
         "chunk_key_encoding": {"name": encoding, "configuration": {"separator": "."}},
         # A plain Zarr reader shows a lost chunk as this, so it should not look like an answer.
-        "fill_value": {"O": "", "f": "NaN", "i": -1, "b": False}.get(array.dtype.kind, 0),
+        "fill_value": attributes.get("_FillValue", gap),
         "codecs": [serializer, {"name": "crc32c"}],
-        "dimension_names": dimension_names(name, len(array.shape)),
-        "attributes": {},
+        "dimension_names": dimensions,
+        "attributes": attributes,
     }

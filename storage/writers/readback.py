@@ -15,6 +15,7 @@ from tileknn.storage.location import Location
 from tileknn.storage.rows import Array
 from tileknn.storage.store.chunks import TEXT
 from tileknn.storage.store.manifest import ExportManifest
+from tileknn.storage.store.maps import holds_times, table_coordinates
 from tileknn.storage.store.result_columns import COLUMNS, FLOAT, INTEGER, gap_of
 from tileknn.storage.writers.delimited import is_formula
 from tileknn.storage.writers.export import SEPARATORS
@@ -79,6 +80,31 @@ class WrittenTable:
         neighbors[np.cumsum(firsts) - 1, np.maximum(ranks, 1) - 1] = values
         return neighbors
 
+    def coordinates(self) -> dict[str, Array]:
+        """The coordinates of its map that the table shows, each with its own axes, and the grid mapping."""
+        record, is_search = self.manifest.map, self.manifest.kind == "search"
+        assert record is not None
+        names = [name for name in table_coordinates(record) if name in record["coordinates"]]
+        table = pa.concat_tables(self._read(file, ["rank"] * is_search + names) for file in self.files)
+        firsts = self._values(table["rank"], INTEGER) <= 1 if is_search else slice(None)
+        found = {}
+        for name in names:
+            values, own = (
+                self._coordinate(table[name], name)[firsts],
+                record["coordinates"][name]["dimensions"],
+            )
+            line = tuple(slice(None) if axis in own else 0 for axis in record["dimensions"])
+            found[name] = values.reshape(record["shape"])[line].astype(self.manifest.dtypes[name])
+        # Only its attributes mean anything, and the manifest has those.
+        mapping = record["attributes"].get("grid_mapping", "").partition(":")[0]
+        return found | ({mapping: np.array(0)} if mapping else {})
+
+    def _coordinate(self, column: Any, name: str) -> Array:
+        assert self.manifest.map is not None
+        if holds_times(self.manifest.map, name):
+            return np.asarray(column.cast(pa.timestamp("ns")).to_numpy(zero_copy_only=False))
+        return self._values(column, np.dtype(self.manifest.dtypes.get(name, INTEGER)))
+
     def _headings(self) -> list[str]:
         with self.files[0].open() as stream:
             if self.suffix not in SEPARATORS:
@@ -120,6 +146,8 @@ class WrittenTable:
         for name, column in zip(names, text.columns, strict=True):
             if name in kept:
                 cells[name] = kept_cells(self._values(column, TEXT), kept[name])
+            elif name in table_coordinates(self.manifest.map):
+                cells[name] = as_cells(self._coordinate(column, name), None)
             elif name in own:
                 cells[name] = own[name]
             else:  # The rows' numbers, the ranks, or a class's shares.

@@ -30,6 +30,7 @@ def shown_columns(manifest: ResultManifest, arrays: Iterable[str]) -> dict[str, 
     # A kept column may have the name of one of ours that this result lacks.
     own = set(arrays) - {column["array"].removesuffix(".text") for column in manifest.kept}
     may_lack = manifest.reading.bad_rows == "skip" or manifest.summary["unanswered"] > 0
+    may_lack |= manifest.map is not None
     return table_columns(manifest.kind, own, may_lack_answers=may_lack)
 
 
@@ -37,7 +38,7 @@ def count_lines(search: ResultStore) -> int:
     """The lines of a search's table: one for each neighbor, and one for each query without an answer."""
     found = search.manifest.summary
     if is_flat(search):
-        return found["pairs"] + found["unanswered"]
+        return found["pairs"] + found["unanswered"] + found.get("masked", 0)
     lines = sum(int(lengths.clip(min=1).sum()) for lengths in list_lengths(search, _GROUP_CELLS))
     return lines - found.get("deleted_rows", 0)
 

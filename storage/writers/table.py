@@ -13,6 +13,7 @@ from tileknn.storage.store.dataset import DELETED_TEXT
 from tileknn.storage.store.group import ResultStore
 from tileknn.storage.store.lists import NeighborIds, is_flat
 from tileknn.storage.store.manifest import NEIGHBOR_PREFIX
+from tileknn.storage.store.maps import pixel_coordinates
 from tileknn.storage.store.result_columns import gap_of
 from tileknn.storage.writers.kept import kept_cells
 from tileknn.storage.writers.sizes import TableShape, row_group_lines, shown_columns
@@ -76,6 +77,9 @@ class ResultTable:
     def _query_cells(self, block: Mapping[str, Array], first_row: int) -> dict[str, pa.Array]:
         """The columns that have a cell for each query, by heading."""
         cells = {"id": pa.array(first_row + np.arange(len(block["status"])))}  # Unless they have ids.
+        if (record := self._result.manifest.map) is not None:
+            places = pixel_coordinates(record, self._result.arrays, first_row, first_row + len(cells["id"]))
+            cells |= {name: as_cells(values, None) for name, values in places}
         for name, column in self._columns.items():
             if column.per != "neighbor":
                 is_empty = None if column.is_empty is None else column.is_empty(block)

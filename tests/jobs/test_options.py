@@ -13,6 +13,7 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 import zarr
 from distributed import Client, LocalCluster
 
@@ -63,6 +64,7 @@ SAMPLES = {
     "query_id": sample("key"),
     "query_group": sample("day", group="shop", among="other-groups"),
     "features": sample("a,b"),
+    "feature_dim": sample("band", **ARRAY | {"train": "../cube.zarr", "label": "kind"}),
     "drop": sample("b"),
     "keep": sample("shop"),
     "categorical": sample("c"),
@@ -279,6 +281,12 @@ def write_inputs():
     np.save("bytes.npy", values := rng.integers(0, 4, (count, 3), np.uint8))
     np.save("labels.npy", rng.integers(0, 3, count))
     zarr.create_array("holed.zarr", shape=values.shape, chunks=(10, 3), dtype="f8")[10:] = values[10:]
+
+    cube = {
+        "values": (("band", "y", "x"), rng.normal(size=(3, 13, 10))),
+        "kind": (("y", "x"), values[:, 0].reshape(13, 10)),
+    }
+    xr.Dataset(cube).to_zarr("cube.zarr", consolidated=False)
 
     read = {"features": "a,b,c", "label": "y"}
     tileknn.import_data("rows.csv", **read, output="dataset.zarr")

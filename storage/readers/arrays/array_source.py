@@ -11,6 +11,7 @@ import numpy as np
 from tileknn.errors import InputError
 from tileknn.storage.layout import Layout
 from tileknn.storage.limits import MAX_FEATURES, MAX_SPARSE_FEATURES
+from tileknn.storage.map import Map
 from tileknn.storage.readers.arrays.axes import CELLS_BY_GENES, counting
 from tileknn.storage.readers.arrays.raw_array import (
     BATCH_BYTES,
@@ -20,7 +21,7 @@ from tileknn.storage.readers.arrays.raw_array import (
 )
 from tileknn.storage.readers.arrays.role_arrays import read_role, role_batch_rows
 from tileknn.storage.readers.arrays.sparse_array import SparseArray
-from tileknn.storage.readers.bad_rows import Screen, check_exact
+from tileknn.storage.readers.bad_rows import Screen, check_exact, masked_pixels
 from tileknn.storage.readers.columns.selection import resolve_columns
 from tileknn.storage.readers.columns.source_columns import SourceColumns
 from tileknn.storage.readers.source import Batch, Request, Section, Source, section_row_bytes, section_rows
@@ -34,8 +35,9 @@ _MOST_DIMENSIONS = 32
 class ArraySource(Source):
     """The rows of an array. `request.roles` holds only its own columns here."""
 
-    def __init__(self, array: RawArray, request: Request) -> None:
+    def __init__(self, array: RawArray, request: Request, pixels_of: Map | None = None) -> None:
         _check_features(array)
+        self.map = pixels_of
         self._array, self._request, self._first_row = array, request, 0
         self.name, self.rows = array.name, array.shape[0]
         columns = SourceColumns(array.name, array.width, array.column_names)
@@ -107,17 +109,21 @@ class ArraySource(Source):
 
     def _batch(self, rows: Matrix, start: int) -> Batch:
         features = exact = rows if self._picked is None else rows.take(self._picked, axis=1)
-        missing = None
+        missing = masked = None
         if not isinstance(picked := features, SparseMatrix):
             features, exact = np.ascontiguousarray(picked, self.layout.dtype), np.ma.filled(picked, 0)
             missing = np.ma.getmaskarray(picked) if self._array.masked else None
             if missing is not None and self._keeps_gaps:
                 features = np.where(missing, np.nan, features)
+            if self.map is not None:
+                gaps = np.isnan(features) if missing is None else missing | np.isnan(features)
+                masked = masked_pixels(gaps, imputes=self._request.keep_missing)
+                features, missing = np.where(masked[:, None], features.dtype.type(0), features), None
 
         def locate(row: int, at: int) -> str:
             return f"{self._array.place(start + row)}, column {columns[at]}"
 
-        screen, columns = Screen(self._request), self._picked or range(self._array.width)
+        screen, columns = Screen(self._request, masked=masked), self._picked or range(self._array.width)
         screen.check_features(features, locate, missing, self._categories)
         check_exact(exact, self.name, start, columns)
         batch = Batch(features)

@@ -11,9 +11,10 @@ from tileknn.errors import InputError
 from tileknn.storage.readers.arrays.raw_array import DerivedArray, RawArray
 from tileknn.storage.rows import Array, ComputedRows, MemoryRows, Rows, power_of_two_below
 
+PACKING = ("scale_factor", "add_offset", "_Unsigned", "dtype", "_FillValue", "missing_value")
 CF_ATTRIBUTES = (
-    *("scale_factor", "add_offset", "_Unsigned", "dtype", "units", "calendar"),
-    *("_FillValue", "missing_value", "valid_range", "valid_min", "valid_max"),
+    *(*PACKING, "valid_range", "valid_min", "valid_max", "units", "calendar"),
+    *("coordinates", "bounds", "nodata", "nodatavals"),
 )
 _NANOSECONDS = {"nanosecond": 1, "microsecond": 10**3, "millisecond": 10**6, "second": 10**9}
 _NANOSECONDS |= {"minute": 60 * 10**9, "hour": 3600 * 10**9, "day": 86400 * 10**9}
@@ -89,6 +90,13 @@ def unpacked(array: RawArray, attributes: Mapping[str, Any]) -> RawArray:
     return DerivedArray(array.name, array.shape, dtype, [array], unpack, masked=is_masked)
 
 
+def with_nodata(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """A raster's attributes, with what GDAL's tools call `nodata` among the marks of a missing value."""
+    keys = ("missing_value", "nodata", "nodatavals")
+    marks = [mark for key in keys for mark in np.ravel(attributes.get(key, ())).tolist()]
+    return {**attributes, "missing_value": marks}
+
+
 def as_decoded(attributes: Mapping[str, Any], encoding: Mapping[str, Any]) -> dict[str, Any]:
     """The attributes of an xarray variable, such that they hold for its values in memory. `encoding` is what
     xarray has undone on reading them, and does again on saving."""
@@ -104,7 +112,9 @@ def as_decoded(attributes: Mapping[str, Any], encoding: Mapping[str, Any]) -> di
         lows = [(low - slack) * scale + offset for low in lows]
         highs = [(high + slack) * scale + offset for high in highs]
         lows, highs = (highs, lows) if scale < 0 else (lows, highs)
-    return {**attributes, "valid_range": (), "valid_min": lows, "valid_max": highs}
+    marks = [mark * scale + offset for key in ("nodata", "nodatavals") for mark in _numbers(attributes, key)]
+    limits = {"valid_range": (), "valid_min": lows, "valid_max": highs}
+    return {**attributes, **limits, "nodata": marks, "nodatavals": ()}
 
 
 def _limits(attributes: Mapping[str, Any]) -> tuple[list[int | float], list[int | float]]:

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -41,8 +41,9 @@ class ArrayOrGroup(NamedTuple):
 
     attributes: Mapping[str, Any]
     shape: tuple[int, ...] | None = None
-    open: Callable[[], RawArray] | None = None
+    open: Callable[..., RawArray] | None = None
     dimensions: tuple[str, ...] | None = None
+    fill_value: Any = None  # What a chunk that was never written holds.
 
     @property
     def encoding(self) -> str:
@@ -59,11 +60,14 @@ class Hierarchy(Container):
     anndata may store a member under a number. So a `path` is what users say, and a `key` is where that lies.
     """
 
+    is_ordered = False  # Whether the order of a group's arrays is one that the user gave them.
+    coordinate_names: Sequence[str] = ()  # The arrays that are coordinates, though no attribute says so.
+
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._entries: dict[str, ArrayOrGroup | None] = {}
         self._numbered: dict[str, dict[str, str]] = {}
-        if self._is_anndata() and self._entry("X") is not None:
+        if self._is_anndata() and self.entry("X") is not None:
             self.main = "X"
 
     def _is_anndata(self) -> bool:
@@ -82,17 +86,29 @@ class Hierarchy(Container):
     @abstractmethod
     def children(self, key: str) -> list[str]: ...
 
-    def _entry(self, key: str) -> ArrayOrGroup | None:
+    def entry(self, key: str) -> ArrayOrGroup | None:
         if key not in self._entries:
             self._entries[key] = self.look_up(key)
         return self._entries[key]
 
+    def attributes(self, key: str) -> Mapping[str, Any]:
+        """All of an entry's attributes, and not only those that change what its values mean."""
+        return {} if (entry := self.entry(key)) is None else entry.attributes
+
+    def chunked(self, key: str, *, fill_missing: bool) -> ChunkedArray:
+        """An array as it is stored, of which any box can be read. `fill_missing` allows absent chunks."""
+        entry = self.entry(key)
+        assert entry is not None and entry.open is not None
+        array = entry.open(fill_missing=True) if fill_missing else entry.open()
+        assert isinstance(array, ChunkedArray)
+        return array
+
     def _encoding(self, key: str) -> str:
-        return "" if (entry := self._entry(key)) is None else entry.encoding
+        return "" if (entry := self.entry(key)) is None else entry.encoding
 
     def _known(self, key: str | None) -> ArrayOrGroup | None:
         """The entry, to be read. One of an unknown kind or version could mean anything, and is refused."""
-        entry = None if key is None else self._entry(key)
+        entry = None if key is None else self.entry(key)
         if entry is not None and not is_known(entry.attributes):
             raise unknown_encoding(entry.attributes, self.name, key or "")
         return entry
@@ -126,13 +142,13 @@ class Hierarchy(Container):
         if members is not None and path in members:  # Such a name may hold a slash.
             return members[path]
         key = posixpath.join(group, name) if members is None else members.get(name)
-        if path in ("_index", f"{posixpath.basename(group)}_names") and not (key and self._entry(key)):
+        if path in ("_index", f"{posixpath.basename(group)}_names") and not (key and self.entry(key)):
             return self._index(group)
         return None if key is None else self._key(rest, key)
 
     def _frame_columns(self, key: str) -> dict[str, str]:
         """The keys of a data frame's columns by name, if it is one matrix, as those in `obsm` are."""
-        entry = self._entry(key)
+        entry = self.entry(key)
         if entry is None or entry.encoding != "dataframe" or posixpath.basename(key) in ("obs", "var"):
             return {}
         listed = as_names(entry.attributes.get("column-order", ()))
@@ -143,7 +159,7 @@ class Hierarchy(Container):
         return dict(self._walk("", ""))
 
     def _walk(self, path: str, key: str) -> Iterator[tuple[str, tuple[int, ...]]]:
-        entry = self._entry(key)
+        entry = self.entry(key)
         if entry is None:
             return
         if entry.shape is not None or entry.encoding in SPARSE or not is_known(entry.attributes):
@@ -175,7 +191,7 @@ class Hierarchy(Container):
         if entry.open is not None:
             stored, (group, column) = entry.open(), posixpath.split(key)
             stored.name, earlier = name, f"__categories/{column}"  # Where anndata 0.7 kept them.
-            if "categories" in entry.attributes and self._entry(posixpath.join(group, earlier)) is not None:
+            if "categories" in entry.attributes and self.entry(posixpath.join(group, earlier)) is not None:
                 return _categorical(name, stored, self._part(group, earlier, posixpath.dirname(name)))
             return unpacked(stored, entry.attributes)
         if entry.encoding in SPARSE:
@@ -191,7 +207,9 @@ class Hierarchy(Container):
             return DerivedArray(name, values.shape, values.dtype, [values, mask], _masked, masked=True)
         if columns := self._frame_columns(key):
             members = {title: one.removeprefix(f"{key}/") for title, one in columns.items()}
-            return _side_by_side(name, {title: self._part(key, one, name) for title, one in members.items()})
+            frame = side_by_side(name, {title: self._part(key, one, name) for title, one in members.items()})
+            frame.dimensions = ("obs", "column")
+            return frame
         return None
 
     def role(self, path: str) -> RawArray | None:
@@ -215,17 +233,16 @@ class Hierarchy(Container):
 
         order = axis_order(dimensions, like, names_along)
         if list(order) != sorted(order):
-            array = unpacked(self.transposed(path, entry.open(), order), entry.attributes)
+            array = unpacked(self.transposed(path, order), entry.attributes)
         array.dimensions = tuple(dimensions[axis] for axis in order)
         if array.width <= MAX_FEATURES:
             names = list(map(names_along, order[1:]))
             array.column_names = column_names(array.dimensions[1:], array.shape[1:], names)
         return array
 
-    def transposed(self, path: str, stored: RawArray, order: tuple[int, ...]) -> RawArray:
-        """The array `stored`, which is the one at `path`, with its axes in this order."""
-        assert isinstance(stored, ChunkedArray)
-        return Transposed(stored, order)
+    def transposed(self, path: str, order: tuple[int, ...]) -> RawArray:
+        """The array at `path` as it is stored, but with its axes in this order."""
+        return Transposed(self.chunked(path, fill_missing=False), order)
 
     def _var_index(self, path: str) -> RawArray | None:
         """The array of anndata's `var_names`, if `path` is its `X` or a layer."""
@@ -244,7 +261,7 @@ class Hierarchy(Container):
     def coordinate(self, path: str, dimension: str) -> RawArray | None:
         """The values along a dimension of the array at `path`, unless they are times."""
         beside = posixpath.join(posixpath.dirname(path), dimension)
-        entry = self._entry(beside) if dimension.strip(".") and "/" not in dimension else None
+        entry = self.entry(beside) if dimension.strip(".") and "/" not in dimension else None
         if entry is None or entry.shape is None or counts_time(entry.attributes):
             return None
         return self.array(beside)
@@ -276,15 +293,12 @@ def _masked(start: int, values: Array, missing: Array) -> Array:
     return np.ma.MaskedArray(values, missing)
 
 
-def _side_by_side(name: str, columns: Mapping[str, RawArray]) -> RawArray:
-    """Join the columns of a data frame into one matrix, which has their names."""
+def side_by_side(name: str, columns: Mapping[str, RawArray]) -> RawArray:
+    """Join a data frame's columns, or a scene's bands, into one matrix that has their names."""
     arrays = list(columns.values())
     for title, array in columns.items():
         if array.dtype.kind not in "biuf" or array.shape != arrays[0].shape[:1]:
-            raise InputError(
-                f"{name} is a data frame, and its column {title!r} is not one number a row. Save the frame "
-                "without it."
-            )
+            raise InputError(f"{name}: its column {title!r} is not one number a row. Save it without that.")
     dtype, masked = np.result_type(*{array.dtype for array in arrays}), any(array.masked for array in arrays)
 
     def join(start: int, *batches: Array) -> Array:
@@ -293,5 +307,5 @@ def _side_by_side(name: str, columns: Mapping[str, RawArray]) -> RawArray:
         return np.ma.column_stack(batches) if masked else np.column_stack(batches)
 
     joined = DerivedArray(name, (*arrays[0].shape, len(arrays)), dtype, arrays, join, masked)
-    joined.dimensions, joined.column_names = ("obs", "column"), list(columns)
+    joined.column_names = list(columns)
     return joined

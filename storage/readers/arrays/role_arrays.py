@@ -27,7 +27,12 @@ def read_role(role: str, stored: Array, array: RawArray, screen: Screen, start: 
     values = np.asarray(stored)
     missing = np.ma.getmaskarray(stored) if array.masked else np.zeros(len(values), bool)
     # Whole numbers have no value that means "unknown", and text has.
-    may_have_gaps = array.masked and not screen.request.requires(role)
+    is_raster = screen.masked is not None and role in ("label", "target")
+    if is_raster and array.masked and values.dtype.kind in "iu" and not screen.request.only_samples:
+        values = values.astype(
+            np.float64
+        )  # For millions of pixels, NaN is a far quicker gap than empty text.
+    may_have_gaps = array.masked and not screen.request.requires(role) and not is_raster
     if values.dtype.kind not in "biuf" or (may_have_gaps and role != "target" and values.dtype.kind != "f"):
         missing = missing | np.isnat(values) if values.dtype.kind == "M" else missing
         values = _as_text(values, missing, array.name)
@@ -66,7 +71,7 @@ class WithColumns(Source):
     ) -> None:
         self._source, self._columns, self._request = source, columns, request
         self.name, self.in_place = source.name, source.in_place
-        self.warnings = source.warnings
+        self.warnings, self.map = source.warnings, source.map
         for role, array in columns.items():
             if not array.shape or array.width != 1:
                 raise InputError(
@@ -110,7 +115,7 @@ class WithColumns(Source):
         with row_cursors(self._columns.values(), self._request.memory // 32) as cursors:
             for batch, count in batches:
                 self._check_lengths(start + count, complete=False)
-                screen = Screen(self._request, len(batch.bad_rows))
+                screen = Screen(self._request, len(batch.bad_rows), batch.masked)
                 for (role, array), cursor in zip(self._columns.items(), cursors, strict=True):
                     batch.columns[role] = read_role(role, cursor.take(count), array, screen, start)
                 start += count

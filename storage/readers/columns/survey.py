@@ -212,7 +212,7 @@ class Survey:
 
     def _outcomes(self, batch: Batch, vocabulary: Vocabulary) -> Array:
         outcomes = np.full(batch.rows, np.nan)
-        good = np.delete(np.arange(batch.rows), np.array([bad.position for bad in batch.bad_rows], int))
+        good = np.flatnonzero(batch.good_rows())
         if self.outcome is not None and not vocabulary.is_overfull:
             values = batch.columns[self.outcome][good]
             outcomes[good] = vocabulary.encode(values) if self.outcome == "label" else values

@@ -90,7 +90,7 @@ class _Dataset(ChunkedArray):
             dataset = file[path]
             self.shape, self.dtype = dataset.shape, dataset.dtype
             self._is_chunked = dataset.chunks is not None
-            self.chunks = dataset.chunks or (1, *(max(1, length) for length in self.shape[1:]))
+            self.chunks = dataset.chunks or (1,) * max(1, len(self.shape))
             self._chunk_counts = [
                 -(-length // size) for length, size in zip(self.shape, self.chunks, strict=False)
             ]
@@ -160,8 +160,15 @@ class Hdf5File(Hierarchy):
                 attributes.setdefault("encoding-type", "rec-array")
             if "_FillValue" not in attributes and (mark := _default_fill(item, self.name)) is not None:
                 attributes["_FillValue"] = mark
-            open_array = partial(_Dataset, self._location, path, self._fill_missing)
-            return ArrayOrGroup(attributes, item.shape, open_array, _dimensions(item))
+            open_array = partial(_Dataset, self._location, path, fill_missing=self._fill_missing)
+            fill_value = item.fillvalue if item.dtype.kind in "iuf" else None
+            return ArrayOrGroup(attributes, item.shape, open_array, _dimensions(item), fill_value)
+
+    def attributes(self, key: str) -> dict[str, Any]:
+        with _open(self._location) as file:
+            stored = {name: _plain(value) for name, value in file[key or "/"].attrs.items()}
+        # netCDF stores a number as an array of one.
+        return {name: one[0] if np.shape(one) == (1,) else one for name, one in stored.items()}
 
     def children(self, path: str) -> list[str]:
         with _open(self._location) as file:
@@ -198,7 +205,7 @@ def _default_fill(dataset: Any, file: str) -> float | None:
 def _dimensions(dataset: Any) -> tuple[str, ...] | None:
     """The names of a netCDF variable's dimensions, which are HDF5's scales."""
     if "DIMENSION_LIST" not in dataset.attrs:
-        return None
+        return (posixpath.basename(dataset.name),) if dataset.is_scale and dataset.ndim == 1 else None
     return tuple(posixpath.basename(axis[0].name or "") if len(axis) else "" for axis in dataset.dims)
 
 

@@ -58,10 +58,13 @@ class ZarrHierarchy(Hierarchy):
         open_array = partial(self._open_array, path, folder, metadata)
         named = metadata.get("dimension_names") or attributes.get("_ARRAY_DIMENSIONS")
         dimensions = tuple(str(name or "") for name in named) if isinstance(named, list) else None
-        return ArrayOrGroup(attributes, tuple(metadata.get("shape", ())), open_array, dimensions)
+        shape = tuple(metadata.get("shape", ()))
+        return ArrayOrGroup(attributes, shape, open_array, dimensions, metadata.get("fill_value"))
 
-    def _open_array(self, path: str, folder: Location | StoreKey, metadata: dict[str, Any]) -> ZarrArray:
-        array = ZarrArray(folder, metadata, self._fill_missing)
+    def _open_array(
+        self, path: str, folder: Location | StoreKey, metadata: dict[str, Any], fill_missing: bool = False
+    ) -> ZarrArray:
+        array = ZarrArray(folder, metadata, self._fill_missing or fill_missing)
         return ZarrArray(folder, metadata, True) if self._omits_chunks(path, array) else array
 
     def _omits_chunks(self, path: str, array: ZarrArray) -> bool:
@@ -69,11 +72,11 @@ class ZarrHierarchy(Hierarchy):
         Zarr leave those out: a mask, the codes of a single category, or a whole column of zeros. Among other
         chunks of values, a lost one would pass for labels."""
         found = re.fullmatch(r"((?:.*/)?(?:obs|var))/(?:__categories/)?([^/]+)(/\w+)?", path)
-        table = self._entry(found[1]) if found and array.dtype.kind in "biu" else None
+        table = self.entry(found[1]) if found and array.dtype.kind in "biu" else None
         if found is None or table is None or table.encoding != "dataframe":
             return False
         if found[3] == "/codes":  # anndata drops the categories that are not used.
-            categories = self._entry(f"{found[1]}/{found[2]}/categories")
+            categories = self.entry(f"{found[1]}/{found[2]}/categories")
             return categories is not None and categories.shape == (1,)
         return found[3] == "/mask" or array.shape <= array.chunks
 

@@ -28,7 +28,7 @@ from zarr.storage import FsspecStore, LocalStore, StorePath
 
 from tileknn.errors import DamagedChunkError, InputError, RunError
 from tileknn.storage.location import Location, with_retries
-from tileknn.storage.readers.arrays.chunked import Box, ChunkedArray
+from tileknn.storage.readers.arrays.chunked import Box, ChunkedArray, box_shape
 from tileknn.storage.readers.bad_rows import check_exact
 from tileknn.storage.rows import Array, Rows, ranges
 
@@ -199,12 +199,12 @@ class ZarrArray(ChunkedArray):
         return _ZarrRows(self, (self.shape[0], self.width), self.dtype, chunk_rows, self.overhead)
 
     def read(self, box: Box) -> Array:
-        result = np.empty([side.stop - side.start for side in box], self.dtype)
+        result = np.empty(box_shape(box), self.dtype)
         if result.size:
             for shard_box in _split(box, self._shards) if self._shards else ():
                 self._check_shard(shard_box)
             for step_box in _split(box, self._step):
-                self._decode(step_box, result[_relative(step_box, box)])
+                self._decode(step_box, result[_relative(step_box, box)] if box else result)
         return result
 
     def _decode(self, box: Box, target: Array) -> None:

@@ -9,8 +9,16 @@ from tileknn.errors import InputError
 from tileknn.marks import as_typed
 from tileknn.storage.layout import Layout, query_option
 from tileknn.storage.location import Location, redact
+from tileknn.storage.map import Map
 from tileknn.storage.readers.arrays.anndata_layout import OBS_NAMES
 from tileknn.storage.readers.arrays.array_source import ArraySource
+from tileknn.storage.readers.arrays.cube import (
+    advice_on_bands,
+    find_cube,
+    only_raster,
+    refuse_cube_as_rows,
+    role_on_map,
+)
 from tileknn.storage.readers.arrays.raw_array import Container, RawArray
 from tileknn.storage.readers.arrays.role_arrays import WithColumns, memory_for
 from tileknn.storage.readers.columns.matching import check_vector
@@ -26,12 +34,17 @@ from tileknn.storage.wording import suggestion
 
 def open_in_container(container: Container, inner: str, request: Request) -> Source:
     """Open the features in a container, with the roles that are its arrays or the features' columns."""
-    named, request = _named_path(container, inner, request)
-    path, warnings = (named, []) if named is not None else _unnamed_path(container, inner, request)
-    features = container.features(path, request.like)
+    named, onto, warnings = None, None, list[str]()
+    if (cube := find_cube(container, inner, request)) is not None:
+        features, onto, path, _, request = cube
+    else:
+        named, request = _named_path(container, inner, request)
+        path, warnings = (named, []) if named is not None else _unnamed_path(container, inner, request)
+        refuse_cube_as_rows(container, path, request.like)
+        features = container.features(path, request.like)
     columns, positions = {}, {}
     for role, given in request.roles.items():
-        array = find_beside(container, path, str(given))
+        array = find_beside(container, path, str(given), onto)
         if array is None and (as_position(given) is not None or _has_column(features, given)):
             positions[role] = given
         elif array is None:
@@ -52,9 +65,10 @@ def open_in_container(container: Container, inner: str, request: Request) -> Sou
     if request.takes_obs_names and "id" not in {*columns, *positions} and (ids := container.obs_names(path)):
         columns["id"], names["id"] = ids, OBS_NAMES
     memory = request.memory - memory_for(columns, request.memory)
-    source: Source = ArraySource(features, replace(request, roles=positions, memory=memory))
+    source: Source = ArraySource(features, replace(request, roles=positions, memory=memory), onto)
     source.warnings = tuple(warnings)
-    source.layout = replace(source.layout, array_path=path, features_were_named=bool(named))
+    if cube is None or cube.is_one_array:
+        source.layout = replace(source.layout, array_path=path, features_were_named=bool(named))
     return WithColumns(source, columns, names, request) if columns else source
 
 
@@ -72,8 +86,11 @@ def _is_the_training_sets(
     return theirs is not None and theirs.name == array.name
 
 
-def find_beside(container: Container, features_path: str, name: str) -> RawArray | None:
-    """The array of this name: next to the features, in a group above them, or in anndata's `obs`."""
+def find_beside(
+    container: Container, features_path: str, name: str, onto: Map | None = None
+) -> RawArray | None:
+    """The array of this name: next to the features, in a group above them, or in anndata's `obs`. Beside a
+    cube, it is read `onto` its map."""
     name = name.strip("/")
     if {"", ".", ".."} & {*name.split("/")}:
         return None
@@ -81,7 +98,12 @@ def find_beside(container: Container, features_path: str, name: str) -> RawArray
         return ids
     groups = features_path.split("/") if features_path else []
     beside = ["/".join([*groups[:depth], name]) for depth in range(len(groups), -1, -1)]
-    return next(filter(None, map(container.role, [*beside, f"obs/{name}"])), None)
+    found = (_role(container, path, onto) for path in [*beside, f"obs/{name}"])
+    return next(filter(None, found), None)
+
+
+def _role(container: Container, path: str, onto: Map | None) -> RawArray | None:
+    return container.role(path) if onto is None else role_on_map(container, path, onto)
 
 
 def _named_path(container: Container, inner: str, request: Request) -> tuple[str | None, Request]:
@@ -153,7 +175,7 @@ def _only_choice(container: Container, inner: str, taken: set[str], option: str,
         example = f"{container.name}/{choices[0] if choices else 'NAME'}"
         raise InputError(
             f"Say which array of {container.name} you mean, as in {example} or with `{option}`. "
-            f"It holds: {container.listing()}."
+            f"It holds: {container.listing()}.{advice_on_bands(container, inner) * wide}"
         )
     return choices[0]
 
@@ -169,7 +191,12 @@ def _unknown_role(container: Container, option: str, given: str) -> InputError:
 
 
 def open_role_file(
-    part: paths.FilePart, role: str, request: Request, rows: int | None, count_rows: Callable[[], int] | None
+    part: paths.FilePart,
+    role: str,
+    request: Request,
+    rows: int | None,
+    count_rows: Callable[[], int] | None,
+    onto: Map | None = None,
 ) -> RawArray:
     """Open one role's values in a file. `rows` and `count_rows` are those of `TextColumn.align`.
     Without the latter, the values stand beside no rows."""
@@ -195,10 +222,11 @@ def open_role_file(
 
         return open_column(part, role, request)
     container: Container = (ZARR if part.format == STORED else part.format).open(part.location, request)
-    return role_array(container, part.inner, request.option(role))
+    return role_array(container, part.inner, request.option(role), onto)
 
 
-def role_array(container: Container, inner: str, option: str) -> RawArray:
+def role_array(container: Container, inner: str, option: str, onto: Map | None = None) -> RawArray:
     if container.array(inner) is None:
-        inner = _only_choice(container, inner, set(), f"{option} FILE/NAME", wide=False)
-    return container.role(inner) or container.named(inner)
+        raster = onto and only_raster(container, inner)
+        inner = raster or _only_choice(container, inner, set(), f"{option} FILE/NAME", wide=bool(onto))
+    return _role(container, inner, onto) or container.named(inner)
