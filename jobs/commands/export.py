@@ -8,7 +8,9 @@ from typing import Any
 from tileknn.jobs.cluster.resources import check_writer, local_capacity
 from tileknn.jobs.exit_codes import explaining_os_errors, log_warnings
 from tileknn.jobs.inputs.rules import Usage, check_given
-from tileknn.jobs.outputs.files import checked_output, export_run, export_store
+from tileknn.jobs.outputs.files import checked_output
+from tileknn.jobs.outputs.origin import export_run
+from tileknn.jobs.outputs.tables import export_store
 from tileknn.jobs.progress import show_progress
 from tileknn.jobs.settings.options import Settings
 from tileknn.jobs.summary import Summary

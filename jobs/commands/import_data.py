@@ -1,6 +1,5 @@
 """`import`: stream sources into a dataset, or onto the end of one."""
 
-import math
 import os
 import time
 from dataclasses import replace
@@ -27,7 +26,7 @@ from tileknn.jobs.inputs.input import Input, opened
 from tileknn.jobs.inputs.job import Job
 from tileknn.jobs.inputs.requests import request_like, training_request, with_column_names, with_kept
 from tileknn.jobs.inputs.rules import Usage, check_given, check_resolved
-from tileknn.jobs.plan.disk_use import dataset_bytes
+from tileknn.jobs.plan.disk_use import imported_bytes
 from tileknn.jobs.plan.planning import Planning
 from tileknn.jobs.plan.stage import Needs, Run, Stage
 from tileknn.jobs.result import Result
@@ -37,15 +36,13 @@ from tileknn.jobs.stages.outputs import output_stages, summarize_stage
 from tileknn.jobs.summary import PlanSummary, Summary, summary_of
 from tileknn.jobs.text import some_of
 from tileknn.storage.column_advice import FixedStore
-from tileknn.storage.layout import ROLES, Layout, is_kept, kept_name, widened
+from tileknn.storage.layout import ROLES, is_kept, kept_name
 from tileknn.storage.limits import MAX_CATEGORY_VALUES
 from tileknn.storage.location import Location, redact
 from tileknn.storage.readers.files.paths import is_glob, separate_files
 from tileknn.storage.readers.source import Request, Source
 from tileknn.storage.rows import Rows
 from tileknn.storage.schema import name_key
-from tileknn.storage.sparse_rows import nonzeros_of, sparse_row_bytes
-from tileknn.storage.store.chunks import row_bytes
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.findings import Findings
 from tileknn.storage.store.group import Store, open_held_store, open_store
@@ -99,30 +96,14 @@ def _import_stages(request: Request, intake: Intake | None, planning: Planning) 
         read = source.snapshot.stored_bytes + sum(Dataset.from_store(one, "").feature_bytes for one in stores)
         figures = PlanSummary(rows=len(sketch), features=sketch.layout.width, tasks=source.task_count)
         passing = source.checkpoint_bytes(None if held is None else Dataset.from_store(held, "").features)
-        return Needs(source.task_count, _added_bytes(source, held), passing, read, figures=figures)
+        return Needs(source.task_count, imported_bytes(source, held), passing, read, figures=figures)
 
     after = "" if held is None else f", after the rows of {held.location}"
     does = f"Copy {source.source.name} into chunks{after}"
     version = held and held.manifest.version_id  # After other rows, the same new ones fall into other chunks.
     stored = Stage("import", does, bind(_import, source, request, intake, held), needs, reads=version)
     summarized = summarize_stage(planning, lambda run, _: run[stored].store)
-    return [stored, *output_stages(planning, summarized, bind(_added_bytes, source, held))]
-
-
-def _added_bytes(source: Input, held: Store | None) -> int:
-    """The bytes of the chunks that the import writes."""
-    added, dataset = dataset_bytes(source), source.sketch()
-    if held is None:
-        return added
-    earlier = Dataset.from_store(held, "")
-    layout = widened(earlier.layout, dataset.layout)
-    added += _feature_bytes_as(dataset, layout) - dataset.feature_bytes
-    if (layout.dtype, layout.is_sparse) != (earlier.features.dtype, earlier.layout.is_sparse):
-        added += _feature_bytes_as(earlier, layout)  # They are all written again.
-    # Each array's last chunk is written again too.
-    return added + sum(
-        row_bytes((rows.chunk_rows, *rows.shape[1:]), rows.dtype) for rows in held.arrays.values()
-    )
+    return [stored, *output_stages(planning, summarized, bind(imported_bytes, source, held))]
 
 
 def _import(
@@ -212,13 +193,6 @@ def _bad_rows_warning(dataset: Dataset) -> str:
         f"{dataset.skipped} bad rows keep their places, marked in status_code, and will be left out of every "
         f"search{places}."
     )
-
-
-def _feature_bytes_as(dataset: Dataset, layout: Layout) -> int:
-    """The most bytes that the features take in that layout's type and form."""
-    if not layout.is_sparse:
-        return row_bytes(dataset.features.shape, layout.dtype)
-    return len(dataset) * sparse_row_bytes(math.ceil(nonzeros_of(dataset.features).mean), layout.dtype)
 
 
 def _dataset_to_extend(settings: Settings) -> Store:

@@ -1,9 +1,9 @@
 """An output is known by a digest of all that its job reads: the options and the content of the inputs."""
 
 from tileknn.jobs.inputs.job import Job
-from tileknn.jobs.outputs.files import export_run
 from tileknn.storage.store.manifest import Origin, digest_of
 from tileknn.storage.workspace.output import Output
+from tileknn.storage.writers.export import SEPARATORS
 
 # A release that computes anything differently changes this, so that it takes no earlier output for done.
 _ANSWER_VERSION = 2
@@ -29,6 +29,11 @@ def origin_of(job: Job, output: Output | None) -> Origin:
     if output is not None:
         run = export_run(run, output, raw_text=job.settings.raw_text)
     return Origin(settings=settings, inputs={one.name: one.record() for one in job.inputs}, run=run)
+
+
+def export_run(run: str, output: Output, *, raw_text: bool) -> str:
+    """The digest by which a file is known. Only in text tables does `raw_text` make another output."""
+    return f"{run}-raw" if raw_text and output.suffix in SEPARATORS else run
 
 
 def job_digest(run: str) -> str:

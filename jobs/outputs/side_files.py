@@ -6,8 +6,8 @@ from typing import BinaryIO
 
 from tileknn.jobs.cluster.resources import stream_memory
 from tileknn.jobs.inputs.job import Job
-from tileknn.jobs.outputs.files import escaped_warning, export_run
-from tileknn.jobs.outputs.origin import job_digest
+from tileknn.jobs.outputs.origin import export_run, job_digest
+from tileknn.jobs.outputs.tables import escaped_warning
 from tileknn.jobs.settings.options import Settings
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.findings import Findings

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, NamedTuple
 from tileknn.jobs.inputs.input import Input
 from tileknn.jobs.settings.options import Settings
 from tileknn.pipeline.search.sink import ArrayTypes
-from tileknn.storage.layout import is_kept
+from tileknn.storage.layout import Layout, is_kept, widened
 from tileknn.storage.limits import MAX_CLASSES
 from tileknn.storage.location import Location
-from tileknn.storage.sparse_rows import arrays_of
-from tileknn.storage.store.chunks import TEXT, chunk_rows_for
+from tileknn.storage.sparse_rows import arrays_of, nonzeros_of, sparse_row_bytes
+from tileknn.storage.store.chunks import TEXT, chunk_rows_for, row_bytes
+from tileknn.storage.store.dataset import Dataset
+from tileknn.storage.store.group import Store
 from tileknn.storage.store.result_columns import COLUMNS
 from tileknn.storage.writers.sizes import TableShape
 
@@ -49,6 +51,29 @@ def dataset_bytes(source: Input, *, with_features: bool = True) -> int:
             chunk_rows = max(1, min(rows, chunk_rows_for(row_shape, array.dtype)))
             total += stored_bytes({name: (row_shape, array.dtype)}, rows, chunk_rows, dataset.longest_text)
     return total
+
+
+def imported_bytes(source: Input, held: Store | None) -> int:
+    """The bytes of the chunks that an import writes, after the rows of any dataset `held`."""
+    added, dataset = dataset_bytes(source), source.sketch()
+    if held is None:
+        return added
+    earlier = Dataset.from_store(held, "")
+    layout = widened(earlier.layout, dataset.layout)
+    added += _feature_bytes_as(dataset, layout) - dataset.feature_bytes
+    if (layout.dtype, layout.is_sparse) != (earlier.features.dtype, earlier.layout.is_sparse):
+        added += _feature_bytes_as(earlier, layout)  # They are all written again.
+    # Each array's last chunk is written again too.
+    return added + sum(
+        row_bytes((rows.chunk_rows, *rows.shape[1:]), rows.dtype) for rows in held.arrays.values()
+    )
+
+
+def _feature_bytes_as(dataset: Dataset, layout: Layout) -> int:
+    """The most bytes that the features take in that layout's type and form."""
+    if not layout.is_sparse:
+        return row_bytes(dataset.features.shape, layout.dtype)
+    return len(dataset) * sparse_row_bytes(math.ceil(nonzeros_of(dataset.features).mean), layout.dtype)
 
 
 def staged_bytes(settings: Settings, source: Input) -> int:

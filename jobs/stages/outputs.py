@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tileknn.jobs.inputs.job import Job
 from tileknn.jobs.outputs.claims import Claims
-from tileknn.jobs.outputs.files import export_store
 from tileknn.jobs.outputs.gates import judged
 from tileknn.jobs.outputs.side_files import write_job_report, write_neighbors
+from tileknn.jobs.outputs.tables import export_store
 from tileknn.jobs.plan.disk_use import (
     PlannedResult,
     commit_bytes,

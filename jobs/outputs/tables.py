@@ -1,18 +1,23 @@
-"""A result written as a folder of Parquet parts, by tasks that resume."""
+"""Write a result as a single file, or as a folder of Parquet parts by tasks that resume."""
 
 import uuid
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
+from tileknn.jobs.cluster.resources import local_capacity, stream_memory
 from tileknn.jobs.inputs.ingest import or_none
+from tileknn.jobs.settings.options import Settings
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.storage.rows import ranges
 from tileknn.storage.store.group import ResultStore
+from tileknn.storage.store.lists import is_flat
 from tileknn.storage.store.manifest import ExportManifest
 from tileknn.storage.store.parts import file_digest, part_name
 from tileknn.storage.workspace.folder import DiskFolder, Folder
 from tileknn.storage.workspace.output import Claim
+from tileknn.storage.writers.export import write_export
 from tileknn.storage.writers.sizes import TableShape, writer_bytes
 
 _LEAST_TASK_BYTES = 2**26
@@ -23,7 +28,44 @@ class _Part(NamedTuple):
     digest: str
 
 
-def write_parts(
+def escaped_warning(cells: int) -> str:
+    return (
+        f"{cells} cells begin like a spreadsheet formula and got a leading apostrophe. `--raw-text` keeps "
+        "them as they are."
+    )
+
+
+def export_store(
+    store: ResultStore, claim: Claim, run: str, settings: Settings, engine: Engine, folder: Folder
+) -> ExportManifest:
+    """Write the file as the output of `run`, and return what is remembered beside it. The parts of a folder
+    are written by tasks, in `folder`."""
+    raw_text, memory = settings.raw_text, stream_memory(settings)
+
+    def described(escaped: int) -> ExportManifest:
+        summary = store.manifest.summary | {"escaped_cells": escaped}
+        if escaped:
+            summary["warnings"] = [*summary["warnings"], escaped_warning(escaped)]
+        return ExportManifest(
+            **vars(replace(store.manifest, run=run, summary=summary)),
+            dtypes={name: rows.dtype.str for name, rows in sorted(store.arrays.items())},
+            raw_text=raw_text,
+            k=0 if is_flat(store) or "indices" not in store.arrays else store.arrays["indices"].shape[1],
+        )
+
+    def write(stream: BinaryIO) -> ExportManifest:
+        suffix, threads = claim.output.suffix, local_capacity(settings).threads
+        return described(
+            write_export(store, stream, suffix, raw_text=raw_text, memory=memory, threads=threads)
+        )
+
+    if not claim.output.is_parts:
+        return claim.write_file(write)
+    _write_parts(store, manifest := described(0), claim, engine, folder)
+    return manifest
+
+
+def _write_parts(
     result: ResultStore, manifest: ExportManifest, claim: Claim, engine: Engine, folder: Folder
 ) -> None:
     """Write the parts that `folder` lacks, and commit them all."""
