@@ -62,13 +62,11 @@ class RowSource:
 
     def sample(self, engine: Engine, size: int) -> NumberedRows:
         """Up to so many usable rows from all over, read in one pass. There must be a row, usable or not."""
-        wanted, stretches, parts = spread_sample(len(self), size), self.stretches(), []
+        wanted, stretches = spread_sample(len(self), size), self.stretches()
         engine.observer.begin("sampling", len(self))
         tasks = (bind(self.read, one, wanted[slice(*np.searchsorted(wanted, one))]) for one in stretches)
         task_bytes = SIZES.piece_bytes + self.view.fixed_bytes + 2**23
-        for stretch, part in zip(stretches, engine.map(tasks, task_bytes), strict=True):
-            parts.append(part)
-            engine.observer.advance(stretch.rows)
+        parts = engine.map(tasks, task_bytes, (one.rows for one in stretches))
         values, numbers, groups = zip(*parts, strict=True)
         return NumberedRows(
             stack(values), np.concatenate(numbers), None if groups[0] is None else np.concatenate(groups)

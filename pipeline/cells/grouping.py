@@ -69,9 +69,12 @@ class _Homes:
     homes: WritableRows
     counts: WritableRows
 
+    def counted(self, number: int) -> Array:
+        return self.counts.read(number, number + 1).ravel()
+
     def count(self, number: int, stretch: Range) -> Array:
         if self.homes.stored_digest(*stretch) and self.counts.stored_digest(number, number + 1):
-            return self.counts.read(number, number + 1)[0]  # type: ignore[no-any-return]
+            return self.counted(number)
         rows, homes = self.source.read(stretch), np.zeros(stretch.rows, self.homes.dtype)
         if found := len(rows.numbers):
             homes[:found] = self._homes_of(rows)
@@ -83,9 +86,8 @@ class _Homes:
     def _homes_of(self, rows: NumberedRows) -> Array:
         if isinstance(self.partition, Bundles):
             return self.partition.homes(rows.groups)
-        return np.concatenate(
-            list(map(self.partition.homes, _as_points(rows.array, self.source.view.metric)))
-        )
+        batches = _as_points(rows.array, self.source.view.metric)
+        return np.concatenate([self.partition.homes(points) for points in batches])
 
     def placed(self, records: RecordType, stretch: Range, next_places: Array) -> Iterator[Batch]:
         """The stretch's rows, keyed by their places. `next_places` has each cell's first that is free."""
@@ -142,16 +144,11 @@ class _Writer:
             )
         if (partition := self.bounded_by) is None:
             return {}
-        edges = self.starts.clip(start, stop) - start
-        return {
-            cell: np.minimum.reduce(
-                [
-                    partition.bounds(one, cell)
-                    for one in _as_points(rows[edges[cell] : edges[cell + 1]], self.metric)
-                ]
-            )
-            for cell in np.flatnonzero(np.diff(edges)).tolist()
-        }
+        edges, bounds = self.starts.clip(start, stop) - start, {}
+        for cell in np.flatnonzero(np.diff(edges)).tolist():
+            batches = _as_points(rows[edges[cell] : edges[cell + 1]], self.metric)
+            bounds[cell] = np.minimum.reduce([partition.bounds(points, cell) for points in batches])
+        return bounds
 
 
 def group(
@@ -199,12 +196,9 @@ def _count(
         folder.array("homes", (len(source),), np.dtype(np.uint16), stretches[0].rows),
         folder.array("counts", (len(stretches), partition.count), np.dtype(np.int32), 1),
     )
-    total = np.zeros(partition.count, np.int64)
     tasks = (bind(homes.count, *one) for one in enumerate(stretches))
-    for stretch, counts in zip(stretches, engine.map(tasks, grouping_bytes(source.view)), strict=True):
-        total += counts
-        engine.observer.advance(stretch.rows / 3)
-    return homes, np.append(0, total.cumsum())
+    counts = engine.map(tasks, grouping_bytes(source.view), (one.rows / 3 for one in stretches))
+    return homes, np.append(0, np.cumsum(sum(counts, np.zeros(partition.count, np.int64))))
 
 
 def _place(engine: Engine, homes: _Homes, starts: Array, bucket_rows: int, folder: Folder) -> list[Bucket]:
@@ -215,15 +209,9 @@ def _place(engine: Engine, homes: _Homes, starts: Array, bucket_rows: int, folde
 
     def tasks() -> Iterator[Any]:
         # The counts are read again, since all of them together grow with the rows.
-        next_places, counted = starts[:-1], (bind(homes.counts.read, n, n + 1) for n in range(len(stretches)))
-        for stretch, counts in zip(
-            stretches, map_ahead_if_waiting(lambda read: read(), counted, 8), strict=True
-        ):
+        next_places, counted = starts[:-1], map_ahead_if_waiting(homes.counted, range(len(stretches)), 8)
+        for stretch, counts in zip(stretches, counted, strict=True):
             yield rows.task(str(stretch.start), bind(homes.placed, records, stretch, next_places))
-            next_places = next_places + counts[0]
+            next_places = next_places + counts
 
-    pieces = []
-    for stretch, own in zip(stretches, engine.map(tasks(), grouping_bytes(view)), strict=True):
-        pieces += own
-        engine.observer.advance(stretch.rows / 3)
-    return rows.buckets(pieces)
+    return rows.run(tasks(), grouping_bytes(view), (one.rows / 3 for one in stretches))

@@ -56,8 +56,8 @@ def make_codes(engine: Engine, view: View, k: int, folder: Folder, target: Folde
     receipts = Receipts(folder / digest, arrays)
     blocks = [one.block for one in Ledger.read(engine, receipts, rows, task_bytes).pending(block_rows)]
     engine.observer.begin("coding", rows, rows - sum(block.rows for block in blocks))
-    for finished in engine.map((bind(_code, view, centerings, receipts, one) for one in blocks), task_bytes):
-        engine.observer.advance(finished.block.rows)
+    tasks = (bind(_code, view, centerings, receipts, block) for block in blocks)
+    engine.run(tasks, task_bytes, (block.rows for block in blocks))
     return {**arrays, **{name: MemoryRows(values) for name, values in small.items()}}
 
 

@@ -29,22 +29,19 @@ def in_row_order(
     folder: Folder,
 ) -> BlockReader:
     """Run a task for each function that gives duplicates. Returns the reader of blocks of so many rows."""
-    shuffle, pieces = Shuffle.into(engine, folder, DUPLICATE, len(view.dataset), block_rows), list[str]()
+    shuffle = Shuffle.into(engine, folder, DUPLICATE, len(view.dataset), block_rows)
     tasks = (shuffle.task(str(number), finder) for number, finder in enumerate(finders))
     engine.observer.begin("collecting", len(view.dataset))
-    for own in engine.map(tasks, shuffling_bytes(view)):
-        engine.observer.advance(len(view.dataset) / len(finders))
-        pieces += own
-    return bind(_read_block, view, shuffle.buckets(pieces), block_rows)
+    buckets = shuffle.run(tasks, shuffling_bytes(view), (len(view.dataset) / len(finders) for _ in finders))
+    return bind(_read_block, view, buckets, block_rows)
 
 
 def _read_block(view: View, buckets: Sequence[Bucket], block_rows: int, block: Range) -> Neighbors:
     distances, indices = np.full((block.rows, 1), np.nan), np.full((block.rows, 1), -1)
     for batch in buckets[block.start // block_rows].batches():
         places = keys_of(batch) - block.start
-        distances[places, 0], indices[places, 0] = (
-            DUPLICATE.column(batch, one) for one in ("distance", "index")
-        )
+        distances[places, 0] = DUPLICATE.column(batch, "distance")
+        indices[places, 0] = DUPLICATE.column(batch, "index")
     status = _statuses(view, block)
     return Neighbors(np.arange(*block), status, distances[status == 0], indices[status == 0])
 

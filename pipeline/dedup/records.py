@@ -84,17 +84,14 @@ def shuffle_rows(
     engine: Engine, records: RowRecords, key_maker: KeyMaker, bucket_keys: int, folder: Folder
 ) -> list[Bucket]:
     """Bring the rows together in `bucket_count` buckets, each of which covers so many keys."""
-    view, pieces = records.view, list[str]()
+    view = records.view
     shuffle = Shuffle.into(engine, folder, records, bucket_count(view) * bucket_keys, bucket_keys)
     cut, done = stretches(view), set(folder.names())
     engine.counts.tasks += len(cut)
     engine.counts.reused += sum(f"{stretch.start}.done" in done for stretch in cut)
     engine.observer.begin("shuffling", len(view.dataset))
     tasks = (shuffle.task(str(stretch.start), bind(records.read, key_maker, stretch)) for stretch in cut)
-    for stretch, own in zip(cut, engine.map(tasks, shuffling_bytes(view)), strict=True):
-        engine.observer.advance(stretch.rows)
-        pieces += own
-    return shuffle.buckets(pieces)
+    return shuffle.run(tasks, shuffling_bytes(view), (stretch.rows for stretch in cut))
 
 
 def _to_ragged(starts: Array, flat: Array) -> Any:

@@ -73,19 +73,24 @@ class Engine:
             self.run((bind(_remove, files[start:stop]) for start, stop in batches), 1)
         folder.clear()
 
-    def run(self, tasks: Iterable[Callable[[], object]], task_bytes: int) -> None:
+    def run(
+        self, tasks: Iterable[Callable[[], object]], task_bytes: int, progress: Iterable[float] = ()
+    ) -> None:
         """Run independent tasks that only write, as `map` does."""
-        for _ in self.map(tasks, task_bytes):
+        for _ in self.map(tasks, task_bytes, progress):
             pass
 
-    def map(self, tasks: Iterable[Callable[[], T]], task_bytes: int) -> Iterator[T]:
+    def map(
+        self, tasks: Iterable[Callable[[], T]], task_bytes: int, progress: Iterable[float] = ()
+    ) -> Iterator[T]:
         """The results of independent tasks, in order, with few of them in memory at once.
 
         A task may run twice, even at the same time, and must then write the same bytes. Of several
         errors, the first task's is raised. A cluster is sent just once any large argument that tasks made
         with `functools.partial` have in common, so such an argument must not change meanwhile.
+        `progress` has the rows by which each task advances the observer.
         """
-        waiting, is_drawing = iter(tasks), True
+        waiting, steps, is_drawing = iter(tasks), iter(progress), True
         ended: dict[int, Task] = {}
         drawn = given = ended_bytes = 0
 
@@ -117,6 +122,8 @@ class Engine:
                     ended_bytes -= size(ended[given])
                     yield ended.pop(given).take_result()
                     given += 1
+                    if rows := next(steps, 0):
+                        self.observer.advance(rows)
 
 
 def _remove(files: Sequence[Location]) -> None:

@@ -145,7 +145,7 @@ class TaskWindow:
         # What follows may remove this task's inputs or use its files, so no copy must be able to write.
         if not task.running:
             del self._open[task]
-            task.call = _nothing  # Its arguments may be large.
+            task.call = lambda: None  # Its arguments may be large.
             self._ended.append(task)
 
     def _may_retry(self, task: Task, attempt: Attempt) -> bool:
@@ -180,7 +180,3 @@ class TaskWindow:
                 oldest.title,
                 f"runs on {workers}" if workers else "needs a free worker",
             )
-
-
-def _nothing() -> None:
-    pass

@@ -105,11 +105,9 @@ def _joined(first: Sums, second: Sums) -> Sums:
 def _proven(passes: Passes, sample: LabeledRows, metric: Metric, task_bytes: int) -> Array | None:
     """The geometric mean of the folds' weights, if those clearly beat equal weights on the rows held out."""
     passes.engine.observer.begin("learning weights", _FOLDS)
-    tasks, trials = (bind(_try_fold, sample, metric, fold) for fold in range(_FOLDS)), []
-    for trial in passes.engine.map(tasks, task_bytes):
-        trials.append(trial)
-        passes.engine.observer.advance(1)
-    logs, gains = np.column_stack([one[0] for one in trials]), np.concatenate([one[1] for one in trials])
+    tasks = (bind(_try_fold, sample, metric, fold) for fold in range(_FOLDS))
+    fold_logs, fold_gains = zip(*passes.engine.map(tasks, task_bytes, [1] * _FOLDS), strict=True)
+    logs, gains = np.column_stack(fold_logs), np.concatenate(fold_gains)
     mean = total(gains) / len(gains)
     standard_error = math.sqrt(total((gains - mean) * (gains - mean)) / (len(gains) - 1) / len(gains))
     if not mean > _STANDARD_ERRORS * standard_error:

@@ -92,9 +92,11 @@ class Shuffle:
             ]
         return buckets
 
-    def run(self, tasks: Iterable[Callable[[], list[str]]], task_bytes: int) -> list[Bucket]:
-        """Run tasks that `task` made, and give the buckets of their records."""
-        return self.buckets(chain.from_iterable(self.engine.map(tasks, task_bytes)))
+    def run(
+        self, tasks: Iterable[Callable[[], list[str]]], task_bytes: int, progress: Iterable[float] = ()
+    ) -> list[Bucket]:
+        """Run tasks that `task` made, as `Engine.map` does, and give the buckets of their records."""
+        return self.buckets(chain.from_iterable(self.engine.map(tasks, task_bytes, progress)))
 
     def _finer(self, bucket: Bucket) -> Spill:
         folder, stride = bucket.spill.folder / str(bucket.number), bucket.spill.stride // self.fan_out
