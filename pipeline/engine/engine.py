@@ -5,13 +5,15 @@ from dataclasses import dataclass, field, replace
 from functools import partial as bind
 from typing import TypeVar
 
+import numpy as np
+
 from tileknn.pipeline.engine.capacity import Capacity, ChosenSizes
 from tileknn.pipeline.engine.executor import Executor
 from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.engine.window import Task, TaskWindow
 from tileknn.storage.location import Location
 from tileknn.storage.prefetch import map_ahead
-from tileknn.storage.rows import ranges
+from tileknn.storage.rows import Array, WritableRows, are_written, ranges
 from tileknn.storage.workspace.folder import DiskFolder, Folder
 
 T = TypeVar("T")
@@ -80,6 +82,12 @@ class Engine:
         for _ in self.map(tasks, task_bytes, progress):
             pass
 
+    def fill(self, column: WritableRows, compute: Callable[[int, int], Array], task_bytes: int) -> list[int]:
+        """Write the chunks of a column that an earlier run has not, from a function of their start and stop.
+        Returns how many values of each chunk are not zero."""
+        chunks = ranges(0, column.shape[0], column.chunk_rows)
+        return list(self.map((bind(_fill_chunk, column, compute, *chunk) for chunk in chunks), task_bytes))
+
     def map(
         self, tasks: Iterable[Callable[[], T]], task_bytes: int, progress: Iterable[float] = ()
     ) -> Iterator[T]:
@@ -128,3 +136,10 @@ class Engine:
 
 def _remove(files: Sequence[Location]) -> None:
     list(map_ahead(Location.remove_file, files, threads=8))
+
+
+def _fill_chunk(column: WritableRows, compute: Callable[[int, int], Array], start: int, stop: int) -> int:
+    if are_written([column], start, stop):
+        return int(np.count_nonzero(column.read(start, stop)))
+    column.write(start, values := compute(start, stop))
+    return int(np.count_nonzero(values))

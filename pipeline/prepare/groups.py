@@ -17,7 +17,7 @@ from tileknn.pipeline.query_rows import rows_digest, scramble
 from tileknn.pipeline.sampling import RowSource
 from tileknn.pipeline.search.sizes import column_bytes
 from tileknn.pipeline.view import View
-from tileknn.storage.rows import Array, MemoryRows, Rows, WritableRows, are_written, ranges
+from tileknn.storage.rows import Array, MemoryRows, Rows, ranges
 from tileknn.storage.store.chunks import TEXT
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.workspace.folder import Folder
@@ -68,15 +68,9 @@ def group_numbers(
         if numbering is not None:
             groups, rows = numbers[place], len(datasets[place])
             own = folder.array(f"groups-{place}", (rows,), np.dtype(np.int64), max(1, min(rows, _CHUNK_ROWS)))
-            tasks = (bind(_number, numbering, groups, own, *chunk) for chunk in ranges(0, rows, _CHUNK_ROWS))
-            engine.run(tasks, column_bytes(*datasets))
+            engine.fill(own, bind(numbers_of, numbering, groups), column_bytes(*datasets))
             numbers[place] = own
     return [bundles["numbers"], *numbers[1:]] if "numbers" in bundles else numbers
-
-
-def _number(numbering: Numbering, groups: Rows, numbers: WritableRows, start: int, stop: int) -> None:
-    if not are_written([numbers], start, stop):
-        numbers.write(start, numbers_of(numbering, groups, start, stop))
 
 
 def groups_digest(engine: Engine, groups: Rows, rows: int) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from tileknn.pipeline.condition import Condition
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.view import SELECTED
-from tileknn.storage.rows import Array, ComputedRows, Rows, WritableRows, are_written, ranges
+from tileknn.storage.rows import Array, ComputedRows, Rows, ranges
 from tileknn.storage.store.chunks import TEXT_BYTES
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.workspace.folder import Folder
@@ -44,16 +44,9 @@ def select(engine: Engine, dataset: Dataset, folder: Folder) -> tuple[Dataset, i
     """Work that column out once, into `folder`. Also returns how many rows pass."""
     tested = dataset.columns[SELECTED]
     stored = folder.array(SELECTED, tested.shape, _BOOL, tested.chunk_rows)
-    tasks = (bind(_store, tested, stored, *chunk) for chunk in ranges(0, len(dataset), stored.chunk_rows))
-    count = sum(engine.map(tasks, selecting_bytes(dataset)))
+    count = sum(engine.fill(stored, tested.read, selecting_bytes(dataset)))
     return replace(dataset, columns={**dataset.columns, SELECTED: stored}), count
 
 
 def selecting_bytes(dataset: Dataset) -> int:
     return 4 * _CHUNK_ROWS + dataset.columns[SELECTED].read_overhead
-
-
-def _store(tested: Rows, stored: WritableRows, start: int, stop: int) -> int:
-    if not are_written([stored], start, stop):
-        stored.write(start, tested.read(start, stop))
-    return int(stored.read(start, stop).sum())

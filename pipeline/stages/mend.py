@@ -18,7 +18,7 @@ from tileknn.pipeline.search.sink import plain_sink
 from tileknn.pipeline.search.sizes import result_chunk_rows
 from tileknn.pipeline.stages.nearest import EarlierLists, Placed, find_nearest
 from tileknn.pipeline.view import Mask
-from tileknn.storage.rows import Array, ComputedRows, Rows, WritableRows, ranges, take
+from tileknn.storage.rows import Array, ComputedRows, Rows, take
 from tileknn.storage.store.dataset import DELETED
 from tileknn.storage.store.result_columns import gap_of
 from tileknn.storage.workspace.folder import Folder
@@ -70,20 +70,20 @@ def _lost_lists(engine: Engine, question: Question, earlier: EarlierLists, folde
     indices, rows = earlier.arrays["indices"], _first_row(question) + earlier.queries
     step = max(1, min(rows, _NEIGHBORS_A_TASK // indices.shape[1]))
     marks = folder.array("lost", (rows,), np.dtype(np.int8), step)
-    tasks = (bind(_mark, question, indices, marks, *chunk) for chunk in ranges(0, rows, step))
-    counts = engine.map(tasks, 64 * _NEIGHBORS_A_TASK + indices.read_overhead)
+    counts = engine.fill(
+        marks, bind(_have_lost, question, indices), 64 * _NEIGHBORS_A_TASK + indices.read_overhead
+    )
     return InFold(Mask(marks, 1, inside=True), np.cumsum([0, *counts]))
 
 
-def _mark(question: Question, indices: Rows, marks: WritableRows, start: int, stop: int) -> int:
-    is_lost, first = np.zeros(stop - start, bool), _first_row(question)
+def _have_lost(question: Question, indices: Rows, start: int, stop: int) -> Array:
+    is_lost, first = np.zeros(stop - start, np.int8), _first_row(question)
     if (own := max(start, first)) < stop:
         lists = indices.read(own - first, stop - first)
         statuses = take(question.training.dataset.columns["status"], lists.clip(min=0))
         is_live = question.queries.dataset.status_codes(own, stop) != DELETED
         is_lost[own - start :] = ((statuses == DELETED) & (lists >= 0)).any(axis=1) & is_live
-    marks.write(start, is_lost.astype(np.int8))
-    return int(is_lost.sum())
+    return is_lost
 
 
 @dataclass(frozen=True)

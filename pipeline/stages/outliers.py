@@ -23,7 +23,7 @@ from tileknn.pipeline.search.question import Neighbors, Question
 from tileknn.pipeline.search.sink import Answered, Sink, neighbor_columns, plain_lists, with_gaps
 from tileknn.pipeline.search.sizes import result_chunk_rows
 from tileknn.pipeline.view import Mask, View
-from tileknn.storage.rows import Array, ComputedRows, Rows, WritableRows, are_written, ranges, take
+from tileknn.storage.rows import Array, ComputedRows, Rows, take
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.result_columns import FLOAT
 from tileknn.storage.workspace.folder import Folder
@@ -66,11 +66,12 @@ def _median(by_size: Array) -> float:
 
 def k_distances(engine: Engine, lists: Answered, folder: Folder) -> Rows:
     """The training rows' k-distances, from the lists of each among the others."""
-    usual = _median(lists.tally["k_distances"])
-    return _as_column(engine, lists.arrays[K_DISTANCE], folder, bind(_unless_copied, usual))
+    usual, found = _median(lists.tally["k_distances"]), lists.arrays[K_DISTANCE]
+    return _as_column(engine, found, folder, bind(_unless_copied, usual, found))
 
 
-def _unless_copied(usual: float, distances: Array) -> Array:
+def _unless_copied(usual: float, found: Rows, start: int, stop: int) -> Array:
+    distances = found.read(start, stop)
     return np.where(distances <= _SAME, usual, distances)
 
 
@@ -91,7 +92,7 @@ def reaches(engine: Engine, question: Question, lists: Answered, k_distance: Row
     """Each query's reach, from its list and the training rows' k-distances."""
     found = reader(question, lists.arrays)
     arrays, _ = reaching(question, k_distance).run(engine, found, folder, folder, title="measuring")
-    return _as_column(engine, arrays[REACH], folder / "column", np.asarray)
+    return _as_column(engine, arrays[REACH], folder / "column", arrays[REACH].read)
 
 
 def reader(question: Question, lists: Mapping[str, Rows]) -> BlockReader:
@@ -109,17 +110,9 @@ def _column_chunk_rows(rows: int) -> int:
     return max(1, min(rows, _COLUMN_CHUNK_ROWS))
 
 
-def _as_column(engine: Engine, values: Rows, folder: Folder, change: Callable[[Array], Array]) -> Rows:
-    """Copy the values into few and large chunks, since each block looks up rows in all of them."""
+def _as_column(engine: Engine, values: Rows, folder: Folder, read: Callable[[int, int], Array]) -> Rows:
+    """Copy what is `read` of the values into large chunks, since each block looks up rows in all of them."""
     rows = values.shape[0]
     column = folder.array("values", (rows,), FLOAT, _column_chunk_rows(rows))
-    tasks = (bind(_copy, values, change, column, *chunk) for chunk in ranges(0, rows, column.chunk_rows))
-    engine.run(tasks, 32 * column.chunk_rows + values.read_overhead)
+    engine.fill(column, read, 32 * column.chunk_rows + values.read_overhead)
     return column
-
-
-def _copy(
-    values: Rows, change: Callable[[Array], Array], column: WritableRows, start: int, stop: int
-) -> None:
-    if not are_written([column], start, stop):
-        column.write(start, change(values.read(start, stop)))
