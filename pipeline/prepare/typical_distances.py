@@ -7,13 +7,12 @@ import numpy as np
 
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.engine.tally import Tally
-from tileknn.pipeline.planner import Planner
 from tileknn.pipeline.predict.answers import mean_distance
 from tileknn.pipeline.query_rows import Listed, spread_sample
 from tileknn.pipeline.search.question import Neighbors, Question
 from tileknn.pipeline.search.sink import Sink, with_gaps
 from tileknn.pipeline.search.sizes import result_chunk_rows
-from tileknn.pipeline.stages.nearest import Placed, find_nearest
+from tileknn.pipeline.stages.nearest import plan_and_find
 from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array
 from tileknn.storage.store.model import ModelIndexes
@@ -48,12 +47,9 @@ def search_sample(
     engine: Engine, question: Question, sink: Sink, folder: Folder, title: str
 ) -> dict[str, Array]:
     """Run the search of a sample, and read all that its sink has written."""
-    search = Planner(engine.capacity(), engine, folder.in_memory, folder).plan(
-        question, sink, lambda: question
-    )
     # Its cells are not those of the job's own search, which the summary tells of.
     cells_before = engine.counts.cells, engine.counts.cell_bytes
-    ((arrays, _),) = find_nearest(engine, [Placed(search, folder, folder)], title)
+    arrays = plan_and_find(engine, question, sink, folder, title)
     engine.counts.cells, engine.counts.cell_bytes = cells_before
     return {name: array.read(0, len(question)) for name, array in arrays.items()}
 

@@ -19,14 +19,14 @@ from tileknn.pipeline.dedup.parts import Part, earlier_part, save_part, view_of
 from tileknn.pipeline.engine.engine import Engine, Observer
 from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.kernels.costs import fits_substrings
-from tileknn.pipeline.planner import Planner
 from tileknn.pipeline.query_rows import Consecutive
 from tileknn.pipeline.search.question import Neighbors, Question
 from tileknn.pipeline.search.sink import Sink, make_arrays, neighbor_columns, plain_lists
 from tileknn.pipeline.search.sizes import Work, work_of
-from tileknn.pipeline.stages.nearest import Placed, find_nearest
+from tileknn.pipeline.stages.nearest import plan_and_find
 from tileknn.pipeline.view import View
-from tileknn.storage.rows import Array, Rows, WritableRows, are_written, power_of_two_below, ranges, take
+from tileknn.storage.rows import Array, Rows, WritableRows, are_written, power_of_two_below, ranges
+from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.workspace.checkpoints import Range
 from tileknn.storage.workspace.folder import Folder
 
@@ -75,17 +75,12 @@ def leaves_work(view: View, radius: float) -> Work:
 
 def numbering_sink(copy: View, leaf_size: int) -> Sink:
     """The sink that names neighbors in a copy of some rows by their own numbers, which are the copy's ids."""
-    answer, chunk_rows = (
-        bind(_nearest_kept, copy.dataset.columns["id"]),
-        math.ceil(leaf_size / _CHUNKS_A_LEAF),
-    )
-    return Sink(neighbor_columns(1), chunk_rows, _NEAREST_ROW_BYTES, answer, ["id"])
+    chunk_rows = math.ceil(leaf_size / _CHUNKS_A_LEAF)
+    return Sink(neighbor_columns(1), chunk_rows, _NEAREST_ROW_BYTES, bind(_renumbered, copy.dataset), ["id"])
 
 
-def _nearest_kept(numbers: Rows, found: Neighbors) -> tuple[dict[str, Array], Tally]:
-    """The neighbors of a search among kept rows, under their own numbers again."""
-    own = found.looked_up["id"] if found.looked_up else take(numbers, found.indices.clip(min=0))
-    return plain_lists(found._replace(indices=np.where(found.indices < 0, -1, own)))
+def _renumbered(copy: Dataset, found: Neighbors) -> tuple[dict[str, Array], Tally]:
+    return plain_lists(found._replace(indices=found.values_in(copy, "id")))
 
 
 @dataclass(frozen=True)
@@ -227,8 +222,5 @@ def _search(
     """The nearest of these kept rows within the radius of each asking row, or None if none were kept."""
     if (training := view_of(kept, view := common.view)) is None:
         return None
-    question = among_kept(view, asking, training, common.radius)
-    planner = Planner(engine.capacity(), engine, folder.in_memory, folder)
-    sink = numbering_sink(training, common.size)
-    search = planner.plan(question, sink, lambda: question if tries_cells else None)
-    return find_nearest(engine, [Placed(search, folder, folder)])[0].arrays
+    question, sink = among_kept(view, asking, training, common.radius), numbering_sink(training, common.size)
+    return plan_and_find(engine, question, sink, folder, "searching", tries_cells=tries_cells)

@@ -3,20 +3,19 @@
 A list that has lost no neighbor still has the nearest of the earlier rows. Only the others are searched anew.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial as bind
 from typing import Any
 
 import numpy as np
 
 from tileknn.pipeline.engine.engine import Engine
-from tileknn.pipeline.planner import Planner
 from tileknn.pipeline.query_rows import Consecutive, InFold
 from tileknn.pipeline.search.question import Question
 from tileknn.pipeline.search.sink import plain_sink
 from tileknn.pipeline.search.sizes import result_chunk_rows
-from tileknn.pipeline.stages.nearest import EarlierLists, Placed, find_nearest
+from tileknn.pipeline.stages.nearest import EarlierLists, plan_and_find
 from tileknn.pipeline.view import Mask
 from tileknn.storage.rows import Array, ComputedRows, Rows, take
 from tileknn.storage.store.dataset import DELETED
@@ -30,28 +29,21 @@ def mended(engine: Engine, question: Question, earlier: EarlierLists, folder: Fo
     """The earlier lists as they would be if the deleted rows had never been there."""
     indices, statuses = earlier.arrays["indices"], question.training.dataset.columns["status"]
     if question.k is None:  # Within a radius no other row moves up.
-        return earlier._replace(
-            arrays={**earlier.arrays, "indices": _like(indices, _live, statuses, indices)}
-        )
+        live = _like(indices, _live, statuses, indices)
+        return earlier._replace(arrays={**earlier.arrays, "indices": live})
     if not len(lost := _lost_lists(engine, question, earlier, folder)):
         return earlier
-    anew = replace(question, query_rows=lost)
-    sink = plain_sink(
-        question.k, result_chunk_rows(len(lost), question.queries.stored_row_values, 16 * question.k)
-    )
-    planner = Planner(engine.capacity(), engine, folder.in_memory, folder)
-    search = planner.plan(anew, sink, lambda: anew)
-    ((found, _),) = find_nearest(engine, [Placed(search, folder, folder)], "mending")
-    lists = _Mended(earlier, lost, _first_row(question), found["indices"])
-    return earlier._replace(
-        arrays={name: _like(old, lists.read, old, found[name]) for name, old in earlier.arrays.items()}
-    )
+    chunk_rows = result_chunk_rows(len(lost), question.queries.stored_row_values, 16 * question.k)
+    anew, sink = replace(question, query_rows=lost), plain_sink(question.k, chunk_rows)
+    found = plan_and_find(engine, anew, sink, folder, "mending")
+    read = bind(_with_new_lists, earlier, lost, _first_row(question), found)
+    return earlier._replace(arrays={name: _like(old, read, name) for name, old in earlier.arrays.items()})
 
 
 def _like(rows: Rows, read: Callable[..., Array], *arguments: Any) -> Rows:
-    return ComputedRows(
-        rows.shape, rows.dtype, bind(read, *arguments), rows.chunk_rows, 2 * rows.read_overhead
-    )
+    """An array of the shape of `rows`, whose values `read` gives from these arguments and a range."""
+    overhead = 2 * rows.read_overhead
+    return ComputedRows(rows.shape, rows.dtype, bind(read, *arguments), rows.chunk_rows, overhead)
 
 
 def _live(statuses: Rows, indices: Rows, start: int, stop: int) -> Array:
@@ -86,21 +78,21 @@ def _have_lost(question: Question, indices: Rows, start: int, stop: int) -> Arra
     return is_lost
 
 
-@dataclass(frozen=True)
-class _Mended:
-    """Puts the lists that were searched anew in the places of those that had lost a neighbor."""
-
-    earlier: EarlierLists
-    lost: InFold
-    first_row: int
-    found_indices: Rows
-
-    def read(self, old: Rows, found: Rows, start: int, stop: int) -> Array:
-        values, first = old.read(start, stop).copy(), self.first_row + start
-        if len(places := self.lost.mask.rows(first, self.first_row + stop) - first):
-            own = (before := self.lost.before(first)), before + len(places)
-            # The update meets the new rows again, and would have them twice.
-            is_new = self.found_indices.read(*own) >= self.earlier.training_rows
-            without = np.where(is_new, gap_of(found.dtype), found.read(*own))
-            values[places] = np.take_along_axis(without, np.argsort(is_new, axis=1, kind="stable"), axis=1)
-        return values
+def _with_new_lists(
+    earlier: EarlierLists,
+    lost: InFold,
+    first_row: int,
+    found: Mapping[str, Rows],
+    name: str,
+    start: int,
+    stop: int,
+) -> Array:
+    """Rows of one earlier array, with the lists that were searched anew in the places of the `lost` ones."""
+    values, first = earlier.arrays[name].read(start, stop).copy(), first_row + start
+    if len(places := lost.mask.rows(first, first_row + stop) - first):
+        own = (before := lost.before(first)), before + len(places)
+        # The update meets the new rows again, and would have them twice.
+        is_new = found["indices"].read(*own) >= earlier.training_rows
+        without = np.where(is_new, gap_of(found[name].dtype), found[name].read(*own))
+        values[places] = np.take_along_axis(without, np.argsort(is_new, axis=1, kind="stable"), axis=1)
+    return values

@@ -11,11 +11,12 @@ import numpy as np
 from tileknn.pipeline.answer import Answering
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.indexes import build_tree
+from tileknn.pipeline.planner import Planner
 from tileknn.pipeline.routes import ONE_TREE, OneTree, Route, Search
 from tileknn.pipeline.search.ledger import Ledger
 from tileknn.pipeline.search.question import Neighbors, Question, too_few_rows
 from tileknn.pipeline.search.run import run_searches, seed_search
-from tileknn.pipeline.search.sink import Answered, Finished, Receipts, neighbor_columns
+from tileknn.pipeline.search.sink import Answered, Finished, Receipts, Sink, neighbor_columns
 from tileknn.pipeline.search.sizes import task_sizes
 from tileknn.pipeline.search.top_k import NearestTasks, without_self
 from tileknn.pipeline.stages.cells import Grouping, group_rows, route_folder
@@ -50,16 +51,12 @@ class EarlierLists(NamedTuple):
 def find_nearest(engine: Engine, searches: Sequence[Placed], title: str = "searching") -> list[Answered]:
     """Run the searches: those that copy no rows side by side, and then the others in turn, so that few
     copies of the rows are made at once."""
-    alone = [_runner_of(one.search.route) for one in searches]
-    plain = [
-        _tasks(group_rows(engine, one.search, one.folder), one)
-        for one, run in zip(searches, alone, strict=True)
-        if run is None
-    ]
-    done = zip(plain, run_searches(engine, plain, title) if plain else (), strict=True)
-    answers = (Answered(tasks.receipts.arrays, ledger.tally) for tasks, ledger in done)
+    together = [one for one in searches if _runner_of(one.search.route) is None]
+    plain = [_tasks(group_rows(engine, one.search, one.folder), one) for one in together]
+    answers = iter(_run(engine, plain, title) if plain else ())
     return [
-        run(engine, one, title) if run else next(answers) for one, run in zip(searches, alone, strict=True)
+        run(engine, one, title) if (run := _runner_of(one.search.route)) else next(answers)
+        for one in searches
     ]
 
 
@@ -68,12 +65,26 @@ def _runner_of(route: Route) -> Callable[[Engine, Placed, str], Answered] | None
     return _in_cells if route.has_cells else _in_one_tree if route.name == ONE_TREE else None
 
 
+def _run(engine: Engine, searches: Sequence[NearestTasks], title: str) -> list[Answered]:
+    done = zip(searches, run_searches(engine, searches, title), strict=True)
+    return [Answered(tasks.receipts.arrays, ledger.tally) for tasks, ledger in done]
+
+
+def plan_and_find(
+    engine: Engine, question: Question, sink: Sink, folder: Folder, title: str, *, tries_cells: bool = True
+) -> Mapping[str, Rows]:
+    """Plan and run a search whose rows a stage knows only as it runs. Returns the sink's arrays."""
+    planner = Planner(engine.capacity(), engine, folder.in_memory, folder)
+    search = planner.plan(question, sink, lambda: question if tries_cells else None)
+    return find_nearest(engine, [Placed(search, folder, folder)], title)[0].arrays
+
+
 def update_nearest(engine: Engine, placed: Placed, earlier: EarlierLists) -> Answered:
     """Run a search without cells, in which the earlier queries meet only the new rows."""
     tasks = _tasks(group_rows(engine, placed.search, placed.folder), placed)
     seed = bind(NearestTasks.seed, tasks, earlier.arrays["indices"], earlier.arrays["distances"])
     seed_search(engine, tasks, seed, earlier.queries, earlier.training_rows)
-    return Answered(tasks.receipts.arrays, run_searches(engine, [tasks], "searching")[0].tally)
+    return _run(engine, [tasks], "searching")[0]
 
 
 def _tasks(grouping: Grouping, placed: Placed, partials: Folder | None = None) -> NearestTasks:
@@ -129,8 +140,7 @@ def _in_cells(engine: Engine, placed: Placed, title: str) -> Answered:
         engine.counts.tasks, engine.counts.reused = engine.counts.tasks + tasks, engine.counts.reused + tasks
         answered = Answered(receipts.arrays, ledger.tally)
     elif (grouping := group_rows(engine, search, folder)).queries is None:
-        scans = _tasks(grouping, placed, folder / "partials")
-        answered = Answered(scans.receipts.arrays, run_searches(grouping.engine, [scans], title)[0].tally)
+        (answered,) = _run(grouping.engine, [_tasks(grouping, placed, folder / "partials")], title)
     else:
         answering = Answering(question, search.sink)
         buckets = _search_in_cell_order(grouping, answering, folder, title)
