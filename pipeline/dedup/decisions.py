@@ -1,6 +1,6 @@
 """Brings the duplicates that were found in another order back into that of the rows."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial as bind
 
 import numpy as np
@@ -12,7 +12,7 @@ from tileknn.pipeline.radius.tiles import PAIR_COLUMNS
 from tileknn.pipeline.search.question import Neighbors
 from tileknn.pipeline.shuffle.buckets import Bucket, Shuffle
 from tileknn.pipeline.view import View
-from tileknn.storage.rows import Array
+from tileknn.storage.rows import Array, Rows
 from tileknn.storage.workspace.checkpoints import Range
 from tileknn.storage.workspace.folder import Folder
 from tileknn.storage.workspace.spill import Batch, RecordType, keys_of
@@ -34,6 +34,13 @@ def in_row_order(
     engine.observer.begin("collecting", len(view.dataset))
     buckets = shuffle.run(tasks, shuffling_bytes(view), (len(view.dataset) / len(finders) for _ in finders))
     return bind(_read_block, view, buckets, block_rows)
+
+
+def duplicates_in_copy(numbers: Rows, decided: Mapping[str, Rows], start: int, stop: int) -> Iterator[Batch]:
+    """The duplicates in a range of a copy of the rows, which has these numbers and these decisions."""
+    indices, distances = (decided[name].read(start, stop)[:, 0] for name in ("indices", "distances"))
+    own, dropped = numbers.read(start, stop), indices >= 0
+    yield DUPLICATE.batch(own[dropped], index=indices[dropped], distance=distances[dropped])
 
 
 def _read_block(view: View, buckets: Sequence[Bucket], block_rows: int, block: Range) -> Neighbors:

@@ -57,7 +57,7 @@ def _sorted_parts(records: RowRecords, bucket: Bucket, folder: Folder) -> list[P
     cuts = np.flatnonzero(np.diff(sizes[places].cumsum() // SIZES.piece_bytes)) + 1
     for number, own in enumerate(np.split(order[places], cuts)):
         place = folder / f"{bucket.keys.start}-{number}"
-        parts.append(earlier_part(place, records.view, len(own)) or _save(records, bucket, own, place))
+        parts.append(earlier_part(place) or _save(records, bucket, own, place))
     return parts
 
 

@@ -4,11 +4,9 @@ At radius 0, hashes bring the equal rows together. Otherwise `leaves.py` decides
 are, or in a copy if they have an order of preference or only some of them take part.
 """
 
-from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial as bind
-from typing import TYPE_CHECKING
 
 from tileknn.pipeline.answer import Answering, BlockReader
 from tileknn.pipeline.dedup.sizes import shuffled_bytes, shuffling_bytes
@@ -24,11 +22,8 @@ from tileknn.pipeline.stages.leaves import (
     numbering_sink,
 )
 from tileknn.pipeline.view import View
-from tileknn.storage.rows import Rows, ranges
+from tileknn.storage.rows import ranges
 from tileknn.storage.workspace.folder import Folder
-
-if TYPE_CHECKING:  # It loads Arrow.
-    from tileknn.storage.workspace.spill import Batch
 
 _DECISION_BYTES = 32  # A row's nearest kept row as it is decided, and as searches have found it.
 _RANK_BYTES = 16
@@ -81,7 +76,7 @@ class Dedup:
         self, engine: Engine, block_rows: int, folder: Folder, tries_cells: bool
     ) -> BlockReader:
         from tileknn.pipeline.dedup.copies import TooFineError, find_copies
-        from tileknn.pipeline.dedup.decisions import in_row_order
+        from tileknn.pipeline.dedup.decisions import duplicates_in_copy, in_row_order
         from tileknn.pipeline.dedup.ranked import ranked_copy
         from tileknn.pipeline.dedup.ranks import preference_ranks
 
@@ -97,16 +92,7 @@ class Dedup:
             numbering = Answering(Question(copy, Consecutive(0, rows), copy, 1), sink)
             arrays, _ = numbering.run(engine, bind(decided_neighbors, decided), numbered, numbered)
             own = copy.dataset.columns["id"]
-            finders = [bind(_duplicates, own, arrays, *some) for some in ranges(0, rows, _RETURNED_ROWS)]
+            finders = [
+                bind(duplicates_in_copy, own, arrays, *some) for some in ranges(0, rows, _RETURNED_ROWS)
+            ]
         return in_row_order(engine, view, finders, block_rows, folder / "duplicates")
-
-
-def _duplicates(numbers: Rows, decided: Mapping[str, Rows], start: int, stop: int) -> Iterator["Batch"]:
-    """The duplicates in a range of the copy, whose rows have these numbers."""
-    from tileknn.pipeline.dedup.decisions import DUPLICATE
-
-    indices, distances = (decided[name].read(start, stop)[:, 0] for name in ("indices", "distances"))
-    dropped = indices >= 0
-    yield DUPLICATE.batch(
-        numbers.read(start, stop)[dropped], index=indices[dropped], distance=distances[dropped]
-    )

@@ -97,12 +97,8 @@ class _Leaves:
         """What the leaf has kept, if an earlier run has decided it."""
         if not are_written(self.decided.values(), *leaf):
             return None
-        is_kept = (self.decided["indices"].read(*leaf)[:, 0] < 0) & (self.decided["status"].read(*leaf) == 0)
         slices = self.view.slices(np.arange(*leaf))
-        found = [
-            earlier_part(self.folder / str(leaf.start + some.start), self.view, int(is_kept[some].sum()))
-            for some in slices
-        ]
+        found = [earlier_part(self.folder / str(leaf.start + some.start)) for some in slices]
         kept = [one for one in found if one is not None]
         return kept if len(kept) == len(slices) else None
 
@@ -135,13 +131,8 @@ class _Leaves:
 
         slab = self.view.gather(rows, power_of_two_below(2**22 // self.view.row_bytes))
         own = nearest.take(usable := np.flatnonzero(slab.status == 0))
-        metric, groups, earlier = (
-            self.view.metric,
-            self.view.groups_of(slab),
-            [one for one in kept if one.size],
-        )
-        paths = set[str]()
-        if earlier and len(usable):
+        metric, groups, paths = self.view.metric, self.view.groups_of(slab), set[str]()
+        if (earlier := [one for one in kept if one.size]) and len(usable):
             count = sum(one.size for one in earlier)
             paths = meet(slab.values, int(rows[0]), groups, metric, own, map(Part.read, earlier), count)
         paths |= thin(slab.values, slab.usable_rows, groups, metric, own)
