@@ -8,7 +8,7 @@ from tileknn.jobs.plan.stage import Needs, Run, Stage
 from tileknn.jobs.stages.search import Ready
 from tileknn.pipeline.search.sink import Answered
 from tileknn.pipeline.search.sizes import column_bytes
-from tileknn.pipeline.validate.roc_auc import ResultShares, area_bytes
+from tileknn.pipeline.validate.roc_auc import area_bytes, result_area
 from tileknn.storage.workspace.folder import Folder
 
 
@@ -26,8 +26,8 @@ def area_stage(
     def score(run: Run, _: Folder) -> float | None:
         predictor = run[ready].builder.predictor
         assert predictor is not None and predictor.truth is not None
-        shares = ResultShares(run[search].arrays, predictor.truth, first_row)
-        ((area,),) = run.engine.map([bind(shares.areas, 1)], task_bytes)
+        task = bind(result_area, run[search].arrays, predictor.truth, first_row)
+        (area,) = run.engine.map([task], task_bytes)
         return None if math.isnan(area) else area
 
     return Stage("score", "Measure the area under the ROC curve", score, Needs, task_bytes=task_bytes)

@@ -14,7 +14,7 @@ from tileknn.pipeline.predict.vote import Voting
 from tileknn.pipeline.search.question import Neighbors
 from tileknn.pipeline.search.sink import Answered, Sink, neighbor_columns, plain_lists, with_gaps
 from tileknn.pipeline.search.sizes import result_chunk_rows
-from tileknn.pipeline.validate.roc_auc import VoteShares, area_bytes, first_of_class
+from tileknn.pipeline.validate.roc_auc import area_bytes, first_of_class, fold_areas
 from tileknn.storage.rows import Array, Rows, ranges
 from tileknn.storage.workspace.checkpoints import Range
 
@@ -115,8 +115,8 @@ class FoldGrid:
         """For each point, the area under the finished fold's ROC curve, and under those of its parts."""
         assert self.scorer.outcomes.classes is not None
         classes, parts = len(self.scorer.outcomes.classes), self.scorer.parts
-        votes = (VoteShares(arrays, k, voting, classes) for k, voting in self.points)
-        return [(one.areas(1)[0], one.areas(parts) if parts > 1 else []) for one in votes]
+        points = (bind(fold_areas, arrays, k, voting, classes) for k, voting in self.points)
+        return [(areas(1)[0], areas(parts) if parts > 1 else []) for areas in points]
 
     def point_tallies(self, searched: Answered) -> Iterator[Array]:
         """For each point in turn, its tallies by part."""

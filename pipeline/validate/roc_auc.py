@@ -7,9 +7,7 @@ batch does not show in the score.
 """
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +21,7 @@ _BATCH_ROW_BYTES, _NEIGHBOR_BYTES, _CLASS_BYTES = 80, 192, 96
 
 
 def area_bytes(rows: int, chunk_rows: int, k: int, classes: int, parts: int) -> int:
-    """The memory that `areas` needs for that many rows."""
+    """The memory that the areas of that many rows need."""
     batch = min(rows, max(_BATCH_ROWS, chunk_rows)) * _BATCH_ROW_BYTES
     return batch + min(rows, chunk_rows) * k * _NEIGHBOR_BYTES + classes * parts * _CLASS_BYTES
 
@@ -43,95 +41,66 @@ class _Shares(NamedTuple):
     others: Array  # Of the other classes among its neighbors. All the rest are 0.
 
 
-class _Votes(ABC):
-    """Votes on rows whose classes are known, which can be read a chunk at a time."""
-
-    @property
-    @abstractmethod
-    def _shape(self) -> tuple[int, int, int]:
-        """The numbers of rows, of rows in a chunk, and of classes."""
-
-    @abstractmethod
-    def _read(self, start: int, stop: int, parts: int) -> Iterator[_Shares]: ...
-
-    def areas(self, parts: int) -> list[float]:
-        """Compute the area under the ROC curve of all rows if `parts` is 1, or else of each part.
-        With two classes it is the second's, and with more the mean over those that occur. With one, NaN."""
-        rows, step, classes = self._shape
-        curves = parts * classes
-        positives, doubled_wins = np.zeros(curves, np.int64), np.zeros(curves, np.int64)
-        above_zero, listed = np.zeros(curves, np.int64), np.zeros(curves, np.int64)
-        for batch in ranges(0, rows, step * max(1, _BATCH_ROWS // step)):
-            own = np.sort(np.concatenate([shares.own for shares in self._read(*batch, parts)]))
-            counts = np.bincount(_curve(own), minlength=curves)
-            positives += counts
-            above_zero += np.bincount(_curve(own[own.imag > 0]), minlength=curves)
-            ends, listed[:] = np.cumsum(counts), 0
-            for shares in self._read(0, rows, parts):
-                others = np.sort(shares.others)  # Sorted, they are found several times as fast.
-                below, through = np.searchsorted(own, others), np.searchsorted(own, others, "right")
-                np.add.at(doubled_wins, _curve(others), 2 * ends[_curve(others)] - below - through)
-                np.add.at(listed, _curve(others), 1)
-        negatives = np.repeat(positives.reshape(parts, -1).sum(axis=1), classes) - positives
-        doubled_wins += (negatives - listed) * (positives + above_zero)
-        wanted = slice(1 if classes == 2 else 0, None)
-        won, pairs = (one.reshape(parts, -1)[:, wanted] for one in (doubled_wins, 2 * positives * negatives))
-        return list(map(_mean_share, won, pairs))
+def _areas(like: Rows, classes: int, parts: int, read: Callable[[int, int], _Shares]) -> list[float]:
+    """Compute the area under the ROC curve of each part of the rows, which are `read` in `like`'s chunks.
+    With two classes it is the second's, and with more the mean over those that occur. With one, NaN."""
+    rows, step, curves = like.shape[0], like.chunk_rows, parts * classes
+    positives, doubled_wins = np.zeros(curves, np.int64), np.zeros(curves, np.int64)
+    above_zero, listed = np.zeros(curves, np.int64), np.zeros(curves, np.int64)
+    for batch in ranges(0, rows, step * max(1, _BATCH_ROWS // step)):
+        own = np.sort(np.concatenate([read(*chunk).own for chunk in ranges(*batch, step)]))
+        counts = np.bincount(_curve(own), minlength=curves)
+        positives += counts
+        above_zero += np.bincount(_curve(own[own.imag > 0]), minlength=curves)
+        ends, listed[:] = np.cumsum(counts), 0
+        for chunk in ranges(0, rows, step):
+            others = np.sort(read(*chunk).others)  # Sorted, they are found several times as fast.
+            below, through = np.searchsorted(own, others), np.searchsorted(own, others, "right")
+            np.add.at(doubled_wins, _curve(others), 2 * ends[_curve(others)] - below - through)
+            np.add.at(listed, _curve(others), 1)
+    negatives = np.repeat(positives.reshape(parts, -1).sum(axis=1), classes) - positives
+    doubled_wins += (negatives - listed) * (positives + above_zero)
+    wanted = slice(1 if classes == 2 else 0, None)
+    won, pairs = (one.reshape(parts, -1)[:, wanted] for one in (doubled_wins, 2 * positives * negatives))
+    return list(map(_mean_share, won, pairs))
 
 
-@dataclass(frozen=True)
-class VoteShares(_Votes):
-    """One setting's votes on the rows of a fold."""
+def fold_areas(arrays: Mapping[str, Rows], k: int, voting: Voting, classes: int, parts: int) -> list[float]:
+    """The areas of one setting's votes on a fold: of all its rows if `parts` is 1, or else of each part."""
 
-    arrays: Mapping[str, Rows]
-    k: int
-    voting: Voting
-    classes: int
+    def read(start: int, stop: int) -> _Shares:
+        part, truth = arrays["part"].read(start, stop), arrays["truth"].read(start, stop)
+        usable = part >= 0
+        distances, ranks, is_first = (
+            arrays[name].read(start, stop)[usable, :k] for name in ("distances", "ranks", "is_first")
+        )
+        shares = voting.vote(distances, ranks.astype(np.int64)).shares
+        assert shares is not None
+        truth, offset = truth[usable], part[usable] % parts * classes
+        is_own = ranks == truth[:, None]
+        is_other = is_first & ~is_own
+        return _Shares(
+            offset + truth + 1j * np.where(is_own, shares, 0).max(axis=1),
+            (offset[:, None] + ranks)[is_other] + 1j * shares[is_other],
+        )
 
-    @property
-    def _shape(self) -> tuple[int, int, int]:
-        return self.arrays["part"].shape[0], self.arrays["part"].chunk_rows, self.classes
-
-    def _read(self, start: int, stop: int, parts: int) -> Iterator[_Shares]:
-        for chunk in ranges(start, stop, self.arrays["part"].chunk_rows):
-            part = self.arrays["part"].read(*chunk)
-            usable = part >= 0
-            distances, ranks, is_first = (
-                self.arrays[name].read(*chunk)[usable, : self.k]
-                for name in ("distances", "ranks", "is_first")
-            )
-            shares = self.voting.vote(distances, ranks.astype(np.int64)).shares
-            assert shares is not None
-            truth, offset = self.arrays["truth"].read(*chunk)[usable], part[usable] % parts * self.classes
-            is_own = ranks == truth[:, None]
-            is_other = is_first & ~is_own
-            yield _Shares(
-                offset + truth + 1j * np.where(is_own, shares, 0).max(axis=1),
-                (offset[:, None] + ranks)[is_other] + 1j * shares[is_other],
-            )
+    return _areas(arrays["part"], classes, parts, read)
 
 
-@dataclass(frozen=True)
-class ResultShares(_Votes):
-    """The `proba` of a result's scored rows, as one part. A class that training lacks has no share."""
+def result_area(arrays: Mapping[str, Rows], truth: Truth, first_row: int) -> float:
+    """The area of the `proba` of a result's scored rows, of which the first is at `first_row` among the
+    queries. A class that training lacks has no share."""
 
-    arrays: Mapping[str, Rows]
-    truth: Truth
-    first_row: int  # The first row's position among the queries.
+    def read(start: int, stop: int) -> _Shares:
+        scored = np.flatnonzero(arrays["correct"].read(start, stop) >= 0)
+        true = truth.shared_rank[truth.outcomes.at(first_row + start + scored)]
+        proba = arrays["proba"].read(start, stop)[scored]
+        rows, ranks = np.nonzero(proba)
+        shares, is_own, own = proba[rows, ranks], ranks == true[rows], np.zeros(len(scored))
+        own[rows[is_own]] = shares[is_own]
+        return _Shares(true + 1j * own, ranks[~is_own] + 1j * shares[~is_own])
 
-    @property
-    def _shape(self) -> tuple[int, int, int]:
-        return self.arrays["proba"].shape[0], self.arrays["proba"].chunk_rows, len(self.truth.names)
-
-    def _read(self, start: int, stop: int, parts: int) -> Iterator[_Shares]:
-        for chunk in ranges(start, stop, self.arrays["proba"].chunk_rows):
-            scored = np.flatnonzero(self.arrays["correct"].read(*chunk) >= 0)
-            truth = self.truth.shared_rank[self.truth.outcomes.at(self.first_row + chunk[0] + scored)]
-            proba = self.arrays["proba"].read(*chunk)[scored]
-            rows, ranks = np.nonzero(proba)
-            shares, is_own, own = proba[rows, ranks], ranks == truth[rows], np.zeros(len(scored))
-            own[rows[is_own]] = shares[is_own]
-            yield _Shares(truth + 1j * own, ranks[~is_own] + 1j * shares[~is_own])
+    return _areas(arrays["proba"], len(truth.names), 1, read)[0]
 
 
 def _curve(shares: Array) -> Array:
