@@ -5,9 +5,11 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from tileknn.pipeline.kernels.codegen.compiler import inlined, kernel
+from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined
 from tileknn.storage.rows import Array
 from tileknn.storage.sparse_matrix import Matrix, SparseMatrix
+
+_Sums = tuple[Array, ...]  # The fields of a `Census`, as kernels take them.
 
 
 @dataclass(frozen=True)
@@ -27,13 +29,13 @@ class Census:
 
     @staticmethod
     def of(values: Matrix) -> "Census":
-        sums = [np.zeros(values.shape[1]) for _ in fields(Census)]
+        sums = tuple(np.zeros(values.shape[1]) for _ in fields(Census))
         if isinstance(values, SparseMatrix):
-            _count_sparse(values.columns.copy(), values.values.astype(np.float64), *sums)
+            _count_sparse(values.columns.copy(), values.values.astype(np.float64), sums)
             none = np.zeros(values.width)
             return Census(*sums).joined(Census(none, none, none, none, len(values) - sums[0]))
         # Always a copy, so that one compiled kernel serves every dtype and read-only rows too.
-        _count(np.array(values, np.float64, order="C"), *sums)
+        _count(np.array(values, np.float64, order="C"), sums)
         return Census(*sums)
 
     def joined(self, other: "Census") -> "Census":
@@ -66,41 +68,32 @@ def _rough_log(value: float) -> float:
 
 
 @inlined
-def _add_magnitude(value: float, column: int, nonzero: Array, log_sum: Array, log_squares: Array) -> None:
-    log = _rough_log(value)
+def _add_magnitude(value: float, column: int, sums: _Sums) -> None:
+    (nonzero, log_sum, log_squares, _, _), log = sums, _rough_log(value)
     nonzero[column] += 1.0 if value != 0 else 0.0
     log_sum[column] += log
     log_squares[column] += log * log
 
 
 @inlined
-def _add_vote(value: float, column: int, leader: Array, lead: Array) -> None:
+def _add_vote(value: float, column: int, sums: _Sums) -> None:
+    _, _, _, leader, lead = sums
     ahead = lead[column]
     held = value if ahead == 0 else leader[column]
     leader[column], lead[column] = held, ahead + (1.0 if value == held else -1.0)
 
 
-@kernel
-def _count_sparse(
-    columns: Array,
-    values: Array,
-    nonzero: Array,
-    log_sum: Array,
-    log_squares: Array,
-    leader: Array,
-    lead: Array,
-) -> None:
+@bare_kernel
+def _count_sparse(columns: Array, values: Array, sums: _Sums) -> None:
     for at in range(len(values)):
-        _add_magnitude(values[at], columns[at], nonzero, log_sum, log_squares)
-        _add_vote(values[at], columns[at], leader, lead)
+        _add_magnitude(values[at], columns[at], sums)
+        _add_vote(values[at], columns[at], sums)
 
 
-@kernel
-def _count(
-    values: Array, nonzero: Array, log_sum: Array, log_squares: Array, leader: Array, lead: Array
-) -> None:
+@bare_kernel
+def _count(values: Array, sums: _Sums) -> None:
     for row in range(len(values)):
         for column in range(values.shape[1]):
-            _add_magnitude(values[row, column], column, nonzero, log_sum, log_squares)
+            _add_magnitude(values[row, column], column, sums)
         for column in range(values.shape[1]):
-            _add_vote(values[row, column], column, leader, lead)
+            _add_vote(values[row, column], column, sums)
