@@ -64,29 +64,29 @@ class KDTreeSearch:
         if most_visits < np.inf:
             tried = spaced(len(queries.values), _TRIAL_QUERIES).astype(np.uint64)
             with best.restoring(tried):
-                visits = search_tree(queries, tried, train, tree, metric, best, most_visits * len(tried))
+                visits = search_tree(queries, tried, tree, metric, best, most_visits * len(tried))
             if visits > most_visits * len(tried):
                 return False
         if self._order is None:
             own = _are_the_same(queries.values, train.values)
             self._order = tree.order if own else tree_order(queries, unit)
-        search_tree(queries, self._order, train, tree, metric, best)
+        search_tree(queries, self._order, tree, metric, best)
         return True
 
 
 def search_tree(
     queries: KernelRows,
     order: Positions,
-    train: KernelRows,
     tree: KDTree,
     metric: Metric,
     best: Collector,
     most_visits: float = np.inf,
 ) -> int:
-    """Search the tree of `train` for the queries that `order` lists. Returns how many nodes they visited."""
+    """Search the tree for the queries that `order` lists. Returns how many nodes they visited."""
     search = depth_first(formula_of(metric), pruning_formula(metric))
-    descent = Descent.start(tree, train.values.shape[1], best.tags.mask)
-    return search(queries, order, train, tree, float(metric.p), best, most_visits, descent)
+    return search(
+        queries, order, tree, float(metric.p), best, most_visits, Descent.start(tree, best.tags.mask)
+    )
 
 
 class Descent(NamedTuple):
@@ -99,8 +99,8 @@ class Descent(NamedTuple):
     keys: NDArray[np.int64]
 
     @staticmethod
-    def start(tree: KDTree, features: int, tag_mask: int) -> "Descent":
-        point, totals = np.empty(features), aligned((ROW_LANES,), np.float64)
+    def start(tree: KDTree, tag_mask: int) -> "Descent":
+        point, totals = np.empty(tree.rows.values.shape[1]), aligned((ROW_LANES,), np.float64)
         path, keys = np.empty(DEEPEST, np.int64), aligned((DEEPEST, BOX_LANES), np.int64)
         return Descent(_node_tags(tree, tag_mask), point, totals, path, keys)
 
@@ -127,19 +127,30 @@ def _are_the_same(a: NDArray[np.generic], b: NDArray[np.generic]) -> bool:
 
 
 @functools.cache
+def leaf_distance(formula: Formula, bound: Formula) -> Callable[..., float]:
+    """A function for kernels, which gives a pair's true distance from the total that a leaf has given it."""
+    true_totals, finish, own_terms = formula.totals(1), formula.finish, bound == formula
+
+    @inlined
+    def distance(total: float, a: KernelRows, i: int, b: KernelRows, j: int, p: float) -> float:
+        if not own_terms or a.values.shape[1] >= LANES:  # Then the leaf has other terms, or another order.
+            total = true_totals(a.values, a.scales, i, b.values, b.scales, j, p, 1.0)[0]
+        return finish(total, a, i, b, j, p)
+
+    return distance
+
+
+@functools.cache
 def depth_first(formula: Formula, bound: Formula) -> Callable[..., int]:
-    true_totals, finish, unit = formula.totals(1), formula.finish, formula.unit
-    rows_within, measure_boxes = (
-        row_totals(bound.terms, bound.combine, unit),
-        box_keys(bound.terms, bound.combine),
-    )
+    distance_of, unit = leaf_distance(formula, bound), formula.unit
+    rows_within = row_totals(bound.terms, bound.combine, unit)
+    measure_boxes = box_keys(bound.terms, bound.combine)
     ceiling_of, own_terms = bound.ceiling, bound == formula
 
     @bare_kernel
     def search(
         queries: KernelRows,
         order: Positions,
-        train: KernelRows,
         tree: KDTree,
         p: float,
         best: Collector,
@@ -148,7 +159,7 @@ def depth_first(formula: Formula, bound: Formula) -> Callable[..., int]:
     ) -> int:
         """Search depth first, nearest child first. Returns the visits, and stops after `most_visits`."""
         node_tags, point, totals, path, keys = descent
-        nodes, features, last, visits = tree.nodes, len(point), np.uint64(best.k - 1), 0
+        train, nodes, features, last, visits = tree.rows, tree.nodes, len(point), np.uint64(best.k - 1), 0
         slack, exact = slack_of(features), own_terms and features < LANES
         for place in range(len(order)):
             if visits > most_visits:
@@ -203,25 +214,9 @@ def depth_first(formula: Formula, bound: Formula) -> Callable[..., int]:
                             while batch:
                                 lane = lowest_bit(batch)
                                 batch &= batch - 1
-                                row, total = tree.order[np.uint64(first + lane)], totals[np.uint64(lane)]
-                                if not exact:
-                                    total = true_totals(
-                                        queries.values,
-                                        queries.scales,
-                                        query,
-                                        train.values,
-                                        train.scales,
-                                        row,
-                                        p,
-                                        1.0,
-                                    )[0]
-                                distance = finish(total, queries, query, train, row, p)
-                                admit(
-                                    best,
-                                    int(np.int64(query)),
-                                    distance,
-                                    tree.numbers[np.uint64(first + lane)],
-                                )
+                                met, total = np.uint64(first + lane), totals[np.uint64(lane)]
+                                distance = distance_of(total, queries, query, train, tree.order[met], p)
+                                admit(best, int(np.int64(query)), distance, tree.numbers[met])
                             ceiling = ceiling_of(best.distances[query, last], p) * slack
                             if mask:
                                 mask &= within(totals, ceiling)

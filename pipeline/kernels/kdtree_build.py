@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tileknn.pipeline.kernels.codegen.columns import BOX_LANES, ROW_LANES
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined, shared
 from tileknn.pipeline.kernels.codegen.scalars import prefetch
-from tileknn.pipeline.kernels.rows import Floats, KernelRows, Positions, frozen
+from tileknn.pipeline.kernels.rows import Floats, Integers, KernelRows, Positions, frozen
 
 DEEPEST = 32
 # The columns of `nodes`. The children of a node follow each other, and a leaf has none.
@@ -31,6 +31,7 @@ _TWIG_ROWS = 9 * ROW_LANES
 class KDTree(NamedTuple):
     """A slab's rows in the order of the leaves, and the range of them and the box that each node has."""
 
+    rows: KernelRows  # As they were given.
     order: Positions
     nodes: NDArray[np.int64]  # The first is the root, which is never a leaf.
     numbers: NDArray[np.int64]  # In the order of the leaves, as are the scales.
@@ -47,7 +48,7 @@ def tree_order(rows: KernelRows, unit: bool) -> Positions:
     """The rows in the order of a tree's leaves. Searched so, each finds in cache what the one before read."""
     count = len(rows.values)
     order, nodes = _root(count)
-    _split(rows, frozen(np.arange(count)), unit, count, 0, order, nodes, 0, 1)
+    _splitter(rows, frozen(np.arange(count)), unit, count, 0)(order, nodes, 0, 1, False)
     return order
 
 
@@ -63,10 +64,9 @@ def build_tree(
     first `most_copies` that a query may meet. With `run`, each branch of the root is built by a task."""
     count, features = rows.values.shape
     order, nodes = _root(count)
-    used = _split(
-        rows, numbers, unit, most_copies, tag_mask, order, nodes, 0, 1, only_children=run is not None
-    )
+    used = _splitter(rows, numbers, unit, most_copies, tag_mask)(order, nodes, 0, 1, run is not None)
     tree = KDTree(
+        rows,
         order,
         nodes if run else nodes[:used],
         np.zeros(count, np.int64),
@@ -83,7 +83,8 @@ def build_tree(
         # Its rows lie all over the slab. Copied together, they stay in cache from one split to the next.
         own = order[start:stop].astype(np.int64)
         near, order[start:stop] = (rows.take(own), frozen(numbers.take(own))), np.arange(stop - start)
-        fill(*near, tree, first, _split(*near, unit, most_copies, tag_mask, order, nodes[:last], node, first))
+        end = _splitter(*near, unit, most_copies, tag_mask)(order, nodes[:last], node, first, False)
+        fill(*near, tree, first, end)
         fill(*near, tree, node, node + 1)
         order[start:stop] = own.take(order[start:stop].view(np.int64))
 
@@ -100,23 +101,12 @@ def _root(count: int) -> tuple[Positions, NDArray[np.int64]]:
     return np.arange(count, dtype=np.uint64), nodes
 
 
-def _split(
-    rows: KernelRows,
-    numbers: NDArray[np.int64],
-    unit: bool,
-    most_copies: int,
-    tag_mask: int,
-    order: Positions,
-    nodes: NDArray[np.int64],
-    node: int,
-    free: int,
-    only_children: bool = False,
-) -> int:
-    """Split a node, and put its descendants into `nodes` from `free` on. Returns where they end."""
-    moved = np.empty(nodes[node, STOP] - nodes[node, START], np.uint64)
-    spare = moved, np.empty((2, rows.values.shape[1])), np.empty(_SAMPLE_ROWS)
-    split = _partitioner(unit)
-    return split(rows, numbers, order, nodes, node, free, only_children, most_copies, tag_mask, *spare)
+def _splitter(
+    rows: KernelRows, numbers: Integers, unit: bool, most_copies: int, tag_mask: int
+) -> Callable[..., int]:
+    """The kernel `split` for these rows, with room to work in."""
+    spare = np.empty(len(numbers), np.uint64), np.empty((2, rows.values.shape[1])), np.empty(_SAMPLE_ROWS)
+    return partial(_partitioner(unit), rows, numbers, most_copies, tag_mask, *spare)
 
 
 @functools.cache
@@ -157,10 +147,8 @@ def _halver(unit: bool) -> Callable[..., int]:
                 row = order[np.uint64(place)]
                 for feature in range(box.shape[1]):
                     read, low, high = value(rows, row, feature), box[0, feature], box[1, feature]
-                    box[0, feature], box[1, feature] = (
-                        read if read < low else low,
-                        read if read > high else high,
-                    )
+                    box[0, feature] = read if read < low else low
+                    box[1, feature] = read if read > high else high
             for feature in range(box.shape[1]):
                 width = box[1, feature] - box[0, feature]
                 axis, widest = feature if width > widest else axis, width if width > widest else widest
@@ -239,18 +227,18 @@ def _partitioner(unit: bool) -> Callable[..., int]:
     def split(
         rows: KernelRows,
         numbers: NDArray[np.int64],
-        order: Positions,
-        nodes: NDArray[np.int64],
-        node: int,
-        free: int,
-        only_children: bool,
         most_copies: int,
         tag_mask: int,
         spare: Positions,
         box: Floats,
         keys: Floats,
+        order: Positions,
+        nodes: NDArray[np.int64],
+        node: int,
+        free: int,
+        only_children: bool,
     ) -> int:
-        """Split a node's rows, breadth first."""
+        """Split a node breadth first, and put its descendants at `free` and after. Returns where they end."""
         used = free
         while True:
             start, stop, depth = nodes[node, START], nodes[node, STOP], nodes[node, _DEPTH]
@@ -293,7 +281,7 @@ def _filler(unit: bool) -> Callable[..., None]:
         rows: KernelRows, numbers: NDArray[np.int64], tree: KDTree, low_node: int, stop_node: int
     ) -> None:
         """Lay out the children of a range of nodes: the boxes of all, and the rows of the leaves."""
-        order, nodes, _, _, leaves, boxes = tree
+        _, order, nodes, _, _, leaves, boxes = tree
         features = rows.values.shape[1]
         for node in range(stop_node - 1, low_node - 1, -1):  # Children come after their parent.
             first, children = nodes[node, FIRST_CHILD], nodes[node, CHILDREN]

@@ -46,13 +46,10 @@ class TreeIndex:
     ) -> TopK:
         """Each query's k nearest rows, but for the one that `own` names for it. There must be so many.
         The result lies in `scratch`, if that is given."""
-        rows, shape, scratch = (
-            kernel_rows(queries, self._dtype, self._metric),
-            (len(queries), k),
-            scratch or Scratch(),
-        )
+        rows = kernel_rows(queries, self._dtype, self._metric)
+        shape, scratch = (len(queries), k), scratch or Scratch()
         top = TopK(scratch.array("distances", shape, np.float64), scratch.array("indices", shape, np.int64))
-        sweep_tree(rows, self._order(rows, own), own, self._rows, self._tree, self._metric, top)
+        sweep_tree(rows, self._order(rows, own), own, self._tree, self._metric, top)
         return top
 
     def within(self, queries: NDArray[Any], radius: Radius) -> Iterator[Pairs]:
@@ -62,7 +59,7 @@ class TreeIndex:
         start, step = 0, _FIRST_QUERIES
         while start < len(order):
             asking = order[start : start + step]
-            search_tree(rows, asking, self._rows, self._tree, metric, best)
+            search_tree(rows, asking, self._tree, metric, best)
             fullness, found = best.fullness, best.drain()
             step = max(1, int(len(asking) / max(1.25 * fullness, 1 / _FASTEST_GROWTH)))
             if fullness <= 1:

@@ -29,7 +29,7 @@ from tileknn.pipeline.kernels.collector import admit
 from tileknn.pipeline.kernels.costs import MOST_WITHOUT_QUEUE
 from tileknn.pipeline.kernels.distance import formula_of, pruning_formula
 from tileknn.pipeline.kernels.formula import Formula
-from tileknn.pipeline.kernels.kdtree import Descent, depth_first, slack_of
+from tileknn.pipeline.kernels.kdtree import Descent, depth_first, leaf_distance, slack_of
 from tileknn.pipeline.kernels.kdtree_build import CHILDREN, FIRST_CHILD, START, STOP, KDTree
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.rows import Floats, Integers, KernelRows, Positions, frozen
@@ -64,17 +64,11 @@ class _Group(NamedTuple):
 
 
 def sweep_tree(
-    queries: KernelRows,
-    order: Positions,
-    own: Integers | None,
-    train: KernelRows,
-    tree: KDTree,
-    metric: Metric,
-    top: TopK,
+    queries: KernelRows, order: Positions, own: Integers | None, tree: KDTree, metric: Metric, top: TopK
 ) -> int:
     """Fill `top` with each query's nearest rows, without the one that `own` names for it. In `order`, near
     queries should follow each other. Returns the number of queries that a guess has served."""
-    features, listed = train.values.shape[1], (_GROUP, ROW_LANES + _ROWS_AT_ONCE)
+    features, listed = queries.values.shape[1], (_GROUP, ROW_LANES + _ROWS_AT_ONCE)
     group = _Group(
         KernelRows(np.empty((_GROUP, features), queries.values.dtype), np.ones(_GROUP)),
         RunningTopK.start(_GROUP, top.indices.shape[1] + (own is not None), None),
@@ -88,17 +82,15 @@ def sweep_tree(
         np.zeros(_FETCHED, np.uint64),
         np.empty(_GROUP, np.uint64),
     )
-    sweep, descent = _sweeper(formula_of(metric), pruning_formula(metric)), Descent.start(tree, features, 0)
+    sweep, descent = _sweeper(formula_of(metric), pruning_formula(metric)), Descent.start(tree, 0)
     own = np.empty(0, np.int64) if own is None else own
-    return sweep(queries, order, frozen(own), train, tree, float(metric.p), top, group, descent)
+    return sweep(queries, order, frozen(own), tree, float(metric.p), top, group, descent)
 
 
 @functools.cache
 def _collector(bound: Formula, unit: bool) -> Callable[..., bool]:
-    rows_within, children_within = (
-        row_totals(bound.terms, bound.combine, unit),
-        boxes_within(bound.terms, bound.combine),
-    )
+    rows_within = row_totals(bound.terms, bound.combine, unit)
+    children_within = boxes_within(bound.terms, bound.combine)
 
     @inlined
     def collect(tree: KDTree, group: _Group, size: int, p: float, ceiling: float, totals: Floats) -> bool:
@@ -156,9 +148,9 @@ def _fetch_leaf(tree: KDTree, group: _Group, node: np.uint64) -> None:
 
 
 @inlined
-def _rank(train: KernelRows, tree: KDTree, group: _Group, member: int, read: int) -> None:
+def _rank(tree: KDTree, group: _Group, member: int, read: int) -> None:
     """Fill a query's `by_rank`, and ask for the first so many of its rows, which will be `read`."""
-    count, by_rank = group.counts[member], group.by_rank[member]
+    train, count, by_rank = tree.rows, group.counts[member], group.by_rank[member]
     rank_totals(group.totals[member], count, group.ranks)
     for listed in range(np.uint64(count)):
         by_rank[np.uint32(group.ranks[listed])] = listed
@@ -170,11 +162,10 @@ def _rank(train: KernelRows, tree: KDTree, group: _Group, member: int, read: int
 
 @functools.cache
 def _chooser(formula: Formula, bound: Formula) -> Callable[..., None]:
-    true_totals, finish = formula.totals(1), formula.finish
-    ceiling_of, own_terms = bound.ceiling, bound == formula
+    distance_of, ceiling_of = leaf_distance(formula, bound), bound.ceiling
 
     @inlined
-    def choose(train: KernelRows, tree: KDTree, p: float, group: _Group, query: int) -> None:
+    def choose(tree: KDTree, p: float, group: _Group, query: int) -> None:
         """Make a query's top k of its ranked rows. Ranks are rough, so each row's order is checked."""
         queries, best, member = group.queries, group.best, np.uint64(query)
         features, k = group.points.shape[1], np.uint64(best.k)
@@ -185,12 +176,8 @@ def _chooser(formula: Formula, bound: Formula) -> Callable[..., None]:
             total, place = group.totals[member, listed], np.uint64(group.places[member, listed])
             if rank >= k and ranked_part(total) > ceiling_of(distances[k - _ONE], p) * slack_of(features):
                 break  # So are all later totals.
-            row = tree.order[place]
-            if not own_terms or features >= LANES:
-                total = true_totals(
-                    queries.values, queries.scales, member, train.values, train.scales, row, p, 1.0
-                )[0]
-            distance, number = finish(total, queries, member, train, row, p), tree.numbers[place]
+            distance = distance_of(total, queries, member, tree.rows, tree.order[place], p)
+            number = tree.numbers[place]
             if rank < k and precedes(farthest, its_number, distance, number):
                 distances[rank], indices[rank] = farthest, its_number = distance, number
             else:
@@ -229,10 +216,8 @@ def _hand_over(best: RunningTopK, member: int, own: Integers, top: TopK, place: 
     itself, passed = own[place] if len(own) else -1, np.uint64(0)
     for rank in range(np.uint64(top.indices.shape[1])):
         passed |= np.uint64(indices[rank] == itself)
-        top.distances[place, rank], top.indices[place, rank] = (
-            distances[rank + passed],
-            indices[rank + passed],
-        )
+        top.distances[place, rank] = distances[rank + passed]
+        top.indices[place, rank] = indices[rank + passed]
 
 
 @inlined
@@ -252,7 +237,6 @@ def _sweeper(formula: Formula, bound: Formula) -> Callable[..., int]:
         queries: KernelRows,
         order: Positions,
         own: Integers,
-        train: KernelRows,
         tree: KDTree,
         p: float,
         top: TopK,
@@ -271,18 +255,18 @@ def _sweeper(formula: Formula, bound: Formula) -> Callable[..., int]:
             is_collected = is_tried and collect(tree, group, size, p, reach, descent.totals)
             for member in range(size):
                 if is_collected and k <= group.counts[member] <= ROW_LANES:
-                    _rank(train, tree, group, member, read)
+                    _rank(tree, group, member, read)
                 else:
                     group.counts[member] = 0
             for member in range(size):
                 _fetch_query(queries, own, top, order[min(first + _GROUP + member, len(order) - 1)])
                 _forget(best, member)
-                choose(train, tree, p, group, member)
+                choose(tree, p, group, member)
                 if not (group.counts[member] and best.distances[member, k - 1] <= guess):
                     _forget(best, member)
                     group.unanswered[unanswered], unanswered = member, unanswered + 1
             if unanswered:
-                search(group.queries, group.unanswered[:unanswered], train, tree, p, best, np.inf, descent)
+                search(group.queries, group.unanswered[:unanswered], tree, p, best, np.inf, descent)
             served, guess, resting = served + size - unanswered, -np.inf, max(0, resting - 1)
             if is_tried:
                 resting, rest = (rest, min(2 * rest + 1, _LONGEST_REST)) if 2 * unanswered > size else (0, 0)

@@ -88,17 +88,9 @@ def row_totals(terms: Terms, combine: Combine, unit: bool) -> Any:
     return rows_within
 
 
-def _box_totals(
-    builder: Builder,
-    terms: Terms,
-    combine: Combine,
-    point: Any,
-    blocks: Any,
-    at: Value,
-    count: Value,
-    p: Value,
-) -> Value:
+def _box_totals(builder: Builder, terms: Terms, combine: Combine, *arguments: Any) -> Value:
     """Emit a point's totals to the nearest point of each box in a block."""
+    point, blocks, at, count, p = arguments
 
     def nearest(value: Value, feature: Value, first: int) -> Value:
         column = builder.add(builder.add(at, INT64(first)), builder.mul(feature, builder.add(count, count)))
