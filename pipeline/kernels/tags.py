@@ -53,13 +53,9 @@ class Tagger:
         return numbers >> self._bits if self._bits else numbers
 
 
-def without_own_group(survivors: Integers, numbers: Integers, tags: OwnTags) -> Integers:
-    """Drop a filter's survivors that are of their query's own group. It overwrites the array."""
-    return survivors[: clear_own(survivors, numbers, tags)] if tags.mask else survivors
-
-
 @bare_kernel
 def clear_own(survivors: Integers, numbers: Integers, tags: OwnTags) -> int:
+    """Drop a filter's survivors that are of their query's own group. Returns how many stay, at the front."""
     passed = 0
     for record in range(len(survivors)):
         head, mask = survivors[record, 0], survivors[record, 1]

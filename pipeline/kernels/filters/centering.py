@@ -21,10 +21,11 @@ from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.codegen.scalars import add_in_any_order, clamp
 from tileknn.pipeline.kernels.costs import BATCH_VALUES
 from tileknn.pipeline.kernels.metric import FilterBound, Metric
-from tileknn.pipeline.kernels.rows import Floats, KernelRows
+from tileknn.pipeline.kernels.rows import Floats, KernelRows, spaced
 from tileknn.pipeline.kernels.scratch import Scratch
 
 Vectors = NDArray[np.float32]
+Batch = tuple[slice, NDArray[Any]]  # Which rows it holds, and their values or vectors.
 
 FLOAT32_ROUNDING = 2.0**-24
 # A float32 sum of up to 2^17 terms of one sign, in any order, is off by less than this factor.
@@ -47,8 +48,12 @@ class Centering:
     basis: Vectors | None = None  # Features × width.
 
     @classmethod
-    def around(cls, sample: Floats, metric: Metric) -> "Centering":
-        """Fit a centering to the mean of the rows near the median, so that outliers cost no precision."""
+    @np.errstate(under="ignore")
+    def around(cls, rows: KernelRows, metric: Metric, most: int = 64) -> "Centering":
+        """Fit a centering to up to `most` of the rows. Its center is the mean of those near their median, so
+        that outliers cost no precision."""
+        which = spaced(len(rows.values), most)
+        sample = rows.values[which] * rows.scales[which, None]
         median = np.sort(sample, axis=0)[len(sample) // 2]
         offsets = sample - median
         spreads = np.abs(offsets).max(axis=1)
@@ -105,16 +110,15 @@ class Centering:
         errors: Floats,
         scratch: Scratch,
         unprojected: Callable[[slice, Vectors], None] | None = None,
-    ) -> Iterator[tuple[slice, Vectors]]:
+    ) -> Iterator[Batch]:
         """Yield the vectors of `rows`, a few whole panels at a time, and fill `errors` by the end.
 
         `unprojected` is shown each batch as it is without the basis.
         """
-        count, features = rows.values.shape
-        for which in batch_slices(count, features):
-            vectors = scratch.array("centered", (which.stop - which.start, features), np.float32)
+        for which, values in batches_of(rows.values):
+            vectors = scratch.array("centered", values.shape, np.float32)
             move = _mover(self.metric.definition.unit_rows)
-            move(rows.values[which], rows.scales[which], self.center, self.gain, vectors, errors[which])
+            move(values, rows.scales[which], self.center, self.gain, vectors, errors[which])
             if unprojected is not None:
                 unprojected(which, vectors)
             if self.basis is not None:
@@ -132,10 +136,11 @@ class Centering:
         return vectors, errors
 
 
-def batch_slices(rows: int, features: int) -> Iterator[slice]:
+def batches_of(values: NDArray[Any]) -> Iterator[Batch]:
     """Cut rows into runs that stay in cache from pass to pass. Each starts a panel of any tile."""
-    step = max(1, BATCH_VALUES // (64 * features)) * 64
-    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+    step = max(1, BATCH_VALUES // (64 * values.shape[1])) * 64
+    for start in range(0, len(values), step):
+        yield slice(start, min(start + step, len(values))), values[start : start + step]
 
 
 @functools.cache

@@ -196,7 +196,7 @@ class FilterChooser:
         def build(members: KernelRows) -> Filter:
             most = max(2, min(256, SAMPLE_VALUES // (8 * self._features)))
             sample = members.take(spaced(len(members.values), most))
-            return _quantized(members, _centering_around(sample, metric), sample, scratch)
+            return _quantized(members, Centering.around(sample, metric), sample, scratch)
 
         cost = timing.tiles(self._features, self._bound.norm).per_pair(self._count // len(clusters))
         candidates[place] = _Candidate(cost, lambda: ClusteredFilter(queries, clusters, build), _CLUSTERED)
@@ -263,7 +263,7 @@ class FilterChooser:
             # products, the queries have a centering of their own.
             own = drifting or metric.definition.negated_product
             around = sample.between(len(sample.values) // 2, len(sample.values)) if own else sample
-            self._centering = centering = _centering_around(around, metric)
+            self._centering = centering = Centering.around(around, metric)
             # Without a second look, each row that is among the nearest for a while gets its true distance.
             passing = self._best.k * math.log((self._end + 1) / (self._seen + self._best.k))
             looking = timing.second_look(features).row * (self._end - self._seen) / self._count
@@ -332,7 +332,7 @@ class FilterChooser:
             return []
         fitted = self._sample(train, 2048, SAMPLE_VALUES)
         sample = self._sample(train, 256, SAMPLE_VALUES // 8)
-        centering = self._centering or _centering_around(sample, metric)
+        centering = self._centering or Centering.around(sample, metric)
         look, looking = self._second_look(), timing.second_look(self._features)
         survivor, row = (looking.pair, looking.row / self._count) if look else (self._survivor, 0.0)
         asked = spaced(self._count, 128)
@@ -361,12 +361,6 @@ class FilterChooser:
         return [
             _Candidate(cost, lambda: _quantized(queries, narrow, sample, scratch, look), _PROJECTED, look)
         ]
-
-
-def _centering_around(sample: KernelRows, metric: Metric) -> Centering:
-    which = spaced(len(sample.values), 64)
-    with np.errstate(under="ignore"):
-        return Centering.around(sample.values[which] * sample.scales[which, None], metric)
 
 
 def _quantized(

@@ -37,9 +37,7 @@ _ROUNDS = 12  # Of the fit of a basis, which serves many searches.
 def fit_centering(sample: KernelRows, metric: Metric, near_share: float, *, projects: bool) -> Centering:
     """Fit a centering to a sample. It has a basis if one would shorten a search in which that share of the
     rows are a query's neighbors."""
-    which = spaced(len(sample.values), _CENTERED_ROWS)
-    with np.errstate(under="ignore"):
-        centering = Centering.around(sample.values[which] * sample.scales[which, None], metric)
+    centering = Centering.around(sample, metric, _CENTERED_ROWS)
     if not projects or len(sample.values) < 4 * _TRIED_QUERIES or not blas_keeps_float32():
         return centering
     with np.errstate(all="ignore"):

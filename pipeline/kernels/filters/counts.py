@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from tileknn.pipeline.kernels.codegen.cpus import current_cpu
 from tileknn.pipeline.kernels.codegen.tiles import tiles_for
 from tileknn.pipeline.kernels.costs import MOST_COUNTED_FEATURES
-from tileknn.pipeline.kernels.filters.centering import batch_slices
+from tileknn.pipeline.kernels.filters.centering import batches_of
 from tileknn.pipeline.kernels.filters.refine import Survivors
 from tileknn.pipeline.kernels.filters.tile_runner import TileRunner
 from tileknn.pipeline.kernels.metric import CountBound
@@ -68,10 +68,8 @@ class CountFilter:
         self._in_halves = by_bits and cpu.bit_counts.bits == 4
         self._features = columns * (8 if bound.packed else 1)
         self._runner = TileRunner(tile, count, code_count(columns, bound, by_bits), scratch)
-        for which in batch_slices(count, columns):
-            self._encode(
-                queries.values[which], self._runner.query_codes[which], self._runner.query_terms[0, which]
-            )
+        for which, values in batches_of(queries.values):
+            self._encode(values, self._runner.query_codes[which], self._runner.query_terms[0, which])
         if self._in_halves:
             self._runner.query_codes[:] <<= 4
 
@@ -86,13 +84,9 @@ class CountFilter:
             codes[:] = values
 
     def load(self, train: KernelRows) -> None:
-        count, columns = train.values.shape
-        set_bits = np.zeros(count, np.int32)
-        self._runner.begin(count)
-        for which in batch_slices(count, columns):
-            codes = self._runner.blank_codes(which.stop - which.start)
-            self._encode(train.values[which], codes, set_bits[which])
-            self._runner.put_codes(which.start, codes)
+        set_bits = np.zeros(len(train.values), np.int32)
+        for which, values, codes in self._runner.filling(len(set_bits), batches_of(train.values)):
+            self._encode(values, codes, set_bits[which])
         self._runner.put_row_terms(set_bits)
 
     def survivors(

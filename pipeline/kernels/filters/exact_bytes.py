@@ -10,7 +10,7 @@ from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.codegen.cpus import current_cpu
 from tileknn.pipeline.kernels.codegen.scalars import add_int32
 from tileknn.pipeline.kernels.codegen.tiles import tiles_for
-from tileknn.pipeline.kernels.filters.centering import batch_slices
+from tileknn.pipeline.kernels.filters.centering import batches_of
 from tileknn.pipeline.kernels.filters.refine import Survivors
 from tileknn.pipeline.kernels.filters.tile_runner import TileRunner
 from tileknn.pipeline.kernels.metric import L1, L2, L_INFINITY, FilterBound
@@ -54,13 +54,9 @@ class ByteFilter:
         return sums
 
     def load(self, train: KernelRows) -> None:
-        count, features = train.values.shape
-        squares = np.zeros(count, np.int32)
-        self._runner.begin(count)
-        for which in batch_slices(count, features):
-            codes = self._runner.blank_codes(which.stop - which.start)
-            self._encode(train.values[which], self._runner.tile.bias, codes, squares[which])
-            self._runner.put_codes(which.start, codes)
+        squares = np.zeros(len(train.values), np.int32)
+        for which, values, codes in self._runner.filling(len(squares), batches_of(train.values)):
+            self._encode(values, self._runner.tile.bias, codes, squares[which])
         self._runner.put_row_terms(squares)
 
     def survivors(

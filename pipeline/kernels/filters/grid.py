@@ -57,11 +57,9 @@ class GridFilter:
     def load(self, train: KernelRows) -> None:
         count = len(train.values)
         misses, errors = np.empty(count), np.empty(count)
-        self._runner.begin(count)
-        for which, vectors in self._centering.batches(train, errors, self._scratch):
-            codes = self._runner.blank_codes(len(vectors))
+        batches = self._centering.batches(train, errors, self._scratch)
+        for which, vectors, codes in self._runner.filling(count, batches):
             _snap(vectors, self._lows, self._steps_per_unit, codes, misses[which])
-            self._runner.put_codes(which.start, codes)
         residuals = np.minimum(np.ceil(self._residuals(misses, errors)), _EVERYTHING)
         self._runner.put_row_terms(-residuals.astype(np.int32))
 

@@ -29,11 +29,12 @@ from tileknn.pipeline.kernels.filters.centering import (
     FLOAT32_ROUNDING,
     SUM_SLACK,
     UNDERFLOW,
+    Batch,
     Centering,
     Vectors,
 )
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.kernels.rows import SMALLEST_SAFE, Floats, KernelRows, spaced, squared_norms
+from tileknn.pipeline.kernels.rows import SMALLEST_SAFE, Floats, KernelRows, squared_norms
 
 _ERROR = 2.0**-34
 # With it no query is clipped, and no term of the test leaves float32.
@@ -72,9 +73,8 @@ class ProductSides:
         self.directions, self._centering, self._checked = Directions(queries), centering, checked_features
         self.queries = values, scales = self.directions.rows
         self._tail_squares: Floats = np.empty(0)
-        which = spaced(len(values), 64)
+        own = Centering.around(self.queries, Metric("cosine"))
         with np.errstate(under="ignore"):
-            own = Centering.around(values[which] * scales[which, None], Metric("cosine"))
             center = np.where(np.abs(own.center) < UNDERFLOW, 0, own.center).astype(np.float32)
             # u.c + e |c|. A second e covers the sum's own rounding, as R does its underflow.
             self._offsets: Floats = np.einsum("ij,j->i", values, centering.center) * scales
@@ -99,7 +99,7 @@ class ProductSides:
         self._tail_squares = np.empty(0)
         return np.sqrt(SUM_SLACK * squares) + UNDERFLOW + residuals
 
-    def watch(self, count: int, batches: Iterator[tuple[slice, Vectors]]) -> Iterator[tuple[slice, Vectors]]:
+    def watch(self, count: int, batches: Iterator[Batch]) -> Iterator[Batch]:
         self._along, self._tail_squares = np.zeros(count), np.zeros((len(self._checked) - 1, count))
         for which, vectors in batches:
             with np.errstate(under="ignore"):

@@ -16,7 +16,7 @@ from tileknn.pipeline.kernels.filters.row_order import scattered
 from tileknn.pipeline.kernels.filters.second_look import SecondLook
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.rows import KernelRows
-from tileknn.pipeline.kernels.tags import without_own_group
+from tileknn.pipeline.kernels.tags import clear_own
 
 _FEWEST_FINDS = 1000
 _MANY_QUERIES = 512
@@ -77,7 +77,7 @@ def search_piece(
         limits, ties_lose = (look or best).limits(), best.ties_lose_from(first_row)
         found = wasted = 0
         for passed in chosen.survivors(stage, limits, ties_lose):
-            survivors = without_own_group(passed, numbers, best.tags)
+            survivors = passed[: clear_own(passed, numbers, best.tags)] if best.tags.mask else passed
             if look:
                 useful, useless = look.offer(survivors, limits)
             else:

@@ -20,7 +20,7 @@ from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.codegen.cpus import current_cpu
 from tileknn.pipeline.kernels.codegen.tiles import QUERY_TERMS, tiles_for
 from tileknn.pipeline.kernels.costs import BATCH_VALUES, FEWEST_CHECKED_FEATURES
-from tileknn.pipeline.kernels.filters.centering import FLOAT32_ROUNDING, SUM_SLACK, Centering, Vectors
+from tileknn.pipeline.kernels.filters.centering import FLOAT32_ROUNDING, SUM_SLACK, Batch, Centering, Vectors
 from tileknn.pipeline.kernels.filters.inner_products import ProductSides, lengths_above
 from tileknn.pipeline.kernels.filters.quantizing import CODE_SUM, FACTS, MISS, SQUARE, STEP, quantize
 from tileknn.pipeline.kernels.filters.refine import Survivors
@@ -48,7 +48,7 @@ class _LengthSides:
     def meet_queries(self, squares: Floats, residuals: Floats, slack: float) -> None:
         self._squares, self._residuals, self._slack = squares, residuals, slack
 
-    def watch(self, count: int, batches: Iterator[tuple[slice, Vectors]]) -> Iterator[tuple[slice, Vectors]]:
+    def watch(self, count: int, batches: Iterator[Batch]) -> Iterator[Batch]:
         return batches
 
     def of_rows(self, squares: Floats, residuals: Floats) -> tuple[Vectors, Vectors]:
@@ -106,13 +106,10 @@ class QuantizedFilter:
     def load(self, train: KernelRows) -> None:
         count = len(train.values)
         facts, errors = np.empty((count, FACTS)), np.empty(count)
-        self._runner.begin(count)
         unprojected = self._look.row_codes(count).put if self._look else None
         batches = self._centering.batches(train, errors, self._scratch, unprojected)
-        for which, vectors in self._sides.watch(count, batches):
-            codes = self._runner.blank_codes(len(vectors))
+        for which, vectors, codes in self._runner.filling(count, self._sides.watch(count, batches)):
             quantize(vectors, self._runner.tile.bias, codes, facts[which])
-            self._runner.put_codes(which.start, codes)
         bases, residuals = self._sides.of_rows(facts[:, SQUARE], facts[:, MISS] + errors)
         steps = facts[:, STEP].astype(np.float32)
         self._runner.put_row_terms(*(term for each in residuals for term in (bases, each, steps)))
@@ -180,12 +177,10 @@ class BlasFilter:
             train = self._scratch.array("centered", (len(chosen), _BLAS_PANEL, width), np.float32)
             np.take(loaded, chosen, axis=0, out=train, mode="clip")  # The default mode copies twice.
             for first in range(0, len(self._queries), _BLAS_QUERIES):
-                products = self._products(
-                    self._queries[first : first + _BLAS_QUERIES], train.reshape(-1, width)
-                )
-                yield records[
-                    : _test_products(products, first, chosen, sides, widenings, *self._row_terms, records)
-                ]
+                queries = self._queries[first : first + _BLAS_QUERIES]
+                products = self._products(queries, train.reshape(-1, width))
+                found = _test_products(products, first, chosen, sides, widenings, *self._row_terms, records)
+                yield records[:found]
 
     def _products(self, queries: Vectors, train: Vectors) -> Vectors:
         first, *others = _segments(self._centering.width)

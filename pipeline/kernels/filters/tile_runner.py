@@ -1,7 +1,7 @@
 """Runs a tile over all queries and some panels, and records the pairs that pass."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.codegen.tiles import QUERY_TERMS, ROW_TERMS, Tile, tile_operation
+from tileknn.pipeline.kernels.filters.centering import Batch
 from tileknn.pipeline.kernels.filters.refine import Survivors
 from tileknn.pipeline.kernels.scratch import Scratch
 
@@ -53,10 +54,6 @@ class TileRunner:
         """Give a tile with checks the least length of a row that each query can use."""
         self._shortest = np.minimum.reduceat(lengths, np.arange(0, len(lengths), self.tile.height))
 
-    def begin(self, rows: int) -> None:
-        """Make room for a piece of that many rows."""
-        self._panel_count = -(-rows // self.tile.width)
-
     # These two are looked up each time, so that a resting runner keeps no outgrown buffer alive.
     @property
     def _panels(self) -> NDArray[Any]:
@@ -67,15 +64,17 @@ class TileRunner:
         shape = self._panel_count, self.tile.checks * ROW_TERMS, self.tile.width
         return self._scratch.array("row terms", shape, np.int32)
 
-    def blank_codes(self, rows: int) -> NDArray[Any]:
-        """A buffer for the codes of training rows, to be filled and given to `put_codes`."""
-        codes = self._scratch.array("codes", (rows, self._words), self._word).view(self._code)
-        codes[:, self._features :] = 0
-        return codes
-
-    def put_codes(self, start: int, codes: NDArray[Any]) -> None:
-        """Put codes into the panels, from the row `start` on, which must be the first of a panel."""
-        _interleaver(self.tile.width)(codes.view(self._word), self._panels[start // self.tile.width :])
+    def filling(
+        self, rows: int, batches: Iterable[Batch]
+    ) -> Iterator[tuple[slice, NDArray[Any], NDArray[Any]]]:
+        """Take a piece of so many rows. Each batch, which must start a panel, is yielded with a buffer for
+        its codes. Once the filter has filled that, the codes go into the panels."""
+        self._panel_count = -(-rows // self.tile.width)
+        for which, values in batches:
+            words = self._scratch.array("codes", (len(values), self._words), self._word)
+            (codes := words.view(self._code))[:, self._features :] = 0
+            yield which, values, codes
+            _interleaver(self.tile.width)(words, self._panels[which.start // self.tile.width :])
 
     def put_row_terms(self, *terms: NDArray[Any]) -> None:
         padded = np.zeros(self._panel_count * self.tile.width, np.int32)

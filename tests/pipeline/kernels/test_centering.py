@@ -44,7 +44,7 @@ def images(centering, rows):
 @given(st.sampled_from(list(SPOILERS)), SEEDS, st.booleans())
 def test_a_vector_is_within_its_error_of_the_exact_one(metric, kind, seed, projected):
     sample, rows = hostile(kind, seed, 20, 2, 48)
-    centering = Centering.around(sample, metric)
+    centering = Centering.around(kernel_rows(sample, sample.dtype, metric), metric)
     expected = images(centering, rows)
     if projected:
         other, _ = hostile("low rank", 0, 200, 0, 48, np.float32)
@@ -61,8 +61,8 @@ def test_a_pair_is_within_the_reach_of_its_own_true_distance(metric, kind):
     train, queries = hostile(kind, 0, 12, 2, 9)
     limits = all_distances(train, queries, metric.name, metric.p)[1]
     train, queries = (kernel_rows(rows, rows.dtype, metric) for rows in (train, queries))
-    train, queries = (rows.values * rows.scales[:, None] for rows in (train, queries))
     centering = Centering.around(train, metric)
+    train, queries = (rows.values * rows.scales[:, None] for rows in (train, queries))
     for gap, reach in zip(
         images(centering, train) - images(centering, queries[1]), centering.reach(limits), strict=True
     ):

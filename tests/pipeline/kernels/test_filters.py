@@ -47,7 +47,7 @@ def float_filter(kind, train, queries, metric, sample=None):
         Scratch(),
     )
     sample = train.between(0, 40) if sample is None else train.take(np.array(sample))
-    centering = Centering.around(sample.values * sample.scales[:, None], metric)
+    centering = Centering.around(sample, metric)
     if kind == "projection":
         # A bound must hold for a basis that was fitted to other rows altogether.
         other, _ = hostile("low rank", 0, 200, 0, len(centering.center), np.float32)
@@ -140,7 +140,7 @@ def test_a_filter_for_each_of_any_clusters_drops_no_neighbor(metric, seed, spoil
     clusters, scratch = np.split(np.random.default_rng(seed).permutation(9), [1, 4]), Scratch()
 
     def build(members):
-        centering = Centering.around(members.values * members.scales[:, None], metric)
+        centering = Centering.around(members, metric)
         if centering.order == 2:
             return QuantizedFilter(members, centering, scratch)
         return GridFilter(members, centering, members, scratch)

@@ -33,7 +33,7 @@ def look_at_all(train, queries, k, metric, pieces):
     """The result, and the limits that each piece had reached before any of its rows had to be read."""
     train, queries = (kernel_rows(rows, train.dtype, metric) for rows in (train, queries))
     count, sample, scratch, limits = len(queries.values), train.between(0, 40), Scratch(), []
-    centering = Centering.around(sample.values * sample.scales[:, None], metric)
+    centering = Centering.around(sample, metric)
     best = RunningTopK.start(count, k, None)
     look = second_look.SecondLook(queries, centering, best, scratch)
     filling = QuantizedFilter(queries, centering, scratch, look)
