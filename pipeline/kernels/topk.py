@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined
-from tileknn.pipeline.kernels.rows import frozen
+from tileknn.pipeline.kernels.rows import contiguous
 
 
 class TopK(NamedTuple):
@@ -34,13 +34,9 @@ class TopK(NamedTuple):
 def merge(a: TopK, b: TopK) -> TopK:
     """Each query's k nearest in two top ks, which must come from disjoint training rows."""
     merged = TopK(np.empty(a.distances.shape), np.empty(a.distances.shape, np.int64))
-    _merge(_as_input(a), _as_input(b), merged)
+    a, b = (TopK(*(contiguous(array, array.dtype) for array in top)) for top in (a, b))
+    _merge(a, b, merged)
     return merged
-
-
-def _as_input(top: TopK) -> TopK:
-    distances, indices = np.ascontiguousarray(top.distances), np.ascontiguousarray(top.indices)
-    return TopK(frozen(distances), frozen(indices))
 
 
 @inlined
