@@ -18,9 +18,8 @@ class Category:
 
     column: int
     codes: Array  # Ascending. NaN, for a missing value, comes last.
-    respelled: Mapping[str, str] = field(
-        default_factory=dict
-    )  # Other values, and the known one that each means.
+    # Other values, and the known one that each means.
+    respelled: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def _meanings(self) -> tuple[Array, Array]:

@@ -41,15 +41,10 @@ def make_codes(engine: Engine, view: View, k: int, folder: Folder, target: Folde
     centerings = {"rows": replace(centering, basis=None)}
     if centering.basis is not None:
         centerings["projected"] = centering
-    arrays = {
-        name: target.array(
-            CODE_PREFIX + name,
-            (rows, code_record_bytes(one.width)),
-            np.dtype(np.uint8),
-            sizes.chunk_rows(view),
-        )
-        for name, one in centerings.items()
-    }
+    arrays = {}
+    for name, one in centerings.items():
+        shape = rows, code_record_bytes(one.width)
+        arrays[name] = target.array(CODE_PREFIX + name, shape, np.dtype(np.uint8), sizes.chunk_rows(view))
     arrays["checks"] = target.array(f"{CODE_PREFIX}checks", (rows,), np.dtype(np.int64), block_rows)
     # Another CPU may fit another centering, under which the codes that are there would be wrong.
     digest = xxhash.xxh3_64_hexdigest(b"".join(small[name].tobytes() for name in sorted(small)))

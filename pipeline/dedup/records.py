@@ -72,9 +72,8 @@ class RowRecords(RecordType):
             columns = {"number": slab.usable_rows}
             columns |= {name: own[slab.usable_rows - stretch.start] for name, own in beside.items()}
             if isinstance(values, SparseMatrix):
-                parts = {
-                    name: _to_ragged(values.starts, getattr(values, name)) for name in ("columns", "values")
-                }
+                parts = {"columns": values.columns, "values": values.values}
+                parts = {name: _to_ragged(values.starts, flat) for name, flat in parts.items()}
             else:
                 parts = {"values": values}
             yield self.batch(key_maker(values, columns), **columns, **parts)
@@ -95,11 +94,8 @@ def shuffle_rows(
 
 
 def _to_ragged(starts: Array, flat: Array) -> Any:
-    buffers = [
-        None,
-        pa.py_buffer(starts * flat.itemsize),
-        pa.py_buffer(np.ascontiguousarray(flat).view(np.uint8)),
-    ]
+    offsets, content = starts * flat.itemsize, np.ascontiguousarray(flat).view(np.uint8)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(content)]
     return pa.Array.from_buffers(pa.large_binary(), len(starts) - 1, buffers)
 
 

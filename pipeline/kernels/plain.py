@@ -50,12 +50,8 @@ def _scanner(formula: Formula) -> Callable[..., None]:
                     for pair in range(4):
                         query, row = i + pair // 2, j + pair % 2
                         if query < count and row < rows and totals[pair] <= (first if pair < 2 else second):
-                            offer(
-                                best,
-                                query,
-                                finish(totals[pair], queries, query, train, row, p),
-                                numbers[row],
-                            )
+                            distance = finish(totals[pair], queries, query, train, row, p)
+                            offer(best, query, distance, numbers[row])
                     first = ceiling(best.distances[i, best.k - 1], p)
                     second = ceiling(best.distances[min(i + 1, count - 1), best.k - 1], p)
 

@@ -74,10 +74,8 @@ def thin_by_substrings(values: NDArray[Any], numbers: Integers, metric: Metric, 
     numbers = contiguous(numbers, numbers.dtype)
     if not fits_substrings(values.shape[1], metric, float(nearest.distances.max())):
         return False
-    rows, pairs = (
-        kernel_rows(values, working_dtype(values.dtype, values.dtype), metric),
-        len(numbers) ** 2 // 2,
-    )
+    rows = kernel_rows(values, working_dtype(values.dtype, values.dtype), metric)
+    pairs = len(numbers) ** 2 // 2
     if (planned := _plan(rows, rows, metric, nearest.distances[:, 0], pairs, _THINNING_SHARE)) is None:
         return False
     (tables, most_met), best = planned, RunningTopK.start(len(numbers), 1, nearest)
@@ -225,12 +223,8 @@ def _prober(metric: Metric) -> Callable[..., bool]:
                     for word in range(asking.shape[1]):
                         differing += bit_count(np.int64(asking[query, word] ^ tables.codes[row, word]))
                     if differing < sets and _first_equal_set(tables, asking, query, row) == table:
-                        offer(
-                            best,
-                            query,
-                            distance(queries, query, train, int(np.int64(row)), 2.0),
-                            numbers[row],
-                        )
+                        found = distance(queries, query, train, int(np.int64(row)), 2.0)
+                        offer(best, query, found, numbers[row])
             if met > most_met:
                 return False
             if enters_kept and best.indices[query, 0] < 0:

@@ -55,9 +55,8 @@ def roughly_prepared(
         size = max(2, min(_ROUGH_ROWS, SAMPLE_VALUES // rows.layout.width))
         rough = replace(rough, dataset=quick_sample(rough.raw, None, size).dataset)
     prepared = prepare(rough, engine, MemoryFolder())
-    return prepared.applied(prepared.view, rows, skip_bad_rows=True), prepared.applied(
-        prepared.view, queries, skip_bad_rows=True
-    )
+    applied = functools.partial(prepared.applied, prepared.view, skip_bad_rows=True)
+    return applied(rows), applied(queries)
 
 
 @dataclass
@@ -157,9 +156,8 @@ class Prepared:
             return given
         raw, steps = replace(self.training.raw, encoding=self.encoding), self.training.steps
         prefix = f"{self._passes.prefix}-{xxhash.xxh32_hexdigest(repr(steps).encode())}"
-        if (fitted := [step for step in steps if step.fits]) and (
-            overflows := self.statistics.overflows
-        ).any():
+        fitted = [step for step in steps if step.fits]
+        if fitted and (overflows := self.statistics.overflows).any():
             dataset, column = self.training.dataset, int(self.numbers[overflows.argmax()])
             raise InputError(
                 f"Column {dataset.layout.title(column)} of {dataset.name} is so "
@@ -213,9 +211,8 @@ class Prepared:
         """A digest of which of the first rows are bad."""
         digest, count = self._screened.bad_digest if self._screened else 0, len(self.training.dataset)
         if digest and rows < count:
-            digest -= profile(
-                replace(self._passes, rows=(rows, count)), f"after-{rows}", self.view
-            ).bad_digest
+            later_rows = replace(self._passes, rows=(rows, count))
+            digest -= profile(later_rows, f"after-{rows}", self.view).bad_digest
         return digest % 2**64
 
     @property

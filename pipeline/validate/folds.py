@@ -209,13 +209,9 @@ def _by_group(members: _Members, dataset: Dataset, scheme: FoldScheme) -> tuple[
     groups, one_each = dataset.columns[str(scheme.by)], scheme.folds is None and scheme.holdout is None
 
     def hashes_of(rows: Array) -> Array:
-        own = take(groups, rows)
+        hashes = group_hashes(own := take(groups, rows))
         # A row without an id shares none.
-        return (
-            np.where(own == "", scramble(rows, 0), group_hashes(own))
-            if own.dtype.hasobject
-            else group_hashes(own)
-        )
+        return np.where(own == "", scramble(rows, 0), hashes) if own.dtype.hasobject else hashes
 
     few, most = np.empty(0, np.uint64), MAX_GROUPS_LEFT_OUT if one_each else 2 * len(scheme.shares)
     for _, _, rows, _ in members():

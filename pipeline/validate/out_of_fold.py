@@ -85,10 +85,8 @@ def _balanced_by_fold(
     fold_of_row, total = take(numbers, found.rows), Tally()
     for fold in np.unique(fold_of_row).tolist():
         voting = without_fold(predictor.voting, class_rows[fold] if 0 <= fold < len(class_rows) else None)
-        own, places = (
-            replace(builder, predictor=replace(predictor, voting=voting)),
-            np.flatnonzero(fold_of_row == fold),
-        )
+        own = replace(builder, predictor=replace(predictor, voting=voting))
+        places = np.flatnonzero(fold_of_row == fold)
         answers, tally = own.answer(found.take(places), sink.chunk_rows)
         for name, values in answers.items():
             columns[name][places] = values

@@ -182,13 +182,8 @@ def _pair_finder(formula: Formula) -> Callable[..., int]:
                 top -= 1
                 node = pending[top]
                 first, stop = nodes[node, _FIRST_CELL], nodes[node, _STOP_CELL]
-                is_empty = boxes[node, 0] == np.inf
-                if (
-                    is_empty
-                    or stop <= first_cell
-                    or stop_cell <= first
-                    or searched <= first < stop <= searched_stop
-                ):
+                is_empty, is_searched = boxes[node, 0] == np.inf, searched <= first < stop <= searched_stop
+                if is_empty or is_searched or stop <= first_cell or stop_cell <= first:
                     continue
                 # Around its home, no box would rule anything out.
                 if not first <= askers.homes[query] < stop:

@@ -127,10 +127,8 @@ def _around_homes(cells: Cells, residents: Integers, k: int, slab_rows: int) -> 
     first, stop = homes[edges[:-1]], homes[edges[1:] - 1] + 1
     least, step = min(_HOME_ROWS_PER_NEIGHBOR * k, int(starts[-1])), 1
     while (short := starts[stop] - starts[first] < least).any():
-        first[short], stop[short] = (
-            np.maximum(first[short] - step, 0),
-            np.minimum(stop[short] + step, len(starts) - 1),
-        )
+        first[short] = np.maximum(first[short] - step, 0)
+        stop[short] = np.minimum(stop[short] + step, len(starts) - 1)
         step *= 2
     return np.stack([first, stop], axis=1), np.array(list(pairwise(before[edges].tolist())), np.int64)
 

@@ -15,10 +15,8 @@ _FEWEST_FOR_VECTORS = 8
 def check_words(rows: NDArray[Any], numbers: NDArray[np.int64], runs: NDArray[np.int64]) -> NDArray[np.int64]:
     """Hash each row's values, its number and its place in `runs`, where the rows are stored. Every factor is
     odd, so any flipped bit changes the word, and the place shows rows that are zeroed or shifted."""
-    words, checks = (
-        contiguous(rows, rows.dtype).view(f"u{rows.dtype.itemsize}"),
-        np.empty(len(rows), np.uint64),
-    )
+    words = contiguous(rows, rows.dtype).view(f"u{rows.dtype.itemsize}")
+    checks = np.empty(len(rows), np.uint64)
     factors = (2 * np.arange(2, 2 + rows.shape[1], dtype=np.uint64) + np.uint64(1)) * _ODD
     _add_words(words, factors, contiguous(numbers, numbers.dtype), contiguous(runs, runs.dtype), checks)
     return checks.view(np.int64)

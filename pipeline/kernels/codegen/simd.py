@@ -21,11 +21,8 @@ def call(builder: Builder, name: str, result: Any, *arguments: Value) -> Value:
 def apply(builder: Builder, name: str, *arguments: Value) -> Value:
     """Call an LLVM intrinsic whose result has the type of its arguments."""
     kind = arguments[0].type
-    suffix = (
-        f"v{kind.count}{kind.element.intrinsic_name}"
-        if isinstance(kind, ir.VectorType)
-        else kind.intrinsic_name
-    )
+    is_vector = isinstance(kind, ir.VectorType)
+    suffix = f"v{kind.count}{kind.element.intrinsic_name}" if is_vector else kind.intrinsic_name
     return call(builder, f"llvm.{name}.{suffix}", kind, *arguments)
 
 

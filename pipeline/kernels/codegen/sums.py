@@ -45,12 +45,8 @@ def negatives(builder: Builder, differences: list[Value], p: Value) -> list[Valu
 
 def nonzeros(builder: Builder, differences: list[Value], p: Value) -> list[Value]:
     """Gives 1 where two values differ. The difference of two finite floats is 0 only if they are equal."""
-    return [
-        builder.select(
-            builder.fcmp_ordered("==", each, constant(each, 0.0)), constant(each, 0.0), constant(each, 1.0)
-        )
-        for each in differences
-    ]
+    zero, one = constant(differences[0], 0.0), constant(differences[0], 1.0)
+    return [builder.select(builder.fcmp_ordered("==", each, zero), zero, one) for each in differences]
 
 
 def squares(builder: Builder, differences: list[Value], p: Value) -> list[Value]:

@@ -158,18 +158,13 @@ def emit_tile(
         place = INT64(query * tile.checks * QUERY_TERMS + term)
         return broadcast(builder, load(builder, terms, place), tile.lanes)
 
-    starts_biased = tile.bias and tile.checks == 1
+    def new_total(query: int) -> Value:
+        start = query_term(query_terms, query, 0) if starts_biased else vector(None)
+        return cgutils.alloca_once_value(builder, start)
 
+    starts_biased = tile.bias and tile.checks == 1
     vector = ir.VectorType(ir.IntType(8 * tile.word_bytes), tile.lanes)
-    totals = [
-        [
-            cgutils.alloca_once_value(
-                builder, query_term(query_terms, query, 0) if starts_biased else vector(None)
-            )
-            for _ in range(tile.vectors)
-        ]
-        for query in range(tile.height)
-    ]
+    totals = [[new_total(query) for _ in range(tile.vectors)] for query in range(tile.height)]
     query_rows = [builder.gep(queries, [builder.mul(words, INT64(query))]) for query in range(tile.height)]
 
     def add_words(start: Value, stop: Value) -> None:

@@ -246,17 +246,13 @@ class FilterChooser:
         norm, bound, look = self._norm, self._bound, None
         options: list[tuple[timing.Timing, Callable[[], Filter]]]
         if (counts := metric.definition.count_bound) is not None:
-            options = [
-                (
-                    timing.counts(code_count(features, counts, by_bits), features),
-                    functools.partial(CountFilter, queries, counts, by_bits, scratch),
-                )
-                for by_bits in ((True,) if counts.packed else (True, False))
-            ]
+            options = []
+            for by_bits in (True,) if counts.packed else (True, False):
+                cost = timing.counts(code_count(features, counts, by_bits), features)
+                options.append((cost, functools.partial(CountFilter, queries, counts, by_bits, scratch)))
         elif queries.values.dtype == np.uint8 and bound and fits_byte_filter(features, bound):
-            options = [
-                (timing.tiles(features, norm, exact=True), lambda: ByteFilter(queries, bound, scratch))
-            ]
+            cost = timing.tiles(features, norm, exact=True)
+            options = [(cost, lambda: ByteFilter(queries, bound, scratch))]
         else:
             sample = self._sample(train, 256, SAMPLE_VALUES // 8)
             # Among drifting rows, the pairs that are hard to tell apart lie within the slab. Under inner
@@ -344,10 +340,8 @@ class FilterChooser:
         with np.errstate(all="ignore"):
             for basis in projection.bases(centering.vectors(fitted, scratch)[0], centering.order):
                 narrow = replace(centering, basis=basis)
-                cost = (
-                    timing.projected(self._features, narrow.width, self._bound.norm).per_pair(self._count)
-                    + row
-                )
+                projecting = timing.projected(self._features, narrow.width, self._bound.norm)
+                cost = projecting.per_pair(self._count) + row
                 if cost >= to_beat:
                     break
                 share = _share_passing(_quantized(few, narrow, sample, scratch), tried, limits)

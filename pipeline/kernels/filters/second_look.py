@@ -184,10 +184,8 @@ def looker(cpu: CpuKind) -> Callable[..., tuple[int, int, int]]:
                 whole = np.int32(np.int64(sides[0, pair] - train.bias * queries.facts[query, CODE_SUM]))
                 product = queries.facts[query, STEP] * train.facts[row, STEP] * whole
                 square = queries.facts[query, SQUARE] + train.facts[row, SQUARE] - 2 * product
-                length, residual = (
-                    np.sqrt(max(square, 0.0)),
-                    queries.facts[query, MISS] + train.facts[row, MISS],
-                )
+                length = np.sqrt(max(square, 0.0))
+                residual = queries.facts[query, MISS] + train.facts[row, MISS]
                 sides[0, pair], sides[1, pair] = length - residual, length + residual
             passed = np.uint64(0)
             for pair in range(count):
@@ -202,10 +200,8 @@ def looker(cpu: CpuKind) -> Callable[..., tuple[int, int, int]]:
             for place in range(passed):
                 asking, met = np.int64(query_rows[place]), np.int64(train_rows[place])
                 admit(uppers, int(asking), sides[1, place], numbers[met])
-                waiting[added, 0], waiting[added, 1] = (
-                    asking << 32 | met,
-                    np.float64(sides[0, place]).view(np.int64),
-                )
+                waiting[added, 0] = asking << 32 | met
+                waiting[added, 1] = np.float64(sides[0, place]).view(np.int64)
                 added += 1
             seen += count
         return record, added, seen

@@ -78,15 +78,12 @@ class InvertedIndex:
         return own
 
     def add(self, train: SparseKernelRows, numbers: Integers) -> None:
-        owns, spare = (self._own, self._own_of(train)), 0.0
+        owns, spare = [self._own, self._own_of(train)], 0.0
         if not (self._overlap.counts or (self._is_whole and _has_small_whole_values(train))):
             spare = slack(self._longest + train.longest)
             with np.errstate(under="ignore"):
-                owns = (
-                    owns[0] * (1 - spare) - self._overlap.underflow,
-                    owns[1] * (1 - spare) - self._overlap.underflow,
-                )
-        pairing = _Pairing(self._queries, train, numbers, *owns, spare, self._needed)
+                owns = [own * (1 - spare) - self._overlap.underflow for own in owns]
+        pairing = _Pairing(self._queries, train, numbers, owns[0], owns[1], spare, self._needed)
         self._kernels.overlapping(pairing, self._index, self._sums, self._best)
         if len(rows := np.flatnonzero(self._needed.min() + pairing.train_own <= 0)):
             rows = rows[np.lexsort((numbers[rows], pairing.train_own[rows]))]
