@@ -8,11 +8,10 @@ from functools import partial as bind
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.collector import Collector
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.kernels.rows import Integers
+from tileknn.pipeline.kernels.rows import Floats, Integers
 from tileknn.pipeline.kernels.running_pairs import Pairs, Radius, RunningPairs
 from tileknn.pipeline.kernels.running_topk import RunningTopK
 from tileknn.pipeline.kernels.scan import CollectingScan
@@ -43,7 +42,7 @@ class Finds(ABC):
         self.pairs = 0
 
     @abstractmethod
-    def limits(self) -> NDArray[np.float64]: ...
+    def limits(self) -> Floats: ...
 
     @abstractmethod
     def collecting(self, asking: Asking) -> AbstractContextManager[tuple[Collector, Filler]]:
@@ -88,7 +87,7 @@ class NearestFinds(Finds):
         self._top = TopK(seed.distances, tagger.tagged(seed.indices))
         self.k, self.seen_rows = seed.indices.shape[1], seen_rows
 
-    def limits(self) -> NDArray[np.float64]:
+    def limits(self) -> Floats:
         return self._top.distances[:, -1].copy()
 
     @contextmanager
@@ -124,7 +123,7 @@ class FindsWithin(Finds):
         super().__init__(queries, metric, tagger)
         self._radii, self._hand_on = np.full(len(queries), radius, np.float64), hand_on
 
-    def limits(self) -> NDArray[np.float64]:
+    def limits(self) -> Floats:
         return self._radii.copy()
 
     @contextmanager

@@ -40,7 +40,7 @@ from tileknn.pipeline.kernels.kdtree_build import (
     tree_order,
 )
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.kernels.rows import Floats, KernelRows, Positions, spaced
+from tileknn.pipeline.kernels.rows import Floats, Integers, KernelRows, Positions, spaced
 from tileknn.pipeline.kernels.scratch import aligned
 
 KD_TREE = "KD-tree"
@@ -55,9 +55,7 @@ class KDTreeSearch:
         self._queries, self._metric = queries, metric
         self._order: Positions | None = None
 
-    def add(
-        self, train: KernelRows, numbers: NDArray[np.int64], best: Collector, most_visits: float = np.inf
-    ) -> bool:
+    def add(self, train: KernelRows, numbers: Integers, best: Collector, most_visits: float = np.inf) -> bool:
         """Search the slab, unless a trial shows that a query visits more nodes than that, on average."""
         queries, metric, unit = self._queries, self._metric, self._metric.definition.unit_rows
         tree = build_tree(train, numbers, unit, best.most_copies, best.tags.mask)
@@ -92,11 +90,11 @@ def search_tree(
 class Descent(NamedTuple):
     """The working arrays of a search that goes depth first."""
 
-    node_tags: NDArray[np.int64]
+    node_tags: Integers
     point: Floats
     totals: Floats
-    path: NDArray[np.int64]
-    keys: NDArray[np.int64]
+    path: Integers
+    keys: Integers
 
     @staticmethod
     def start(tree: KDTree, tag_mask: int) -> "Descent":
@@ -111,7 +109,7 @@ def slack_of(features: int) -> float:
     return 1 + 2.0**-29 + features * 2.0**-51
 
 
-def _node_tags(tree: KDTree, tag_mask: int) -> NDArray[np.int64]:
+def _node_tags(tree: KDTree, tag_mask: int) -> Integers:
     """For each node, the tag that all its rows share, or -1. Without tags the array is empty."""
     if not tag_mask:
         return np.empty(0, np.int64)

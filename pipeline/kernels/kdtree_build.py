@@ -33,8 +33,8 @@ class KDTree(NamedTuple):
 
     rows: KernelRows  # As they were given.
     order: Positions
-    nodes: NDArray[np.int64]  # The first is the root, which is never a leaf.
-    numbers: NDArray[np.int64]  # In the order of the leaves, as are the scales.
+    nodes: Integers  # The first is the root, which is never a leaf.
+    numbers: Integers  # In the order of the leaves, as are the scales.
     scales: Floats
     leaves: NDArray[Any]  # A block of rows for each leaf, from its start × features.
     boxes: Floats  # A block of boxes for each other node, from its first child × 2 × features.
@@ -54,7 +54,7 @@ def tree_order(rows: KernelRows, unit: bool) -> Positions:
 
 def build_tree(
     rows: KernelRows,
-    numbers: NDArray[np.int64],
+    numbers: Integers,
     unit: bool,
     most_copies: int,
     tag_mask: int = 0,
@@ -94,7 +94,7 @@ def build_tree(
     return tree
 
 
-def _root(count: int) -> tuple[Positions, NDArray[np.int64]]:
+def _root(count: int) -> tuple[Positions, Integers]:
     """The `order` and the `nodes` of a tree that has only its root so far."""
     nodes = np.zeros((_TOP_NODES + count // _ROWS_PER_NODE, 5), np.int64)
     nodes[0, STOP] = count
@@ -187,7 +187,7 @@ def _halver(unit: bool) -> Callable[..., int]:
 
 
 @shared
-def _keep_lowest(numbers: NDArray[np.int64], order: Positions, start: int, stop: int, most: int) -> int:
+def _keep_lowest(numbers: Integers, order: Positions, start: int, stop: int, most: int) -> int:
     """Bring the `most` rows with the lowest numbers to the front of a range. Returns where they end."""
     if stop - start <= most:
         return stop
@@ -201,9 +201,7 @@ def _keep_lowest(numbers: NDArray[np.int64], order: Positions, start: int, stop:
 
 
 @shared
-def _keep_first(
-    numbers: NDArray[np.int64], order: Positions, start: int, stop: int, most: int, tag_mask: int
-) -> int:
+def _keep_first(numbers: Integers, order: Positions, start: int, stop: int, most: int, tag_mask: int) -> int:
     """Like `_keep_lowest`, for tagged rows. Of twice as many rows, a query may meet `most` unless it has the
     tag of their majority. So the lowest of the other tags stay too."""
     end = _keep_lowest(numbers, order, start, stop, 2 * most if tag_mask else most)
@@ -226,14 +224,14 @@ def _partitioner(unit: bool) -> Callable[..., int]:
     @bare_kernel
     def split(
         rows: KernelRows,
-        numbers: NDArray[np.int64],
+        numbers: Integers,
         most_copies: int,
         tag_mask: int,
         spare: Positions,
         box: Floats,
         keys: Floats,
         order: Positions,
-        nodes: NDArray[np.int64],
+        nodes: Integers,
         node: int,
         free: int,
         only_children: bool,
@@ -277,9 +275,7 @@ def _filler(unit: bool) -> Callable[..., None]:
     value = _reader(unit)
 
     @bare_kernel
-    def fill(
-        rows: KernelRows, numbers: NDArray[np.int64], tree: KDTree, low_node: int, stop_node: int
-    ) -> None:
+    def fill(rows: KernelRows, numbers: Integers, tree: KDTree, low_node: int, stop_node: int) -> None:
         """Lay out the children of a range of nodes: the boxes of all, and the rows of the leaves."""
         _, order, nodes, _, _, leaves, boxes = tree
         features = rows.values.shape[1]

@@ -8,7 +8,6 @@ After a refusal the tree rests, and longer each time in a row.
 import math
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels import timing
 from tileknn.pipeline.kernels.codegen.cpus import current_cpu
@@ -21,7 +20,7 @@ from tileknn.pipeline.kernels.costs import (
 )
 from tileknn.pipeline.kernels.kdtree import KDTreeSearch
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.kernels.rows import KernelRows, spaced
+from tileknn.pipeline.kernels.rows import Integers, KernelRows, spaced
 from tileknn.pipeline.kernels.running_topk import RunningTopK
 
 _SAMPLE_ROWS, _PROBE_STEP, _COLUMNS_AT_ONCE = 512, 16, 64
@@ -45,7 +44,7 @@ class TreeChooser:
         self._resting = self._rest_slabs = 0
         self._filters_fail = False
 
-    def add(self, train: KernelRows, numbers: NDArray[np.int64], rows_left: int, filters_fail: bool) -> bool:
+    def add(self, train: KernelRows, numbers: Integers, rows_left: int, filters_fail: bool) -> bool:
         """Search the slab if a tree pays, and say whether it did. `rows_left` includes the slab's."""
         features, metric, rows = self._features, self._metric, len(numbers)
 

@@ -1,15 +1,13 @@
 """The loops that encode a table's rows: filled numbers, and a flag for each category's value."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
+from tileknn.pipeline.kernels.rows import Floats, Integers
 
 
 @bare_kernel
-def find_places(
-    values: NDArray[np.float64], column: int, codes: NDArray[np.float64], places: NDArray[np.int64]
-) -> None:
+def find_places(values: Floats, column: int, codes: Floats, places: Integers) -> None:
     count = len(codes)
     has_gap = count > 0 and np.isnan(codes[count - 1])
     for row in range(len(values)):
@@ -23,12 +21,7 @@ def find_places(
 
 
 @bare_kernel
-def fill_gaps(
-    values: NDArray[np.float64],
-    numbers: NDArray[np.int64],
-    medians: NDArray[np.float64],
-    encoded: NDArray[np.float64],
-) -> None:
+def fill_gaps(values: Floats, numbers: Integers, medians: Floats, encoded: Floats) -> None:
     for row in range(len(values)):
         for at in range(len(numbers)):
             value, median = values[row, numbers[at]], medians[at]
@@ -36,7 +29,7 @@ def fill_gaps(
 
 
 @bare_kernel
-def set_flags(places: NDArray[np.int64], start: int, count: int, encoded: NDArray[np.float64]) -> None:
+def set_flags(places: Integers, start: int, count: int, encoded: Floats) -> None:
     for row in range(len(places)):
         if places[row] < count:
             encoded[row, start + places[row]] = 1.0

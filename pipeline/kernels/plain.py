@@ -4,14 +4,13 @@ import functools
 from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.collector import Collector, offer
 from tileknn.pipeline.kernels.distance import formula_of
 from tileknn.pipeline.kernels.formula import Formula
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.kernels.rows import KernelRows
+from tileknn.pipeline.kernels.rows import Integers, KernelRows
 
 PLAIN = "plain scan"
 _CACHED_BYTES = 256 * 1024
@@ -20,7 +19,7 @@ _FEWEST_CACHED_PAIRS = 8
 
 
 def plain_scan(
-    queries: KernelRows, train: KernelRows, numbers: NDArray[np.int64], metric: Metric, best: Collector
+    queries: KernelRows, train: KernelRows, numbers: Integers, metric: Metric, best: Collector
 ) -> None:
     group = 2 * max(_FEWEST_CACHED_PAIRS, _CACHED_BYTES // (2 * train.values[0].nbytes))
     _scanner(formula_of(metric))(queries, train, numbers, float(metric.p), group, best)
@@ -32,12 +31,7 @@ def _scanner(formula: Formula) -> Callable[..., None]:
 
     @bare_kernel
     def scan(
-        queries: KernelRows,
-        train: KernelRows,
-        numbers: NDArray[np.int64],
-        p: float,
-        group: int,
-        best: Collector,
+        queries: KernelRows, train: KernelRows, numbers: Integers, p: float, group: int, best: Collector
     ) -> None:
         count, rows = len(queries.values), len(train.values)
         for start in range(0, rows, group):

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.costs import pair_places
+from tileknn.pipeline.kernels.rows import Floats, Integers
 from tileknn.pipeline.kernels.tags import OwnTags
 
-Radius = float | NDArray[np.float64]  # One for all queries, or one for each.
+Radius = float | Floats  # One for all queries, or one for each.
 
 EVERY_COPY = 2**60
 _NO_ROW = np.iinfo(np.int64).max
@@ -21,9 +22,9 @@ _LEAF_ROWS = 64
 class Pairs(NamedTuple):
     """Pairs of a query and a training row, with their distances."""
 
-    queries: NDArray[np.int64]
-    indices: NDArray[np.int64]
-    distances: NDArray[np.float64]
+    queries: Integers
+    indices: Integers
+    distances: Floats
 
     def take(self, which: NDArray[Any] | slice) -> "Pairs":
         if isinstance(which, slice):
@@ -36,11 +37,11 @@ class RunningPairs(NamedTuple):
     """Collects the pairs within a radius as a scan meets them. Those that find no room are only counted."""
 
     k: int
-    distances: NDArray[np.float64]  # All of a query's are its radius,
-    indices: NDArray[np.int64]  # and all beyond any row, so that every tie counts.
+    distances: Floats  # All of a query's are its radius,
+    indices: Integers  # and all beyond any row, so that every tie counts.
     tags: OwnTags
-    found: NDArray[np.int64]  # Rows of query, index and the bits of the distance. The last is spare.
-    met: NDArray[np.int64]  # Their number.
+    found: Integers  # Rows of query, index and the bits of the distance. The last is spare.
+    met: Integers  # Their number.
 
     @classmethod
     def start(cls, queries: int, radius: Radius, tags: OwnTags) -> "RunningPairs":
@@ -61,7 +62,7 @@ class RunningPairs(NamedTuple):
         yield
         self.met[0] = before
 
-    def limits(self) -> NDArray[np.float64]:
+    def limits(self) -> Floats:
         return self.distances[:-1, 0].copy()
 
     def ties_lose_from(self, row: int) -> NDArray[np.bool_]:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined, shared
 from tileknn.pipeline.kernels.codegen.places import shift_in
 from tileknn.pipeline.kernels.costs import MOST_WITHOUT_QUEUE, place_count
+from tileknn.pipeline.kernels.rows import Floats, Integers
 from tileknn.pipeline.kernels.scratch import aligned
 from tileknn.pipeline.kernels.tags import NO_TAGS, OwnTags
 from tileknn.pipeline.kernels.topk import TopK, precedes
@@ -27,10 +28,10 @@ class RunningTopK(NamedTuple):
     """
 
     k: int
-    distances: NDArray[np.float64]
-    indices: NDArray[np.int64]
+    distances: Floats
+    indices: Integers
     tags: OwnTags
-    queued: NDArray[np.int64]
+    queued: Integers
 
     @staticmethod
     def start(queries: int, k: int, seed: TopK | None, tags: OwnTags = NO_TAGS) -> "RunningTopK":
@@ -57,7 +58,7 @@ class RunningTopK(NamedTuple):
         yield
         self.distances[queries], self.indices[queries], self.queued[queries] = before
 
-    def limits(self) -> NDArray[np.float64]:
+    def limits(self) -> Floats:
         """The k-th sorted distance of each query. No row beyond it can be in the result."""
         return self.distances[:-1, self.k - 1].copy()
 

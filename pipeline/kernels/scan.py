@@ -14,7 +14,7 @@ from tileknn.pipeline.kernels.kdtree import KD_TREE
 from tileknn.pipeline.kernels.kdtree_choice import TreeChooser
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.plain import PLAIN, plain_scan
-from tileknn.pipeline.kernels.rows import KernelRows, contiguous, kernel_rows
+from tileknn.pipeline.kernels.rows import Integers, KernelRows, contiguous, kernel_rows
 from tileknn.pipeline.kernels.running_topk import RunningTopK
 from tileknn.pipeline.kernels.scratch import Scratch
 from tileknn.pipeline.kernels.substrings import SUBSTRINGS, search_by_substrings
@@ -53,7 +53,7 @@ class CollectingScan:
         if not self._small and len(queries) >= 4:
             self._narrow_queries()
 
-    def add(self, train: NDArray[Any], rows: NDArray[np.int64]) -> None:
+    def add(self, train: NDArray[Any], rows: Integers) -> None:
         """Search one slab. `rows` are its row numbers: new ones, in any order."""
         if not len(train) or not len(self._given):
             return
@@ -94,7 +94,7 @@ class CollectingScan:
             self._queries = kernel_rows(self._given, dtype, self._metric)
         return self._queries, kernel_rows(train, dtype, self._metric)
 
-    def _add_by_tree(self, queries: KernelRows, slab: KernelRows, numbers: NDArray[np.int64]) -> bool:
+    def _add_by_tree(self, queries: KernelRows, slab: KernelRows, numbers: Integers) -> bool:
         if not self._metric.definition.kdtree:
             return False
         self._trees = self._trees or TreeChooser(queries, self._metric, self._best)

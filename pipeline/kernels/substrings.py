@@ -26,7 +26,7 @@ from tileknn.pipeline.kernels.costs import fits_substrings, working_dtype
 from tileknn.pipeline.kernels.distance import formula_of, pair_distance
 from tileknn.pipeline.kernels.filters.counts import bit_codes, code_count, most_differing
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.kernels.rows import Integers, KernelRows, contiguous, kernel_rows, spaced
+from tileknn.pipeline.kernels.rows import Floats, Integers, KernelRows, contiguous, kernel_rows, spaced
 from tileknn.pipeline.kernels.running_topk import RunningTopK
 from tileknn.pipeline.kernels.topk import TopK
 
@@ -87,12 +87,7 @@ def thin_by_substrings(values: NDArray[Any], numbers: Integers, metric: Metric, 
 
 
 def _plan(
-    queries: KernelRows,
-    train: KernelRows,
-    metric: Metric,
-    limits: NDArray[np.float64],
-    pairs: int,
-    share: float,
+    queries: KernelRows, train: KernelRows, metric: Metric, limits: Floats, pairs: int, share: float
 ) -> tuple[_Tables, int] | None:
     """Empty tables and the most pairs that may share a slot, or None if the index cannot pay."""
     (rows, columns), bound = train.values.shape, metric.definition.count_bound

@@ -4,10 +4,9 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined
-from tileknn.pipeline.kernels.rows import contiguous
+from tileknn.pipeline.kernels.rows import Floats, Integers, contiguous
 
 
 class TopK(NamedTuple):
@@ -16,10 +15,10 @@ class TopK(NamedTuple):
     Each row is sorted by (distance, index); unfilled places hold a limit, such as inf, and -1.
     """
 
-    distances: NDArray[np.float64]
-    indices: NDArray[np.int64]
+    distances: Floats
+    indices: Integers
 
-    def take(self, which: NDArray[np.int64] | slice) -> "TopK":
+    def take(self, which: Integers | slice) -> "TopK":
         """The top k of some of the queries. With a slice, it shares their arrays."""
         if isinstance(which, slice):
             return TopK(self.distances[which], self.indices[which])

@@ -19,7 +19,7 @@ from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined
 from tileknn.pipeline.kernels.distance import pruning_formula
 from tileknn.pipeline.kernels.formula import Formula
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.kernels.rows import Integers, frozen
+from tileknn.pipeline.kernels.rows import Floats, Integers, frozen
 
 _DEEPEST = 64
 # A node's first child follows it. A leaf has no second child, which is written as 0.
@@ -31,7 +31,7 @@ class Boxes:
     """A partition by cuts. A cell's bounds are its lowest values, and then its highest, negated."""
 
     nodes: Integers
-    cuts: NDArray[np.float64]  # A point goes to the second child if it is above its node's.
+    cuts: Floats  # A point goes to the second child if it is above its node's.
 
     @staticmethod
     def fitted(sample: Points, cells: int) -> "Boxes":
@@ -53,12 +53,12 @@ class Boxes:
         _descend(steps.astype(np.uint32), frozen(self.cuts), points, leaves)
         return self.nodes[:, _FIRST_CELL].take(leaves)
 
-    def bounds(self, points: Points, cell: int) -> NDArray[np.float64]:
+    def bounds(self, points: Points, cell: int) -> Floats:
         box = np.full(2 * points.shape[1], np.inf)
         _enclose(points, box)
         return box
 
-    def pair_finder(self, bounds: NDArray[np.float64], askers: Askers, metric: Metric) -> PairFinder:
+    def pair_finder(self, bounds: Floats, askers: Askers, metric: Metric) -> PairFinder:
         nodes, boxes = frozen(self.nodes), np.empty((len(self.nodes), bounds.shape[1]))
         _enclose_nodes(nodes, frozen(bounds), boxes)
         # The points are unit vectors already, and a scale of 1 changes no bit.
@@ -87,9 +87,7 @@ def _widest_cut(sample: Points, start: int, stop: int) -> tuple[int, float]:
 
 
 @bare_kernel
-def _grow(
-    sample: Points, most_rows: int, nodes: Integers, cuts: NDArray[np.float64], pending: Integers
-) -> int:
+def _grow(sample: Points, most_rows: int, nodes: Integers, cuts: Floats, pending: Integers) -> int:
     """Cut the sample until no leaf has more rows, as far as there is room. Returns the number of nodes."""
     pending[0, 0], pending[0, 1], pending[0, 2], pending[0, 3] = 0, len(sample), 0, -1
     top, used, cells = 1, 0, 0
@@ -123,9 +121,7 @@ def _grow(
 
 
 @bare_kernel
-def _descend(
-    steps: NDArray[np.uint32], cuts: NDArray[np.float64], points: Points, at: NDArray[np.uint32]
-) -> None:
+def _descend(steps: NDArray[np.uint32], cuts: Floats, points: Points, at: NDArray[np.uint32]) -> None:
     # Many points go down a level at a time, so that their waits overlap.
     for first in range(0, len(points), 32):
         moved = 1
@@ -138,7 +134,7 @@ def _descend(
 
 
 @bare_kernel
-def _enclose(points: Points, box: NDArray[np.float64]) -> None:
+def _enclose(points: Points, box: Floats) -> None:
     features = points.shape[1]
     for row in range(len(points)):
         for feature in range(features):
@@ -147,7 +143,7 @@ def _enclose(points: Points, box: NDArray[np.float64]) -> None:
 
 
 @bare_kernel
-def _enclose_nodes(nodes: Integers, bounds: NDArray[np.float64], boxes: NDArray[np.float64]) -> None:
+def _enclose_nodes(nodes: Integers, bounds: Floats, boxes: Floats) -> None:
     for node in range(len(nodes) - 1, -1, -1):
         second, cell = nodes[node, _SECOND], nodes[node, _FIRST_CELL]
         for side in range(bounds.shape[1]):
@@ -163,12 +159,12 @@ def _pair_finder(formula: Formula) -> Callable[..., int]:
     @bare_kernel
     def find_pairs(
         nodes: Integers,
-        boxes: NDArray[np.float64],
+        boxes: Floats,
         askers: Askers,
         p: float,
-        corner: NDArray[np.float64],
+        corner: Floats,
         pending: Integers,
-        limits: NDArray[np.float64],
+        limits: Floats,
         first_cell: int,
         stop_cell: int,
         pairs: Integers,

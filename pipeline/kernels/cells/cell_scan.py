@@ -9,13 +9,12 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.cells import LEAST_PAIRS, PAIRS_A_QUERY
 from tileknn.pipeline.kernels.cells.partition import QUERY_BITS, Askers, Partition, points_of
 from tileknn.pipeline.kernels.cells.visits import RunReader, Visits, in_batches, visit_stored, wanted_rows
 from tileknn.pipeline.kernels.finds import Finds, NearestFinds
-from tileknn.pipeline.kernels.rows import Integers
+from tileknn.pipeline.kernels.rows import Floats, Integers
 
 _HOME_ROWS_PER_NEIGHBOR = 4
 # With no more rows than this to a query, one tree over many cells is faster than a scan of each.
@@ -30,7 +29,7 @@ class Cells(NamedTuple):
 
     partition: Partition
     starts: Integers  # Each cell's first row, and the number of rows.
-    bounds: NDArray[np.float64]
+    bounds: Floats
     for_trees: bool  # Whether the rows have so few dimensions that a tree is the way to search them.
 
 

@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
-from tileknn.pipeline.kernels.rows import contiguous
+from tileknn.pipeline.kernels.rows import Integers, contiguous
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _FEWEST_FOR_VECTORS = 8
 
 
-def check_words(rows: NDArray[Any], numbers: NDArray[np.int64], runs: NDArray[np.int64]) -> NDArray[np.int64]:
+def check_words(rows: NDArray[Any], numbers: Integers, runs: Integers) -> Integers:
     """Hash each row's values, its number and its place in `runs`, where the rows are stored. Every factor is
     odd, so any flipped bit changes the word, and the place shows rows that are zeroed or shifted."""
     words = contiguous(rows, rows.dtype).view(f"u{rows.dtype.itemsize}")
@@ -26,8 +26,8 @@ def check_words(rows: NDArray[Any], numbers: NDArray[np.int64], runs: NDArray[np
 def _add_words(
     words: NDArray[Any],
     factors: NDArray[np.uint64],
-    numbers: NDArray[np.int64],
-    runs: NDArray[np.int64],
+    numbers: Integers,
+    runs: Integers,
     checks: NDArray[np.uint64],
 ) -> None:
     row = np.uint64(0)

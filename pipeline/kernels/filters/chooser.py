@@ -43,7 +43,7 @@ from tileknn.pipeline.kernels.filters.row_order import drifts, scattered
 from tileknn.pipeline.kernels.filters.second_look import SecondLook
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.plain import PLAIN, plain_scan
-from tileknn.pipeline.kernels.rows import KernelRows, frozen, spaced
+from tileknn.pipeline.kernels.rows import Floats, Integers, KernelRows, frozen, spaced
 from tileknn.pipeline.kernels.running_topk import RunningTopK
 from tileknn.pipeline.kernels.scratch import Scratch
 
@@ -90,11 +90,9 @@ class _Candidate:
 class _Rows:
     """The rows of a slab that are still to be searched: those at `positions`, or else all in order."""
 
-    def __init__(
-        self, train: KernelRows, numbers: NDArray[np.int64], positions: NDArray[np.intp] | None
-    ) -> None:
+    def __init__(self, train: KernelRows, numbers: Integers, positions: NDArray[np.intp] | None) -> None:
         self._train, self._numbers, self._positions, self._done = train, numbers, positions, 0
-        self.lengths: NDArray[np.float64] | None = None  # Of all the slab's rows.
+        self.lengths: Floats | None = None  # Of all the slab's rows.
         self.sorts = False  # Whether a piece is sorted by them, so that short rows share their panels.
 
     def __len__(self) -> int:
@@ -105,7 +103,7 @@ class _Rows:
             left = (np.arange(len(wanted)) if self._positions is None else self._positions)[self._done :]
             self._positions, self._done = left[wanted[left]], 0
 
-    def take(self, count: int) -> tuple[KernelRows, NDArray[np.int64]]:
+    def take(self, count: int) -> tuple[KernelRows, Integers]:
         start, self._done = self._done, self._done + count
         if self._positions is None and not self.sorts:
             return self._train.between(start, self._done), self._numbers[start : self._done]
@@ -150,7 +148,7 @@ class FilterChooser:
     def struggling(self) -> bool:
         return any(candidate.rests_until > self._seen for candidate in self._candidates or ())
 
-    def add(self, train: KernelRows, numbers: NDArray[np.int64], paths: set[str]) -> None:
+    def add(self, train: KernelRows, numbers: Integers, paths: set[str]) -> None:
         k, drifting = self._best.k, len(numbers) > self._sure_rows and drifts(train)
         left = _Rows(train, numbers, scattered(len(numbers)) if drifting else None)
         thinned, fitted = False, self._candidates is None
@@ -369,7 +367,7 @@ def _quantized(
     return GridFilter(queries, centering, sample, scratch)
 
 
-def _share_passing(candidate: Filter, train: KernelRows, limits: NDArray[np.float64]) -> float:
+def _share_passing(candidate: Filter, train: KernelRows, limits: Floats) -> float:
     candidate.load(train)
     panels = np.arange(max(1, len(train.values) // candidate.panel_rows))
     batches = candidate.survivors(panels, limits, np.zeros(len(limits), bool))

@@ -5,15 +5,13 @@ from collections import Counter
 import numpy as np
 from numpy.typing import NDArray
 
-from tileknn.pipeline.kernels.rows import KernelRows, spaced
+from tileknn.pipeline.kernels.rows import Integers, KernelRows, spaced
 
 _SAMPLE_ROWS = 64
 _COMMON = 4  # Copies in the sample.
 
 
-def worth_searching(
-    train: KernelRows, numbers: NDArray[np.int64], k: int, tag_mask: int
-) -> NDArray[np.bool_]:
+def worth_searching(train: KernelRows, numbers: Integers, k: int, tag_mask: int) -> NDArray[np.bool_]:
     """Mark the rows to search: one with k earlier copies is in no top k. Only common rows are checked.
 
     Under tags the first 2k copies stay. Of those, a query may meet k unless it has their commonest tag, so

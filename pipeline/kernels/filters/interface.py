@@ -15,7 +15,7 @@ from tileknn.pipeline.kernels.filters.refine import Survivors, refine
 from tileknn.pipeline.kernels.filters.row_order import scattered
 from tileknn.pipeline.kernels.filters.second_look import SecondLook
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.kernels.rows import KernelRows
+from tileknn.pipeline.kernels.rows import Floats, Integers, KernelRows
 from tileknn.pipeline.kernels.tags import clear_own
 
 _FEWEST_FINDS = 1000
@@ -32,7 +32,7 @@ class Filter(Protocol):
         """Take a piece of training rows. It holds until any filter with the same scratch loads another."""
 
     def survivors(
-        self, panels: NDArray[np.intp], limits: NDArray[np.float64], ties_lose: NDArray[np.bool_]
+        self, panels: NDArray[np.intp], limits: Floats, ties_lose: NDArray[np.bool_]
     ) -> Iterator[Survivors]:
         """Yield at least those pairs in `panels` whose true distance is at most their query's limit.
 
@@ -51,7 +51,7 @@ def search_piece(
     chosen: Filter,
     queries: KernelRows,
     train: KernelRows,
-    numbers: NDArray[np.int64],
+    numbers: Integers,
     metric: Metric,
     best: Collector,
     first_rows: int,

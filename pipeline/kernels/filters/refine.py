@@ -18,7 +18,7 @@ from tileknn.pipeline.kernels.collector import Collector, admit
 from tileknn.pipeline.kernels.distance import formula_of
 from tileknn.pipeline.kernels.formula import Formula
 from tileknn.pipeline.kernels.metric import Metric, Norm
-from tileknn.pipeline.kernels.rows import KernelRows, Positions
+from tileknn.pipeline.kernels.rows import Floats, Integers, KernelRows, Positions
 
 Survivors = NDArray[np.int64]
 
@@ -31,9 +31,9 @@ def refine(
     survivors: Survivors,
     queries: KernelRows,
     train: KernelRows,
-    numbers: NDArray[np.int64],
+    numbers: Integers,
     metric: Metric,
-    limits: NDArray[np.float64],
+    limits: Floats,
     best: Collector,
 ) -> tuple[int, int]:
     """Offer each survivor to its query. Returns how many were below `limits`, and how many not."""
@@ -72,13 +72,13 @@ def _refiner(formula: Formula, byte_norm: Norm | None) -> Callable[..., tuple[in
         survivors: Survivors,
         queries: KernelRows,
         train: KernelRows,
-        numbers: NDArray[np.int64],
+        numbers: Integers,
         p: float,
-        limits: NDArray[np.float64],
+        limits: Floats,
         best: Collector,
         query_rows: Positions,
         train_rows: Positions,
-        distances: NDArray[np.float64],
+        distances: Floats,
     ) -> tuple[int, int]:
         """Works in batches, a loop for each step, so that no mispredicted branch holds up the distances."""
         # A literal 0 would have `unpack_pairs` compiled twice.

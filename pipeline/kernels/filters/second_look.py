@@ -26,7 +26,7 @@ from tileknn.pipeline.kernels.costs import WAITING_PER_NEIGHBOR
 from tileknn.pipeline.kernels.filters.centering import CLIP, UNDERFLOW, Centering, Vectors
 from tileknn.pipeline.kernels.filters.quantizing import CODE_SUM, FACTS, MISS, SQUARE, STEP, quantize
 from tileknn.pipeline.kernels.filters.refine import BATCH, PAIRS_AHEAD, Survivors, refine, unpack_pairs
-from tileknn.pipeline.kernels.rows import Floats, KernelRows, Positions
+from tileknn.pipeline.kernels.rows import Floats, Integers, KernelRows, Positions
 from tileknn.pipeline.kernels.running_topk import RunningTopK
 from tileknn.pipeline.kernels.scratch import Scratch
 from tileknn.pipeline.kernels.topk import TopK
@@ -88,10 +88,10 @@ class SecondLook:
     def row_codes(self, rows: int) -> Codes:
         return Codes.blank(rows, self._features, current_cpu().products.bias, self._scratch, "rows' codes")
 
-    def begin(self, train: KernelRows, numbers: NDArray[np.int64]) -> None:
+    def begin(self, train: KernelRows, numbers: Integers) -> None:
         """Start on the piece whose codes were last filled."""
         uppers, self.in_vain = upper_bounds(self._centering, self._best), 0
-        self._piece: tuple[KernelRows, NDArray[np.int64], RunningTopK] | None = train, numbers, uppers
+        self._piece: tuple[KernelRows, Integers, RunningTopK] | None = train, numbers, uppers
 
     def limits(self) -> Floats:
         """Each query's limit, tightened by the pairs that wait. No row beyond it can be in the result."""
@@ -158,7 +158,7 @@ def looker(cpu: CpuKind) -> Callable[..., tuple[int, int, int]]:
         record: int,
         queries: Codes,
         train: Codes,
-        numbers: NDArray[np.int64],
+        numbers: Integers,
         reaches: Floats,
         uppers: RunningTopK,
         waiting: Survivors,

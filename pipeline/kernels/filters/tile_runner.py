@@ -11,6 +11,7 @@ from tileknn.pipeline.kernels.codegen.compiler import bare_kernel
 from tileknn.pipeline.kernels.codegen.tiles import QUERY_TERMS, ROW_TERMS, Tile, tile_operation
 from tileknn.pipeline.kernels.filters.centering import Batch
 from tileknn.pipeline.kernels.filters.refine import Survivors
+from tileknn.pipeline.kernels.rows import Floats
 from tileknn.pipeline.kernels.scratch import Scratch
 
 # A group of queries sits in the second-level cache while all panels pass; a group of panels sits in the first
@@ -46,11 +47,11 @@ class TileRunner:
         checks, each = self.tile.checks, self.tile.word_bytes // self.tile.code_bytes
         return [min(self._words * (check + 1) // checks * each, self._features) for check in range(checks)]
 
-    def put_lengths(self, lengths: NDArray[np.float64]) -> None:
+    def put_lengths(self, lengths: Floats) -> None:
         """Give a tile with checks the lengths of the training rows."""
         self._longest = np.maximum.reduceat(lengths, np.arange(0, len(lengths), self.tile.width))
 
-    def require_lengths(self, lengths: NDArray[np.float64]) -> None:
+    def require_lengths(self, lengths: Floats) -> None:
         """Give a tile with checks the least length of a row that each query can use."""
         self._shortest = np.minimum.reduceat(lengths, np.arange(0, len(lengths), self.tile.height))
 
@@ -126,8 +127,8 @@ def _tile_loop(tile: Tile) -> Callable[..., tuple[int, int]]:
         queries: int,
         panels: NDArray[Any],
         row_terms: NDArray[np.int32],
-        shortest: NDArray[np.float64],
-        longest: NDArray[np.float64],
+        shortest: Floats,
+        longest: Floats,
         chosen: NDArray[np.intp],
         query_group: int,
         panel_group: int,

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.codegen.compiler import inlined, shared
 from tileknn.pipeline.kernels.codegen.sums import LANES
@@ -28,7 +27,7 @@ assert LANES == 8, "`add_up` spells out how the lanes are added"
 class Panel(NamedTuple):
     """Up to 64 sparse rows, laid out by lane. Level i of a lane has each row's i-th nonzero in that lane."""
 
-    columns: NDArray[np.int64]  # Lanes × levels × rows, and -1 where a row has no more.
+    columns: Integers  # Lanes × levels × rows, and -1 where a row has no more.
     terms: Floats
     depths: Integers  # The levels in use.
     sums: Floats  # Lanes × rows.

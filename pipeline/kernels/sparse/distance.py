@@ -16,7 +16,7 @@ from tileknn.pipeline.kernels.codegen.compiler import bare_kernel, inlined
 from tileknn.pipeline.kernels.codegen.sums import LANES
 from tileknn.pipeline.kernels.distance import formula_of, pair_distance
 from tileknn.pipeline.kernels.metric import Metric
-from tileknn.pipeline.kernels.rows import Floats, KernelRows, kernel_rows, rescue_factors
+from tileknn.pipeline.kernels.rows import Floats, Integers, KernelRows, kernel_rows, rescue_factors
 from tileknn.pipeline.kernels.sparse.overlaps import Overlap, overlap_of
 from tileknn.pipeline.kernels.sparse.splice import LOPSIDED, LaidRow, Row, splice
 
@@ -27,12 +27,12 @@ if TYPE_CHECKING:
 class SparseKernelRows(NamedTuple):
     """Rows in CSR form, with one spare value at the end. Under a metric of unit rows they are scaled."""
 
-    starts: NDArray[np.int64]
+    starts: Integers
     columns: NDArray[np.int32]
     values: Floats
     width: int
     packed: Floats  # Room for a pair of its longest rows. All zeros between uses.
-    lane_ends: NDArray[np.int64]
+    lane_ends: Integers
     laid: LaidRow
 
     @property

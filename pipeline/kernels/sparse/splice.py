@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tileknn.pipeline.kernels.codegen.compiler import inlined, shared
 from tileknn.pipeline.kernels.codegen.sums import LANES
+from tileknn.pipeline.kernels.rows import Floats, Integers
 
 # One row so many times the other's length pays for its laying out, even if it meets no further row.
 LOPSIDED = 64
@@ -21,15 +22,15 @@ class Row(NamedTuple):
     """The nonzeros of one row that belong to a lane."""
 
     columns: NDArray[np.int32]
-    values: NDArray[np.float64]
+    values: Floats
 
 
 class LaidRow(NamedTuple):
     """The long row that was last laid out, and room to work in."""
 
     columns: NDArray[np.int32]  # Lanes × levels.
-    values: NDArray[np.float64]  # Levels × lanes, and zeros where a lane has no more.
-    counts: NDArray[np.int64]  # Of each lane, and then the row's number.
+    values: Floats  # Levels × lanes, and zeros where a lane has no more.
+    counts: Integers  # Of each lane, and then the row's number.
     # Slot 2n is the gap before level n, and slot 2n + 1 that level. Each has its first packed level here.
     slots: NDArray[np.int32]
     short_slots: NDArray[np.int32]  # Of each of the short row's nonzeros.
@@ -78,12 +79,7 @@ def _slot_of(laid: LaidRow, column: int) -> int:
 
 @shared
 def splice(
-    laid: LaidRow,
-    number: int,
-    long: Row,
-    short: Row,
-    packed_long: NDArray[np.float64],
-    packed_short: NDArray[np.float64],
+    laid: LaidRow, number: int, long: Row, short: Row, packed_long: Floats, packed_short: Floats
 ) -> int:
     """Pack a long row, given its number, and a short one into zeros. Returns the width that they take."""
     if laid.counts[LANES] != number:
