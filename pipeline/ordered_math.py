@@ -32,33 +32,6 @@ def _project(values: Array, basis: Array, tile: Array, projected: Array) -> None
                         projected[row + place, axis + lane] = tile[place, lane]
 
 
-@kernel
-def sum_votes(
-    classes: Array, weights: Array, class_counts: Array, lowest_wins: bool, winners: Array, shares: Array
-) -> None:
-    """Give each neighbor its class's share of the row's vote, and each row its winner's place."""
-    totals = np.zeros(len(class_counts))
-    for row in range(len(classes)):
-        for place in range(classes.shape[1]):
-            totals[classes[row, place]] += weights[row, place]
-        for place in range(classes.shape[1]):
-            shares[row, place] = totals[classes[row, place]] / class_counts[classes[row, place]]
-        everything, best = 0.0, 0
-        for place in range(classes.shape[1]):
-            if totals[classes[row, place]] != 0:  # Counted once: at the class's nearest neighbor.
-                everything += shares[row, place]
-                totals[classes[row, place]] = 0.0
-        for place in range(classes.shape[1]):
-            shares[row, place] /= everything
-            if shares[row, place] > shares[row, best] or (
-                lowest_wins
-                and shares[row, place] == shares[row, best]
-                and classes[row, place] < classes[row, best]
-            ):
-                best = place
-        winners[row] = best
-
-
 _LOG_2_HIGH = 0.693147180369123816490  # Ends in zero bits, so its whole multiples are exact.
 _LOG_2_LOW = 1.90821492927058770002e-10
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tileknn.pipeline.ordered_math import exp_negative, ordered_sum, sum_votes
+from tileknn.pipeline.kernels.codegen.compiler import kernel
+from tileknn.pipeline.ordered_math import exp_negative, ordered_sum
 from tileknn.storage.rows import Array
 
 
@@ -39,7 +40,7 @@ class Voting:
             mean = _weighted_mean(outcomes, weights)
             return Votes(mean, np.full(len(mean), np.nan), None)
         winners, shares = np.empty(len(distances), np.int64), np.empty(distances.shape)
-        sum_votes(
+        _sum_votes(
             np.ascontiguousarray(outcomes), weights, self.class_counts, self.ties == "lowest", winners, shares
         )
         rows = np.arange(len(winners))
@@ -76,3 +77,30 @@ def _weighted_mean(targets: Array, weights: Array) -> Array:
             small = ordered_sum(weights * (targets * 2.0**-64)) / ordered_sum(weights)
             mean[lost] = np.clip(small * 2.0**64, targets.min(axis=1), targets.max(axis=1))
     return mean
+
+
+@kernel
+def _sum_votes(
+    classes: Array, weights: Array, class_counts: Array, lowest_wins: bool, winners: Array, shares: Array
+) -> None:
+    """Give each neighbor its class's share of the row's vote, and each row its winner's place."""
+    totals = np.zeros(len(class_counts))
+    for row in range(len(classes)):
+        for place in range(classes.shape[1]):
+            totals[classes[row, place]] += weights[row, place]
+        for place in range(classes.shape[1]):
+            shares[row, place] = totals[classes[row, place]] / class_counts[classes[row, place]]
+        everything, best = 0.0, 0
+        for place in range(classes.shape[1]):
+            if totals[classes[row, place]] != 0:  # Counted once: at the class's nearest neighbor.
+                everything += shares[row, place]
+                totals[classes[row, place]] = 0.0
+        for place in range(classes.shape[1]):
+            shares[row, place] /= everything
+            if shares[row, place] > shares[row, best] or (
+                lowest_wins
+                and shares[row, place] == shares[row, best]
+                and classes[row, place] < classes[row, best]
+            ):
+                best = place
+        winners[row] = best
