@@ -53,7 +53,7 @@ def fitted_partition(engine: Engine, view: View, forecast: Forecast, folder: Fol
 
 
 class Grouped(NamedTuple):
-    """Rows in their cells."""
+    """The outcome of grouping: the rows cell after cell, and each cell's range and bounds."""
 
     rows: GroupedRows
     starts: Array  # Each cell's first row, and the number of rows.

@@ -34,6 +34,7 @@ def _on_own_thread(call: Callable[[], Any]) -> Any:
 
 @contextmanager
 def serial_blas() -> Iterator[None]:
+    """Hold BLAS to one thread within this context. Any number of threads may be in it at once."""
     with _lock:
         _limits.append(_limits[0] if _limits else _on_own_thread(_limit))
     try:

@@ -24,7 +24,7 @@ _REMOVED_AT_ONCE = 256
 
 
 class Observer:
-    """Whoever is told of a job's progress. This one shows nothing."""
+    """An observer is told of a job's progress. This base class shows nothing."""
 
     def begin(self, stage: str, rows: float, done: float = 0) -> None:
         pass

@@ -32,22 +32,23 @@ class Executor(Protocol):
     """What runs tasks: threads, or a cluster. It queues none, so a task's age is its running time."""
 
     def capacity(self) -> Capacity:
-        """As of now: workers come and go. It is cheap enough to ask once a task."""
+        """The capacity at this moment, since workers come and go. It is cheap enough to ask once a task."""
 
     def now(self) -> float:
-        """Its clock, in seconds."""
+        """The time on the executor's clock, in seconds."""
 
     def start(self, attempt: Attempt, width: int, avoid: Collection[str]) -> bool:
-        """Run it on a free thread of a worker not in `avoid`, if there is one. `width` run at once."""
+        """Start the attempt on a free thread of a worker not in `avoid`, and say whether there was one. At
+        most `width` attempts run at once."""
 
     def wait(self, seconds: float) -> None:
         """Call `on_end` of the attempts that have ended, after up to that long a wait for the first."""
 
     def drop(self, attempt: Attempt) -> None:
-        """Have it end soon, with no result, as soon as it can write no more."""
+        """Cancel an attempt. It ends without a result, as soon as it can write no more."""
 
     def leave(self, attempts: Collection[Attempt]) -> None:
-        """Drop these, and return when they can write no more. No others are about to start."""
+        """Drop these attempts, and return when they can write no more. No others are about to start."""
 
     def want_more(self, is_wanted: bool) -> None:
         """Say whether there is work for more workers."""

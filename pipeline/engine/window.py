@@ -43,7 +43,7 @@ class Task:
     successes_before: int = 0  # Of all tasks, when this one last failed.
 
     def take_result(self) -> Any:
-        """Or raise its error."""
+        """Hand over the task's result, or raise its error."""
         if self.error is not None:
             raise self.error
         result, self.result = self.result, None
@@ -157,7 +157,7 @@ class TaskWindow:
         return not is_disk_full(error) and len(task.failed_on) < _ATTEMPTS * (1 + others_succeed)
 
     def _review(self, now: float) -> None:
-        """It looks at every open task, but only a few times in the life of each."""
+        """Find the late tasks, and warn of a stall. This runs only a few times in the life of each task."""
         pace = statistics.median(self._paces) if self._paces else None
         self._late.clear()
         longest = 0.0

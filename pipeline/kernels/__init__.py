@@ -1,8 +1,8 @@
-"""The search of arrays in memory: rows in, neighbors out. No Dask, no Zarr, no files but the compile cache.
+"""The search of arrays in memory: rows in, neighbors out. It knows neither Dask nor Zarr.
 
     scan            the way in: one block of queries against slabs of training rows
     metric          the table of metrics, and the fast paths that each allows
-    distance        the one true distance of each metric, as a formula
+    distance        the one true distance of each metric, as a `formula`
     sphere          the unit vectors and the arcs of haversine
     topk            finished neighbors and their merging
     collector       takes the rows that a scan finds: `running_topk` the k nearest, `running_pairs` all near
@@ -21,6 +21,7 @@
     rows            the form in which kernels take rows; `byte_narrowing` finds bytes in wider dtypes
     one_hot         encodes a table's categories, and fills its gaps
     scratch         buffers that a scan reuses
+    file_reads      many small reads of an open file, without the GIL
 
 docs/internals/kernels.md says when each path is taken, and extending.md how to add a metric or a CPU.
 """

@@ -133,7 +133,7 @@ class FindsWithin(Finds):
         step = 2**60
 
         def fill(count: int, search: Callable[[int, int], None]) -> None:
-            """Search them all. Those whose pairs found no room are searched again, fewer at a time."""
+            """Search all rows or runs. Any whose pairs found no room are searched again, fewer at once."""
             nonlocal step
             start = 0
             while start < count:

@@ -77,7 +77,7 @@ def build_tree(
     fill = _filler(unit)
 
     def build_branch(node: int) -> None:
-        """Its nodes go to a range of their own, which follows from the range of its rows."""
+        """Build one branch of the root. Its nodes go to a range of their own, which follows from its rows."""
         start, stop = nodes[node, [START, STOP]].tolist()
         first, last = (_TOP_NODES + row // _ROWS_PER_NODE for row in (start, stop))
         # Its rows lie all over the slab. Copied together, they stay in cache from one split to the next.

@@ -8,6 +8,7 @@ from tileknn.pipeline.kernels.rows import Floats, Integers
 
 @bare_kernel
 def find_places(values: Floats, column: int, codes: Floats, places: Integers) -> None:
+    """Find each row's value of one column among the ascending codes. One that is absent gets len(codes)."""
     count = len(codes)
     has_gap = count > 0 and np.isnan(codes[count - 1])
     for row in range(len(values)):

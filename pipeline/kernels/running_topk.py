@@ -111,6 +111,7 @@ def _insert(best: RunningTopK, query: int, end: int, gap: int, distance: float, 
 
 @shared
 def merge_queue(best: RunningTopK, query: int) -> None:
+    """Sort a query's queue, and merge it into its k places."""
     k, distances, indices, _, queued = best
     row, spare, count = np.uint64(query), np.uint64(len(queued)), queued[query]
     # A newcomer's rank is the number of newcomers before it. Counting vectorizes and never branches.

@@ -26,6 +26,7 @@ def plain(features: int, metric: Metric) -> Timing:
 
 
 def survivor(features: int, metric: Metric, itemsize: int) -> float:
+    """The nanoseconds of the true distance of one pair that a filter has let through."""
     whole = itemsize == 1 and metric.exact_on_bytes
     return 14 + features * (0.025 if whole else 0.1 + 0.015 * itemsize)
 

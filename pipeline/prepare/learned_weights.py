@@ -54,7 +54,10 @@ def learn(passes: Passes, view: View, usable_rows: int, outcome: str, metric: Me
     _, firsts, owners = np.unique(features[selected], return_index=True, return_inverse=True)
     owners = firsts.argsort().argsort()[owners]  # In the order of the columns, where categories come last.
     sample = _sample(passes, view, usable_rows, outcome, metric, owners)
-    if sample is None or (learned := _proven(passes, sample, metric, task_bytes(view, metric))) is None:
+    if (
+        sample is None
+        or (learned := _weights_if_better(passes, sample, metric, task_bytes(view, metric))) is None
+    ):
         return np.ones(len(selected))
     weights = np.zeros(view.dataset.layout.width)
     weights[features[selected]] = learned[owners]
@@ -87,6 +90,7 @@ def _sample(
 
 
 def _draw(outcomes: Outcomes, view: View, highest: int, slab: Slab) -> Sums:
+    """The slab's rows whose positions hash to at most `highest`, with their outcomes and groups."""
     hashes = scramble(slab.usable_rows, _SEED)
     is_drawn = hashes <= np.uint64(highest)
     rows, groups = slab.usable_rows[is_drawn], view.dataset.columns.get("group")
@@ -102,7 +106,7 @@ def _joined(first: Sums, second: Sums) -> Sums:
     return {name: np.concatenate([first[name], second[name]]) for name in first}
 
 
-def _proven(passes: Passes, sample: LabeledRows, metric: Metric, task_bytes: int) -> Array | None:
+def _weights_if_better(passes: Passes, sample: LabeledRows, metric: Metric, task_bytes: int) -> Array | None:
     """The geometric mean of the folds' weights, if those clearly beat equal weights on the rows held out."""
     passes.engine.observer.begin("learning weights", _FOLDS)
     tasks = (bind(_try_fold, sample, metric, fold) for fold in range(_FOLDS))

@@ -43,6 +43,7 @@ class Profile:
 
 
 def sums_bytes(view: View, census: bool) -> int:
+    """The size of the sums from which a profile is made."""
     columns = min(view.width, MAX_FILLED_FEATURES) if view.sparse else view.width
     return 8 * ((9 if census else 4) * columns + view.dataset.class_count)
 

@@ -22,6 +22,7 @@ _CHECKPOINT_SECONDS = 1.0
 
 
 def block_rows(view: View) -> int:
+    """The rows that a pass measures at a time. They fix the order of its sums, and so its bits."""
     return power_of_two_below(min(2**15, max(_BLOCK_VALUES // _widest(view), 8)))
 
 
@@ -64,7 +65,7 @@ class Passes:
         tasks = (bind(_sum_stretch, view, measure, combine, *stretch) for stretch in stretches)
         due, task_bytes = 0.0, pass_bytes(view, sums_bytes)
         for (first, last), sums in zip(stretches, engine.map(tasks, task_bytes), strict=True):
-            total = _either(combine, total, sums)
+            total = _combined(combine, total, sums)
             if last == stop or time.monotonic() >= due:
                 self.checkpoints.save_arrays(name, {**total, "next_row": last})
                 due = time.monotonic() + _CHECKPOINT_SECONDS
@@ -73,8 +74,8 @@ class Passes:
 
 
 def _sum_stretch(view: View, measure: _Measure, combine: _Combine, start: int, stop: int) -> Sums:
-    return reduce(bind(_either, combine), map(measure, view.slabs(start, stop, block_rows(view))), Sums())
+    return reduce(bind(_combined, combine), map(measure, view.slabs(start, stop, block_rows(view))), Sums())
 
 
-def _either(combine: _Combine, first: Sums, second: Sums) -> Sums:
+def _combined(combine: _Combine, first: Sums, second: Sums) -> Sums:
     return combine(first, second) if first and second else first or second

@@ -138,7 +138,7 @@ class TrainingSet:
 
     @property
     def sketch(self) -> View:
-        """A view of the prepared one's size."""
+        """A view that has the sizes of the prepared one, for planning. Its transform is not fitted."""
         view = self._encoded_sketch
         transform = Transform.identity(view.width) if self.steps else None
         for step in self.steps:

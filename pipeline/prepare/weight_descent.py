@@ -58,6 +58,7 @@ class LabeledRows:
 
 
 def total(values: Array) -> float:
+    """The sum of the values from first to last, which is the same on every CPU."""
     return float(ordered_sum(values[None])[0])
 
 

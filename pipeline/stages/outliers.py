@@ -96,6 +96,7 @@ def reaches(engine: Engine, question: Question, lists: Answered, k_distance: Row
 
 
 def reader(question: Question, lists: Mapping[str, Rows]) -> BlockReader:
+    """A function that reads a block's neighbors from the stored lists."""
     return bind(stored_neighbors, question, lists["indices"], lists["distances"])
 
 

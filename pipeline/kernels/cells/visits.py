@@ -62,6 +62,7 @@ class Visits(NamedTuple):
 
 
 def in_batches(runs: Integers, most_rows: int) -> Iterator[Integers]:
+    """Cut and group runs of rows into batches of at most `most_rows` rows."""
     # Nobody asks, so any array stands in for the queries.
     return (batch.runs for batch in Visits(runs, runs, runs).cut(most_rows).batches(most_rows))
 
@@ -71,6 +72,7 @@ def _lengths(ranges: Integers) -> Integers:
 
 
 def end_to_end(lengths: Integers) -> Integers:
+    """The (start, stop) of ranges of these lengths that follow each other from 0."""
     ends = lengths.cumsum()
     return np.stack([ends - lengths, ends], axis=1)
 

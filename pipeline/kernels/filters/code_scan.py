@@ -65,7 +65,7 @@ class CodedRows(Protocol):
         """The floats and the numbers of usable rows at ascending places, some at a time."""
 
     def slabs(self, places: Integers) -> Iterator[Numbered]:
-        """The same for many rows of one piece, of which some may be bad."""
+        """The floats and the numbers of the usable rows among many places of one piece, in slabs."""
 
 
 def scan_codes(finds: Finds, rows: CodedRows, centering: Centering) -> None:

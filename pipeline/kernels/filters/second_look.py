@@ -140,6 +140,7 @@ class SecondLook:
 
 @bare_kernel
 def keep_within(waiting: Survivors, reaches: Floats) -> int:
+    """Move the waiting pairs whose left sides are within reach to the front. Returns their number."""
     passed = 0
     for pair in range(len(waiting)):
         head, lower = waiting[pair, 0], waiting[pair, 1]
