@@ -15,7 +15,6 @@ from tileknn.pipeline.cells.forecast import (
     model_forecast,
     share_of_own_group,
     trial_rows,
-    try_cells,
 )
 from tileknn.pipeline.codes.sizes import FEWEST_CODED_VALUES, are_worth_making, do_codes_pay
 from tileknn.pipeline.engine.capacity import Capacity
@@ -152,6 +151,8 @@ class Planner:
         task_bytes = max(map(grouping_bytes, (question.training, question.queries)))
         if not counts or not self.capacity.has_room(task_bytes) or (rows := sample()) is None:
             return []
+        from tileknn.pipeline.cells.trial import try_cells  # It loads Numba.
+
         (forecasts,) = self.engine.map(
             [bind(try_cells, rows, counts, len(question.training.dataset))], task_bytes
         )

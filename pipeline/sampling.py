@@ -12,10 +12,12 @@ from tileknn.pipeline.shuffle.costs import SIZES
 from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array, MemoryRows, RunRows, power_of_two_below, ranges, runs_of, take
 from tileknn.storage.sparse_matrix import Matrix, stack
-from tileknn.storage.sparse_rows import held_in_memory, take_features
+from tileknn.storage.sparse_rows import feature_row_bytes, held_in_memory, take_features
 from tileknn.storage.workspace.checkpoints import Range
 
 _FEWEST_STRETCHES = 8
+# Of others' arrays a quick sample reads only so many runs, so that a job which it does not help loses little.
+_WINDOWS, _WINDOW_BYTES = 16, 2**21
 
 
 class NumberedRows(NamedTuple):
@@ -88,3 +90,29 @@ def rows_at(view: View, positions: Array) -> View:
     few = replace(dataset, features=held_in_memory(rows), columns=status)
     groups = view.groups and MemoryRows(take(view.groups, positions))
     return replace(view, dataset=few, mask=None, skip_bad_rows=True, groups=groups)
+
+
+def quick_sample(view: View, query_rows: QueryRows | None, size: int) -> View:
+    """About so many rows of the view, or of these queries, in memory, without a pass over all of them."""
+    pick = _spread_positions if isinstance(view.dataset.features, RunRows) else _window_positions
+    return rows_at(view, pick(view, query_rows, size))
+
+
+def _spread_positions(view: View, query_rows: QueryRows | None, size: int) -> Array:
+    if query_rows is not None:
+        places = spread_sample(len(query_rows), size).tolist()
+        return np.concatenate([query_rows.rows(Range(place, place + 1)) for place in places])
+    positions = spread_sample(len(view.dataset), size)
+    return positions if view.mask is None else positions[view.mask.holds(take(view.mask.folds, positions))]
+
+
+def _window_positions(view: View, query_rows: QueryRows | None, size: int) -> Array:
+    count = len(view.dataset if query_rows is None else query_rows)
+    windows, features = min(_WINDOWS, count), view.dataset.features
+    length = min(count // windows, max(size // windows * 2, _WINDOW_BYTES // feature_row_bytes(features)))
+    found = []
+    for start in (np.arange(windows) * count // windows).tolist():
+        window = Range(start, start + length)
+        rows = view.positions(*window) if query_rows is None else query_rows.rows(window)
+        found.append(rows[spread_sample(len(rows), -(-size // windows))])
+    return np.concatenate(found)

@@ -1,6 +1,7 @@
 """Cells let a block skip whole tiles: near rows are stored together, and it reads only those that it can use.
 
-forecast      what a sample says that cells would skip
+forecast      how many cells there are, and what they would skip
+trial         tries them on a sample, for that forecast
 grouping      the passes that put rows into cells
 grouped_rows  rows that are stored cell after cell
 scanner       a block of queries against the cells, as a search's task

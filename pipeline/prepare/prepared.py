@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from tileknn.errors import InputError
-from tileknn.pipeline.cells.forecast import SAMPLE_VALUES, quick_sample
+from tileknn.pipeline.cells.forecast import SAMPLE_VALUES
 from tileknn.pipeline.census import Census
 from tileknn.pipeline.encoding import Encoding
 from tileknn.pipeline.engine.engine import Engine
@@ -21,6 +21,7 @@ from tileknn.pipeline.prepare.training_set import MEDIANS, TrainingSet, metric_o
 from tileknn.pipeline.prepare.typical_distances import KEPT_K, typical_distances
 from tileknn.pipeline.prepare.value_counts import by_category, count_gaps, count_values
 from tileknn.pipeline.query_rows import rows_digest
+from tileknn.pipeline.sampling import quick_sample
 from tileknn.pipeline.search.question import require_rows
 from tileknn.pipeline.statistics import Statistics
 from tileknn.pipeline.transform import Transform

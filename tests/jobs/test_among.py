@@ -14,7 +14,7 @@ from tests import oracle
 from tests.cells import force_cells
 from tests.commands import cli, contents, refusal, summary
 from tests.jobs.questions import assert_flat, assert_padded, features, tied, write_tables
-from tileknn.pipeline.cells import forecast
+from tileknn.pipeline.cells import trial
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.query_rows import Consecutive
 from tileknn.pipeline.search.question import Question
@@ -105,7 +105,7 @@ def test_cells_are_not_made_where_whole_regions_are_of_one_group():
     for groups, is_tried in ((np.arange(50_000) // 100, True), ((4 * points[:, 0]).astype(int), False)):
         view = View(dataset, Metric("euclidean"), False, groups=MemoryRows(groups))
         question = Question(view, Consecutive(0, 50_000), view, 4, among="other_groups", exclude_self=True)
-        assert bool(forecast.try_cells(question, {"boxes": 48}, 50_000)) == is_tried
+        assert bool(trial.try_cells(question, {"boxes": 48}, 50_000)) == is_tried
 
 
 def test_each_row_is_its_own_first_neighbor_even_among_copies():
