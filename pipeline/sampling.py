@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tileknn.pipeline.engine.engine import Engine
-from tileknn.pipeline.query_rows import QueryRows, spread_sample
+from tileknn.pipeline.query_rows import QueryRows
+from tileknn.pipeline.scrambling import spread_sample
 from tileknn.pipeline.shuffle.costs import SIZES
 from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array, MemoryRows, RunRows, power_of_two_below, ranges, runs_of, take

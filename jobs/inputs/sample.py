@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
-from tileknn.pipeline.query_rows import scramble
+from tileknn.pipeline.scrambling import scramble
 from tileknn.storage.readers.source import Batch
 from tileknn.storage.rows import Array
 from tileknn.storage.sparse_matrix import stack

@@ -19,7 +19,7 @@ from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.prepare.column_weights import weights_by_feature
 from tileknn.pipeline.prepare.groups import groups_digest
 from tileknn.pipeline.prepare.prepared import Prepared
-from tileknn.pipeline.query_rows import rows_digest
+from tileknn.pipeline.scrambling import rows_digest
 from tileknn.pipeline.search.question import Question
 from tileknn.pipeline.view import SELECTED
 from tileknn.storage.rows import Rows, SomeColumns

@@ -9,7 +9,7 @@ from tileknn.jobs.report.canvas import MUTED, PALETTE, drawing, svg_address
 from tileknn.jobs.report.reading import pieces
 from tileknn.jobs.report.sample import NamedArrays
 from tileknn.pipeline.outcomes import Outcomes, Truth
-from tileknn.pipeline.query_rows import spread_sample
+from tileknn.pipeline.scrambling import spread_sample
 from tileknn.storage.rows import Array, take
 from tileknn.storage.store.group import ResultStore
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from tileknn.jobs.report.reading import pieces
 from tileknn.pipeline.predict.answers import mean_distance
-from tileknn.pipeline.query_rows import scramble
+from tileknn.pipeline.scrambling import scramble
 from tileknn.storage.rows import Array
 from tileknn.storage.store.findings import Scores
 from tileknn.storage.store.group import ResultStore

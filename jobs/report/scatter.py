@@ -11,7 +11,7 @@ from tileknn.jobs.report.examples import known_outcomes, outcome_role, stored_tr
 from tileknn.jobs.report.reading import fetch, telling_columns
 from tileknn.jobs.report.sample import NamedArrays
 from tileknn.pipeline.kernels.metric import METRICS
-from tileknn.pipeline.query_rows import scramble, spread_sample
+from tileknn.pipeline.scrambling import scramble, spread_sample
 from tileknn.storage.rows import Array, take
 from tileknn.storage.sparse_rows import FeatureRows, feature_row_bytes
 from tileknn.storage.store.dataset import OK, Dataset

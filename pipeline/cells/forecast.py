@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import numpy as np
 
 from tileknn.pipeline.kernels.metric import L2
-from tileknn.pipeline.query_rows import spread_sample
+from tileknn.pipeline.scrambling import spread_sample
 from tileknn.pipeline.search.question import Question
 from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array, Rows, take

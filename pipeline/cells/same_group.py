@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tileknn.pipeline.query_rows import scramble
 from tileknn.pipeline.sampling import NumberedRows
+from tileknn.pipeline.scrambling import scramble
 from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array, Rows
 from tileknn.storage.workspace.checkpoints import Range

@@ -17,8 +17,9 @@ from tileknn.pipeline.cells.forecast import (
 from tileknn.pipeline.kernels.cells.partition import QUERY_BITS, Askers, Partition, points_of
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.scan import Scan
-from tileknn.pipeline.query_rows import QueryRows, spread_sample
+from tileknn.pipeline.query_rows import QueryRows
 from tileknn.pipeline.sampling import quick_sample
+from tileknn.pipeline.scrambling import spread_sample
 from tileknn.pipeline.search.question import Question
 from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array, power_of_two_below

@@ -22,7 +22,7 @@ from tileknn.pipeline.kernels.hashing import first_with_key, row_hashes
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.rows import kernel_rows
 from tileknn.pipeline.kernels.sparse.distance import sparse_kernel_rows
-from tileknn.pipeline.query_rows import scramble
+from tileknn.pipeline.scrambling import scramble
 from tileknn.pipeline.shuffle.buckets import Bucket
 from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array, Rows, ranges

@@ -10,7 +10,7 @@ from tileknn.pipeline.dedup.parts import Part, earlier_part, save_part, view_of
 from tileknn.pipeline.dedup.records import RowRecords, shuffle_rows
 from tileknn.pipeline.dedup.sizes import bucket_count, bucket_rows, shuffling_bytes
 from tileknn.pipeline.engine.engine import Engine
-from tileknn.pipeline.query_rows import spread_sample
+from tileknn.pipeline.scrambling import spread_sample
 from tileknn.pipeline.shuffle.buckets import Bucket
 from tileknn.pipeline.shuffle.costs import SIZES
 from tileknn.pipeline.view import View

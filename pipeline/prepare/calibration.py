@@ -12,7 +12,8 @@ from tileknn.pipeline.predict.coverage import Calibration
 from tileknn.pipeline.predict.result_rows import without_empty_lists
 from tileknn.pipeline.prepare.groups import group_numbers
 from tileknn.pipeline.prepare.typical_distances import search_sample, typical_rows
-from tileknn.pipeline.query_rows import Listed, spread_sample
+from tileknn.pipeline.query_rows import Listed
+from tileknn.pipeline.scrambling import spread_sample
 from tileknn.pipeline.search.question import Neighbors, Question
 from tileknn.pipeline.search.sink import ArrayTypes, Sink, with_gaps
 from tileknn.pipeline.search.sizes import result_chunk_rows

@@ -13,8 +13,8 @@ import xxhash
 from tileknn.pipeline.cells.forecast import model_bundle_count
 from tileknn.pipeline.cells.same_group import Bundles
 from tileknn.pipeline.engine.engine import Engine
-from tileknn.pipeline.query_rows import rows_digest, scramble
 from tileknn.pipeline.sampling import RowSource
+from tileknn.pipeline.scrambling import rows_digest, scramble
 from tileknn.pipeline.search.sizes import column_bytes
 from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array, MemoryRows, Rows, ranges

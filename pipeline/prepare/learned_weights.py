@@ -14,7 +14,7 @@ from tileknn.pipeline.prepare.column_weights import rounded, stored_columns
 from tileknn.pipeline.prepare.groups import group_hashes
 from tileknn.pipeline.prepare.reduce import Passes, Sums, pass_bytes
 from tileknn.pipeline.prepare.weight_descent import LabeledRows, descent_bytes, errors, learned_logs, total
-from tileknn.pipeline.query_rows import scramble
+from tileknn.pipeline.scrambling import scramble
 from tileknn.pipeline.search.sizes import column_bytes
 from tileknn.pipeline.view import Slab, View, lacks_direction
 from tileknn.storage.rows import Array, take

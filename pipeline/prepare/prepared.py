@@ -20,8 +20,8 @@ from tileknn.pipeline.prepare.steps import Fitting
 from tileknn.pipeline.prepare.training_set import MEDIANS, TrainingSet, metric_of
 from tileknn.pipeline.prepare.typical_distances import KEPT_K, typical_distances
 from tileknn.pipeline.prepare.value_counts import by_category, count_gaps, count_values
-from tileknn.pipeline.query_rows import rows_digest
 from tileknn.pipeline.sampling import quick_sample
+from tileknn.pipeline.scrambling import rows_digest
 from tileknn.pipeline.search.question import require_rows
 from tileknn.pipeline.statistics import Statistics
 from tileknn.pipeline.transform import Transform

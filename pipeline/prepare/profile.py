@@ -10,7 +10,7 @@ from tileknn.pipeline.encoding import measured_columns
 from tileknn.pipeline.outcomes import Outcomes
 from tileknn.pipeline.predict.drift import Columns
 from tileknn.pipeline.prepare.reduce import Passes, Sums
-from tileknn.pipeline.query_rows import rows_digest
+from tileknn.pipeline.scrambling import rows_digest
 from tileknn.pipeline.statistics import Statistics
 from tileknn.pipeline.view import Slab, View
 from tileknn.storage.limits import MAX_FILLED_FEATURES

@@ -8,7 +8,8 @@ import numpy as np
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.engine.tally import Tally
 from tileknn.pipeline.predict.answers import mean_distance
-from tileknn.pipeline.query_rows import Listed, spread_sample
+from tileknn.pipeline.query_rows import Listed
+from tileknn.pipeline.scrambling import spread_sample
 from tileknn.pipeline.search.question import Neighbors, Question
 from tileknn.pipeline.search.sink import Sink, with_gaps
 from tileknn.pipeline.search.sizes import result_chunk_rows

@@ -8,8 +8,8 @@ from functools import partial as bind
 import numpy as np
 
 from tileknn.pipeline.kernels.running_pairs import Pairs
-from tileknn.pipeline.query_rows import spread_sample
 from tileknn.pipeline.radius.tiles import PAIR_COLUMNS
+from tileknn.pipeline.scrambling import spread_sample
 from tileknn.pipeline.shuffle.costs import PAIR_BYTES, SIZES
 from tileknn.storage.rows import Array, ranges
 from tileknn.storage.workspace.checkpoints import Range

@@ -12,7 +12,8 @@ from tileknn.pipeline.outcomes import Outcomes
 from tileknn.pipeline.predict.scores import constant_answer, constant_counts, constant_errors
 from tileknn.pipeline.prepare.groups import group_hashes
 from tileknn.pipeline.prepare.profile import Profile
-from tileknn.pipeline.query_rows import InFold, scramble
+from tileknn.pipeline.query_rows import InFold
+from tileknn.pipeline.scrambling import scramble
 from tileknn.pipeline.validate.time_cuts import cut_times, time_keys
 from tileknn.pipeline.view import Mask, View
 from tileknn.storage.limits import MAX_GROUPS_LEFT_OUT

@@ -7,7 +7,7 @@ import xxhash
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.prepare import weight_descent
 from tileknn.pipeline.prepare.weight_descent import LabeledRows, learned_logs
-from tileknn.pipeline.query_rows import scramble
+from tileknn.pipeline.scrambling import scramble
 
 
 @pytest.mark.parametrize("kind", [int, float])

@@ -11,7 +11,7 @@ from tileknn.marks import as_typed
 from tileknn.pipeline.kernels.distance import pairwise
 from tileknn.pipeline.outcomes import Outcomes
 from tileknn.pipeline.prepare.profile import Profile
-from tileknn.pipeline.query_rows import spread_sample
+from tileknn.pipeline.scrambling import spread_sample
 from tileknn.pipeline.validate.folds import Folds
 from tileknn.pipeline.view import View
 from tileknn.storage.readers.columns.names import is_named_like_id
