@@ -6,8 +6,8 @@ import numpy as np
 
 from tileknn.pipeline.kernels.costs import (
     FEWEST_PROJECTED_QUERIES,
+    FITTED_VALUES,
     PROJECTED_WIDTHS,
-    SAMPLE_VALUES,
     code_record_bytes,
     fits_projection,
     waiting_places,
@@ -65,7 +65,7 @@ def slab_rows(training: View) -> int:
 
 def sample_rows(training: View) -> int:
     """The rows of the sample to which the centering is fitted."""
-    return min(_MOST_SAMPLED_ROWS, 2 * SAMPLE_VALUES // training.width)
+    return min(_MOST_SAMPLED_ROWS, 2 * FITTED_VALUES // training.width)
 
 
 def _row_bytes(training: View) -> int:
@@ -84,7 +84,7 @@ def coding_bytes(training: View) -> int:
     """The memory of a task that fits the centering or makes codes."""
     making = (block_rows(training) + chunk_rows(training)) * _row_bytes(training)
     making += slab_rows(training) * (training.row_bytes + 32 * training.width)
-    return max(making, 36 * 2 * SAMPLE_VALUES) + training.fixed_bytes
+    return max(making, 36 * 2 * FITTED_VALUES) + training.fixed_bytes
 
 
 def query_bytes(k: int) -> int:

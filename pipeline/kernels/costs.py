@@ -27,7 +27,7 @@ _NARROW_FEATURES = 32
 PIECE_ROWS = 2**16
 BATCH_VALUES = 2**19
 # In the sample to which a projection is fitted.
-SAMPLE_VALUES = 2**20
+FITTED_VALUES = 2**20
 # Room for the pairs that wait for their true distance after a second look.
 WAITING_PER_NEIGHBOR = 4
 # Stored codes. A step of the sieve takes at most so many queries through so many rows.
@@ -169,13 +169,13 @@ def costs(features: int, query_dtype: DTypeLike, train_dtype: DTypeLike, metric:
     if filtered:
         # Survivors, products and BLAS's own buffers; a batch and a last panel; the centering's sample.
         fixed += 7 * 2**20 + (10 + clustered) * max(BATCH_VALUES, 64 * features)
-        fixed += 56 * max(min(256 * features, SAMPLE_VALUES // 8), 2 * features)
+        fixed += 56 * max(min(256 * features, FITTED_VALUES // 8), 2 * features)
     elif metric.definition.kdtree:
         fixed += 2**20 + 64 * features  # The sample that decides on a tree, and its first boxes.
     if bound is not None and fits_projection(features, bound):
         widest = min(PROJECTED_WIDTHS[-1], features // 2)
         projected = 2 * widest
-        fixed += (dtype.itemsize + 16) * min(2048 * features, SAMPLE_VALUES) + 40 * features * widest
+        fixed += (dtype.itemsize + 16) * min(2048 * features, FITTED_VALUES) + 40 * features * widest
 
     looked_row = looked_query = 0
     if bound is not None and fits_second_look(features, dtype, bound, k):

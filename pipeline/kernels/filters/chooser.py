@@ -20,8 +20,8 @@ from tileknn.pipeline.kernels import timing
 from tileknn.pipeline.kernels.collector import Collector
 from tileknn.pipeline.kernels.costs import (
     FEWEST_CHECKED_FEATURES,
+    FITTED_VALUES,
     PIECE_ROWS,
-    SAMPLE_VALUES,
     filter_bound,
     filter_norm,
     fits_byte_filter,
@@ -192,7 +192,7 @@ class FilterChooser:
             return
 
         def build(members: KernelRows) -> Filter:
-            most = max(2, min(256, SAMPLE_VALUES // (8 * self._features)))
+            most = max(2, min(256, FITTED_VALUES // (8 * self._features)))
             sample = members.take(spaced(len(members.values), most))
             return _quantized(members, Centering.around(sample, metric), sample, scratch)
 
@@ -252,7 +252,7 @@ class FilterChooser:
             cost = timing.tiles(features, norm, exact=True)
             options = [(cost, lambda: ByteFilter(queries, bound, scratch))]
         else:
-            sample = self._sample(train, 256, SAMPLE_VALUES // 8)
+            sample = self._sample(train, 256, FITTED_VALUES // 8)
             # Among drifting rows, the pairs that are hard to tell apart lie within the slab. Under inner
             # products, the queries have a centering of their own.
             own = drifting or metric.definition.negated_product
@@ -324,14 +324,14 @@ class FilterChooser:
             return []
         if not blas_keeps_float32():  # Rows are projected by a matrix product.
             return []
-        fitted = self._sample(train, 2048, SAMPLE_VALUES)
-        sample = self._sample(train, 256, SAMPLE_VALUES // 8)
+        fitted = self._sample(train, 2048, FITTED_VALUES)
+        sample = self._sample(train, 256, FITTED_VALUES // 8)
         centering = self._centering or Centering.around(sample, metric)
         look, looking = self._second_look(), timing.second_look(self._features)
         survivor, row = (looking.pair, looking.row / self._count) if look else (self._survivor, 0.0)
         asked = spaced(self._count, 128)
         few, limits = queries.take(asked), self._best.limits()[asked]
-        tried = train.take(spaced(len(train.values), min(512, SAMPLE_VALUES // (4 * self._features))))
+        tried = train.take(spaced(len(train.values), min(512, FITTED_VALUES // (4 * self._features))))
         # The share that passes falls as the limits tighten, a little slower than the root of the rows seen.
         tightening = (self._seen / (self._seen + remaining / 2)) ** 0.4
         fastest = None

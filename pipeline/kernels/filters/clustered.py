@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from tileknn.pipeline.kernels.costs import BATCH_VALUES, SAMPLE_VALUES
+from tileknn.pipeline.kernels.costs import BATCH_VALUES, FITTED_VALUES
 from tileknn.pipeline.kernels.filters.interface import Filter
 from tileknn.pipeline.kernels.filters.refine import Survivors
 from tileknn.pipeline.kernels.metric import FilterBound, Metric
@@ -33,7 +33,7 @@ def tight_clusters(
 ) -> list[NDArray[np.intp]]:
     """The queries of each cluster, or no clusters unless there are several and most queries lie in them."""
     count, features = queries.values.shape
-    size = min(count, _SAMPLED_QUERIES, SAMPLE_VALUES // (4 * features))
+    size = min(count, _SAMPLED_QUERIES, FITTED_VALUES // (4 * features))
     # At random, since even steps could meet only one of the clusters whose rows take turns.
     asked = np.random.default_rng(0).choice(count, size, replace=False)
     sample = queries.take(asked)
