@@ -6,6 +6,7 @@ Arrow, SciPy and xarray are imported only when they are needed, since most jobs 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -128,6 +129,17 @@ class FinishedFile(FinishedOutput):
     def _check(self) -> None:
         _check_not_replaced(self.output, self.output.manifest(), self.manifest)
 
+    @contextmanager
+    def _reading(self) -> Iterator[WrittenTable]:
+        """Give the table, and make sure before and afterwards that it is this result's."""
+        self._check()
+        try:
+            yield self._written()
+        except Exception:
+            self._check()  # A change would explain any error.
+            raise
+        self._check()
+
     def _written(self) -> WrittenTable:
         from tileknn.storage.writers.readback import WrittenTable
 
@@ -138,11 +150,8 @@ class FinishedFile(FinishedOutput):
         return WrittenTable(files, self.output.suffix, self.manifest)
 
     def _arrays(self, names: list[str]) -> dict[str, Array]:
-        self._check()
-        written = self._written()
-        arrays = {name: written.array(name) for name in names}
-        self._check()
-        return arrays
+        with self._reading() as written:
+            return {name: written.array(name) for name in names}
 
     def array(self, name: str) -> Array:
         return in_map_shape(self.manifest.map, name, self._arrays([name])[name])
@@ -159,17 +168,21 @@ class FinishedFile(FinishedOutput):
         return pa.RecordBatchReader.from_batches(written.first_lines(0).schema, batches())
 
     def first_lines(self, count: int) -> pa.Table | None:
-        # The digest would take a pass over the whole file.
+        # `_check` takes a pass over the whole file, so it is only made to explain an error.
         _check_not_replaced(self.output, self.output.recorded_manifest(), self.manifest)
-        return self._written().first_lines(count) if self.names else None
+        try:
+            return self._written().first_lines(count) if self.names else None
+        except (ValueError, LookupError):
+            self._check()
+            raise
 
     def count_lines(self) -> int:
         if self.manifest.kind != "search":
             return self.manifest.summary["rows"]
         if not self.names:
             raise TypeError(f"{self.output.location} has no lines.")
-        self._check()
-        return self._written().count_lines()
+        with self._reading() as written:
+            return written.count_lines()
 
     def dataset(self) -> xarray.Dataset:
         arrays, record = self._arrays(self.names), self.manifest.map

@@ -22,8 +22,8 @@ class StageSummary(TypedDict):
     name: str
     does: str
     tasks: int
-    memory: int  # The peak of a process,
-    disk: int  # and all that the job has on disk, at most, while it runs.
+    memory: int  # The peak of a process.
+    disk: int  # The most that the whole job has on disk while this stage runs.
 
 
 class ColumnUse(TypedDict):
@@ -91,10 +91,11 @@ class Summary(Ended, Findings, total=False):
     peak_memory: int
     plan: PlanSummary
     schema: list[ColumnUse]  # In a dry run.
-    scale: str  # If a trial chose it,
-    scale_reason: str  # why,
-    scale_is_default: bool  # and whether it is what the job would have had without a trial.
-    # Of `run`, and of each of its files.
+    # These three are there if a trial chose the scaling.
+    scale: str
+    scale_reason: str
+    scale_is_default: bool  # Whether the job would have had the same without a trial.
+    # The rest belong to `run`, or to one of its files.
     time: str
     job: str
     settings: dict[str, Any]

@@ -1,1 +1,1 @@
-"""One writer per export format."""
+"""The forms that a result takes outside its store: tables, graphs and xarray datasets."""

@@ -89,6 +89,12 @@ def test_a_replaced_output_s_lines_are_not_shown(name):
     assert "has been replaced" in result._repr_html_() and not cells(result._repr_html_())
 
 
+def test_an_edited_table_leaves_the_summary_to_be_shown(here):
+    result = tileknn.search(X, output="a.csv")
+    (here / "a.csv").write_text("id;rank\n0;1\n")
+    assert "has been replaced" in result._repr_html_() and "Wrote a.csv" in result._repr_html_()
+
+
 @pytest.fixture
 def published(monkeypatch):
     """What a notebook's kernel is asked to show, with whether it replaces what came before."""

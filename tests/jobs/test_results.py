@@ -27,6 +27,7 @@ pytestmark = pytest.mark.usefixtures("here")
 X, Y = blobs(60, 3)
 X[7] = X[3]
 HOLED = np.where(np.arange(20)[:, None] == 4, np.nan, X[:20] + 0.1)
+CUBE = xr.DataArray(HOLED.reshape(4, 5, 3), {"y": np.arange(4) / 2}, ("y", "x", "band"))
 NAMES = np.array(["", "=1+1", 'a "b"\nc', "'=x", "NA", *(f"row {row}" for row in range(55))], object)
 LABELS = np.array(["x", "=y", "z,z"])[Y]
 DAYS = [datetime.datetime(2024, 1, 1 + row % 28) for row in range(60)]
@@ -60,6 +61,8 @@ JOBS = {
     "booleans": lambda **more: tileknn.predict(X, HOLED, label=Y > 0, proba=True, **SKIP, **more),
     "regression": lambda **more: tileknn.predict(X, HOLED, target=Y, coverage=0.8, **SKIP, **more),
     "kept": lambda **more: tileknn.predict(TABLE, TABLE, label=Y, scale="none", **KEPT, **more),
+    "map": lambda **more: tileknn.predict(X, CUBE, label=Y, feature_dim="band", **more),
+    "map of lists": lambda **more: tileknn.search(X, CUBE, radius=0.17, feature_dim="band", **more),
     "dedup": lambda **more: tileknn.dedup(X[::-1], radius=0.8, id=NAMES, **more),
     "outliers": lambda **more: tileknn.outliers(X, HOLED, **SKIP, **more),
     "cv": lambda **more: tileknn.cross_validate(X, label=Y, k=[1, 3], holdout=0.5, proba=True, **more),
