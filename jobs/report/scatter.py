@@ -1,24 +1,22 @@
 """A sample of the rows, flattened to two dimensions and colored by what they are."""
 
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from tileknn.jobs.report.canvas import GRAY, INK, PALETTE, drawing, plottable, svg_address
 from tileknn.jobs.report.examples import known_outcomes, outcome_role, stored_truth, where_known
+from tileknn.jobs.report.projection import MOST_COLUMNS, projected
 from tileknn.jobs.report.reading import fetch, telling_columns
 from tileknn.jobs.report.sample import NamedArrays
-from tileknn.pipeline.kernels.metric import METRICS
-from tileknn.pipeline.scrambling import scramble, spread_sample
+from tileknn.pipeline.scrambling import spread_sample
 from tileknn.storage.rows import Array, take
 from tileknn.storage.sparse_rows import FeatureRows, feature_row_bytes
 from tileknn.storage.store.dataset import OK, Dataset
 from tileknn.storage.store.group import ResultStore
 
 _POINTS = 2000
-_COLUMNS = 800
 # Two thousand scattered rows would touch two thousand chunks, which may be a whole large dataset.
 _READ_BYTES = 2**30
 _LEAST_CHUNKS = 16
@@ -31,16 +29,9 @@ def scatter(result: ResultStore, query: Dataset, sample: NamedArrays) -> dict[st
     first_row, width = result.manifest.first_row, query.layout.width
     chosen = _affordable(query.features, first_row + sample["position"])
     positions = sample["position"][chosen]
-    columns = telling_columns(query.features, first_row + positions, spread_sample(width, _COLUMNS))
+    columns = telling_columns(query.features, first_row + positions, spread_sample(width, MOST_COLUMNS))
     values = fetch(query.features, first_row + positions, columns)
-    is_category = np.isin(columns, list(query.layout.categories))
-    numbers, (flags, sizes) = plottable(_filled(values[:, ~is_category])), _one_hot(values[:, is_category])
-    named = result.manifest.summary.get("column_weights", {})
-    weights = np.array([named.get(query.layout.name(column), 1.0) for column in columns.tolist()])
-    weights = np.append(weights[~is_category], weights[is_category].repeat(sizes))
-    width = numbers.shape[1] + flags.shape[1]
-    settings = {**result.manifest.settings, **result.manifest.summary.get("best", {})}
-    points, axis_names = _flattened(numbers, flags, weights, positions, settings)
+    points, axis_names, width = projected(result, query.layout, values, columns, positions)
     by_class = outcome_role(result, query) == "label"
     colored_by, outcomes = _outcomes(result, query, positions)
     wrong = sample["correct"][chosen] == 0 if "correct" in sample else np.zeros(len(chosen), bool)
@@ -105,64 +96,3 @@ def _outcomes(result: ResultStore, query: Dataset, positions: Array) -> tuple[st
 def _class_colors(labels: list[Any]) -> dict[Any, str]:
     frequent = Counter(label for label in labels if label is not None).most_common(len(PALETTE))
     return dict(zip(sorted(label for label, _ in frequent), PALETTE, strict=False))
-
-
-def _filled(numbers: Array) -> Array:
-    """Fills the gaps in the numbers with the sample's own medians."""
-    for column in numbers.T:
-        if (gaps := np.isnan(column)).any():
-            column[gaps] = 0 if gaps.all() else np.median(column[~gaps])
-    return numbers
-
-
-def _one_hot(codes: Array) -> tuple[Array, list[int]]:
-    """One-hot columns for each category's commonest values in the sample, and how many each has."""
-    flags = [np.empty((len(codes), 0))]
-    for column in codes.T:
-        _, places, counts = np.unique(column, return_inverse=True, return_counts=True)
-        commonest = np.argsort(-counts, kind="stable")[: max(2, _COLUMNS // codes.shape[1])]
-        flags.append(places[:, None] == commonest)
-    return np.hstack(flags), [one.shape[1] for one in flags[1:]]
-
-
-def _flattened(
-    numbers: Array, flags: Array, weights: Array, positions: Array, settings: Mapping[str, Any]
-) -> tuple[Array, list[str]]:
-    """Projects the rows to points × 2, and names the two axes."""
-    values = np.hstack([numbers, flags])
-    if values.shape[1] == 1:
-        return np.column_stack([values, scramble(positions, 1) / 2.0**64]), ["The only feature", ""]
-    if values.shape[1] == 2:
-        return values, ["First feature", "Second feature"]
-    values = _as_searched(numbers, flags, weights, settings["scale"], settings["metric"])
-    values -= values.mean(axis=0)
-    variances, directions = np.linalg.eigh(values.T @ values)
-    leading = directions[:, :-3:-1]
-    # An eigenvector's sign is arbitrary, and differs between builds of LAPACK.
-    leading = leading * np.sign(leading[np.abs(leading).argmax(axis=0), [0, 1]])
-    shares = np.abs(variances[:-3:-1]) / (variances.sum() or 1)
-    names = [
-        f"{ordinal} principal component ({share:.0%} of the variance)"
-        for ordinal, share in zip(("First", "Second"), shares, strict=True)
-    ]
-    return values @ leading, names
-
-
-def _as_searched(values: Array, flags: Array, weights: Array, scale: str, metric: str) -> Array:
-    """Scales the rows as the search did, but by the sample's own statistics."""
-    largest = np.abs(values).max(initial=flags.max(initial=0)) or 1
-    values /= largest  # So that no square overflows.
-    if scale != "none":
-        values -= values.min(axis=0)
-        spread = values.std(axis=0) if scale == "standard" else values.max(axis=0)
-        values /= np.where(spread > 0, spread, 1)
-        if scale == "standard":
-            values -= values.mean(axis=0)
-    values = np.hstack([values, flags / (largest if scale == "none" else 1)])
-    values *= weights / (weights.max() or 1)
-    if METRICS[metric].centered_rows:
-        values -= values.mean(axis=1, keepdims=True)
-    if METRICS[metric].unit_rows:
-        lengths = np.linalg.norm(values, axis=1, keepdims=True)
-        values /= np.where(lengths > 0, lengths, 1)
-    return values
