@@ -28,6 +28,19 @@ def scene(seed=1, cloudy=0.2, **axes):
     return xr.DataArray(values, {"band": BANDS, **coords}, ("band", *axes), name="reflectance")
 
 
+def placed(cube):
+    """The cube with coordinates of every kind."""
+    y, x = xr.broadcast(cube.y, cube.x)
+    cube = cube.assign_coords(
+        lat=(("x", "y"), (50 + y / 1e5 + x / 1e7).values.T, {"units": "degrees_north"}),
+        spatial_ref=((), 0, {"crs_wkt": "PROJCS[...]", "semi_major_axis": np.float64(6378137)}),
+        id=("time", [f"S2_{number}" for number in range(cube.sizes["time"])]),
+        wavelength=("band", [665, 560, 842]),
+        sensor="MSI",
+    )
+    return cube.assign_attrs(grid_mapping="spatial_ref")
+
+
 def stacked(cube):
     return pd.DataFrame(
         cube.transpose(..., "band").values.reshape(-1, cube.sizes["band"]), columns=cube.band.values

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import dask
 import dask.array as da
+import dask.dataframe
 import numpy as np
 import pandas as pd
 import pytest
@@ -25,6 +26,7 @@ from hypothesis import strategies as st
 import tileknn
 from tests import oracle
 from tests.jobs.questions import tied
+from tests.scenes import BANDS, CLASSES, placed, samples, saved, scene
 from tileknn import InputError
 from tileknn.jobs.settings.options import OPTIONS, OUTPUT, RESOURCES, options_of
 
@@ -131,6 +133,65 @@ def test_any_prediction_gives_the_jobs_bits(steps, labels, votes, as_model, orde
     _, found = assert_as_job(tileknn.predict, table, query.T if as_model else query, **options)
     assert {"id", "neighbor_id", "truth"} <= found.variables.keys()
     assert ("NaN or infinity" in found.status.values) == ("impute" not in steps)
+
+
+@settings(max_examples=15)
+@given(st.data(), st.sampled_from([CLASSES, [-1, 0, 40], [True, False, True]]), sizes())
+def test_any_chunks_of_any_cube_give_the_jobs_map(data, classes, sizes):
+    axes = data.draw(st.sampled_from([{"x": 20}, {"y": 4, "x": 9}, {"time": 2, "y": 3, "x": 5}]))
+    cube = scene(**axes).sel(band=data.draw(st.permutations(BANDS)))
+    cube = cube.transpose(*data.draw(st.permutations(cube.dims)))
+    query = cube.chunk({axis: data.draw(chunks_of(length)) for axis, length in cube.sizes.items()})
+    train = samples().assign(cover=lambda table: table.cover.map(dict(zip(CLASSES, classes, strict=True))))
+    options = {"label": "cover", "feature_dim": "band", "proba": True, **sizes}
+    options["impute"] = data.draw(st.sampled_from([None, "median"]))
+    given = query.to_dataset("band") if data.draw(st.booleans()) else query
+    lazy, _ = assert_as_job(tileknn.predict, train, given, **options)
+    assert dict(lazy.prediction.chunksizes) == {axis: query.chunksizes[axis] for axis in axes}
+
+
+@pytest.mark.parametrize("form", ["chunked", "memory", "scene.zarr", "scene.nc"])
+def test_a_map_has_its_coordinates_and_nothing_is_computed_for_them(here, form):
+    query = placed(scene(time=3, y=7, x=9)).fillna(0).assign_attrs(nodata=0)
+    if form == "chunked":
+        query = query.chunk(y=3, band=1)
+    elif form == "scene.zarr":
+        query = xr.open_zarr(saved(query.chunk(x=4), form), consolidated=False)
+    elif form == "scene.nc":
+        query = xr.open_dataset(saved(query, form))
+    options = {"label": "cover", "feature_dim": "band"}
+    with dask.config.set(scheduler=never):
+        lazy = tileknn.predict(samples(), query, **options, compute=False)
+        saving = lazy.to_zarr("map.zarr", consolidated=False, zarr_format=2, compute=False)
+    assert (lazy.lat.chunks is None) == (query.lat.chunks is None)
+    _, found = assert_as_job(tileknn.predict, samples(), query, **options)
+    assert "masked" in found.status.values and found.prediction.grid_mapping == "spatial_ref"
+    saving.compute()
+    np.testing.assert_array_equal(xr.open_zarr("map.zarr", consolidated=False).prediction, found.prediction)
+
+
+def test_bands_and_roles_may_lack_axes_and_have_chunks_of_their_own():
+    cube = scene(time=2, y=4, x=5)
+    bands = cube.to_dataset("band").chunk(x=2)
+    unused = da.zeros((2, 4, 5)).map_blocks(never, meta=np.empty((0, 0, 0)))
+    truth = CLASSES[np.arange(20).reshape(5, 4) % 3]
+    bands = bands.assign(nir=bands.nir.isel(time=0, drop=True).T.chunk(y=3), cover=(("x", "y"), truth))
+    options = {"label": "cover", "feature_dim": "band", "block_rows": 3}
+    _, found = assert_as_job(
+        tileknn.predict, samples(), bands.assign(blue=(cube.dims[1:], unused)), **options
+    )
+    assert "correct" in found
+    for ids in (np.arange(40), da.arange(40, chunks=7).reshape(2, 4, 5), bands.x):
+        assert_as_job(tileknn.search, samples(), bands, query_id=ids, **options)
+
+
+def test_a_window_of_a_map_computes_only_its_chunks():
+    query = scene(y=8, x=8).chunk(y=2, x=4, band=1)
+    lazy = tileknn.predict(samples(), query, label="cover", feature_dim="band", workers=1, compute=False)
+    ran = Counter()
+    with Callback(pretask=lambda key, *_: ran.update([key_split(key)])):
+        lazy.prediction.isel(y=slice(3, 5), x=slice(1)).compute()
+    assert ran["tile"] == 2
 
 
 def test_other_forms_of_queries_and_roles():
@@ -394,6 +455,16 @@ def test_what_can_be_known_at_once_is_refused_at_once(here):
     ]:
         with pytest.raises(InputError, match=message):
             tileknn.search(TRAIN, query, compute=False, **options)
+
+
+def test_a_dask_frame_is_refused_with_a_remedy_that_works():
+    table = pd.DataFrame(TRAIN, columns=list("abcd")).assign(y=LABELS)
+    model, frame = tileknn.fit(table, label="y"), dask.dataframe.from_pandas(table[:50], 3)
+    with pytest.raises(InputError, match="map_partitions"):
+        tileknn.predict(model, frame, compute=False)
+    expected = tileknn.predict(model, table[:50]).to_pandas()
+    found = frame.map_partitions(lambda part: tileknn.predict(model, part).to_pandas(), meta=expected)
+    assert found.prediction.compute().tolist() == expected.prediction.tolist()
 
 
 def test_a_bad_chunk_is_named_when_it_is_computed():

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import tileknn
 from tests.commands import summary
-from tests.scenes import BANDS, CLASSES, samples, saved, scene, stacked
+from tests.scenes import BANDS, CLASSES, placed, samples, saved, scene, stacked
 from tileknn.errors import InputError
 from tileknn.jobs.stages import maps
 
@@ -64,19 +64,6 @@ def test_any_axis_order_and_chunking_gives_the_bits_of_the_stacked_table(data):
     xr.testing.assert_identical(found.prediction.coords.to_dataset(), pixels.coords.to_dataset())
     np.testing.assert_array_equal(found.distances.values.reshape(-1, 5), expected.distances)
     np.testing.assert_array_equal(found.prediction.isnull(), cube.isnull().any("band"))
-
-
-def placed(cube):
-    """The cube with coordinates of every kind."""
-    y, x = xr.broadcast(cube.y, cube.x)
-    cube = cube.assign_coords(
-        lat=(("x", "y"), (50 + y / 1e5 + x / 1e7).values.T, {"units": "degrees_north"}),
-        spatial_ref=((), 0, {"crs_wkt": "PROJCS[...]", "semi_major_axis": np.float64(6378137)}),
-        id=("time", [f"S2_{number}" for number in range(cube.sizes["time"])]),
-        wavelength=("band", [665, 560, 842]),
-        sensor="MSI",
-    )
-    return cube.assign_attrs(grid_mapping="spatial_ref")
 
 
 @pytest.mark.parametrize("form", ["memory", "scene.nc", "scene.zarr", "scene.zarr/reflectance", "opened"])

@@ -1,13 +1,15 @@
 """The way from a call with `compute=False` to its xarray dataset."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import xarray
 
 from tileknn.jobs.commands.choose_scale import with_chosen_scale
 from tileknn.jobs.commands.lazy.graph import lazy_arrays
-from tileknn.jobs.commands.lazy.queries import LazyQueries, stand_ins
+from tileknn.jobs.commands.lazy.queries import LazyQueries, is_at_hand, stand_ins
 from tileknn.jobs.commands.lazy.tasks import QueryReader, example_of
 from tileknn.jobs.commands.lazy.training import prepare_now
 from tileknn.jobs.exit_codes import log_choices, log_warnings
@@ -16,7 +18,12 @@ from tileknn.jobs.findings.column_warnings import column_warnings
 from tileknn.jobs.inputs.job import open_job
 from tileknn.jobs.outputs.side_files import with_reading_warnings
 from tileknn.jobs.settings.options import Settings
+from tileknn.jobs.stages.maps import check_axes, store_coordinates
 from tileknn.jobs.summary import JobName, Summary, summary_of
+from tileknn.storage.map import Map
+from tileknn.storage.readers.formats.in_memory import MemoryArray
+from tileknn.storage.store.maps import in_map_shape
+from tileknn.storage.workspace.folder import MemoryFolder
 from tileknn.storage.writers.xarray_dataset import as_xarray
 
 
@@ -28,6 +35,8 @@ def lazy_dataset(command: JobName, settings: Settings, train: Any, query: Any) -
     queries = LazyQueries(query, settings, job.query)
     example = example_of(queries.opener.example(list(queries.axes)))
     training = prepare_now(job, replace(example, features=job.query.sketch().features))
+    if job.map is not None:
+        check_axes(job.map, training.ready.builder.columns)
     arrays = lazy_arrays(training, queries, QueryReader(queries.opener, example, training.query_numbering))
     prepared, _, builder, findings, _ = training.ready
     if builder.predictor is not None and (classes := builder.predictor.outcomes.classes) is not None:
@@ -39,4 +48,21 @@ def lazy_dataset(command: JobName, settings: Settings, train: Any, query: Any) -
     )
     log_choices(summary)
     log_warnings(summary)
-    return as_xarray(arrays)
+    return as_xarray(arrays) if job.map is None else _as_map(arrays, job.map, query, job.query.request.memory)
+
+
+def _as_map(arrays: Mapping[str, Any], pixels_of: Map, query: Any, memory: int) -> xarray.Dataset:
+    """Give the arrays the map's coordinates. Those that the stand-in lacks are QUERY's own, and stay lazy."""
+    described, own = pixels_of.coordinates, getattr(query, "coords", {})
+    lazy = {name for name in described if name in own and not is_at_hand(own[name].variable)}
+    unread = {name: described[name]._replace(values=MemoryArray(name, np.empty(0))) for name in lazy}
+    record, read = store_coordinates(
+        pixels_of._replace(coordinates=described | unread), MemoryFolder(), arrays.keys(), memory
+    )
+    arrays, later = dict(arrays), {}
+    for name, (new_name, rows) in zip(described, read.items(), strict=True):
+        if name in lazy:
+            later[new_name] = own[name].variable.transpose(*described[name].dimensions)
+        else:
+            arrays[new_name] = in_map_shape(record, new_name, rows.read(0, rows.shape[0]))
+    return as_xarray(arrays, record).assign_coords(later)

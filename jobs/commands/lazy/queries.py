@@ -15,10 +15,11 @@ from tileknn.jobs.inputs.input import Input
 from tileknn.jobs.settings.options import Settings
 from tileknn.storage.readers.files.listing import is_name
 from tileknn.storage.readers.formats.dask_array import checked_chunk
-from tileknn.storage.readers.formats.in_memory import from_array_object
+from tileknn.storage.readers.formats.in_memory import from_array_object, is_instance
 from tileknn.storage.readers.open_source import open_source
 from tileknn.storage.readers.source import Request, Source
 from tileknn.storage.rows import Array
+from tileknn.storage.schema import name_key
 
 Chunks = dict[str, tuple[int, ...]]  # The lengths of the chunks along each axis of the rows.
 _XARRAY = (xarray.DataArray, xarray.Dataset, xarray.Variable)
@@ -28,11 +29,17 @@ _STAND_IN_CHUNK_BYTES, _MOST_STAND_IN_CHUNKS = 2**20, 2**16
 
 def stand_ins(settings: Settings, query: Any) -> tuple[Settings, Any]:
     """The settings and the QUERY with which to open the job. Whatever a reader looks at is none of theirs."""
+    if is_instance(query, "dask.dataframe", "DataFrame"):
+        raise InputError(
+            "compute=False needs the lengths of QUERY's chunks, and a Dask frame does not know those of its "
+            "partitions. Give numbers as `to_dask_array(lengths=True)`. For a table, `fit` a model, and use "
+            "`map_partitions(lambda part: predict(model, part).to_pandas(), meta=...)`."
+        )
     if not isinstance(query, (dask.array.Array, *_XARRAY)):
         given = "there is none" if query is None else f"this is a {type(query).__name__}"
         raise InputError(
             f"compute=False needs a QUERY that is a Dask or xarray array, and {given}. Make one, as with "
-            "`dask.array.from_array`, `xarray.open_zarr` or a Dask frame's `to_dask_array(lengths=True)`."
+            "`dask.array.from_array` or `xarray.open_zarr`."
         )
     roles = {option: _stand_in(getattr(settings, option)) for option in _ROLE_OPTIONS.values()}
     return replace(settings, **roles), _stand_in(query)
@@ -43,8 +50,7 @@ def _stand_in(given: Any) -> Any:
     if isinstance(given, dask.array.Array):
         return _ones_like(given)
     if isinstance(given, xarray.Variable):
-        is_at_hand = given.chunks is None and given.ndim < 2
-        return given if is_at_hand else given.copy(deep=False, data=_ones_like(given))
+        return given if is_at_hand(given) else given.copy(deep=False, data=_ones_like(given))
     if not isinstance(given, xarray.DataArray | xarray.Dataset):
         return given
     others = {
@@ -55,7 +61,14 @@ def _stand_in(given: Any) -> Any:
     return given.assign({name: _stand_in(one.variable) for name, one in given.items()}).assign_coords(others)
 
 
-def _ones_like(array: Any) -> dask.array.Array:
+def is_at_hand(variable: xarray.Variable) -> bool:
+    """Whether a variable is small and needs no computing, so that the stand-in has it as it is."""
+    return variable.chunks is None and variable.ndim < 2
+
+
+def _ones_like(array: Any) -> Any:
+    if not array.ndim:
+        return _one(array.dtype)
     if any(map(math.isnan, array.shape)):
         raise InputError(
             "compute=False needs the lengths of QUERY's chunks, and Dask does not know them, as after a "
@@ -63,8 +76,7 @@ def _ones_like(array: Any) -> dask.array.Array:
         )
     limit = max(_STAND_IN_CHUNK_BYTES, 8 * array.size // _MOST_STAND_IN_CHUNKS)
     chunks = dask.array.core.normalize_chunks("auto" if array.size else -1, array.shape, limit, float)
-    ones: dask.array.Array = dask.array.broadcast_to(_one(array.dtype), array.shape, chunks)
-    return ones
+    return dask.array.broadcast_to(_one(array.dtype), array.shape, chunks)
 
 
 def _one(dtype: Any) -> Array:
@@ -132,25 +144,43 @@ class LazyQueries:
 
     def __init__(self, query: Any, settings: Settings, opened: Input) -> None:
         """`opened` is the stand-in, which tells what those arrays are."""
-        layout, request = opened.layout, opened.request
-        variables = _variables(query)
-        features = variables[layout.array_path]
-        self.axes = {(layout.dimensions or _dims(features))[0]: opened.source.estimate_rows()}
-        self._forms, self._arrays = list[_Form](), list[dask.array.Array]()
-        self._add(layout.array_path, "data", features, _dims(features))
-        own = dict(zip(self._forms[0].dims, self._arrays[0].chunks, strict=True))
-        self.chunks: Chunks = {axis: own[axis] for axis in self.axes}
+        layout, request, variables = opened.layout, opened.request, _variables(query)
         named = {role: given for role, given in request.roles.items() if is_name(given)}
-        for name in sorted({str(named[role]) for role in layout.roles if role in named} & variables.keys()):
-            self._add(name, "coords", variables[name], self._role_dims(variables[name]))
+        roles = sorted({str(named[role]) for role in layout.roles if role in named} & variables.keys())
+        if layout.array_path in variables:
+            features = [layout.array_path]
+        else:  # Each band is a variable.
+            wanted = set(map(name_key, [*(layout.feature_names or ()), *layout.roles.values()]))
+            features = [
+                str(name) for name in query.data_vars if name_key(name) in wanted and name not in roles
+            ]
+        if (pixels_of := opened.source.map) is not None:
+            self.axes = pixels_of.axes
+        else:
+            self.axes = {
+                (layout.dimensions or _dims(variables[features[0]]))[0]: opened.source.estimate_rows()
+            }
+        self._is_cube, self._forms, self._arrays = pixels_of is not None, list[_Form](), list[Any]()
+        for name in features:
+            self._add(name, "data", variables[name], _dims(variables[name]))
+        widest = max(range(len(features)), key=lambda at: self._arrays[at].ndim)
+        own = dict(zip(self._forms[widest].dims, self._arrays[widest].chunks, strict=True))
+        self.chunks: Chunks = {axis: own[axis] for axis in self.axes}
+        for name in roles:
+            self._add(name, "coords", *self._along_rows(variables[name]))
         for role in sorted(request.roles.keys() - named.keys()):
-            values = _as_array(getattr(settings, _ROLE_OPTIONS[role]))
-            self._add(role, "roles", values, self._role_dims(values))
+            self._add(role, "roles", *self._along_rows(_as_array(getattr(settings, _ROLE_OPTIONS[role]))))
         names = {axis: variables[axis] for axis in own if axis in variables and axis not in self.axes}
         self.opener = BlockOpener(self._forms, type(query), names, replace(request, roles=named))
 
-    def _role_dims(self, values: Any) -> tuple[str, ...]:
-        return *self.axes, *(f"role_{axis}" for axis in range(1, values.ndim))
+    def _along_rows(self, values: Any) -> tuple[Any, tuple[str, ...]]:
+        """A role's values, and their axes among those of the rows. Beside a cube, they may lack some."""
+        if self._is_cube and isinstance(values, xarray.Variable) and set(_dims(values)) <= self.axes.keys():
+            return values, _dims(values)
+        dims, shape = tuple(self.axes), tuple(self.axes.values())
+        if not isinstance(values, xarray.Variable):
+            return values.reshape(shape), dims
+        return xarray.Variable(dims, values.data.reshape(shape), values.attrs, values.encoding, True), dims
 
     def _add(self, name: str, place: str, given: Any, dims: tuple[str, ...]) -> None:
         described, array = None, given
