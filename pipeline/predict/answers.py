@@ -14,6 +14,7 @@ from tileknn.pipeline.search.question import Neighbors
 from tileknn.pipeline.search.sink import with_gaps
 from tileknn.pipeline.view import SPLIT_VOTE, TOO_FAR
 from tileknn.storage.rows import Array
+from tileknn.storage.store.labels import placeholder
 from tileknn.storage.store.lists import filled
 from tileknn.storage.store.result_columns import COLUMNS, Block
 
@@ -157,7 +158,11 @@ class Answers:
 
     @cached_property
     def truth(self) -> Array:
-        return self.known.outcomes.labels(self.true)
+        """Each query's own label or target. The number that stands for none is no training class either."""
+        labels, trained = self.known.outcomes.labels(self.true), self.predictor.outcomes.classes
+        if trained is None or not labels.dtype.kind == trained.dtype.kind == "i":
+            return labels
+        return np.where(self.true < 0, np.minimum(labels, placeholder(trained)), labels)
 
     @cached_property
     def correct(self) -> Array:

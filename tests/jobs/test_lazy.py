@@ -44,7 +44,8 @@ def assert_as_job(function, train, query, **options):
     expected, found = function(train, query, **options).to_xarray(), lazy.compute()
     xr.testing.assert_identical(found, expected)
     for name, array in expected.variables.items():
-        assert lazy[name].dtype == found[name].dtype == array.dtype, name
+        assert lazy[name].dtype == found[name].dtype, name
+        assert found[name].dtype == array.dtype or name == "kept_id", name  # That is QUERY's own.
     return lazy, found
 
 
@@ -108,7 +109,7 @@ def test_any_search_gives_the_bits_of_the_job_and_the_oracle(metric, among, kind
     st.sampled_from(
         [{}, {"scale": "standard"}, {"pca": 2}, {"column_weights": {"b": 3}}, {"impute": "median"}]
     ),
-    st.sampled_from([LABELS, LABELS == "oak", np.arange(200) % 3, None]),
+    st.sampled_from([LABELS, LABELS == "oak", np.arange(200) % 3 - 1, None]),
     st.sampled_from([{}, {"coverage": 0.8}, {"max_distance_quantile": 0.5, "weights": "distance"}]),
     st.booleans(),
     st.permutations("abcd"),
@@ -217,6 +218,13 @@ def test_other_forms_of_queries_and_roles():
     unused = da.zeros(50).map_blocks(never, dtype=float, meta=np.empty(0))
     dataset = xr.Dataset({"X": (("n", "f"), QUERIES), "key": ("n", np.arange(50)), "other": ("n", unused)})
     assert_as_job(tileknn.search, TRAIN, dataset.chunk(n=20), query_id="key")
+
+
+def test_a_bad_row_has_no_class_for_its_truth_whatever_its_chunk_holds():
+    queries, labels = da.from_array(np.array([[0.0], [np.nan], [1.0], [1.0]]), 2), [1, 1, -1, 1]
+    options = {"label": labels, "truth": labels, "k": 1, "bad_rows": "skip"}
+    _, found = assert_as_job(tileknn.predict, TRAIN[:4, :1], queries, **options)
+    assert found.truth.values.tolist() == [1, -2, -1, 1]
 
 
 def test_no_queries_give_empty_arrays():

@@ -62,7 +62,7 @@ def _as_map(arrays: Mapping[str, Any], pixels_of: Map, query: Any, memory: int) 
     arrays, later = dict(arrays), {}
     for name, (new_name, rows) in zip(described, read.items(), strict=True):
         if name in lazy:
-            later[new_name] = own[name].variable.transpose(*described[name].dimensions)
+            later[new_name] = own[name].variable.transpose(*described[name].dimensions).drop_encoding()
         else:
             arrays[new_name] = in_map_shape(record, new_name, rows.read(0, rows.shape[0]))
     return as_xarray(arrays, record).assign_coords(later)
