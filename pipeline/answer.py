@@ -21,7 +21,7 @@ from tileknn.pipeline.search.question import Neighbors, Question
 from tileknn.pipeline.search.sink import Answered, Finished, Receipts, Sink
 from tileknn.pipeline.search.sizes import column_bytes
 from tileknn.pipeline.shuffle.costs import SIZES, join_bytes, joining_bytes, value_bytes, worth_joining
-from tileknn.pipeline.view import NO_NEIGHBOR
+from tileknn.pipeline.slab import NO_NEIGHBOR
 from tileknn.storage.rows import Rows, ranges
 from tileknn.storage.workspace.checkpoints import Range
 from tileknn.storage.workspace.folder import Folder

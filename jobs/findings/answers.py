@@ -17,7 +17,7 @@ from tileknn.pipeline.predict.result_rows import ResultBuilder
 from tileknn.pipeline.predict.scores import class_scores, constant_counts, summarize, target_scores
 from tileknn.pipeline.prepare.column_weights import weights_by_feature
 from tileknn.pipeline.prepare.prepared import Prepared
-from tileknn.pipeline.view import NOT_VALIDATED, status_texts
+from tileknn.pipeline.slab import NOT_VALIDATED, status_texts
 from tileknn.storage.readers.columns.categories import respellings
 from tileknn.storage.store.dataset import DELETED, MASKED, Dataset
 from tileknn.storage.store.findings import CoverageFindings, Findings

@@ -12,7 +12,7 @@ from tileknn.pipeline.predict.coverage import ClassMisfits, Coverage, spreads
 from tileknn.pipeline.predict.vote import Votes, Voting
 from tileknn.pipeline.search.question import Neighbors
 from tileknn.pipeline.search.sink import with_gaps
-from tileknn.pipeline.view import SPLIT_VOTE, TOO_FAR
+from tileknn.pipeline.slab import SPLIT_VOTE, TOO_FAR
 from tileknn.storage.rows import Array
 from tileknn.storage.store.labels import placeholder
 from tileknn.storage.store.lists import filled

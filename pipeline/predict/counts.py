@@ -13,7 +13,7 @@ from tileknn.pipeline.predict.scores import (
     sum_exactly,
 )
 from tileknn.pipeline.search.sink import with_gaps
-from tileknn.pipeline.view import NO_NEIGHBOR
+from tileknn.pipeline.slab import NO_NEIGHBOR
 from tileknn.storage.store.dataset import DELETED, MASKED
 
 

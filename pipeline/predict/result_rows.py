@@ -17,7 +17,7 @@ from tileknn.pipeline.predict.coverage import MOST_LISTED_CLASSES
 from tileknn.pipeline.search.question import Neighbors
 from tileknn.pipeline.search.sink import ArrayTypes, Sink, neighbor_columns, with_gaps
 from tileknn.pipeline.search.sizes import result_chunk_rows
-from tileknn.pipeline.view import NO_NEIGHBOR, status_texts
+from tileknn.pipeline.slab import NO_NEIGHBOR, status_texts
 from tileknn.storage.rows import Array, take
 from tileknn.storage.sparse_rows import nonzeros_of
 from tileknn.storage.store.chunks import TEXT, chunk_rows_for, row_bytes

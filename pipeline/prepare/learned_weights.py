@@ -15,8 +15,10 @@ from tileknn.pipeline.prepare.groups import group_hashes
 from tileknn.pipeline.prepare.reduce import Passes, Sums, pass_bytes
 from tileknn.pipeline.prepare.weight_descent import LabeledRows, descent_bytes, errors, learned_logs, total
 from tileknn.pipeline.scrambling import scramble
+from tileknn.pipeline.screening import lacks_direction
 from tileknn.pipeline.search.sizes import column_bytes
-from tileknn.pipeline.view import Slab, View, lacks_direction
+from tileknn.pipeline.slab import Slab
+from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array, take
 from tileknn.storage.sparse_matrix import dense
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from tileknn.pipeline.kernels.codegen.compiler import kernel
 from tileknn.pipeline.prepare.reduce import Passes, Sums, pass_bytes
-from tileknn.pipeline.view import Slab, View
+from tileknn.pipeline.slab import Slab
+from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array, power_of_two_below
 
 _BINS_IN_ALL = 2**16

@@ -23,9 +23,10 @@ from tileknn.pipeline.prepare.value_counts import by_category, count_gaps, count
 from tileknn.pipeline.sampling import quick_sample
 from tileknn.pipeline.scrambling import rows_digest
 from tileknn.pipeline.search.question import require_rows
+from tileknn.pipeline.slab import status_texts
 from tileknn.pipeline.statistics import Statistics
 from tileknn.pipeline.transform import Transform
-from tileknn.pipeline.view import View, status_texts
+from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.findings import SkippedRows

@@ -13,7 +13,8 @@ from tileknn.pipeline.engine.blas_threads import serial_blas
 from tileknn.pipeline.kernels.codegen.compiler import kernel
 from tileknn.pipeline.ordered_math import project
 from tileknn.pipeline.prepare.reduce import Passes, Sums, block_rows, pass_bytes
-from tileknn.pipeline.view import Slab, View
+from tileknn.pipeline.slab import Slab
+from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array, ranges
 
 # Up to this many columns, every sum has a fixed order. Beyond, BLAS and LAPACK are too much faster to forgo.

@@ -11,8 +11,9 @@ from tileknn.pipeline.outcomes import Outcomes
 from tileknn.pipeline.predict.drift import Columns
 from tileknn.pipeline.prepare.reduce import Passes, Sums
 from tileknn.pipeline.scrambling import rows_digest
+from tileknn.pipeline.slab import Slab
 from tileknn.pipeline.statistics import Statistics
-from tileknn.pipeline.view import Slab, View
+from tileknn.pipeline.view import View
 from tileknn.storage.limits import MAX_FILLED_FEATURES
 from tileknn.storage.rows import Array
 from tileknn.storage.sparse_matrix import SparseMatrix

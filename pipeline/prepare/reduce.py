@@ -7,7 +7,8 @@ from functools import partial as bind
 from functools import reduce
 
 from tileknn.pipeline.engine.engine import Engine
-from tileknn.pipeline.view import Slab, View
+from tileknn.pipeline.slab import Slab
+from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array, power_of_two_below, ranges
 from tileknn.storage.workspace.folder import Folder, saved_arrays
 

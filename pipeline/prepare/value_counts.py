@@ -8,7 +8,8 @@ import numpy as np
 from tileknn.pipeline.encoding import Category
 from tileknn.pipeline.engine.tally import add_tallies
 from tileknn.pipeline.prepare.reduce import Passes, Sums
-from tileknn.pipeline.view import Slab, View
+from tileknn.pipeline.slab import Slab
+from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array
 
 

@@ -14,8 +14,9 @@ from tileknn.pipeline.predict.vote import Voting
 from tileknn.pipeline.query_rows import Consecutive, InFold
 from tileknn.pipeline.search.question import Neighbors, Question
 from tileknn.pipeline.search.sink import Sink
+from tileknn.pipeline.slab import NOT_VALIDATED
 from tileknn.pipeline.validate.folds import LEFT_OUT, Folds
-from tileknn.pipeline.view import NOT_VALIDATED, View
+from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array, Rows, SomeColumns, take
 from tileknn.storage.workspace.checkpoints import Range
 
