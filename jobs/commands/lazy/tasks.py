@@ -116,7 +116,7 @@ class GraphPlan(NamedTuple):
         return replace(question, queries=view, query_rows=Consecutive(0, rows)), Range(0, rows)
 
 
-class Searcher:
+class Computation:
     """A plan during one computation. In each process, the first task to need the route's index makes it.
 
     The other tasks wait for that on their threads. Were it a task of its own, Dask would find those threads
@@ -130,7 +130,7 @@ class Searcher:
         self._grouping: Grouping | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Searcher, (self.plan,)
+        return Computation, (self.plan,)
 
     def tree(self) -> "TreeIndex":
         with self._lock:
@@ -146,22 +146,22 @@ class Searcher:
             return self._grouping
 
 
-def open_search(plan: GraphPlan) -> Searcher:
+def open_search(plan: GraphPlan) -> Computation:
     """Begin a computation, unless the training set has changed. Each read of it checks that again."""
     if plan.store is not None:
         location, version = plan.store
         if (manifest := read_manifest(location)) is None or manifest.version_id != version:
             raise InputChangedError(location)
-    return Searcher(plan)
+    return Computation(plan)
 
 
-def tile(searcher: Searcher, queries: Dataset, span: Range) -> Nearest:
+def tile(computation: Computation, queries: Dataset, span: Range) -> Nearest:
     with serial_blas():
-        (question, block), grouping = searcher.plan.asked_by(queries), searcher.grouping()
+        (question, block), grouping = computation.plan.asked_by(queries), computation.grouping()
         question = replace(question, training=grouping.search.question.training)
         rows = len(question.training.dataset)  # Cells hold no bad rows, and so may have fewer.
         span = Range(min(span.start, rows), min(span.stop, rows))
-        return scan_tile(question, grouping.scanner, block, span, searcher.plan.slab_rows)[0]
+        return scan_tile(question, grouping.scanner, block, span, computation.plan.slab_rows)[0]
 
 
 def merge(*tiles: Nearest) -> Nearest:
@@ -169,15 +169,15 @@ def merge(*tiles: Nearest) -> Nearest:
 
 
 def vote(
-    searcher: Searcher, queries: Dataset, shape: Sequence[int], found: Nearest | None
+    computation: Computation, queries: Dataset, shape: Sequence[int], found: Nearest | None
 ) -> dict[str, Array]:
     """A block's chunk of each array. With a tree there are no tiles, and nothing is `found` yet."""
     from tileknn.pipeline.kernels.scratch import Scratch
 
-    question, block = searcher.plan.asked_by(queries)
+    question, block = computation.plan.asked_by(queries)
     if found is None:
-        neighbors = found_in_tree(question, searcher.tree(), defaultdict(Scratch), block)
+        neighbors = found_in_tree(question, computation.tree(), defaultdict(Scratch), block)
     else:
         neighbors = neighbors_of(question, block, found)
-    arrays = searcher.plan.builder.for_queries(queries).arrays(neighbors)
+    arrays = computation.plan.builder.for_queries(queries).arrays(neighbors)
     return {name: values.reshape(*shape, *values.shape[1:]) for name, values in arrays.items()}

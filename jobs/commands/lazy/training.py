@@ -69,11 +69,11 @@ def prepare_now(job: Job, queries: Dataset) -> LazyTraining:
     """Run the job's stages that come before its search. `queries` is a sketch."""
     settings, held = job.settings, _held_bytes(job)
     capacity = replace(local_capacity(settings), held_bytes=held)
-    if capacity.spare_bytes < _COPIES * held and held:
+    if _COPIES * held > max(capacity.spare_bytes, capacity.least_bytes):
         raise InputError(
             f"With compute=False, {job.train.source.name} would take {held / 1e6:,.0f} MB in the graph, "
             "which is too much for the memory ceiling. Store it first, by `import_data` or `fit` with "
-            f"`-o train.zarr`, or use {capacity.setting_for(max(_COPIES * held, capacity.least_bytes))}."
+            f"`-o train.zarr`, or use {capacity.setting_for(_COPIES * held)}."
         )
     _ = job.train.fingerprint  # Taken first, so that staging checks that it reads the same rows.
     with show_progress(quiet=settings.quiet) as observer, serial_blas():
