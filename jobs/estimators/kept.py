@@ -21,9 +21,9 @@ from tileknn.pipeline.engine.executor import Threads
 from tileknn.pipeline.indexes import INDEXES, Index, ScannedRows
 from tileknn.pipeline.kernels.costs import costs, scan_pair_nanoseconds, working_dtype
 from tileknn.pipeline.kernels.metric import Metric
+from tileknn.pipeline.kernels.pair_sort import sort_pairs
 from tileknn.pipeline.kernels.running_pairs import EVERY_COPY, Pairs
 from tileknn.pipeline.prepare.features_of_metric import check_features
-from tileknn.pipeline.radius.ordering import sort_pairs
 from tileknn.pipeline.search.question import MOST_PAIRS_HELD
 from tileknn.pipeline.search.sizes import SHORTEST_SECONDS
 from tileknn.pipeline.shuffle.costs import grouping_bytes
@@ -102,16 +102,19 @@ class Searcher:
 
         return self._search(queries, options, options["k"], _nearest, by_job)
 
-    def within(self, queries: Any, options: dict[str, Any], radius: Array, rows: slice) -> Lists:
-        """Find all rows within the radius, which may be an array, of these `rows` of the queries."""
+    def within(
+        self, queries: Any, options: dict[str, Any], radius: Array, rows: slice, finish: Callable[[Lists], T]
+    ) -> list[T]:
+        """Find all rows within the radius, which may be an array, of these `rows` of the queries. Gives what
+        `finish` makes of each block's lists, on the thread that has found them."""
 
-        def by_job() -> Lists:
+        def by_job() -> list[T]:
             # The option itself takes only one finite number.
             radii = {"radius": float(radius.max(initial=-np.inf)), "radii": radius if radius.ndim else None}
             found = self._job(queries, options | {"radius": 0, "rows": rows}, **radii)
-            return Lists(found.distances, found.indices, found.offsets)
+            return [finish(Lists(found.distances, found.indices, found.offsets))]
 
-        return self._search(queries, options, EVERY_COPY, bind(_within, radius), by_job)
+        return self._search(queries, options, EVERY_COPY, bind(_within, radius, finish), by_job)
 
     def _job(self, queries: Any, options: dict[str, Any], **more: Any) -> Result:
         more |= {"returns_arrays": True, "every_column": True, "radians": True}
@@ -197,8 +200,10 @@ def _nearest(held: _Held, queries: View, settings: Settings) -> tuple[Array, Arr
     return distances, indices
 
 
-def _within(radius: Array, held: _Held, queries: View, settings: Settings) -> Lists:
-    def search(block: Array, rows: slice) -> Lists:
+def _within(
+    radius: Array, finish: Callable[[Lists], T], held: _Held, queries: View, settings: Settings
+) -> list[T]:
+    def search(block: Array, rows: slice) -> T:
         found, room = [], MOST_PAIRS_WITHOUT_JOB * len(block) // len(queries.dataset)
 
         def keep(pairs: Pairs) -> None:
@@ -208,9 +213,9 @@ def _within(radius: Array, held: _Held, queries: View, settings: Settings) -> Li
             found.append(pairs)
 
         held.index.find_within(block, radius[rows] if radius.ndim else float(radius), keep)
-        return Lists.of(found, len(block))
+        return finish(Lists.of(found, len(block)))
 
-    return Lists.joined(_in_blocks(search, held, queries, settings, MOST_PAIRS_HELD))
+    return _in_blocks(search, held, queries, settings, MOST_PAIRS_HELD)
 
 
 def _in_blocks(

@@ -1,7 +1,8 @@
 """`metric="precomputed"`: each row of a matrix already holds its distances to the training rows."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from scipy.sparse import issparse
@@ -10,6 +11,8 @@ from tileknn.errors import InputError
 from tileknn.jobs.estimators.kept import Lists, is_in_memory
 from tileknn.pipeline.kernels.running_pairs import Pairs
 from tileknn.storage.rows import Array, ranges
+
+T = TypeVar("T")
 
 _VALUES_AT_ONCE = 2**20
 
@@ -38,13 +41,18 @@ class Precomputed:
             rank = k - (queries is not None)
             for start, stop in ranges(0, len(matrix), max(1, _VALUES_AT_ONCE // matrix.shape[1])):
                 radius[start:stop] = np.partition(matrix[start:stop], rank)[:, rank]
-        distances, indices, offsets = self.within(queries, options, radius, slice(None))
+        distances, indices, offsets = self._lists(queries, radius, slice(None))
         if (fewest := np.diff(offsets).min()) < k:
             raise InputError(f"n_neighbors is {k}, but a row of the precomputed graph has only {fewest}.")
         places = offsets[:-1, None] + np.arange(k)
         return distances[places], indices[places]
 
-    def within(self, queries: Any, options: dict[str, Any], radius: Array, rows: slice) -> Lists:
+    def within(
+        self, queries: Any, options: dict[str, Any], radius: Array, rows: slice, finish: Callable[[Lists], T]
+    ) -> list[T]:
+        return [finish(self._lists(queries, radius, rows))]
+
+    def _lists(self, queries: Any, radius: Array, rows: slice) -> Lists:
         matrix = self._matrix(queries)[rows]
         radii = np.broadcast_to(radius, count := matrix.shape[0])
         if issparse(matrix):

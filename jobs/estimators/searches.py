@@ -1,9 +1,10 @@
 """The methods that find neighbors, and the two estimators that do nothing else."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from scipy.sparse import csr_array, csr_matrix
@@ -17,6 +18,8 @@ from tileknn.jobs.estimators.parameters import as_parameters, documented, search
 from tileknn.jobs.inputs.rules import Usage, check_resolved
 from tileknn.jobs.settings.options import Settings
 from tileknn.storage.rows import Array
+
+T = TypeVar("T")
 
 
 def _check_mode(mode: str) -> None:
@@ -101,14 +104,17 @@ class RadiusSearches(NeighborsEstimator):
             check_resolved(Usage("search", Settings.parse("search", options)), only="radius")
         return radii.astype(np.float64)
 
-    def _within(self, queries: Any, radius: Any = None, rows: slice = slice(None)) -> Lists:
-        """Search for these `rows` of the checked queries."""
+    def _within(self, queries: Any, radius: Any, rows: slice, finish: Callable[[Lists], T]) -> list[T]:
+        """Search for these `rows` of the checked queries, and give what `finish` makes of each block."""
         radii, options = self._checked_radius(self.radius if radius is None else radius), search_options(self)
         if radii.ndim and len(radii) != (count := self._count(queries)):
             queried = "an unknown number of" if count is None else count
             raise InputError(f"radius has {len(radii)} values, but there are {queried} queries.")
         with as_parameters([*options, "radius"]):
-            return self._searched.within(queries, options, radii, rows)
+            return self._searched.within(queries, options, radii, rows, finish)
+
+    def _lists(self, X: Any, radius: Any) -> Lists:
+        return Lists.joined(self._within(self._queries(X), radius, slice(None), lambda lists: lists))
 
     def radius_neighbors(
         self, X: Any = None, radius: Any = None, return_distance: bool = True, sort_results: bool = False
@@ -121,7 +127,7 @@ class RadiusSearches(NeighborsEstimator):
         at just that distance counts. If `return_distance` is false, only the indices are returned.
         `sort_results` has no effect, since the neighbors are always sorted by distance.
         """
-        found = self._within(self._queries(X), radius)
+        found = self._lists(X, radius)
         indices = _split(found.indices, found.offsets)
         return (_split(found.distances, found.offsets), indices) if return_distance else indices
 
@@ -137,7 +143,7 @@ class RadiusSearches(NeighborsEstimator):
         sorted by distance.
         """
         _check_mode(mode)
-        return _graph(self._within(self._queries(X), radius), self.n_samples_fit_, mode)
+        return _graph(self._lists(X, radius), self.n_samples_fit_, mode)
 
 
 @documented()

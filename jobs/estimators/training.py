@@ -5,8 +5,9 @@ which is how a text without a known word gets an answer. So where the queries ar
 in memory are left out of the search, and then put into its lists at that distance.
 """
 
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from scipy.sparse import issparse
@@ -16,6 +17,8 @@ from tileknn.jobs.settings.options import Settings
 from tileknn.pipeline.kernels.running_pairs import Pairs
 from tileknn.pipeline.radius.estimate import most_pairs, too_many_pairs
 from tileknn.storage.rows import Array
+
+T = TypeVar("T")
 
 _ZERO_DISTANCE = 1.0
 
@@ -76,12 +79,15 @@ class TrainingRows:
         order = np.lexsort((indices, distances))[:, :k]
         return np.take_along_axis(distances, order, 1), np.take_along_axis(indices, order, 1)
 
-    def within(self, queries: Any, options: dict[str, Any], radius: Array, rows: slice) -> Lists:
-        """Find all training rows within the radius of these `rows` of the queries."""
+    def within(
+        self, queries: Any, options: dict[str, Any], radius: Array, rows: slice, finish: Callable[[Lists], T]
+    ) -> list[T]:
+        """Find all training rows within the radius of these `rows` of the queries, and give what `finish`
+        makes of each block's lists."""
         if is_in_memory(queries) and rows != slice(None):
             queries, rows = queries[rows], slice(None)
         if not self._meets_zeros(queries, options):
-            return self._searcher.within(queries, options, radius, rows)
+            return self._searcher.within(queries, options, radius, rows, finish)
         (searcher, zeros), asked = self._directed, self.values[rows] if queries is None else queries
         is_zero, found = _is_zero(asked), []
         reaches = radius >= np.full(len(is_zero), _ZERO_DISTANCE)
@@ -97,12 +103,13 @@ class TrainingRows:
             )
         if len(zeros) < self._count and not is_zero.all():
             own = radius[~is_zero] if radius.ndim else radius
-            lists = searcher.within(_without(asked, is_zero), options, own, slice(None))
+            blocks = searcher.within(_without(asked, is_zero), options, own, slice(None), lambda one: one)
+            lists = Lists.joined(blocks)
             positions = np.flatnonzero(~is_zero).repeat(np.diff(lists.offsets))
             found.append(Pairs(positions, self._directed.positions(lists.indices), lists.distances))
         if queries is None:
             found = [pairs.take(pairs.indices != pairs.queries + (rows.start or 0)) for pairs in found]
-        return Lists.of(found, len(is_zero))
+        return [finish(Lists.of(found, len(is_zero)))]
 
 
 def _is_zero(rows: Any) -> Array:

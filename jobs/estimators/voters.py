@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial as bind
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.base import MultiOutputMixin
@@ -85,29 +86,31 @@ class RadiusVoter(Voter, RadiusSearches):
     """An estimator whose voters are the rows within a radius."""
 
     def _vote(self, X: Any, column: str, gap: float) -> list[Array]:
-        queries, predictors = self._queries(X), self._predictors()
-        batches = [_vote_on_lists(lists, predictors, column, gap) for lists in self._batches(queries)]
-        return [np.concatenate(parts) for parts in zip(*batches, strict=True)]
-
-    def _batches(self, queries: Any) -> Iterator[Lists]:
         """Search a batch of queries at a time, since all their pairs together need not fit in memory."""
-        if not (count := self._count(queries)):
-            yield self._within(queries)
-            return
-        start, step = 0, max(1, MOST_PAIRS_WITHOUT_JOB // max(1, self.n_samples_fit_))
-        while start < count:
-            yield (lists := self._within(queries, rows=slice(start, start := start + step)))
-            step = max(1, min(step * _BATCH_PAIRS // (len(lists.indices) + 1), step * _FASTEST_GROWTH))
+        queries, blocks = self._queries(X), []
+        vote, count = bind(_vote_on_lists, self._predictors(), column, gap), self._count(queries)
+        start, step = 0, max(1, _BATCH_PAIRS // max(1, self.n_samples_fit_))
+        while start < (count or 1):
+            rows = slice(start, start + step) if count else slice(None)
+            blocks += (batch := self._within(queries, None, rows, vote))
+            start, pairs = start + step, sum(block.pairs for block in batch)
+            step = max(1, min(step * _BATCH_PAIRS // (pairs + 1), step * _FASTEST_GROWTH))
+        return [np.concatenate(parts) for parts in zip(*(block.outputs for block in blocks), strict=True)]
 
 
-def _vote_on_lists(lists: Lists, predictors: list[Predictor], column: str, gap: float) -> list[Array]:
+class _Voted(NamedTuple):
+    outputs: list[Array]
+    pairs: int  # That have voted.
+
+
+def _vote_on_lists(predictors: list[Predictor], column: str, gap: float, lists: Lists) -> _Voted:
     # The vote of no query gives each column's shape and type.
     blanks = (one.column(column, np.empty((0, 1)), np.empty((0, 1), np.int64)) for one in predictors)
     outputs = [np.full((len(lists.offsets) - 1, *one.shape[1:]), gap, one.dtype) for one in blanks]
     for queries, distances, indices in _padded(lists):
         for output, predictor in zip(outputs, predictors, strict=True):
             output[queries] = predictor.column(column, distances, indices)
-    return outputs
+    return _Voted(outputs, len(lists.indices))
 
 
 def _padded(lists: Lists) -> Iterator[tuple[Array, Array, Array]]:

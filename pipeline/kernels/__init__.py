@@ -7,6 +7,7 @@
     topk            finished neighbors and their merging
     collector       takes the rows that a scan finds: `running_topk` the k nearest, `running_pairs` all near
     finds           what a block has found, through many scans; `tags` keeps it from its own groups
+    pair_sort       puts the pairs within a radius in order
     thinning        keeps only the first of near rows
     hashing         proposes the rows that are equal
     substrings      an index for hamming within a few bits

@@ -7,6 +7,7 @@ from functools import partial as bind
 
 import numpy as np
 
+from tileknn.pipeline.kernels.pair_sort import sort_pairs
 from tileknn.pipeline.kernels.running_pairs import Pairs
 from tileknn.pipeline.radius.tiles import PAIR_COLUMNS
 from tileknn.pipeline.scrambling import spread_sample
@@ -36,13 +37,6 @@ def in_order(read: PairReader, folder: Folder) -> Iterator[Pairs]:
         yield pairs.take(np.append(True, ~is_repeat)) if is_repeat.any() else pairs
 
 
-def sort_pairs(batches: list[Pairs]) -> Pairs:
-    """Join batches that fit in memory, and sort them. The list is emptied, which frees them early."""
-    pairs = _joined(batches or [Pairs(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))])
-    batches.clear()
-    return pairs.take(_order(pairs)) if len(pairs.queries) else pairs
-
-
 def _count(read: PairReader, most: int) -> tuple[int, list[Pairs]]:
     """The number of pairs, and the pairs themselves if there are no more than `most`."""
     count, held = 0, list[Pairs]()
@@ -54,10 +48,10 @@ def _count(read: PairReader, most: int) -> tuple[int, list[Pairs]]:
 
 def _by_slices(read: PairReader, count: int, slices: int, folder: Folder) -> Iterator[Pairs]:
     share = _SAMPLED_A_SLICE * slices / count
-    sample = _joined(
+    sample = sort_pairs(
         [one.take(spread_sample(len(one.queries), math.ceil(share * len(one.queries)))) for one in read()]
     )
-    edges = sample.take(_order(sample)[np.arange(1, slices) * len(sample.queries) // slices])
+    edges = sample.take(np.arange(1, slices) * len(sample.queries) // slices)
     name = uuid.uuid4().hex  # A second copy of this task must not remove the first's.
     spill = Spill(folder / name, _RECORDS, Range(0, slices), 1, SIZES.piece_bytes)
     pieces = spill.write("all", _keyed(read, edges))
@@ -70,47 +64,23 @@ def _keyed(read: PairReader, edges: Pairs) -> Iterator[Batch]:
     """The pairs as records, keyed by their slices. Finding those takes several times their own memory."""
     for pairs in read():
         for start, stop in ranges(0, len(pairs.queries), _KEYED_AT_ONCE):
-            some = pairs.take(slice(start, stop))
-            keys = _slices_of(some, edges)
+            some, keys = _in_slices(pairs.take(slice(start, stop)), edges)
             yield _RECORDS.batch(keys, query=some.queries, index=some.indices, distance=some.distances)
 
 
-def _slices_of(pairs: Pairs, edges: Pairs) -> Array:
-    """How many edges each pair comes after, or equals."""
-    both = _joined([edges, pairs])
-    order, slices = _order(both), np.empty(len(both.queries), np.int64)
-    slices[order] = np.cumsum(order < len(edges.queries))
-    return slices[len(edges.queries) :]
+def _in_slices(pairs: Pairs, edges: Pairs) -> tuple[Pairs, Array]:
+    """The pairs in order, and how many edges each comes after, or equals."""
+    # The lowest bit of a row's number marks a pair, and so puts it behind an edge that it equals.
+    both = sort_pairs(
+        [edges._replace(indices=2 * edges.indices), pairs._replace(indices=2 * pairs.indices + 1)]
+    )
+    is_edge = both.indices % 2 == 0
+    return both._replace(indices=both.indices // 2).take(~is_edge), is_edge.cumsum()[~is_edge]
 
 
 def _read_slice(spill: Spill, pieces: list[str], number: int) -> Iterator[Pairs]:
     for batch in spill.read(pieces, number):
         yield Pairs(*(_RECORDS.column(batch, name) for name in _RECORDS.columns))
-
-
-def _joined(batches: list[Pairs]) -> Pairs:
-    if len(batches) == 1:
-        return batches[0]
-    return Pairs(*map(np.concatenate, zip(*batches, strict=True)))
-
-
-def _order(pairs: Pairs) -> Array:
-    """The stable order by query, distance and row. One word holds a pair's query, the leading bits of its
-    distance and its place, since words are sorted fastest. The few that then tie are sorted in full."""
-    count, queries = len(pairs.queries), (pairs.queries - pairs.queries.min()).view(np.uint64)
-    place_bits, query_bits = count.bit_length(), max(1, int(queries.max()).bit_length())
-    bits = (pairs.distances + 0.0).view(np.int64)
-    bits ^= bits >> 63 | -(2**63)  # Read as unsigned, they now ascend as the distances do.
-    words = bits.view(np.uint64) >> query_bits + place_bits << place_bits
-    words |= queries << 64 - query_bits
-    words |= np.arange(count, dtype=np.uint64)
-    words.sort()
-    order: Array = (words & 2**place_bits - 1).view(np.int64)
-    follows_tie = np.append(False, _repeats(words >> place_bits))
-    places = np.flatnonzero(follows_tie | np.append(follows_tie[1:], False))
-    tied = order[places]
-    order[places] = tied[np.lexsort((pairs.indices[tied], pairs.distances[tied], queries[tied]))]
-    return order
 
 
 def _repeats(values: Array) -> Array:

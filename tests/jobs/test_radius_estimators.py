@@ -74,8 +74,7 @@ def test_an_outlier_needs_a_label_that_suits_the_classes():
 def test_an_infinite_radius_votes_with_the_bits_of_all_neighbors_in_any_batches(
     weights, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(voters, "MOST_PAIRS_WITHOUT_JOB", 3000)
-    monkeypatch.setattr(voters, "_BATCH_PAIRS", 40_000)
+    monkeypatch.setattr(voters, "_BATCH_PAIRS", 15_000)
     monkeypatch.setattr(voters, "_VOTES_AT_ONCE", 2000)
     fitted = RadiusNeighborsRegressor(np.inf, weights=weights).fit(ROWS, ROWS[:, 0])
     for queries in (QUERIES, None, zarr.create_array(tmp_path / "queries.zarr", data=QUERIES)):
