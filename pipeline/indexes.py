@@ -75,11 +75,12 @@ class ScannedRows:
 
 
 class IndexKind(NamedTuple):
-    """A kind of index. Each function is given the training rows, the kernels' dtype and the largest k."""
+    """A kind of index. Each function is given the training rows, the kernels' dtype and the largest k.
+    An index that is to serve a radius is built with `EVERY_COPY` as its k."""
 
     # The nanoseconds of one query, or None if such an index does not suit these rows.
     query_nanoseconds: Callable[[View, np.dtype[Any], int], float | None]
-    held_bytes: Callable[[View, np.dtype[Any], int], int]  # The most, also while it is built.
+    held_bytes: Callable[[View, np.dtype[Any], int], int]  # The most memory that it takes, even in building.
     build: Callable[[Engine, View, np.dtype[Any], int], Index]
 
 

@@ -62,13 +62,18 @@ class TreeIndex:
             search_tree(rows, asking, self._tree, metric, best)
             fullness, found = best.fullness, best.drain()
             step = max(1, int(len(asking) / max(1.25 * fullness, 1 / _FASTEST_GROWTH)))
-            if fullness <= 1:
-                yield Pairs(found.queries.copy(), found.indices.copy(), found.distances.copy())
-            elif len(asking) == 1:
-                yield from self._of_one_query(rows, int(asking[0]), best.distances[asking[0], 0])
-            else:
-                continue  # Some pairs had no room, so fewer queries search again.
-            start += len(asking)
+            done = len(asking)
+            if (
+                fullness > 1
+            ):  # The queries search in turn, so those before the one that found no room are done.
+                found = found.take(slice(-1))
+                cut = int(found.queries[-1])
+                done, found = int((asking == cut).argmax()), found.take(found.queries != cut)
+                if not len(found.queries):
+                    yield from self._of_one_query(rows, cut, best.distances[cut, 0])
+                    done += 1
+            yield Pairs(found.queries.copy(), found.indices.copy(), found.distances.copy())
+            start += done
 
     def find_within(self, queries: NDArray[Any], radius: Radius, hand_on: Callable[[Pairs], None]) -> None:
         """Hand on each batch that `within` gives."""

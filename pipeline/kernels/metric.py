@@ -18,7 +18,7 @@ _LARGEST = sys.float_info.max
 EARTH_KILOMETRES = 6371.0088  # Its mean radius.
 # Values of at least this size are equal or 2^-453 apart, so no square of a difference underflows.
 _SQUARES_RESOLUTION = 2.0**-400
-RADIANS, PACKED_BITS = "radians", "packed bits"  # The forms.
+RADIANS, PACKED_BITS = "radians", "packed bits"  # The names of the metrics' `forms`.
 
 
 class Norm(NamedTuple):
@@ -26,7 +26,7 @@ class Norm(NamedTuple):
 
     order: float
     largest_byte_term: int  # The most that one feature of two rows of bytes adds to a running sum.
-    tile_instructions: float  # For a vector of float32's worth of one-byte codes.
+    tile_instructions: float  # For as many one-byte codes as a vector holds float32s.
     feature_nanoseconds: float  # Of a whole filtered scan, for the planner.
 
 
@@ -67,7 +67,7 @@ class FormulaCost(NamedTuple):
     """Rough times of a formula. They choose among the paths, and never change an answer."""
 
     pair_nanoseconds: float = 1.5
-    vector_instructions: float = 4.5  # For a vector of float32's worth of features.
+    vector_instructions: float = 4.5  # For as many features as a vector holds float32s.
     feature_nanoseconds: float = 0.15  # For the planner, which does not know the CPU.
 
 

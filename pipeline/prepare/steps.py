@@ -29,8 +29,8 @@ class Fitting:
 class Step(Protocol):
     """Extends the transform that the steps before it have made."""
 
-    option: ClassVar[str]  # That asks for it.
-    # What it takes from the rows, as a plan says it. If nothing, its sketch is the transform itself.
+    option: ClassVar[str]  # The option that asks for this step.
+    # What it fits to the rows, in the words of a plan. If None, `sketch` already gives the final transform.
     fits: ClassVar[str | None] = None
     learns: ClassVar[bool] = False  # Whether it needs the rows' labels or targets.
     keeps_zeros: ClassVar[bool] = False  # If so, sparse rows can stay sparse.
@@ -54,6 +54,7 @@ class Step(Protocol):
 def steps_for(
     scale: str, min_variance: float | None, pca: int | None, weighing: Step | None = None
 ) -> tuple[Step, ...]:
+    """The steps that these options ask for, in the order in which they apply."""
     steps = (
         None if min_variance is None else KeepVarying(min_variance),
         None if scale == "none" else Scale(scale),

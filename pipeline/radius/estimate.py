@@ -15,7 +15,7 @@ from tileknn.pipeline.shuffle.costs import grouping_bytes
 from tileknn.storage.rows import Array
 from tileknn.storage.workspace.checkpoints import Range
 
-# Pairs are absurd beyond both: in all, and for each row of the larger side.
+# A number of pairs is absurd if it is beyond both limits: in all, and for each row of the larger side.
 MOST_PAIRS, MOST_PAIRS_A_ROW = 10**8, 1000
 _SAMPLED_QUERIES, _SAMPLED_ROWS = 512, 2**14
 _FEWEST_SEEN = 20  # With fewer in the sample, it may be chance.
@@ -26,9 +26,9 @@ _PAIR_BYTES = 16
 class Estimate(NamedTuple):
     """What a sample of pairs showed."""
 
-    share: float  # Of the pairs, that are neighbors.
-    seen: int
-    smallest: Array  # Of their distances, ascending.
+    share: float  # The share of the sampled pairs that lie within the radius,
+    seen: int  # their number,
+    smallest: Array  # and the smallest of their distances, ascending.
 
     def pairs(self, queries: int, rows: int) -> int:
         return round(self.share * queries * rows)

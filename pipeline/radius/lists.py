@@ -34,7 +34,8 @@ class _Sorter:
     folder: Folder
 
     def sort(self, block: Range, found: PairReader | None) -> tuple[Rows, bool]:
-        """The block's pairs in order, as rows and the bits of distances, and whether they were there."""
+        """Sort a block's pairs into rows of an index and its distance's bits. Also tells whether an earlier
+        run had already done so."""
         name = f"{block.start}-{block.stop}"
         if are_written([self.lengths], *block):
             count = int(self.lengths.read(*block).sum())

@@ -37,7 +37,7 @@ def lists_sink(question: Question, chunk_rows: int) -> Sink:
 
 
 def bucket_rows_of(search: Search, pairs_each: int) -> int:
-    """The queries whose pairs one task sorts, where each has about so many."""
+    """The number of queries whose pairs one task sorts, given the pairs that each is expected to have."""
     fits = min(SIZES.piece_bytes // (2 * PAIR_BYTES * pairs_each), _MOST_BUCKET_ROWS)
     shared = max(len(search.question) // _FEWEST_BUCKETS, _PAIRS_WORTH_A_TASK // pairs_each)
     chunk_rows = search.sink.chunk_rows
@@ -88,7 +88,7 @@ def find_within(
         bucket_rows=bucket_rows,
         counts_tasks=search.route.name == ONE_TREE,
     )
-    del found  # With any tree, whose memory the writing has planned to use.
+    del found  # This frees any tree, whose memory the writing has planned to use.
     arrays: dict[str, Rows] = {"offsets": offsets}
     for number, answering in enumerate(_by_pair(question, builder, pairs.shape[0])):
         arrays |= answering.run(
@@ -102,7 +102,7 @@ def find_within(
 def _find_pairs(
     engine: Engine, placed: Placed, bucket_rows: int, earlier: EarlierLists | None
 ) -> list["Bucket"]:
-    """The pairs in buckets of so many queries. Some may be there twice."""
+    """Find the pairs, and spill them in buckets of so many queries. A pair may be there twice."""
     from tileknn.pipeline.shuffle.buckets import Shuffle
     from tileknn.storage.workspace.spill import RecordType
 
