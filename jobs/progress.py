@@ -84,7 +84,7 @@ class _NotebookBar(_Lines):
         while not is_over.wait(_REDRAW_SECONDS if is_drawn else _LONG_SECONDS):
             share, line = self._latest
             line += f" ({timedelta(seconds=round(time.monotonic() - started))} so far)"
-            bar = f'<progress value="{share:.3f}"></progress> {html.escape(line)}'
+            bar = f'<p><progress value="{share:.3f}"></progress> {html.escape(line)}</p>'
             publisher.publish({"text/html": bar, "text/plain": line}, transient=shown, update=is_drawn)
             is_drawn = True
         if is_drawn:

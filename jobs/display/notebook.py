@@ -16,7 +16,7 @@ _STYLE = """<style>
 .tileknn.tileknn p { margin: .2em 0; text-align: left; overflow-wrap: anywhere }
 .tileknn.tileknn .warning { padding: .2em .6em; border-left: 3px solid #e0922b; background: #e0922b22 }
 .tileknn .scroll { width: fit-content; max-width: 100%; margin: .5em 0; overflow: auto }
-.tileknn .long { max-height: 22em }
+.tileknn .long { max-height: 22em; scrollbar-color: #8888 transparent }
 .tileknn.tileknn .note { margin: -.3em 0 .6em; font-size: .85em; opacity: .7 }
 .tileknn.tileknn table { margin: 0; border-collapse: collapse; table-layout: auto }
 .tileknn.tileknn :is(th, td) { padding: .2em .7em; max-width: none; text-align: right; white-space: pre }
