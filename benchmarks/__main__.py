@@ -12,6 +12,7 @@ NAMES = (
     "questions",
     "living",
     "outliers",
+    "maps",
     "lazy",
     "coverage",
     "sweep",
