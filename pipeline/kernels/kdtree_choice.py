@@ -36,20 +36,25 @@ _K_OF_A_RADIUS = 8
 class TreeChooser:
     """Searches those slabs of one scan for which a tree is the fastest path."""
 
-    def __init__(self, queries: KernelRows, metric: Metric, best: Collector) -> None:
+    def __init__(self, queries: KernelRows, metric: Metric, best: Collector, *, has_limits: bool) -> None:
+        """`has_limits` says whether the queries have met other rows before."""
         self._search, self._metric, self._best = KDTreeSearch(queries, metric), metric, best
         self._count, self._features = len(queries.values), int(queries.values.shape[1])
         self._k = best.k if isinstance(best, RunningTopK) else _K_OF_A_RADIUS
         self._dimension: float | None = None  # As long as trees win.
         self._resting = self._rest_slabs = 0
         self._filters_fail = False
+        self._lacks_limits = isinstance(best, RunningTopK) and not has_limits
 
     def add(self, train: KernelRows, numbers: Integers, rows_left: int, filters_fail: bool) -> bool:
         """Search the slab if a tree pays, and say whether it did. `rows_left` includes the slab's."""
         features, metric, rows = self._features, self._metric, len(numbers)
+        warm_up = timing.warm_up(features, metric, self._k, rows) / rows if self._lacks_limits else 0
+        self._lacks_limits = False
 
         def allowed_visits(dimension: float) -> float:
-            spare = self._scanning(dimension, filters_fail) - tree_row_nanoseconds(features) / self._count
+            scanning = self._scanning(dimension, filters_fail, warm_up)
+            spare = scanning - tree_row_nanoseconds(features) / self._count
             return spare * rows / tree_visit_nanoseconds(features, metric, current_cpu().vector_bytes)
 
         def pays(dimension: float) -> bool:
@@ -62,7 +67,7 @@ class TreeChooser:
             self._resting -= 1
             return False
         if self._dimension is None:
-            at_stake = self._scanning(features, filters_fail) * self._count * max(rows, rows_left)
+            at_stake = self._scanning(features, filters_fail, warm_up) * self._count * max(rows, rows_left)
             if rows < _SAMPLE_ROWS or not pays(1) or at_stake < _WORTH_A_SAMPLE * timing.sample(features):
                 return False
             self._dimension = intrinsic_dimension(train)
@@ -75,15 +80,15 @@ class TreeChooser:
         self._rest_slabs = 3 * self._rest_slabs + 2
         return False
 
-    def _scanning(self, dimension: float, filters_fail: bool) -> float:
-        """The nanoseconds that a pair takes without a tree."""
+    def _scanning(self, dimension: float, filters_fail: bool, warm_up: float = 0) -> float:
+        """The nanoseconds that a pair takes without a tree. `warm_up` is its share of a filter's."""
         features, metric = self._features, self._metric
         bound, plain = metric.definition.filter_bound, timing.plain(features, metric).pair
         if bound is None or filters_fail:
             return plain
         # 256 levels a feature tell few rows apart when the directions are few.
         blurred = 0.03**dimension * timing.survivor(features, metric, 8)
-        return min(timing.tiles(features, bound.norm).per_pair(self._count) + blurred, plain)
+        return min(timing.tiles(features, bound.norm).per_pair(self._count) + blurred + warm_up, plain)
 
 
 def intrinsic_dimension(rows: KernelRows) -> float:

@@ -97,7 +97,7 @@ class CollectingScan:
     def _add_by_tree(self, queries: KernelRows, slab: KernelRows, numbers: Integers) -> bool:
         if not self._metric.definition.kdtree:
             return False
-        self._trees = self._trees or TreeChooser(queries, self._metric, self._best)
+        self._trees = self._trees or TreeChooser(queries, self._metric, self._best, has_limits=self._seen > 0)
         filters_fail = self._chooser is not None and self._chooser.struggling
         return self._trees.add(slab, numbers, self._end - self._seen, filters_fail)
 

@@ -1,9 +1,12 @@
 """Rough nanoseconds that each path takes on one core. Only their ratios matter, and only for speed."""
 
+import math
 from typing import NamedTuple
 
 from tileknn.pipeline.kernels.codegen.cpus import current_cpu
 from tileknn.pipeline.kernels.metric import L0, L2, Metric, Norm
+
+_PANEL_ROWS = 64
 
 
 class Timing(NamedTuple):
@@ -29,6 +32,12 @@ def survivor(features: int, metric: Metric, itemsize: int) -> float:
     """The nanoseconds of the true distance of one pair that a filter has let through."""
     whole = itemsize == 1 and metric.exact_on_bytes
     return 14 + features * (0.025 if whole else 0.1 + 0.015 * itemsize)
+
+
+def warm_up(features: int, metric: Metric, k: int, rows: int) -> float:
+    """What a query's first rows cost a filter beyond their tiles. All of the first panel survive, and then
+    about 2k each time that the rows grow by a factor of e."""
+    return (_PANEL_ROWS + 2 * k * math.log(max(1, rows / _PANEL_ROWS))) * survivor(features, metric, 4)
 
 
 def second_look(features: int) -> Timing:
