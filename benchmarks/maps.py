@@ -130,7 +130,7 @@ def race(name: str, folder: Path, cut: int, runs: int, picture: Path | None) -> 
     for _ in range(runs):
         shutil.rmtree(output, ignore_errors=True)
         ours.append(process.tileknn(*job, *options, "-o", output))
-    way = best_peer(folder, scene)
+    way, peak = best_peer(folder, scene), max(one.peak for one in ours)
     theirs = process.measure(sys.executable, "-c", _SCRIPT, folder, scene, K, timing.CORES, *way)
     found, expected = xr.open_zarr(output).prediction, xr.open_zarr(folder / "theirs.zarr").prediction
     same, seconds = (
@@ -141,7 +141,7 @@ def race(name: str, folder: Path, cut: int, runs: int, picture: Path | None) -> 
         f"{length:,} {axis}" for axis, length in xr.open_dataset(scene).reflectance.sizes.items()
     )
     print(
-        f"| {sizes} | {SHAPES[name].samples:,} | {seconds:.1f} s | {max(one.peak for one in ours) / 1e6:.0f} MB "
+        f"| {sizes} | {SHAPES[name].samples:,} | {seconds:.1f} s | {peak / 1e6:.0f} MB "
         f"| {theirs.seconds:.1f} s ({way[0]}, {way[1]}) | {theirs.peak / 1e6:.0f} MB "
         f"| {theirs.seconds / seconds:.1f}× | {same:.2%} |",
         flush=True,

@@ -106,6 +106,8 @@ def _describe_outcome(summary: Summary) -> Paragraphs:
         what += f", {counted(summary['pairs'], 'pair')}"
     if "replaced" in summary:
         what += f", {summary['replaced']:,} of them replaced"
+    if "masked" in summary:
+        what += f", {summary['masked']:,} of them masked"
     if "duplicates" in summary:
         what += f", {summary['duplicates']:,} of them duplicates"
     if "outliers" in summary:

@@ -22,7 +22,7 @@ _MOST_TREE_FEATURES = 10
 _SURELY_TREE_FEATURES = 6
 _USUAL_TREE_ROWS = 300_000
 # Such rows often get a tree, which each block builds for itself.
-_NARROW_FEATURES = 32
+NARROW_FEATURES = 32
 # A filter takes at most this many rows at once, and encodes them in batches of about this many values.
 PIECE_ROWS = 2**16
 BATCH_VALUES = 2**19
@@ -186,7 +186,7 @@ def costs(features: int, query_dtype: DTypeLike, train_dtype: DTypeLike, metric:
         query_row_bytes=query_values + projected + looked_query + places + 16 * k + 256,
         train_row_bytes=train_values + looked_row + (80 if few else 160),
         fixed_bytes=fixed,
-        block_rows=2**19 if sure_tree else 2**17 if features <= _NARROW_FEATURES else 2**15,
+        block_rows=2**19 if sure_tree else 2**17 if features <= NARROW_FEATURES else 2**15,
         slab_rows=2**20 if few else min(max(1, 2**16 // features) * 64, 2**20),
         pair_seconds=1e-9 * _pair_nanoseconds(features, metric, k),
         split_training=sure_tree,

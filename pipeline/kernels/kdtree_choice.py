@@ -13,6 +13,7 @@ from tileknn.pipeline.kernels import timing
 from tileknn.pipeline.kernels.codegen.cpus import current_cpu
 from tileknn.pipeline.kernels.collector import Collector
 from tileknn.pipeline.kernels.costs import (
+    NARROW_FEATURES,
     fits_tree,
     tree_row_nanoseconds,
     tree_visit_nanoseconds,
@@ -44,17 +45,20 @@ class TreeChooser:
         self._dimension: float | None = None  # As long as trees win.
         self._resting = self._rest_slabs = 0
         self._filters_fail = False
-        self._lacks_limits = isinstance(best, RunningTopK) and not has_limits
+        # In wider rows, a tree's first leaves cost as much as a filter's warm-up.
+        self._warms_up = (
+            isinstance(best, RunningTopK) and not has_limits and self._features <= NARROW_FEATURES
+        )
 
     def add(self, train: KernelRows, numbers: Integers, rows_left: int, filters_fail: bool) -> bool:
         """Search the slab if a tree pays, and say whether it did. `rows_left` includes the slab's."""
         features, metric, rows = self._features, self._metric, len(numbers)
-        warm_up = timing.warm_up(features, metric, self._k, rows) / rows if self._lacks_limits else 0
-        self._lacks_limits = False
+        warm_up = timing.warm_up(features, metric, self._k, rows) / rows if self._warms_up else 0
+        self._warms_up = False
 
-        def allowed_visits(dimension: float) -> float:
-            scanning = self._scanning(dimension, filters_fail, warm_up)
-            spare = scanning - tree_row_nanoseconds(features) / self._count
+        def allowed_visits(dimension: float, margin: float = 1) -> float:
+            scanning = self._scanning(dimension, filters_fail, warm_up / margin)
+            spare = margin * (scanning - tree_row_nanoseconds(features) / self._count)
             return spare * rows / tree_visit_nanoseconds(features, metric, current_cpu().vector_bytes)
 
         def pays(dimension: float) -> bool:
@@ -72,7 +76,7 @@ class TreeChooser:
                 return False
             self._dimension = intrinsic_dimension(train)
         if pays(self._dimension) and self._search.add(
-            train, numbers, self._best, _TRIAL_MARGIN * allowed_visits(self._dimension)
+            train, numbers, self._best, allowed_visits(self._dimension, _TRIAL_MARGIN)
         ):
             self._resting = self._rest_slabs = 0
             return True

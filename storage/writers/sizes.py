@@ -9,6 +9,7 @@ import numpy as np
 from tileknn.storage.store.group import ResultStore
 from tileknn.storage.store.lists import BY_NEIGHBOR, is_flat, list_lengths
 from tileknn.storage.store.manifest import ResultManifest
+from tileknn.storage.store.maps import table_coordinates
 from tileknn.storage.store.result_columns import INTEGER, Column, table_columns
 
 _USUAL_TEXT_BYTES = 64
@@ -50,14 +51,15 @@ class TableShape(NamedTuple):
     rows: int
     arrays: Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]]  # Name → a row's shape and its dtype.
     longest_text: int
-    kept: int = 0  # The columns that are copied from the queries.
+    kept: int = 0  # The columns that are copied from the queries, or are their coordinates.
 
     @staticmethod
     def of(result: ResultStore) -> "TableShape":
         manifest, rows = result.manifest, result.arrays["status"].shape[0]
         shown = {name: result.arrays[name] for name in shown_columns(manifest, result.arrays)}
         arrays = {name: (array.shape[1:], array.dtype) for name, array in shown.items()}
-        table = TableShape(result.kind, rows, arrays, manifest.longest_text, len(manifest.kept))
+        copied = len(manifest.kept) + len(table_coordinates(manifest.map))
+        table = TableShape(result.kind, rows, arrays, manifest.longest_text, copied)
         return table.with_pairs(result.arrays["indices"].shape[0]) if is_flat(result) else table
 
     def with_pairs(self, pairs: int) -> "TableShape":

@@ -11,6 +11,8 @@ import pytest
 from tests.commands import cli, write_blobs
 from tests.end_to_end.deaths import KILLED, Child, after_a_lease, small_chunks
 from tests.end_to_end.store_model import Delete, Sequence, Write, check_tidy, files_under, stored_rows
+from tests.scenes import saved as saved_scene
+from tests.scenes import scene
 from tileknn.storage.location import Location
 from tileknn.storage.store.group import open_store
 from tileknn.storage.store.metadata import read_manifest
@@ -19,6 +21,7 @@ IMPORT, SEARCH = "import old.csv --label kind -o {}/a.zarr", "search old.csv --l
 NAMED = "import old.csv --label kind --id price -o {}/a.zarr"
 FIT = "fit old.csv --label kind --scale standard -o {}/a.zarr"
 PREDICT = "predict old.csv new.csv --label kind -o {0}/a.csv --report {0}/a.html"
+MAP = "predict old.csv scene.nc --label kind --features a,b --feature-dim band -o {}/a.zarr"
 # By name: what is there before, and the job.
 JOBS = {
     "import": (None, IMPORT),
@@ -31,12 +34,14 @@ JOBS = {
     "search": (None, SEARCH),
     "predict": (None, PREDICT),
     "repredict": (f"{PREDICT} -k 1", f"{PREDICT} --overwrite"),
+    "map": (f"{MAP} -k 1", f"{MAP} --overwrite"),
     "cv": (None, "cv old.csv --label kind -k 1,3 --folds 2 -o {0}/a.zarr --save-model {0}/b.zarr"),
     "export": (SEARCH, "export {0}/a.zarr -o {0}/a.csv"),
     "report": (SEARCH, "report {0}/a.zarr -o {0}/a.html"),
 }
 KILLS = [("disk", job) for job in JOBS]
 KILLS += [(kind, job) for kind in ("plain", "s3") for job in ("append", "overwrite", "upsert", "delete")]
+KILLS += [("plain", "map")]
 pytestmark = pytest.mark.timeout(900)
 SAMPLE_OR_ALL = [pytest.param(False, id="sample"), pytest.param(True, id="all", marks=pytest.mark.slow)]
 
@@ -87,6 +92,8 @@ def test_the_same_command_after_a_kill_gives_the_undisturbed_files(kind, job, ev
     write_blobs("old.csv", 18)
     write_blobs("new.csv", 9, seed=1)
     pd.read_csv("old.csv", dtype=str).iloc[[1, 2, 17]].assign(a=0.5).to_csv("mended.csv", index=False)
+    if job == "map":
+        saved_scene(scene(y=4, x=5)[:2].assign_coords(band=["a", "b"], spatial_ref=0), "scene.nc")
     earlier, line = (one and one.format(place) for one in JOBS[job])
     if earlier:
         cli(earlier)

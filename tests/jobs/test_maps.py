@@ -177,6 +177,27 @@ def test_bands_are_matched_by_name(as_variables):
         predict(form(more.drop_sel(band="nir")))
 
 
+def test_the_bands_of_a_geotiff_are_named_as_rioxarray_lists_them():
+    cube = scene()
+    numbered = cube.assign_coords(band=[1, 2, 3]).assign_attrs(long_name=tuple(BANDS))
+    assert_same(predict(numbered.sel(band=[3, 1, 2])), by_hand(cube))
+
+
+def test_a_mark_that_to_dataset_has_moved_still_masks():
+    cube = scene()
+    bands = cube.fillna(0).astype(np.uint8).assign_attrs(_FillValue=0).to_dataset("band")
+    assert_same(predict(bands), by_hand(cube))
+
+
+def test_regression_with_intervals():
+    train, cube = TRAIN.assign(cover=TRAIN.red / 7), scene()
+    options = {"label": None, "target": "cover", "coverage": 0.8}
+    predict(cube, train, **options, output="map.zarr")
+    found, expected = xr.open_zarr("map.zarr"), by_hand(cube, train, **options)
+    for name in ("prediction", "lower", "upper"):
+        np.testing.assert_array_equal(found[name].values.ravel(), getattr(expected, name))
+
+
 def test_a_static_layer_serves_for_all_times():
     bands = scene(time=2, y=4, x=5).to_dataset("band")
     bands["nir"] = bands.nir.isel(time=0, drop=True).T

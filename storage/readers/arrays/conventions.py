@@ -90,10 +90,12 @@ def unpacked(array: RawArray, attributes: Mapping[str, Any]) -> RawArray:
     return DerivedArray(array.name, array.shape, dtype, [array], unpack, masked=is_masked)
 
 
-def with_nodata(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """A raster's attributes, with what GDAL's tools call `nodata` among the marks of a missing value."""
+def with_nodata(attributes: Mapping[str, Any], of_group: Mapping[str, Any]) -> dict[str, Any]:
+    """A raster's attributes, with more marks of a missing value: what GDAL's tools call `nodata`, and any
+    that its group has."""
     keys = ("missing_value", "nodata", "nodatavals")
-    marks = [mark for key in keys for mark in np.ravel(attributes.get(key, ())).tolist()]
+    given = [*map(attributes.get, keys), *map(of_group.get, ("_FillValue", *keys))]
+    marks = [mark for one in given for mark in np.ravel(one).tolist() if mark is not None]
     return {**attributes, "missing_value": marks}
 
 

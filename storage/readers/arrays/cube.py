@@ -102,8 +102,22 @@ def _of_one_array(hierarchy: Hierarchy, path: str, request: Request) -> Cube:
     axes, axis = _axes(_entry(hierarchy, path)), str(request.feature_dim)
     width = axes.pop(axis)
     pixels = _pixels(hierarchy, path, axes, axis)
-    pixels.column_names = coordinate_names(hierarchy.coordinate(path, axis), width)
+    pixels.column_names = _band_names(hierarchy, path, axis, width, request.like)
     return Cube(pixels, describe_map(hierarchy, [path], axes), path, True, request)
+
+
+def _band_names(
+    hierarchy: Hierarchy, path: str, axis: str, width: int, like: Layout | None
+) -> list[str] | None:
+    """The coordinate's values. But rioxarray only numbers a GeoTIFF's bands, and lists their names apart."""
+    names = coordinate_names(hierarchy.coordinate(path, axis), width)
+    listed = np.ravel(hierarchy.attributes(path).get("long_name", ())).tolist()
+    # After `sel`, the bands' numbers still tell which of those names are theirs.
+    by_number = {str(number): str(name) for number, name in enumerate(listed, 1)}
+    is_numbered = names is not None and by_number.keys() >= set(names) and len(set(listed)) == len(listed) > 1
+    if names is None or not is_numbered or (like and set(names) & set(like.feature_names or ())):
+        return names
+    return [by_number[name] for name in names]
 
 
 def _bands(hierarchy: Hierarchy, arrays: Mapping[str, ArrayOrGroup], request: Request) -> list[str]:
@@ -141,7 +155,7 @@ def _of_bands(hierarchy: Hierarchy, paths: list[str], request: Request) -> Cube:
             raise InputError(
                 f"{path} in {hierarchy.name} has other axes than {widest}. Bring all bands to one grid."
             )
-        bands[posixpath.basename(path)] = _pixels(hierarchy, path, axes)
+        bands[posixpath.basename(path)] = _pixels(hierarchy, path, axes, is_band=True)
     pixels = side_by_side(hierarchy.name, bands)
     return Cube(pixels, describe_map(hierarchy, [widest, *paths], axes), widest, False, request)
 
@@ -153,10 +167,18 @@ def _entry(hierarchy: Hierarchy, path: str) -> ArrayOrGroup:
 
 
 def _pixels(
-    hierarchy: Hierarchy, path: str, axes: Mapping[str, int], features: str | None = None
+    hierarchy: Hierarchy,
+    path: str,
+    axes: Mapping[str, int],
+    features: str | None = None,
+    *,
+    is_band: bool = False,
 ) -> RawArray:
     entry = _entry(hierarchy, path)
-    attributes = with_nodata(entry.attributes)
+    # xarray's `to_dataset` leaves a cube's marks with the dataset, and none with its bands.
+    attributes = with_nodata(
+        entry.attributes, _entry(hierarchy, posixpath.dirname(path)).attributes if is_band else {}
+    )
     # Zarr leaves out a chunk that is all fill value, as under a cloud. A lost one then gives no wrong answer.
     stored = hierarchy.chunked(path, fill_missing=_is_mark(entry.fill_value, attributes))
     return unpacked(Pixels(stored, entry.dimensions or (), axes, features), attributes)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tileknn.storage.readers.arrays.chunked import Box, ChunkedArray
-from tileknn.storage.readers.arrays.conventions import as_decoded
+from tileknn.storage.readers.arrays.conventions import CF_ATTRIBUTES, as_decoded
 from tileknn.storage.readers.arrays.hierarchy import ArrayOrGroup, Hierarchy
 from tileknn.storage.readers.arrays.raw_array import RawArray
 from tileknn.storage.readers.formats.dask_array import DaskArray
@@ -30,11 +30,12 @@ class XarrayVariables(Hierarchy):
             variables = {"": given}
         self._variables = {str(key): variable for key, variable in variables.items()}
         self.coordinate_names = sorted(map(str, getattr(given, "coords", ())))
+        self._of_group = {key: value for key, value in given.attrs.items() if key in CF_ATTRIBUTES}
         super().__init__(name)
 
     def look_up(self, path: str) -> ArrayOrGroup | None:
         if (variable := self._variables.get(path)) is None:
-            return None if path else ArrayOrGroup({})
+            return None if path else ArrayOrGroup(self._of_group)
         attributes, dimensions = as_decoded(variable.attrs, variable.encoding), tuple(map(str, variable.dims))
         return ArrayOrGroup(attributes, variable.shape, partial(self._open, path), dimensions)
 

@@ -27,6 +27,7 @@ from tileknn.pipeline.kernels.kdtree_choice import intrinsic_dimension
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.kernels.rows import contiguous, kernel_rows
 from tileknn.pipeline.kernels.running_topk import RunningTopK
+from tileknn.pipeline.kernels.scan import Scan
 from tileknn.pipeline.kernels.topk import TopK
 
 
@@ -119,6 +120,15 @@ def test_many_columns_of_few_directions_get_a_tree(kind, metric):
     search = scan(train, queries, 5, metric)
     assert search.paths == {"KD-tree"} or (metric.definition.unit_rows and kind == "sorted by time")
     assert_right([part[:10] for part in search.result()], train, queries[:10], metric)
+
+
+@pytest.mark.parametrize(("directions", "has_tree"), [(4, True), (8, False)])
+def test_few_training_rows_get_a_tree_where_a_filter_would_barely_warm_up(directions, has_tree):
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(22_000, directions)) @ np.linalg.qr(rng.normal(size=(8, 8)))[0][:directions]
+    scan = Scan(rows[2000:], 5, Metric("euclidean"), expected_rows=2000)
+    scan.add(rows[:2000], np.arange(2000))
+    assert ("KD-tree" in scan.paths) == has_tree
 
 
 def test_the_tree_gives_way_to_the_filters_and_comes_back_as_the_rows_change():
