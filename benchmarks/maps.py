@@ -104,16 +104,17 @@ def write_scene(folder: Path, shape: Shape, cut: int) -> Path:
 def best_peer(folder: Path, scene: Path) -> tuple[str, int]:
     """The algorithm and the leaf size with which scikit-learn classifies some of the pixels soonest."""
     table, cube = pd.read_parquet(folder / "samples.parquet"), xr.open_dataset(scene).reflectance
-    part = cube.isel(y=slice(max(1, _TRIED_PIXELS // cube.sizes["x"])), time=0, missing_dims="ignore")
+    step = max(1, cube.sizes["y"] * cube.sizes["x"] // _TRIED_PIXELS)
+    part = cube.isel(y=slice(None, None, step), time=0, missing_dims="ignore")
     pixels = part.transpose(..., "band").values.reshape(-1, cube.sizes["band"])
     pixels = pixels[~np.isnan(pixels).any(axis=1)]
 
     def seconds(way: tuple[str, int]) -> float:
         model = KNeighborsClassifier(K, algorithm=way[0], leaf_size=way[1])
         model.fit(table.drop(columns="cover").to_numpy(np.float32), pd.factorize(table.cover)[0])
-        start = time.perf_counter()
+        start = time.process_time()
         model.predict(pixels)
-        return time.perf_counter() - start
+        return time.process_time() - start
 
     with threadpool_limits(1):
         return min(

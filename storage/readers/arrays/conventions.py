@@ -94,8 +94,10 @@ def with_nodata(attributes: Mapping[str, Any], of_group: Mapping[str, Any]) -> d
     """A raster's attributes, with more marks of a missing value: what GDAL's tools call `nodata`, and any
     that its group has."""
     keys = ("missing_value", "nodata", "nodatavals")
-    given = [*map(attributes.get, keys), *map(of_group.get, ("_FillValue", *keys))]
-    marks = [mark for one in given for mark in np.ravel(one).tolist() if mark is not None]
+    given = [attributes.get(key, ()) for key in keys] + [
+        of_group.get(key, ()) for key in ("_FillValue", *keys)
+    ]
+    marks = [mark for one in given for mark in np.ravel(one).tolist()]
     return {**attributes, "missing_value": marks}
 
 
