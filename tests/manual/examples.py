@@ -23,6 +23,8 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 
+import matplotlib
+
 from tests.commands import cli
 
 ROOT = Path(__file__).parents[2]
@@ -50,6 +52,7 @@ class Output(NamedTuple):
 
 def run_page(text: str) -> Iterator[Output]:
     """Run every example, and give each output that the page shows."""
+    matplotlib.use("agg")  # No example opens a window.
     variables, printed = {}, ""
     for block in _BLOCK.finditer(text):
         is_exempt, language, code = block.groups()

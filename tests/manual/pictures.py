@@ -1,6 +1,7 @@
 """Take the manual's pictures of today's product: `python -m tests.manual.pictures`. It needs chromium."""
 
 import os
+import shutil
 import subprocess
 import tempfile
 from contextlib import chdir
@@ -10,7 +11,7 @@ from sklearn.datasets import load_iris
 
 import tileknn
 from tests.commands import cli
-from tests.manual.examples import ROOT
+from tests.manual.examples import ROOT, run_page
 
 PICTURES = ROOT / "docs/pictures"
 _NOTEBOOK_STYLE = """<meta charset="utf-8"><style>
@@ -52,7 +53,13 @@ def notebook():
     photograph("cell.html", "notebook.png", 900, 475)
 
 
+def scene():
+    """Keep the plot that the guide's own example saves."""
+    list(run_page((ROOT / "docs/guide/maps.md").read_text("utf-8")))
+    shutil.copy("map.png", PICTURES)
+
+
 if __name__ == "__main__":
-    for take in (report, notebook):
+    for take in (report, notebook, scene):
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
             take()
