@@ -84,7 +84,7 @@ class IndexKind(NamedTuple):
     build: Callable[[Engine, View, np.dtype[Any], int], Index]
 
 
-def _tree_query(view: View, dtype: np.dtype[Any], k: int) -> float | None:
+def tree_query_nanoseconds(view: View, dtype: np.dtype[Any], k: int) -> float | None:
     rows, width, metric = len(view.dataset), view.width, view.metric
     if view.sparse or rows < _FEWEST_TREE_ROWS or not fits_tree(width, metric):
         return None
@@ -129,4 +129,7 @@ def _build_codes(engine: Engine, view: View, dtype: np.dtype[Any], k: int) -> In
 
 
 # The first that suits the rows and has room is the one that a fitted estimator keeps.
-INDEXES = (IndexKind(_tree_query, tree_bytes, build_tree), IndexKind(_code_query, _code_bytes, _build_codes))
+INDEXES = (
+    IndexKind(tree_query_nanoseconds, tree_bytes, build_tree),
+    IndexKind(_code_query, _code_bytes, _build_codes),
+)

@@ -19,6 +19,7 @@ from tileknn.pipeline.cells.forecast import (
 from tileknn.pipeline.codes.sizes import FEWEST_CODED_VALUES, are_worth_making, do_codes_pay
 from tileknn.pipeline.engine.capacity import Capacity
 from tileknn.pipeline.engine.engine import Engine
+from tileknn.pipeline.indexes import tree_query_nanoseconds
 from tileknn.pipeline.kernels.costs import costs, fits_tree
 from tileknn.pipeline.routes import (
     BUNDLES,
@@ -88,7 +89,7 @@ class Planner:
             earlier = Search(question, sink, Route(noted[0], noted[1] and Forecast(*noted[1])))
             return earlier if self._has_room(earlier) else search
         routes = self._routes(search, cache(sample))
-        if may_hold and len(question) >= FEWEST_ONE_TREE_ROWS:
+        if may_hold and min(len(question), len(question.training.dataset)) >= FEWEST_ONE_TREE_ROWS:
             routes += _one_tree(question, routes)
         searches = [Search(question, sink, route) for route in routes]
         best = min(filter(self._has_room, searches), key=self._weighed, default=search)
@@ -104,8 +105,12 @@ class Planner:
         search, held = self.plan(question, sink, sample, may_hold=may_hold), list[Route]()
         (name, forecast), has_many = search.route, len(question) >= _FEWEST_CHUNKS * chunk_rows
         is_large = name == MODEL_CELLS and len(question) >= FEWEST_ONE_TREE_ROWS
-        if may_hold and (is_large or (has_many and name in (EVERY_ROW_ROUTE, TREES))):
-            held += _one_tree(question, [Route(TREES, forecast)] if forecast and forecast.for_trees else [])
+        tried = [Route(TREES, forecast)] if forecast and forecast.for_trees else []
+        is_quick = tried or tree_query_nanoseconds(
+            question.training, question.training.dtype, question.list_length
+        )
+        if may_hold and is_quick and (is_large or (has_many and name in (EVERY_ROW_ROUTE, TREES))):
+            held += _one_tree(question, tried)
         if has_many and name == EVERY_ROW_ROUTE and chunk_rows <= _SMALL_CHUNK_ROWS:
             held += [Route(CODES)] * are_worth_making(question)
         return next(filter(self._has_room, (Search(question, sink, route) for route in held)), search)
@@ -187,7 +192,7 @@ def _one_tree(question: Question, others: Sequence[Route]) -> list[Route]:
     """The route through one tree of all rows, if their features or a trial show that they suit one."""
     training = question.training
     may_be_short = question.may_be_short if question.k else question.among is not None
-    if may_be_short or training.sparse or len(training.dataset) < FEWEST_ONE_TREE_ROWS:
+    if may_be_short or training.sparse:
         return []
     tried = [route.forecast for route in others if route.name == TREES]
     by_width = [Forecast("boxes", 1, 1, training.width)] * fits_tree(training.width, training.metric)

@@ -248,9 +248,9 @@ def test_each_index_gives_the_bits_of_a_plain_job(here, monkeypatch, route, kind
 @pytest.mark.parametrize("is_model", [False, True])
 def test_chunks_share_one_tree_that_is_not_in_the_graph(here, monkeypatch, is_model):
     random, trees = np.random.default_rng(0), fail_once(monkeypatch, nearest, "build_tree", at=0)
-    rows, queries = random.random((2**15, 3)), random.random((2**15 if is_model else 400, 3))
+    rows, queries = random.random((2**13, 3)), random.random((2**15 if is_model else 400, 3))
     rows[5] = queries[7] = np.nan
-    expected = tileknn.search(rows, queries, bad_rows="skip", span_rows=2**15).to_xarray()
+    expected = tileknn.search(rows, queries, bad_rows="skip", span_rows=2**13).to_xarray()
     if is_model:
         force_cells(monkeypatch.setattr, grouped_queries=False)
     store = (tileknn.fit if is_model else tileknn.import_data)(rows, bad_rows="skip", output="rows.zarr")
