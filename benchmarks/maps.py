@@ -118,7 +118,7 @@ def best_peer(folder: Path, scene: Path) -> tuple[str, int]:
 
     with threadpool_limits(1):
         return min(
-            [("brute", 30), ("ball_tree", 30), *(("kd_tree", n) for n in (8, 16, 32, 64))], key=seconds
+            [("brute", 30), ("ball_tree", 30), *(("kd_tree", n) for n in (16, 32, 64, 128))], key=seconds
         )
 
 
