@@ -68,7 +68,7 @@ def outliers_stages(planning: Planning) -> list[Stage[Any]]:
                 f"{copied:,} rows of {dataset.name} have {question.k} or more copies, and so no density. "
                 "They count as being of the usual density. To score each distinct row once, run dedup first."
             )
-        summary["warnings"] += query_warnings(builder.training, builder.queries)
+        summary["warnings"] += query_warnings(builder.training, builder.queries, are_pixels=bool(job.map))
         summary["warnings"] += column_warnings(job.settings, prepared)
         return store_result(job, run, answered, builder, arrays, summary)
 

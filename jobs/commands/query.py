@@ -183,7 +183,7 @@ def _prepare(planning: Planning, run: Run, folder: Folder) -> Ready:
     job = planning.job
     dataset, queries = run.datasets["train"], run.datasets[job.inputs[-1].name]
     warnings = check_labels(dataset) if job.outcome == "label" else []
-    warnings += [] if job.settings.is_lazy else query_warnings(dataset, queries)
+    warnings += [] if job.settings.is_lazy else query_warnings(dataset, queries, are_pixels=bool(job.map))
     prepared = prepare(_training(job, dataset), run.engine, folder)
     query_view = prepared.applied(prepared.view, queries, skip_bad_rows=job.settings.bad_rows == "skip")
     question = _question(job, prepared.training, prepared.view, query_view)

@@ -49,10 +49,10 @@ def first_findings(rows: int, prepared: Prepared) -> Findings:
     return summary | {"skipped_training_rows": skipped, "warnings": [warning, *summary["warnings"]]}
 
 
-def query_warnings(dataset: Dataset, queries: Dataset) -> list[str]:
+def query_warnings(dataset: Dataset, queries: Dataset, *, are_pixels: bool) -> list[str]:
     """Warn if the queries lack the ids that the training rows have, or only one side is quantized."""
     warnings = []
-    if "id" in dataset.columns and "id" not in queries.columns:
+    if "id" in dataset.columns and "id" not in queries.columns and not are_pixels:
         warnings.append(
             f"{queries.name} has no ids as the training rows have, so positions stand for them. "
             "If it has some elsewhere, name them with `--query-id`."

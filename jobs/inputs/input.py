@@ -14,13 +14,13 @@ from tileknn.pipeline.engine.engine import Engine, Observer
 from tileknn.storage.layout import Layout
 from tileknn.storage.location import Location
 from tileknn.storage.readers.arrays.anndata_layout import OBS_NAMES
-from tileknn.storage.readers.bad_rows import LiveRows, WantedRows
 from tileknn.storage.readers.columns.resolution import resolve_schema
 from tileknn.storage.readers.files.listing import Listing, is_arrow_frame
 from tileknn.storage.readers.files.paths import find, is_stored, table_columns
 from tileknn.storage.readers.formats.in_memory import is_instance
 from tileknn.storage.readers.formats.stored import StoredSource
 from tileknn.storage.readers.open_source import open_source
+from tileknn.storage.readers.some_rows import LiveRows, WantedRows
 from tileknn.storage.readers.source import Batch, Request, Source
 from tileknn.storage.rows import Rows
 from tileknn.storage.schema import Schema

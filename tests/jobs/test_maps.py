@@ -66,10 +66,14 @@ def test_any_axis_order_and_chunking_gives_the_bits_of_the_stacked_table(data):
     np.testing.assert_array_equal(found.prediction.isnull(), cube.isnull().any("band"))
 
 
-@pytest.mark.parametrize("form", ["memory", "scene.nc", "scene.zarr", "scene.zarr/reflectance", "opened"])
+@pytest.mark.parametrize(
+    "form", ["memory", "scene.nc", "scene.zarr", "scene.zarr/reflectance", "opened", "Dask"]
+)
 def test_a_map_has_the_coordinates_and_the_grid_mapping(form):
     cube = placed(scene(time=3, y=7, x=9))
-    query = cube if form in ("memory", "opened") else saved(cube, form.partition("/")[0]) and form
+    query = cube if not form.startswith("scene") else saved(cube, form.partition("/")[0]) and form
+    if form == "Dask":
+        query = xr.open_zarr(saved(cube, "scene.zarr"), consolidated=False)
     if form == "opened":
         query = xr.open_dataset(saved(cube, "scene.nc"), decode_coords="all")
     predict(query, output="map.zarr", proba=True)
@@ -196,6 +200,17 @@ def test_regression_with_intervals():
     found, expected = xr.open_zarr("map.zarr"), by_hand(cube, train, **options)
     for name in ("prediction", "lower", "upper"):
         np.testing.assert_array_equal(found[name].values.ravel(), getattr(expected, name))
+
+
+def test_a_dataset_as_train_must_say_what_becomes_of_its_other_arrays():
+    known = scene(2).to_dataset("band").assign(cover=labelled(scene(2)), sun=("y", np.arange(7.0)))
+    with pytest.raises(InputError, match="sun has other axes than red"):
+        predict(scene(), known)
+    assert_same(predict(scene(), known, drop="sun"), predict(scene(), scene(2), label=known.cover))
+
+
+def test_pixels_need_no_ids():
+    assert predict(scene(), TRAIN.assign(plot=TRAIN.index), id="plot").summary["warnings"] == []
 
 
 def test_a_static_layer_serves_for_all_times():

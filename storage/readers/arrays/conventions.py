@@ -1,4 +1,4 @@
-"""What stored numbers mean: as bfloat16, or under the CF conventions, which netCDF and xarray follow."""
+"""What stored numbers mean under the CF conventions, which netCDF and xarray follow."""
 
 import re
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ import numpy as np
 
 from tileknn.errors import InputError
 from tileknn.storage.readers.arrays.raw_array import DerivedArray, RawArray
-from tileknn.storage.rows import Array, ComputedRows, MemoryRows, Rows, power_of_two_below
+from tileknn.storage.rows import Array
 
 PACKING = ("scale_factor", "add_offset", "_Unsigned", "dtype", "_FillValue", "missing_value")
 CF_ATTRIBUTES = (
@@ -24,27 +24,6 @@ _TIME_UNITS = re.compile(
 )
 _UNIX_EPOCH, _GREGORIAN_START = datetime(1970, 1, 1, tzinfo=UTC), datetime(1582, 10, 15, tzinfo=UTC)
 _NO_TIME = np.iinfo(np.int64).min
-
-
-def from_bfloat16(bits: RawArray) -> RawArray:
-    """Read as float32 an array that holds the bits of bfloat16, which NumPy has no type for."""
-    return _Bfloat16(bits.name, bits.shape, np.dtype(np.float32), [bits], _widened)
-
-
-class _Bfloat16(DerivedArray):
-    """An array of bfloat16. One in memory is widened as it is read, and never as a whole."""
-
-    def in_place(self, memory: int) -> Rows | None:
-        if not isinstance(bits := self.stored[0].in_place(memory), MemoryRows):
-            return None
-        chunk_rows = power_of_two_below(2**16 // self.row_bytes)  # So that rows are not picked one by one.
-        return ComputedRows(bits.shape, self.dtype, lambda *rows: _widened(0, bits.read(*rows)), chunk_rows)
-
-
-def _widened(start: int, bits: Array) -> Array:
-    # A bfloat16 is the upper half of a float32, so this is exact.
-    halves = bits if bits.dtype.kind == "u" else bits.view(np.uint16)
-    return np.asarray(np.left_shift(halves, 16, dtype=np.uint32)).view(np.float32)
 
 
 def unpacked(array: RawArray, attributes: Mapping[str, Any]) -> RawArray:

@@ -56,7 +56,9 @@ def find_cube(container: Container, inner: str, request: Request) -> Cube | None
     if cubes := [path for path, entry in arrays.items() if axis in _axes(entry)]:
         return _of_one_array(container, *_chosen(container, inner, cubes, request))
     if not is_array and (bands := _bands(container, arrays, request)):
-        return _of_bands(container, bands, request)
+        unread = {name_key(posixpath.basename(path)) for path in arrays.keys() - bands}
+        drop = tuple(name for name in request.drop if name_key(name) not in unread)
+        return _of_bands(container, bands, replace(request, drop=drop))
     if (widest := max(arrays.values(), key=lambda entry: len(_axes(entry)), default=None)) is None:
         return None
     if len(axes := _axes(widest)) > 2:
@@ -128,13 +130,13 @@ def _bands(hierarchy: Hierarchy, arrays: Mapping[str, ArrayOrGroup], request: Re
     if wanted and all(wanted):
         return list(filter(None, wanted))
     dropped = set(map(name_key, request.drop))
-    most = max((len(_axes(entry)) for entry in arrays.values()), default=0)
-    bands = [path for path, entry in arrays.items() if len(_axes(entry)) == most or path in wanted]
+    ranks = {path: len(_axes(arrays[path])) for name, path in by_name.items() if name not in dropped}
+    bands = [path for path, rank in ranks.items() if rank == max(ranks.values()) or path in wanted]
     if len(bands) < 2 and not any(wanted):  # More likely the axis is misspelled.
         return []
     if wanted:  # Matching the columns tells which are missing.
         return bands
-    if others := [path for name, path in by_name.items() if path not in bands and name not in dropped]:
+    if others := [path for path in ranks if path not in bands]:
         raise InputError(
             f"{hierarchy.name} has no axis {request.feature_dim!r}, so each array would be a feature. "
             f"But {others[0]} has other axes than {bands[0]}. Name an axis, or the arrays with `--features`."
@@ -144,7 +146,7 @@ def _bands(hierarchy: Hierarchy, arrays: Mapping[str, ArrayOrGroup], request: Re
             f"The arrays of {hierarchy.name} have no order, and the columns that they must match have no "
             "names. Give the training rows as a table whose columns are named as the arrays are."
         )
-    return bands + [path for path in arrays if path not in bands]
+    return bands
 
 
 def _of_bands(hierarchy: Hierarchy, paths: list[str], request: Request) -> Cube:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tileknn.errors import InputError
-from tileknn.storage.readers.arrays.conventions import from_bfloat16
+from tileknn.storage.readers.arrays.bfloat16 import from_bfloat16
 from tileknn.storage.readers.arrays.raw_array import RawArray
 from tileknn.storage.readers.arrays.sparse_array import CompressedArray
 from tileknn.storage.readers.bad_rows import check_exact

@@ -9,8 +9,8 @@ import numpy as np
 
 from tileknn.errors import InputError
 from tileknn.storage.location import Location
+from tileknn.storage.readers.arrays.bfloat16 import from_bfloat16
 from tileknn.storage.readers.arrays.binary import BinaryArray, read_array
-from tileknn.storage.readers.arrays.conventions import from_bfloat16
 from tileknn.storage.readers.arrays.raw_array import Container, RawArray
 from tileknn.storage.readers.content.compression import damaged
 from tileknn.storage.readers.source import Request
