@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import scipy.sparse
+import xarray as xr
 import zarr
 
 STORED = [
@@ -48,6 +49,18 @@ STORED = [
     "fit line.npy -k 2 -o cells-model.zarr",
     "search table.zarr --radius 300 --among other-groups -o radius.zarr",
     "dedup sparse.zarr --metric jaccard --radius 0.8 -o dedup.zarr",
+    "import train.csv --label species --id sample --keep site -o living.zarr",
+    "import corrections.csv --upsert -o living.zarr",
+    "delete living.zarr withdrawn.csv",
+    "fit living.zarr --scale standard --column-weights a=3,mass=0.5 --coverage 0.8 -o weighted-model.zarr",
+    "fit targets.zarr --scale standard --coverage 0.9 -o interval-model.zarr",
+    "fit images.zarr --metric correlation -o correlation-model.zarr",
+    "fit wide.npy --metric cosine -o codes-model.zarr",
+    "search living.zarr query.csv -k 2 --where 'site < 5' --keep neighbor.site -o filtered.zarr",
+    "predict weighted-model.zarr query.csv -o sets.zarr",
+    "predict interval-model.zarr query.csv -o intervals.zarr",
+    "outliers table.zarr -k 5 -o outliers.zarr",
+    "predict scaled-model.zarr scene.nc --feature-dim band -o map.zarr",
 ]
 # Asked again of each later release, with `-o` added.
 QUESTIONS = [
@@ -65,13 +78,21 @@ QUESTIONS = [
     "predict mixed-model.zarr query.csv",
     "search cells-model.zarr more.npy",
     "predict table.zarr --from search.zarr -k 2",
+    "search living.zarr query.csv --where 'site < 5'",
+    "predict weighted-model.zarr query.csv",
+    "predict interval-model.zarr query.csv",
+    "predict correlation-model.zarr images.npy",
+    "search codes-model.zarr wide.npy --rows 0:3",
+    "search scaled-model.zarr query.csv --among same-group",
 ]
-# Even a small model keeps cells, whose check words no archive can pack.
+EXPORTED = "search classes numbers gaps cv radius dedup filtered sets intervals outliers map".split()
+# Even a small model keeps cells, codes and bundles, since no archive can pack those of a large one.
 TILEKNN = """
 from tileknn.jobs.cli.app import main
 from tileknn.pipeline import planner
+from tileknn.pipeline.codes import sizes
 
-planner.FEWEST_MODEL_ROWS = 0
+planner.FEWEST_MODEL_ROWS = sizes.FEWEST_CODED_VALUES = 0
 main()
 """
 JOB = 'train = "scaled-model.zarr"\nquery = "inbox/*.csv"\noutput = "scored/{stem}.csv"\n'
@@ -102,6 +123,13 @@ def write_inputs():
     np.save("more.npy", rng.integers(0, 256, (7, 2), np.uint8))
     scipy.sparse.save_npz("counts.npz", scipy.sparse.csr_array(rng.poisson(0.03, (60, 500))))
     np.save("line.npy", np.repeat(np.arange(256, dtype=np.uint8), 128).reshape(-1, 2))
+    train[5:8].assign(a=0.5).to_csv("corrections.csv", index=False)
+    train[20:24][["sample"]].to_csv("withdrawn.csv", index=False)
+    np.save("wide.npy", rng.integers(-4, 5, (300, 48)).astype(np.float32))
+    bands = query[["a", "b", "c", "mass"]]
+    pixels = bands.mask(bands["a"] < 0).to_numpy().T.reshape(4, 5, 6)
+    axes = {"band": list(bands), "y": np.arange(5.0), "x": np.arange(6.0)}
+    xr.DataArray(pixels, axes, name="scene").to_netcdf("scene.nc", engine="h5netcdf")
     Path("job.toml").write_text(JOB)
 
 
@@ -117,7 +145,7 @@ def record():
     Path("answers").mkdir()
     for number, line in enumerate(QUESTIONS):
         run(f"{line} -o answers/{number}.zarr")
-    for name in ("search", "classes", "numbers", "gaps", "cv", "radius", "dedup"):
+    for name in EXPORTED:
         run(f"export {name}.zarr -o answers/{name}.csv")
     stores = {path.name: sorted(zarr.open_group(path, mode="r")) for path in sorted(Path().glob("*.zarr"))}
     index = {"stored": STORED, "questions": QUESTIONS, "stores": stores}

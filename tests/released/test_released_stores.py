@@ -52,7 +52,7 @@ def test_every_store_opens_whole(released):
         assert {name: one["shape"] for name, one in facts["arrays"].items()} == shapes
         assert sorted(shapes) == names and facts["verified_chunks"] >= len(names)
         kinds.add(facts["kind"])
-    assert kinds - {"dedup"} == {"dataset", "model", "search", "predict", "cv"}
+    assert kinds - {"dedup", "outliers"} == {"dataset", "model", "search", "predict", "cv"}
 
 
 def test_tables_and_reports_are_still_known(released):
@@ -64,7 +64,8 @@ def test_models_and_datasets_give_the_same_answers(released):
     for number, question in enumerate(released["questions"]):
         now, then = summary(f"{question} -o {number}.zarr"), stored_summary(f"answers/{number}.zarr")
         assert chunks(f"{number}.zarr") == chunks(f"answers/{number}.zarr"), question
-        now.get("scores", {}).pop("roc_auc", None)  # Those releases had none.
+        if "roc_auc" not in then.get("scores", {}):  # It came with 0.3.0.
+            now.get("scores", {}).pop("roc_auc", None)
         for key in ("scores", "statuses", "results", "skipped_training_rows"):
             assert now.get(key) == then.get(key), question
 
@@ -134,7 +135,8 @@ def test_a_stores_categories_are_still_compared_by_value(released, copy):
 def test_a_finished_job_stays_finished_or_is_refused_if_it_is_of_format_1(released):
     is_version_1 = summary("info table.zarr")["format_version"] == 1
     for line in released["stored"]:
-        if line.startswith(("run", "import grown.npy")):
+        # These two datasets have been changed since their first import.
+        if line.startswith(("run", "import grown.npy")) or line.endswith("site -o living.zarr"):
             continue
         if is_version_1 and "--append" not in line:
             assert "--overwrite" in cli(line, 2).stderr, line
