@@ -21,6 +21,7 @@ from tileknn.storage.sparse_rows import SparseRows
 from tileknn.storage.store.chunks import TEXT
 from tileknn.storage.store.group import Store, open_store
 from tileknn.storage.store.manifest import DatasetManifest, Manifest
+from tileknn.storage.store.maps import map_shape
 from tileknn.storage.store.parts import holds_parts, not_as_written, refuse_incomplete
 from tileknn.storage.workspace.output import Output
 
@@ -78,7 +79,7 @@ def _of_store(store: Store, settings: Settings, *, verify: bool) -> Info:
         facts["classes"] = sorted(store.whole("classes").tolist())
     facts["arrays"] = {
         name: {
-            "shape": rows.shape,
+            "shape": map_shape(store.manifest.map, name, rows.shape),
             "dtype": "text" if rows.dtype == TEXT else rows.dtype.name,
             "chunk_rows": rows.chunk_rows,
         }

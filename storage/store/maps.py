@@ -30,10 +30,14 @@ def axes_of(record: MapRecord | None, name: str, rank: int = 1) -> dict[str, int
     return axes if dimension_names(name, rank)[0] == "row" else None
 
 
+def map_shape(record: MapRecord | None, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of a result's array, with the axes of its map, if it has one, in place of its rows."""
+    axes = axes_of(record, name, len(shape))
+    return shape if axes is None else (*axes.values(), *shape[1:])
+
+
 def in_map_shape(record: MapRecord | None, name: str, values: Array) -> Array:
-    """All the rows of a result's array, with the axes of its map if it has one."""
-    axes = axes_of(record, name, values.ndim)
-    return values if axes is None else values.reshape((*axes.values(), *values.shape[1:]))
+    return values.reshape(map_shape(record, name, values.shape))
 
 
 def described(record: MapRecord, name: str, rank: int) -> tuple[tuple[str, ...], dict[str, Any]]:
