@@ -47,6 +47,7 @@ def test_examples_print_what_the_page_shows(page, here):
     ("shown", "is_current"),
     [
         ("rows 3 (0.1 s; plain scan)\nend", True),
+        ("rows 3 (0.1 s; 8-bit filter (AVX2); plain scan)\nend", True),
         ("rows 3 ...", True),
         ("rows 4 (0.1 s)\nend", False),
         ("rows 3 (0.1 s)", False),

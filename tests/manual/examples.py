@@ -32,7 +32,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 _BLOCK = re.compile(r"(<!-- not run[^\n]*\n)?^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # Times, kernels and planned sizes depend on the machine, and the widths of columns follow from them.
-_VARYING = re.compile(r"\(\d+\.\d s[^)]*\)|\b[\d.]+ (?:[kMG]B|bytes)\b")
+_VARYING = re.compile(r"\(\d+\.\d s.*\)$|\b[\d.]+ (?:[kMG]B|bytes)\b", re.MULTILINE)
 _FOLDER_SHOWN = "/data"
 
 
