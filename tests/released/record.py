@@ -85,7 +85,6 @@ QUESTIONS = [
     "search codes-model.zarr wide.npy --rows 0:3",
     "search scaled-model.zarr query.csv --among same-group",
 ]
-EXPORTED = "search classes numbers gaps cv radius dedup filtered sets intervals outliers map".split()
 # Even a small model keeps cells, codes and bundles, since no archive can pack those of a large one.
 TILEKNN = """
 from tileknn.jobs.cli.app import main
@@ -145,8 +144,10 @@ def record():
     Path("answers").mkdir()
     for number, line in enumerate(QUESTIONS):
         run(f"{line} -o answers/{number}.zarr")
-    for name in EXPORTED:
-        run(f"export {name}.zarr -o answers/{name}.csv")
+    for line in STORED:
+        output = Path(line.split()[-1])
+        if output.suffix == ".zarr" and not line.startswith(("import", "fit")):
+            run(f"export {output} -o answers/{output.stem}.csv")
     stores = {path.name: sorted(zarr.open_group(path, mode="r")) for path in sorted(Path().glob("*.zarr"))}
     index = {"stored": STORED, "questions": QUESTIONS, "stores": stores}
     Path("index.json").write_text(json.dumps(index, indent=1))
