@@ -378,7 +378,7 @@ class TestThePlannersOwnChoice:
 
     def test_every_row(self):
         summary = search_and_check(on_a_grid(12_000, 8, 16), on_a_grid(9_000, 8, 16, seed=1), k=5)
-        assert "cells" not in summary and "KD-tree" not in summary["kernels"]
+        assert "cells" not in summary and summary["route"] == "every row"
 
     def test_a_models_cells(self):
         tileknn.fit(train := on_a_grid(150_000, 3, 256), output="model.zarr")
