@@ -7,6 +7,7 @@ from functools import partial as bind
 import numpy as np
 
 from tileknn.pipeline.encoding import Encoding
+from tileknn.pipeline.kernels.hashing import row_hashes
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.ordered_math import exp_negative, ordered_sum
 from tileknn.pipeline.outcomes import Outcomes
@@ -85,10 +86,18 @@ def _sample(
         return None
     if outcome == "target":
         outcomes = outcomes.astype(np.float64) / np.abs(outcomes.astype(np.float64)).max()
-    _, firsts, groups = np.unique(drawn["groups"][order], return_index=True, return_inverse=True)
-    # Numbered as they first appear, so that the folds do not depend on how the groups are spelled.
-    groups = firsts.argsort().argsort()[groups] if len(firsts) >= _LEAST_GROUPS else np.arange(len(rows))
-    return LabeledRows(rows, owners, outcomes, groups)
+    groups = _numbered(drawn["groups"][order]) if "group" in view.dataset.columns else None
+    if groups is None:  # A row that is predicted from its own copy makes any weights look good.
+        groups = _numbered(rows)
+    return LabeledRows(rows, owners, outcomes, np.arange(len(rows)) if groups is None else groups)
+
+
+def _numbered(values: Array) -> Array | None:
+    """A number for each distinct value or row, or None if those are too few for folds. They are numbered as
+    they first appear, so that the folds do not depend on how groups are spelled."""
+    keys = values if values.ndim == 1 else row_hashes(np.ascontiguousarray(values))
+    _, firsts, numbers = np.unique(keys, return_index=True, return_inverse=True)
+    return firsts.argsort().argsort()[numbers] if len(firsts) >= _LEAST_GROUPS else None
 
 
 def _draw(outcomes: Outcomes, view: View, highest: int, slab: Slab) -> Sums:

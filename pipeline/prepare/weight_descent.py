@@ -35,7 +35,7 @@ class LabeledRows:
     rows: Array  # As they would be searched without weights.
     owners: Array  # For each of their columns, ascending, the number of its weight. A category has several.
     outcomes: Array  # Classes as whole numbers from 0, or targets as floats of at most 1.
-    groups: Array  # A row is never predicted from its own group. Without groups, each row is one.
+    groups: Array  # A row is never predicted from its own group. Without groups, equal rows are one.
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -342,3 +342,14 @@ def test_a_sample_of_many_rows_gives_the_same_weights_on_any_plan():
     ):
         assert next(iter(summary(f"{command} {plan} -o {number}.zarr")["column_weights"])) == "signal"
         assert chunks(f"{number}.zarr") == chunks("0.zarr")
+
+
+def test_copies_neither_hide_the_column_that_matters_nor_make_noise_matter():
+    random = np.random.default_rng(0)
+    rows, noise = np.tile(random.normal(size=(400, 6)), (12, 1)), np.tile(random.normal(size=400), 12)
+    learned, of_noise = (
+        tileknn.fit(rows, target=target, column_weights="auto").summary["column_weights"]
+        for target in (rows[:, 0] + noise / 2, noise)
+    )
+    assert learned.pop("0") > 3 * max(learned.values())
+    assert set(of_noise.values()) == {1}
