@@ -94,21 +94,25 @@ def outlier_factors(train, queries=None, k=20, metric="euclidean", where=True):
     return np.array(factors), np.array([in_turn(near / k) for near, _ in asked])
 
 
-def intervals(own, asked, targets, coverage):
-    """The ends of each query's interval, under uniform weights. `own` has the lists of the calibration rows
-    by row, and `asked` those of the queries."""
+def intervals(own, asked, targets, coverage, k):
+    """The ends of each query's interval, under uniform weights. `own` has the whole lists of the calibration
+    rows by row, and `asked` the queries' k nearest."""
 
     def vote(rows):
         return targets[rows].mean(), np.abs(targets[rows] - targets[rows].mean()).mean()
 
-    predicted, spread = np.array([vote(rows) for _, rows in own.values()]).T
-    floor = spread.mean() / 2 or 1
-    limit = conformal_limit(np.abs(targets[list(own)] - predicted) / (spread + floor), coverage)
+    kinds = [{row: vote(rows) for row, (_, rows) in kind.items()} for kind in calibration_kinds(own, k)]
+    floor = max(np.mean([spread for _, spread in kind.values()]) for kind in kinds if kind) / 2 or 1
+    scores = [
+        [abs(targets[row] - mean) / (spread + floor) for row, (mean, spread) in kind.items()]
+        for kind in kinds
+    ]
+    limits = np.array([conformal_limit(scores, near, coverage) for near, _ in asked])
     predicted, spread = np.array([vote(rows) for _, rows in asked]).T
-    return predicted - limit * (spread + floor), predicted + limit * (spread + floor)
+    return predicted - limits * (spread + floor), predicted + limits * (spread + floor)
 
 
-def class_sets(own, asked, labels, coverage):
+def class_sets(own, asked, labels, coverage, k):
     """The same for classes: each query's set, sorted."""
 
     def score(near, rows, label):
@@ -116,12 +120,32 @@ def class_sets(own, asked, labels, coverage):
             return 0, -np.cumsum(near / len(near))[-1]
         return -is_its.sum() / len(rows), near[is_its][0]
 
-    limit = conformal_limit([score(*found, labels[row]) for row, found in own.items()], coverage)
-    return [[label for label in sorted(set(labels)) if score(*found, label) <= limit] for found in asked]
+    scores = [
+        [score(*found, labels[row]) for row, found in kind.items()] for kind in calibration_kinds(own, k)
+    ]
+    limits = [conformal_limit(scores, near, coverage) for near, _ in asked]
+    return [
+        [label for label in sorted(set(labels)) if score(*found, label) <= limit]
+        for found, limit in zip(asked, limits, strict=True)
+    ]
 
 
-def conformal_limit(scores, coverage):
-    return sorted(scores)[math.ceil(round((len(scores) + 1) * coverage, 9)) - 1]
+def calibration_kinds(own, k):
+    """The k nearest of each distinct row without its copies, and of each row that has copies with them."""
+    alone = {
+        row: (near[near > 0][:k], rows[near > 0][:k])
+        for row, (near, rows) in own.items()
+        if near.any() and (rows[near == 0] > row).all()
+    }
+    return alone, {row: (near[:k], rows[:k]) for row, (near, rows) in own.items() if near[0] == 0}
+
+
+def conformal_limit(scores, near, coverage):
+    """The limit of a query with neighbors at these distances, from the scores of the two kinds."""
+    ranks = [math.ceil(round((len(kind) + 1) * coverage, 9)) for kind in scores]
+    limits = [sorted(kind)[:rank][-1:] for kind, rank in zip(scores, ranks, strict=True)]
+    own = int(near[0] == 0)
+    return limits[own][0] if ranks[own] <= len(scores[own]) else max(limits[0] + limits[1])
 
 
 def all_distances(train, queries, metric="euclidean", p=2.0, form=None):

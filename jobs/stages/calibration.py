@@ -43,10 +43,9 @@ def calibration_stage(
     def measure(run: Run, folder: Folder) -> Calibration:
         prepared, indexes = prepared_by(run)
         counts = prepared.class_counts if settings.class_weight == "balanced" else None
-        search = calibration_search(
-            prepared.view, k, settings.among, predictor(prepared.training, counts), indexes
-        )
-        calibration, typical = calibrate(run.engine, *search, folder, by_class=job.outcome == "label")
+        voter = predictor(prepared.training, counts)
+        question, _ = calibration_search(prepared.view, k, settings.among, voter, indexes)
+        calibration, typical = calibrate(run.engine, question, voter, folder)
         prepared.keep_typical_distances(typical)
         return calibration
 

@@ -113,13 +113,17 @@ class Answers:
         return ClassMisfits.of(self._voted_for, self._votes.shares, self.distances, self.mean_distance)
 
     @cached_property
+    def limits(self) -> Array:
+        return self.coverage.limits_at(self.distances[:, 0])
+
+    @cached_property
     def interval(self) -> tuple[Array, Array]:
-        return self.coverage.interval(self._votes.prediction, self._spreads)
+        return self.coverage.interval(self._votes.prediction, self._spreads, self.limits)
 
     @cached_property
     def sets(self) -> tuple[Array, Array]:
         assert self.predictor.outcomes.classes is not None
-        return self.coverage.sets(self.class_scores, self.predictor.outcomes.classes)
+        return self.coverage.sets(self.class_scores, self.predictor.outcomes.classes, self.limits)
 
     def misfits(self, true: Array) -> Array:
         """For each row's true class, the two parts of its score. For its target, the error and the spread."""

@@ -52,5 +52,5 @@ def count_coverage(answers: Answers, chunk_rows: int) -> Tally:
         known, held = ~np.isnan(true), (answers.interval[0] <= true) & (true <= answers.interval[1])
     else:
         known, ranks = true >= 0, answers.known.shared_rank[true]
-        held = (ranks < len(classes)) & (answers.class_scores.at(ranks) <= answers.coverage.limit)
+        held = (ranks < len(classes)) & (answers.class_scores.at(ranks) <= answers.limits)
     return tally | {"covered": np.array([known.sum(), (known & held).sum()])}

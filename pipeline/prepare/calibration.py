@@ -1,5 +1,11 @@
-"""The calibration of `--coverage`: a sample of the training rows, each predicted from the others."""
+"""The calibration of `--coverage`: a sample of the training rows, each predicted from the others.
 
+A row that has a copy, which is any other at distance 0, stands only for the queries that have one too. The
+other queries need rows that are predicted without their copies, and those take a deeper search.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial as bind
 
@@ -23,9 +29,13 @@ from tileknn.storage.store.model import ModelIndexes
 from tileknn.storage.store.result_columns import FLOAT
 from tileknn.storage.workspace.folder import Folder
 
+_Scored = tuple[dict[str, Array], Tally]
+
 # With so many, a coverage of 0.9 has a standard error of a third of a point.
 _SAMPLED_ROWS = 8000
 _READ_AT_ONCE = 2**18
+_DEPTHS = 32, 4096  # The copies that each further search looks past. A row with more is not scored alone.
+_LEAST_DISTINCT = 400
 
 
 def calibration_search(
@@ -39,36 +49,93 @@ def calibration_search(
     question = Question(
         training, sample, training.selected(), k, among=among, exclude_self=True, indexes=indexes
     )
-    chunk_rows = result_chunk_rows(len(sample), training.stored_row_values, 16 * k)
-    columns: ArrayTypes = {"mean": ((), FLOAT), "misfit": ((2,), FLOAT)}
-    return question, Sink(columns, chunk_rows, 192 * k, bind(_misfits, predictor), [predictor.outcomes.role])
+    return question, _sink(question, predictor, bind(_misfits, predictor))
 
 
-def _misfits(predictor: Predictor, found: Neighbors) -> tuple[dict[str, Array], Tally]:
+def _sink(question: Question, predictor: Predictor, misfits: Callable[[Neighbors], _Scored]) -> Sink:
+    k = question.k
+    assert k is not None
+    chunk_rows = result_chunk_rows(len(question), question.training.stored_row_values, 16 * k)
+    columns: ArrayTypes = {"mean": ((), FLOAT), "misfit": ((2,), FLOAT), "copy": ((), np.dtype(np.int64))}
+    return Sink(columns, chunk_rows, 192 * k, misfits, [predictor.outcomes.role])
+
+
+def _misfits(predictor: Predictor, found: Neighbors) -> _Scored:
+    """Each row's mean distance and misfit, or NaN; and the first of its copies, or -1."""
     found = without_empty_lists(found)
-    columns = zip(("mean", "misfit"), predictor.misfits(found), strict=True)
-    return {name: with_gaps(values, found.status == 0, np.nan) for name, values in columns}, {}
+    usable, columns = found.status == 0, zip(("mean", "misfit"), predictor.misfits(found), strict=True)
+    copies = with_gaps(np.where(found.distances[:, 0] == 0, found.indices[:, 0], -1), usable, -1)
+    return {name: with_gaps(values, usable, np.nan) for name, values in columns} | {"copy": copies}, {}
+
+
+def _misfits_past_copies(predictor: Predictor, k: int, found: Neighbors) -> _Scored:
+    """The same from the k neighbors that follow a row's copies, unless its list was cut off before those."""
+    places = (found.distances == 0).sum(axis=1)[:, None] + np.arange(k)
+    last = found.indices.shape[1] - 1
+    is_there = (places <= last) & ((places[:, -1] <= last) | (found.indices[:, last] < 0))[:, None]
+
+    def taken(values: Array) -> Array:
+        return np.take_along_axis(values, places.clip(max=last), axis=1)
+
+    distances = np.where(is_there, taken(found.distances), np.nan)
+    indices = np.where(is_there, taken(found.indices), -1)
+    return _misfits(predictor, Neighbors(found.rows, found.status, distances, indices))
 
 
 def calibrate(
-    engine: Engine, question: Question, sink: Sink, folder: Folder, *, by_class: bool
+    engine: Engine, question: Question, predictor: Predictor, folder: Folder
 ) -> tuple[Calibration, Array | None]:
-    """Run a `calibration_search`. Where every other row may be a neighbor, it gives the typical distances
-    too."""
+    """Run the question of a `calibration_search`. Where every other row may be a neighbor, it gives the
+    typical distances too."""
     view, has_typical = question.queries, question.among is None and question.training.mask is None
     rows = _sample(question.training)
     rows = np.union1d(rows, typical_rows(view)) if has_typical else rows
     if view.groups is not None:
         view = replace(view, groups=group_numbers(engine, [view.dataset], folder)[0])
     question = replace(question, queries=view, query_rows=Listed(rows), training=view.selected())
+    sink = _sink(question, predictor, bind(_misfits, predictor))
     found = search_sample(engine, question, sink, folder, "calibrating")
-    has_neighbors = ~np.isnan(found["mean"])
-    first, second = found["misfit"][has_neighbors].T
-    calibration = (
-        Calibration(np.sort(first + 1j * second)) if by_class else Calibration.of_targets(first, second)
+    has_neighbors, has_copy = ~np.isnan(found["mean"]), found["copy"] >= 0
+    has_copy &= view.metric.name != "ip"  # There, 0 is the distance of rows at right angles.
+    is_single = has_neighbors & ~has_copy
+    firsts = _firsts(rows[has_copy], found["copy"][has_copy], int(is_single.sum()))
+    alone = [found["misfit"][is_single], *_scored_alone(engine, question, predictor, firsts, folder)]
+    calibration = Calibration.of(
+        np.concatenate(alone),
+        found["misfit"][has_copy],
+        int(has_neighbors.sum()),
+        by_class=predictor.outcomes.classes is not None,
     )
     typical = found["mean"][has_neighbors & np.isin(rows, typical_rows(view))]
     return calibration, np.sort(typical) if has_typical else None
+
+
+def _firsts(rows: Array, copies: Array, singles: int) -> Array:
+    """The sampled rows that come before all their copies, so that a row counts once however often it is
+    repeated. If those and the `singles` are few, the first copies of other sampled rows are added."""
+    firsts = rows[rows < copies]
+    others = np.setdiff1d(copies[copies < rows], rows)
+    if (lacking := _LEAST_DISTINCT - singles - len(firsts)) <= 0:
+        return np.asarray(firsts)
+    return np.union1d(firsts, others[spread_sample(len(others), lacking)])
+
+
+def _scored_alone(
+    engine: Engine, question: Question, predictor: Predictor, rows: Array, folder: Folder
+) -> Iterator[Array]:
+    """The misfits of these rows when their copies are no neighbors, in parts."""
+    assert question.k is not None
+    misfits, most = bind(_misfits_past_copies, predictor, question.k), len(question.training.dataset)
+    for depth in _DEPTHS:
+        if len(rows):
+            # Within a radius, a list may be shorter than k, as it is where the rows run out.
+            k = min(question.k + depth, most)
+            deeper = replace(question, query_rows=Listed(rows), k=k, radius=sys.float_info.max)
+            sink = _sink(deeper, predictor, misfits)
+            found = search_sample(engine, deeper, sink, folder / f"past-{depth}", "calibrating")
+            is_scored = ~np.isnan(found["mean"])
+            yield found["misfit"][is_scored]
+            rows = rows[~is_scored]
 
 
 def _sample(view: View) -> Array:

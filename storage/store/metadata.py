@@ -40,6 +40,7 @@ _DIMENSIONS = {
     "typical_distance_by_k": ("k", "sample"),
     "calibration_score": ("calibration_row",),
     "calibration_tie": ("calibration_row",),
+    "calibration_counts": ("calibration_count",),
     "calibration_floor": ("one",),
     "usable_rows": ("one",),
     "basis": ("feature", "component"),

@@ -32,7 +32,7 @@ def test_the_answers_are_the_oracles(options, among):
     options = {"features": "a,b,c", "scale": "none", "k": 4, "coverage": 0.8} | options
     where = (train.z == "on").to_numpy() | ("where" not in options)
     shared = {"k": options["k"], "where": where}
-    own = oracle.lists(features(train), among=among, groups=[train.g] * 2, **shared)
+    own = oracle.lists(features(train), among=among, groups=[train.g] * 2, k=len(train), where=where)
     own = {row: found for row, found in enumerate(own) if where[row] and len(found[1])}
     asked = oracle.lists(
         features(train), features(query), among=options.get("among"), groups=[train.g, query.g], **shared
@@ -41,7 +41,7 @@ def test_the_answers_are_the_oracles(options, among):
     asked = [found for found in asked if len(found[1])]
 
     result = tileknn.predict(*TABLES, target="t", **options)
-    lower, upper = oracle.intervals(own, asked, train.t.to_numpy(), 0.8)
+    lower, upper = oracle.intervals(own, asked, train.t.to_numpy(), 0.8, options["k"])
     np.testing.assert_allclose([result.lower[has_any], result.upper[has_any]], [lower, upper], atol=1e-9)
     assert np.isnan(result.lower[~has_any]).all()
     assert result.summary["coverage"] == {
@@ -53,7 +53,7 @@ def test_the_answers_are_the_oracles(options, among):
     }
     result, sets = (
         tileknn.predict(*TABLES, label="y", **options),
-        oracle.class_sets(own, asked, train.y.to_numpy(), 0.8),
+        oracle.class_sets(own, asked, train.y.to_numpy(), 0.8, options["k"]),
     )
     assert result.prediction_set[has_any].tolist() == list(map("|".join, sets))
     assert result.summary["coverage"]["mean_size"] == np.mean(list(map(len, sets)))
@@ -74,6 +74,61 @@ def test_sets_hold_the_truth_as_often_as_asked(vote, coverage):
         for one, text in zip(truth > 0, found.prediction_set, strict=True)
     ]
     assert found.summary["coverage"]["reached"] == np.mean(held) == pytest.approx(coverage, abs=0.025)
+
+
+def noisy(count, seed, rounded=0.0):
+    """Rows and their targets. A share of them are rounded, and so have equals, and less noise."""
+    random = np.random.default_rng(seed)
+    rows, is_rounded = random.normal(size=(count, 3)), random.random(count) < rounded
+    rows[is_rounded] = rows[is_rounded].round()
+    return rows, rows[:, 0] + random.normal(size=count) * np.where(is_rounded, 0.1, 0.5)
+
+
+@pytest.mark.parametrize("weights", ["uniform", "distance"])
+@pytest.mark.parametrize("outcome", ["target", "label"])
+@pytest.mark.parametrize(("copies", "of_highest"), [(2, 2), (6, 6), (1, 6), (1, 40)])
+def test_copies_that_the_queries_lack_keep_the_coverage(copies, of_highest, outcome, weights):
+    (rows, known), (queries, truth) = noisy(1500, 0), noisy(3000, 1)
+    taken = np.repeat(np.arange(1500), np.where(known > 1.5, of_highest, copies))
+    known, truth = (known, truth) if outcome == "target" else (known > 0, truth > 0)
+    job = {outcome: known[taken], "truth": truth, "weights": weights, "scale": "none", "coverage": 0.9}
+    reached = tileknn.predict(rows[taken], queries, **job).summary["coverage"]["reached"]
+    assert reached == pytest.approx(0.9, abs=0.03)
+
+
+def test_queries_with_and_without_equal_rows_each_have_their_coverage_also_from_a_model():
+    (rows, targets), (queries, truth) = noisy(4000, 0, 0.6), noisy(4000, 1, 0.6)
+    job = {"target": targets, "scale": "none", "coverage": 0.9}
+    found = tileknn.predict(rows, queries, **job)
+    held, has_equal = (found.lower <= truth) & (truth <= found.upper), found.distances[:, 0] == 0
+    assert [held[has_equal].mean(), held[~has_equal].mean()] == pytest.approx([0.9, 0.9], abs=0.03)
+    tileknn.fit(rows, **job, output="model.zarr")
+    np.testing.assert_array_equal(tileknn.predict("model.zarr", queries).upper, found.upper)
+
+
+@pytest.mark.parametrize(("count", "copies", "sampled"), [(60, 3, 8000), (12, 40, 8000), (30, 40, 300)])
+def test_rows_are_scored_past_their_copies_as_the_oracle_does(count, copies, sampled, monkeypatch):
+    monkeypatch.setattr(calibration, "_SAMPLED_ROWS", sampled)
+    (rows, targets), (queries, _) = noisy(count, 0), noisy(20, 1)
+    rows, targets = np.repeat(rows, copies, axis=0), np.repeat(targets, copies)
+    own = dict(enumerate(oracle.lists(rows, k=copies + 5)))
+    expected = oracle.intervals(own, oracle.lists(rows, queries, k=5), targets, 0.8, 5)
+    found = tileknn.predict(rows, queries, target=targets, k=5, scale="none", coverage=0.8)
+    np.testing.assert_allclose([found.lower, found.upper], expected, atol=1e-9)
+
+
+def test_too_few_distinct_rows_give_their_worst_error():
+    rows, targets = np.repeat([[0.0], [1], [3]], 20, axis=0), np.repeat([0.0, 1, 5], 20)
+    found = tileknn.predict(rows, np.array([[1.0], [1.1]]), target=targets, scale="none", coverage=0.9)
+    np.testing.assert_allclose([found.lower, found.upper], [[1, -3], [1, 5]])
+
+
+def test_sets_of_very_many_classes_are_refused_only_for_queries_that_need_them():
+    rows, labels = np.tile(np.arange(50.0), 6)[:, None], np.tile(np.arange(50), 6)
+    model = tileknn.fit(rows, label=labels, scale="none", coverage=0.9)
+    assert tileknn.predict(model, rows[:2]).prediction_set.tolist() == ["0", "1"]
+    with pytest.raises(tileknn.InputError, match="list all 50 classes"):
+        tileknn.predict(model, rows[:2] - 9)
 
 
 def test_intervals_are_wider_where_the_neighbors_disagree():
@@ -103,7 +158,7 @@ def test_a_model_keeps_its_calibration_only_where_that_holds(outcome, column, mo
         calls.clear()
         found = tileknn.predict("model.zarr", "query.parquet", **change)
         np.testing.assert_array_equal(getattr(found, column), getattr(direct, column))
-        assert len(calls) == bool(change.keys() - {"coverage"})
+        assert bool(calls) == bool(change.keys() - {"coverage"})
 
 
 def test_one_search_serves_the_typical_distances_too(monkeypatch):
