@@ -85,9 +85,18 @@ def test_a_named_vector_has_no_stand_in(suffix, through):
 
 
 @pytest.mark.parametrize("through", ["file", "model"])
-@pytest.mark.parametrize(
-    ("first", "second"), [("npz", "npz"), ("parquet", "parquet"), ("npz", "parquet"), ("parquet", "h5")]
-)
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+def test_a_table_s_only_vector_has_no_stand_in(suffix, through):
+    train = trained(through, save(f"a.{suffix}", body=MEANT))
+    tileknn.import_data(save(f"q.{suffix}", title=MEANT), output="q.zarr")
+    for query in (f"q.{suffix}", "q.zarr"):
+        with pytest.raises(InputError, match=r"has 'title', but .*'body'.* rename the column"):
+            farthest(train, query)
+    assert farthest(train, save(f"renamed.{suffix}", other=OTHER, body=MEANT)) == farthest(train, MEANT) == 0
+
+
+@pytest.mark.parametrize("through", ["file", "model"])
+@pytest.mark.parametrize(("first", "second"), [("npz", "npz"), ("npz", "parquet"), ("parquet", "h5")])
 def test_the_only_vector_is_found_by_its_name_and_another_is_read_with_a_warning(first, second, through):
     train = trained(through, save(f"a.{first}", body=MEANT))
     assert farthest(train, save(f"both.{second}", title=OTHER, body=MEANT)) == 0

@@ -46,8 +46,8 @@ def trained_vector(columns: SourceColumns, like: Layout | None) -> list[int]:
 def check_vector(
     source: str, names: Sequence[str], like: Layout | None, *, is_column: bool = True
 ) -> tuple[str, ...]:
-    """Compare what a source calls its vector with what the rows to match do. Another name gives a warning,
-    or an error where the user chose the column: another embedding may well have the same length."""
+    """Compare what a source calls its vector with what the rows to match do. Two columns must have the
+    same name, since another embedding may well have the same length. For arrays it is only a warning."""
     trained = like.vector_names if like and names else ()
     if not like or not trained or list(map(name_key, names)) == list(map(name_key, trained)):
         return ()
@@ -55,8 +55,8 @@ def check_vector(
         f"{source} has {list_some(map(repr, names))}, but the rows that it must match were read from "
         f"{list_some(map(repr, trained))}."
     )
-    if is_column and like.vector_columns and like.features_were_named:
-        raise InputError(f"{fault} If they mean the same, rename the column.")
+    if is_column and like.vector_columns:
+        raise InputError(f"{fault} If they mean the same, rename the column in its table.")
     return (f"{fault} They are taken to mean the same.",)
 
 
