@@ -14,6 +14,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun if count == 1 else plural}"
 
 
+def each_of(count: int, noun: str) -> str:
+    return "each of " * (count != 1) + counted(count, noun)
+
+
 def list_some(items: Iterable[str], most: int = 20) -> str:
     """The first items, and a count of the rest."""
     every = list(items)

@@ -53,10 +53,13 @@ def _choose(job: Job) -> tuple[str, str]:
     gains = usual - rival
     standard_error = gains.std(ddof=1) / len(gains) ** 0.5
     is_clear = gains.mean() > max(_STANDARD_ERRORS * standard_error, _LEAST_GAIN * usual.mean())
+    measure, form = ("share of errors", ".1%") if job.outcome == "label" else ("mean error", ".4g")
+    verdict = f"it is the default, and the other choice, {other}, is not clearly better"
+    if is_clear:
+        verdict = f"it is clearly better than the default, {default}"
     reason = (
-        f"{other} is {'' if is_clear else 'not '}clearly better than the default, {default}. "
-        f"On {len(usual):,} training rows, each predicted from the others, its "
-        f"{_in_words(job, rival.mean(), usual.mean())}"
+        f"{verdict}. On {len(usual):,} training rows, each predicted from the others, the {measure} is "
+        f"{usual.mean():{form}} with {default} and {rival.mean():{form}} with {other}"
     )
     return other if is_clear else default, reason
 
@@ -69,12 +72,6 @@ def _paired_losses(job: Job, default: str, other: str) -> tuple[Array, Array]:
             have_both = ~np.isnan(usual + rival)
             return usual[have_both], rival[have_both]
     return np.empty(0), np.empty(0)
-
-
-def _in_words(job: Job, rival: float, usual: float) -> str:
-    if job.outcome == "label":
-        return f"share of errors is {rival:.1%}, against {usual:.1%}"
-    return f"mean error is {rival:.4g}, against {usual:.4g}"
 
 
 def _sample(job: Job) -> Dataset | None:

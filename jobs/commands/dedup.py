@@ -34,6 +34,7 @@ from tileknn.storage.rows import Array, MemoryRows, take
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
 from tileknn.storage.store.model import ModelIndexes
+from tileknn.storage.wording import each_of
 from tileknn.storage.workspace.folder import Folder
 
 _HASHES_ROUTE = "hashes"
@@ -123,7 +124,7 @@ def _dedup_stage(planning: Planning, training: TrainingSet, ready: Stage[Prepare
         return search_needs(leaves_work(view, radius), planning).plus(Needs(0, planned.disk_bytes, cells))
 
     better = "an earlier" if settings.prefer is None else "a preferred"
-    does = f"Keep each of {rows:,} rows unless {better} kept one{' of its group' * bool(settings.among)}"
+    does = f"Keep {each_of(rows, 'row')} unless {better} kept one{' of its group' * bool(settings.among)}"
     route = _HASHES_ROUTE if search is None else search.route.name
     return Stage(
         "dedup", f"{does} is within {radius:g}", run, needs, task_bytes=planned.task_bytes, route=route

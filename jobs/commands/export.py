@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
+from tileknn.errors import InputError
 from tileknn.jobs.cluster.resources import check_writer, local_capacity
 from tileknn.jobs.exit_codes import explaining_os_errors, log_warnings
 from tileknn.jobs.inputs.rules import Usage, check_given
@@ -23,7 +24,13 @@ from tileknn.storage.writers.sizes import TableShape, writer_bytes
 
 
 def open_result(path: str) -> ResultStore:
-    return ResultStore.of(open_store(Location.of(path)))
+    location = Location.of(path)
+    if location.exists() and not location.is_folder():
+        raise InputError(
+            f"{location} is a single file, but this command needs a result in a .zarr store. Run the job "
+            "with `-o result.zarr`, and give that."
+        )
+    return ResultStore.of(open_store(location))
 
 
 def export(path: str, options: Mapping[str, Any]) -> Summary:

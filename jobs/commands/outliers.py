@@ -27,6 +27,7 @@ from tileknn.pipeline.stages.outliers import k_distances, lists_sink, reaches, r
 from tileknn.pipeline.view import View
 from tileknn.storage.rows import Rows
 from tileknn.storage.store.group import Store
+from tileknn.storage.wording import each_of
 from tileknn.storage.workspace.folder import Folder
 
 _SEARCH_NAMES = ("nearest", "nearest query")
@@ -115,8 +116,8 @@ def _search_stage(
         lists = Needs(0, stored_bytes(sink.columns, len(planned), sink.chunk_rows, 0))
         return nearest_needs(planning, search, sample).plus(lists)
 
-    whose = "rows among the others" if planned.exclude_self else "queries"
-    does = f"Find the {planned.k} nearest of each of {len(planned):,} {whose}"
+    whose = each_of(len(planned), "row" if planned.exclude_self else "query")
+    does = f"Find the {planned.k} nearest of {whose}{' among the others' * planned.exclude_self}"
     return Stage(
         _SEARCH_NAMES[place], does, find, needs, task_bytes=search.least_task_bytes, route=search.route.name
     )

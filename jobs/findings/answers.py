@@ -50,9 +50,10 @@ def first_findings(rows: int, prepared: Prepared) -> Findings:
 
 
 def query_warnings(dataset: Dataset, queries: Dataset, *, are_pixels: bool) -> list[str]:
-    """Warn if the queries lack the ids that the training rows have, or only one side is quantized."""
+    """Warn if queries that could have ids lack the training rows' ones, or only one side is quantized."""
     warnings = []
-    if "id" in dataset.columns and "id" not in queries.columns and not are_pixels:
+    is_bare = are_pixels or not (queries.layout.feature_names or queries.layout.vector_names)
+    if "id" in dataset.columns and "id" not in queries.columns and not is_bare:
         warnings.append(
             f"{queries.name} has no ids as the training rows have, so positions stand for them. "
             "If it has some elsewhere, name them with `--query-id`."

@@ -32,6 +32,7 @@ from tileknn.pipeline.stages.nearest import EarlierLists, Placed, find_nearest, 
 from tileknn.storage.rows import Rows
 from tileknn.storage.store.findings import Findings
 from tileknn.storage.store.group import ResultStore
+from tileknn.storage.wording import counted, each_of
 from tileknn.storage.workspace.checkpoints import Range
 from tileknn.storage.workspace.folder import Folder
 
@@ -198,10 +199,10 @@ def _target(planning: Planning, run: Run, folder: Folder) -> Folder:
 
 def _of_each(planning: Planning, search: Search) -> str:
     question = search.question
-    among = f"{len(question.training.dataset):,} rows"
+    among = counted(len(question.training.dataset), "row")
     if planning.earlier is not None:
         among += f", where {planning.earlier.location} lacks them"
-    return f"of each of {len(question):,} queries among {among}"
+    return f"of {each_of(len(question), 'query')} among {among}"
 
 
 def _may_be_absurd(question: Question) -> bool:

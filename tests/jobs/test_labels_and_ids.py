@@ -134,6 +134,7 @@ def test_ids_that_went_missing_are_not_replaced_in_silence():
     cli("fit t.csv --id cust --label y -k 1 -o model.zarr")
     assert '--query-id "customer_id"' in refusal("predict model.zarr renamed.csv -o a.csv")
     assert "positions stand for them" in summary("predict model.zarr bare.csv -o a.csv")["warnings"][0]
+    assert not tileknn.predict("model.zarr", np.array([[0.0], [1.0]])).summary["warnings"]
     assert "'why' for --truth" in refusal("predict model.zarr bare.csv --truth why -o b.csv")
 
 

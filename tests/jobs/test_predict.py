@@ -191,6 +191,7 @@ def test_export_formats(here):
     assert summary("export out.zarr -o graph.npz")["already_done"]
     (here / "mine.csv").write_text("mine")
     assert "--overwrite" in refusal("export out.zarr -o mine.csv")
+    assert "needs a result in a .zarr store" in refusal("export mine.csv -o other.parquet")
 
 
 def test_progress_is_plain_lines_on_stderr_and_json_is_alone_on_stdout(here):

@@ -463,6 +463,10 @@ def test_the_scale_is_tried_on_a_table_and_chosen_alike_on_any_plan(caplog):
     with caplog.at_level(logging.WARNING, "tileknn"):
         found = tileknn.predict(train.assign(no=range(9000)), query, target="price").summary
     assert found["scale"] == "standard" and found["scores"]["r2"] > 0.9
+    unscaled, scaled = re.search(
+        r"is (\S+) with none and (\S+) with standard", found["scale_reason"]
+    ).groups()
+    assert float(scaled) < float(unscaled)
     assert 'Chose scale="standard"' in caplog.text and "Left out: no (a row counter)" in caplog.text
     cli(f"import {saved(train)} --target price -o t.zarr")
     for source in ("t.csv --memory 480MB --workers 1", saved(train, "parquet"), "t.zarr"):
