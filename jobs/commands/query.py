@@ -119,6 +119,7 @@ def _question(job: Job, training: TrainingSet, rows: View, queries: View) -> Que
         exclude_self=job.query is None,
         indexes=training.indexes,
         radii=settings.radii,
+        pair_limit=settings.pair_limit,
     )
 
 

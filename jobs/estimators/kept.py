@@ -34,8 +34,8 @@ from tileknn.storage.store.dataset import Dataset
 
 T = TypeVar("T")
 
-# Beyond it a job takes over, which sorts them within the ceiling and refuses an absurd number.
-MOST_PAIRS_WITHOUT_JOB = 2**23
+_MOST_PAIRS_AT_ONCE = 2**23
+_PAIR_BYTES = 96  # As it is found, joined and sorted, with room for the search and the vote beside it.
 _BLOCK_BYTES = 2**25
 # A search of at most so many training values and pairs is over before a job has planned it.
 _MOST_SCANNED_VALUES, _MOST_SCANNED_PAIRS = 2**19, 2**22
@@ -61,6 +61,20 @@ class Lists(NamedTuple):
         distances, indices, offsets = zip(*parts, strict=True)
         ends = np.concatenate([np.diff(one) for one in offsets]).cumsum()
         return Lists(np.concatenate(distances), np.concatenate(indices), np.append(0, ends))
+
+
+class Batch(NamedTuple):
+    """Some of the queries of a search within a radius."""
+
+    rows: slice = slice(None)
+    pair_limit: int | None = None  # With many more pairs, the search raises `TooManyPairsError`.
+
+
+def pairs_at_once(settings: Settings) -> int:
+    """The most pairs to sort in memory. Beyond it a job takes over, unless the queries come in batches."""
+    if settings.memory is None:
+        return _MOST_PAIRS_AT_ONCE
+    return max(1, min(_MOST_PAIRS_AT_ONCE, local_capacity(settings).spare_bytes // _PAIR_BYTES))
 
 
 def is_in_memory(rows: Any) -> bool:
@@ -103,15 +117,17 @@ class Searcher:
         return self._search(queries, options, options["k"], _nearest, by_job)
 
     def within(
-        self, queries: Any, options: dict[str, Any], radius: Array, rows: slice, finish: Callable[[Lists], T]
+        self, queries: Any, options: dict[str, Any], radius: Array, batch: Batch, finish: Callable[[Lists], T]
     ) -> list[T]:
-        """Find all rows within the radius, which may be an array, of these `rows` of the queries. Gives what
+        """Find all rows within the radius, which may be an array, of a batch of the queries. Gives what
         `finish` makes of each block's lists, on the thread that has found them."""
 
         def by_job() -> list[T]:
             # The option itself takes only one finite number.
             radii = {"radius": float(radius.max(initial=-np.inf)), "radii": radius if radius.ndim else None}
-            found = self._job(queries, options | {"radius": 0, "rows": rows}, **radii)
+            found = self._job(
+                queries, options | {"radius": 0, "rows": batch.rows}, pair_limit=batch.pair_limit, **radii
+            )
             return [finish(Lists(found.distances, found.indices, found.offsets))]
 
         return self._search(queries, options, EVERY_COPY, bind(_within, radius, finish), by_job)
@@ -203,8 +219,10 @@ def _nearest(held: _Held, queries: View, settings: Settings) -> tuple[Array, Arr
 def _within(
     radius: Array, finish: Callable[[Lists], T], held: _Held, queries: View, settings: Settings
 ) -> list[T]:
+    most = pairs_at_once(settings)
+
     def search(block: Array, rows: slice) -> T:
-        found, room = [], MOST_PAIRS_WITHOUT_JOB * len(block) // len(queries.dataset)
+        found, room = [], most * len(block) // len(queries.dataset)
 
         def keep(pairs: Pairs) -> None:
             nonlocal room

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from scipy.sparse import issparse
 
-from tileknn.jobs.estimators.kept import Lists, Searcher, is_in_memory
+from tileknn.jobs.estimators.kept import Batch, Lists, Searcher, is_in_memory
 from tileknn.jobs.settings.options import Settings
 from tileknn.pipeline.kernels.running_pairs import Pairs
 from tileknn.pipeline.radius.estimate import most_pairs, too_many_pairs
@@ -80,21 +80,21 @@ class TrainingRows:
         return np.take_along_axis(distances, order, 1), np.take_along_axis(indices, order, 1)
 
     def within(
-        self, queries: Any, options: dict[str, Any], radius: Array, rows: slice, finish: Callable[[Lists], T]
+        self, queries: Any, options: dict[str, Any], radius: Array, batch: Batch, finish: Callable[[Lists], T]
     ) -> list[T]:
-        """Find all training rows within the radius of these `rows` of the queries, and give what `finish`
-        makes of each block's lists."""
+        """Find all training rows within the radius of a batch of the queries, and give what `finish` makes
+        of each block's lists."""
+        rows, whole = batch.rows, batch._replace(rows=slice(None))
         if is_in_memory(queries) and rows != slice(None):
-            queries, rows = queries[rows], slice(None)
+            queries, batch = queries[rows], whole
         if not self._meets_zeros(queries, options):
-            return self._searcher.within(queries, options, radius, rows, finish)
+            return self._searcher.within(queries, options, radius, batch, finish)
         (searcher, zeros), asked = self._directed, self.values[rows] if queries is None else queries
         is_zero, found = _is_zero(asked), []
         reaches = radius >= np.full(len(is_zero), _ZERO_DISTANCE)
         tied = (reaches & is_zero, np.arange(self._count)), (reaches & ~is_zero, zeros)
-        if (count := sum(int(some.sum()) * len(others) for some, others in tied)) > most_pairs(
-            len(is_zero), self._count
-        ):
+        count = sum(int(some.sum()) * len(others) for some, others in tied)
+        if count > most_pairs(len(is_zero), self._count, batch.pair_limit):
             raise too_many_pairs(count, len(is_zero), float(radius.max()), "a radius below 1")
         for some, others in tied:
             positions = np.flatnonzero(some).repeat(len(others))
@@ -103,7 +103,7 @@ class TrainingRows:
             )
         if len(zeros) < self._count and not is_zero.all():
             own = radius[~is_zero] if radius.ndim else radius
-            blocks = searcher.within(_without(asked, is_zero), options, own, slice(None), lambda one: one)
+            blocks = searcher.within(_without(asked, is_zero), options, own, whole, lambda one: one)
             lists = Lists.joined(blocks)
             positions = np.flatnonzero(~is_zero).repeat(np.diff(lists.offsets))
             found.append(Pairs(positions, self._directed.positions(lists.indices), lists.distances))

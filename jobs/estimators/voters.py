@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_array
 
 from tileknn.errors import InputError
 from tileknn.jobs.estimators.base import NeighborsEstimator, loaded
-from tileknn.jobs.estimators.kept import MOST_PAIRS_WITHOUT_JOB, Lists
+from tileknn.jobs.estimators.kept import Batch, Lists, pairs_at_once
 from tileknn.jobs.estimators.parameters import as_parameters, search_options
 from tileknn.jobs.estimators.searches import NearestSearches, RadiusSearches
 from tileknn.jobs.inputs.rules import Usage, check_resolved
@@ -20,10 +20,11 @@ from tileknn.jobs.settings.options import Settings
 from tileknn.pipeline.outcomes import Outcomes
 from tileknn.pipeline.predict.answers import Predictor
 from tileknn.pipeline.predict.vote import Voting
+from tileknn.pipeline.radius.estimate import TooManyPairsError
 from tileknn.storage.rows import Array
 
-_BATCH_PAIRS = MOST_PAIRS_WITHOUT_JOB // 2
 _FASTEST_GROWTH = 256  # From one batch of queries to the next, which may lie among denser rows.
+_RETREAT = 8  # A batch with too many pairs is tried again so many times shorter.
 _VOTES_AT_ONCE = 2**15
 
 
@@ -89,12 +90,21 @@ class RadiusVoter(Voter, RadiusSearches):
         """Search a batch of queries at a time, since all their pairs together need not fit in memory."""
         queries, blocks = self._queries(X), []
         vote, count = bind(_vote_on_lists, self._predictors(), column, gap), self._count(queries)
-        start, step = 0, max(1, _BATCH_PAIRS // max(1, self.n_samples_fit_))
+        with as_parameters(options := search_options(self)):
+            most = pairs_at_once(Settings.parse("search", options))
+        start, step, growth = 0, max(1, most // 2 // max(1, self.n_samples_fit_)), _FASTEST_GROWTH
         while start < (count or 1):
-            rows = slice(start, start + step) if count else slice(None)
-            blocks += (batch := self._within(queries, None, rows, vote))
-            start, pairs = start + step, sum(block.pairs for block in batch)
-            step = max(1, min(step * _BATCH_PAIRS // (pairs + 1), step * _FASTEST_GROWTH))
+            step = min(step, count - start) if count else 1
+            batch = Batch(slice(start, start + step), most if step > 1 else None) if count else Batch()
+            try:
+                blocks += (voted := self._within(queries, None, batch, vote))
+            except TooManyPairsError:
+                if step == 1:
+                    raise
+                step, growth = max(1, step // _RETREAT), 2
+                continue
+            start, pairs = start + step, sum(block.pairs for block in voted)
+            step = max(1, min(step * most // 2 // (pairs + 1), step * growth))
         return [np.concatenate(parts) for parts in zip(*(block.outputs for block in blocks), strict=True)]
 
 

@@ -236,6 +236,7 @@ class Settings:
     every_column: bool = False
     radians: bool = False  # For them too: angles are in radians, and so are the distances between places.
     radii: Any = None  # For them too: an array with the radius of each query. `radius` is then the largest.
+    pair_limit: int | None = None  # For them too: the most pairs within the radius that they can hold.
     in_inbox: bool = False  # Whether the job is one file of an inbox, whose options serve all of its files.
     returns_arrays: bool = False  # Whether the caller gets the result's arrays, and not just its summary.
     is_lazy: bool = False  # Whether those are Dask arrays, as under `compute=False`.

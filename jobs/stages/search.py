@@ -128,7 +128,7 @@ def _within_stage(
         view = question.training
         if _may_be_absurd(question) and (view.transform or view.encoding):
             # The plan's estimate came from steps that were fitted to a sample, which may lack an outlier.
-            estimate_pairs(run.engine, question).check(len(question), len(view.dataset), question.radius)
+            estimate_pairs(run.engine, question).check(question)
         sink = within.lists_sink(question, builder.chunk_rows(len(question)))
         placed = Placed(Search(question, sink, search.route), folder, _target(planning, run, folder))
         return within.find_within(
@@ -207,7 +207,7 @@ def _of_each(planning: Planning, search: Search) -> str:
 
 def _may_be_absurd(question: Question) -> bool:
     count, rows = len(question), len(question.training.dataset)
-    return question.k is None and count * rows > most_pairs(count, rows)
+    return question.k is None and count * rows > most_pairs(count, rows, question.pair_limit)
 
 
 def _expected_pairs(planning: Planning, question: Question, sample: Sampler) -> int:
@@ -221,7 +221,7 @@ def _expected_pairs(planning: Planning, question: Question, sample: Sampler) -> 
     estimate = estimate_pairs(planning.planner.engine, sampled)
     if question.k is not None:
         return min(estimate.pairs(count, rows), count * question.k)
-    estimate.check(count, rows, question.radius)
+    estimate.check(question)
     return estimate.pairs(count, rows)
 
 

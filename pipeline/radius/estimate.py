@@ -23,6 +23,10 @@ _DISTANCES_KEPT, _SUGGESTED_NEIGHBORS = 2**16, 100
 _PAIR_BYTES = 16
 
 
+class TooManyPairsError(InputError):
+    """A radius holds more pairs than are allowed."""
+
+
 class Estimate(NamedTuple):
     """What a sample of pairs showed."""
 
@@ -33,27 +37,29 @@ class Estimate(NamedTuple):
     def pairs(self, queries: int, rows: int) -> int:
         return round(self.share * queries * rows)
 
-    def check(self, queries: int, rows: int, radius: float) -> None:
+    def check(self, question: Question) -> None:
+        queries, rows = len(question), len(question.training.dataset)
         pairs = self.pairs(queries, rows)
-        if self.seen < _FEWEST_SEEN or pairs <= most_pairs(queries, rows):
+        if self.seen < _FEWEST_SEEN or pairs <= most_pairs(queries, rows, question.pair_limit):
             return
         rank = min(int(self.seen * _SUGGESTED_NEIGHBORS * queries / pairs), len(self.smallest) - 1)
         remedy = "dedup, since many rows are copies"
         if smaller := self.smallest[rank]:
             remedy = f"a radius below {smaller:.3g}, which leaves a query about {_SUGGESTED_NEIGHBORS}"
-        raise too_many_pairs(pairs, queries, radius, remedy)
+        raise too_many_pairs(pairs, queries, question.radius, remedy)
 
 
-def too_many_pairs(pairs: int, queries: int, radius: float, remedy: str) -> InputError:
-    return InputError(
+def too_many_pairs(pairs: int, queries: int, radius: float, remedy: str) -> TooManyPairsError:
+    return TooManyPairsError(
         f"`--radius {radius:g}` would give about {float(f'{pairs:.2g}'):,.0f} pairs: "
         f"{pairs // queries:,} for each query, and {pairs * _PAIR_BYTES / 1e9:,.0f} GB in all. "
         f"Use {remedy}, or add `-k` to keep only each query's nearest."
     )
 
 
-def most_pairs(queries: int, rows: int) -> int:
-    return max(MOST_PAIRS, MOST_PAIRS_A_ROW * max(queries, rows))
+def most_pairs(queries: int, rows: int, limit: int | None) -> int:
+    """The pairs that are allowed: the caller's own limit, or else all that are not absurd."""
+    return limit or max(MOST_PAIRS, MOST_PAIRS_A_ROW * max(queries, rows))
 
 
 def estimate_pairs(engine: Engine, question: Question) -> Estimate:

@@ -37,6 +37,7 @@ class Question:
     exclude_self: bool = False  # Whether the queries are training rows, and none is its own neighbor.
     indexes: ModelIndexes = field(default_factory=ModelIndexes)  # What a model keeps of these very rows.
     radii: Array | None = None  # Without a k, each query may have its own radius. `radius` is the largest.
+    pair_limit: int | None = None  # More pairs within the radius are refused. By default, absurdly many are.
 
     def __len__(self) -> int:
         return len(self.query_rows)

@@ -74,12 +74,28 @@ def test_an_outlier_needs_a_label_that_suits_the_classes():
 def test_an_infinite_radius_votes_with_the_bits_of_all_neighbors_in_any_batches(
     weights, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(voters, "_BATCH_PAIRS", 15_000)
+    monkeypatch.setattr(kept, "_MOST_PAIRS_AT_ONCE", 30_000)
     monkeypatch.setattr(voters, "_VOTES_AT_ONCE", 2000)
     fitted = RadiusNeighborsRegressor(np.inf, weights=weights).fit(ROWS, ROWS[:, 0])
     for queries in (QUERIES, None, zarr.create_array(tmp_path / "queries.zarr", data=QUERIES)):
         every = tileknn.KNeighborsRegressor(len(ROWS) - (queries is None), weights=weights)
         assert np.array_equal(fitted.predict(queries), every.fit(ROWS, ROWS[:, 0]).predict(queries))
+
+
+@pytest.mark.filterwarnings("ignore:Outlier label")
+@pytest.mark.parametrize("form", [np.asarray, csr_array])
+def test_batches_keep_to_the_ceiling_when_the_queries_enter_dense_rows(form, monkeypatch):
+    """So does a grid for a plot, which begins in an empty corner."""
+    queries, held = form(np.vstack([ROWS[:40] + 100, ROWS])), []
+    expected = RadiusNeighborsClassifier(30, outlier_label=-1).fit(ROWS, LABELS).predict_proba(queries)
+    vote = voters._vote_on_lists
+    monkeypatch.setattr(
+        voters, "_vote_on_lists", lambda *all_: held.append(len(all_[-1].indices)) or vote(*all_)
+    )
+    monkeypatch.setattr(kept, "_PAIR_BYTES", 27_500)  # So 1GB has room for 20,000.
+    fitted = RadiusNeighborsClassifier(30, outlier_label=-1, memory="1GB").fit(form(ROWS), LABELS)
+    assert np.array_equal(fitted.predict_proba(queries), expected)
+    assert sum(held) > 60_000 and max(held) <= 20_000
 
 
 def assert_within(found, distances, radii):

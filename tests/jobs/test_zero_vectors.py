@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 
 import tileknn
 from tests import oracle
-from tileknn.jobs.estimators import voters
+from tileknn.jobs.estimators import kept
 
 
 def true_distances(train, queries):
@@ -72,7 +72,7 @@ def test_a_text_without_a_known_word_gets_scikit_learns_answer(name, options):
 
 
 def test_each_row_is_left_out_of_its_own_vote_in_every_batch(monkeypatch):
-    monkeypatch.setattr(voters, "_BATCH_PAIRS", 20)
+    monkeypatch.setattr(kept, "_MOST_PAIRS_AT_ONCE", 40)
     rows, targets = TfidfVectorizer().fit_transform(TEXTS), np.arange(8.0)
     fitted = tileknn.RadiusNeighborsRegressor(2, metric="cosine").fit(rows, targets)
     assert fitted.predict(None) == pytest.approx((targets.sum() - targets) / 7)
