@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
 
+from tileknn.errors import InputError
 from tileknn.jobs.cluster.resources import naming_the_ceiling
 from tileknn.jobs.exit_codes import explaining_os_errors, log_choices, log_warnings
 from tileknn.jobs.inputs.job import open_job
@@ -97,7 +98,7 @@ def search(
     >>> search([[0.0], [4.0], [5.0]], [[3.0]], k=2).indices.tolist()
     [[1, 2]]
     """
-    return (_call if compute else _call_lazily)("search", train, query, options)
+    return (_call_lazily if _is_lazy(compute) else _call)("search", train, query, options)
 
 
 @overload
@@ -120,7 +121,7 @@ def predict(
     >>> predict([[0], [4], [5]], [[3]], label=["a", "b", "b"], k=3).prediction.tolist()
     ['b']
     """
-    return (_call if compute else _call_lazily)("predict", train, query, options)
+    return (_call_lazily if _is_lazy(compute) else _call)("predict", train, query, options)
 
 
 @_showing_options("dedup")
@@ -160,6 +161,13 @@ def cross_validate(train: Any, **options: Unpack[ValidationKeywords]) -> Result:
 def fit(train: Any, **options: Unpack[FitKeywords]) -> Result:
     """Store rows, settings and fitted transforms as a model, which any job takes as its `train`."""
     return _call("fit", train, None, options)
+
+
+def _is_lazy(compute: object) -> bool:
+    """Whether `compute` asks for a graph. None stands for the default, as with every keyword."""
+    if compute not in (True, False, None):
+        raise InputError(f"compute is {compute!r}, but must be True or False.")
+    return compute is not None and not compute
 
 
 def _call(command: JobName, train: Any, query: Any, options: Mapping[str, Any]) -> Result:

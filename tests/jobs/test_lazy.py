@@ -158,6 +158,42 @@ def test_bands_and_roles_may_lack_axes_and_have_chunks_of_their_own():
         assert_as_job(tileknn.search, samples(), bands, query_id=ids, **options)
 
 
+@pytest.mark.parametrize(
+    "times",
+    [
+        pd.date_range("2024", periods=2, tz="Europe/Berlin"),
+        pd.period_range("2024", periods=2, freq="M"),
+        pd.interval_range(0, 2),
+        pd.CategoricalIndex([3, 4]),
+    ],
+    ids=["zone", "periods", "intervals", "categories"],
+)
+def test_a_map_aligns_with_its_cube_whatever_the_index(times):
+    cube = scene(time=2, x=3).assign_coords(time=times)
+    lazy = tileknn.predict(samples(), cube, label="cover", feature_dim="band", compute=False)
+    assert lazy.indexes["time"].equals(times) and (lazy.confidence * cube).shape == (2, 3, len(BANDS))
+
+
+def test_the_map_of_a_stacked_cube_can_be_unstacked():
+    stacked, whole = (
+        tileknn.predict(samples(), cube, label="cover", feature_dim="band", compute=False)
+        for cube in (scene().stack(pixel=("y", "x")), scene())
+    )
+    xr.testing.assert_equal(stacked.prediction.unstack(), whole.prediction)
+
+
+def test_only_false_asks_for_a_graph():
+    queries = da.from_array(QUERIES)
+    assert isinstance(tileknn.search(TRAIN, queries, compute=None), tileknn.Result)
+    with pytest.raises(tileknn.InputError, match="compute is 'no'"):
+        tileknn.predict(TRAIN, queries, label=LABELS, compute="no")
+
+
+def test_masked_chunks_are_refused_with_a_remedy():
+    with pytest.raises(tileknn.InputError, match=r"dask\.array\.ma\.filled"):
+        tileknn.search(TRAIN, da.ma.masked_greater(da.from_array(QUERIES), 1), compute=False).compute()
+
+
 def test_a_window_of_a_map_computes_only_its_chunks():
     query = scene(y=8, x=8).chunk(y=2, x=4, band=1)
     lazy = tileknn.predict(samples(), query, label="cover", feature_dim="band", workers=1, compute=False)

@@ -235,6 +235,14 @@ def test_a_table_has_each_pixels_coordinates():
     assert np.array_equal(near.x, table.x) and np.array_equal(near.time, table.time)
 
 
+@pytest.mark.parametrize("output", [None, "map.zarr", "map.parquet"])
+def test_times_of_a_zone_become_utc(output):
+    times = pd.date_range("2024-03-01", periods=2, tz="Europe/Berlin")
+    result = predict(scene(time=2, x=3).assign_coords(time=times), output=output)
+    assert result.to_xarray().indexes["time"].tolist() == times.tz_convert(None).tolist()
+    assert result.to_pandas().time[0] == pd.Timestamp("2024-02-29 23:00")
+
+
 def test_a_map_is_a_store_of_ours():
     cube = scene()
     assert not predict(cube, output="map.zarr").summary.get("already_done")
@@ -338,6 +346,8 @@ def test_a_stored_search_of_a_cube_can_be_voted_with():
         (lambda: tileknn.search(scene(cloudy=0), k=1), "feature_dim=.band."),
         (lambda: predict(scene(), feature_dim="bands"), "Its axes are band, y, x"),
         (lambda: predict(scene().to_dataset(), feature_dim="bands"), "Its axes are band, y, x"),
+        (lambda: predict(scene().isel(y=0, x=0)), "keep its axes"),
+        (lambda: predict(scene().sel(y=slice(90, 0))), "its axis 'y' is empty"),
         (lambda: predict(scene().values), "its axes have no names"),
         (lambda: predict(stacked(scene())), "this job reads neither"),
         (lambda: predict(scene(), rows="0:5"), "would leave no map"),

@@ -65,4 +65,16 @@ def _as_map(arrays: Mapping[str, Any], pixels_of: Map, query: Any, memory: int) 
             later[new_name] = own[name].variable.transpose(*described[name].dimensions).drop_encoding()
         else:
             arrays[new_name] = in_map_shape(record, new_name, rows.read(0, rows.shape[0]))
-    return as_xarray(arrays, record).assign_coords(later)
+    unchanged = {name for name, new_name in zip(described, read, strict=True) if name == new_name}
+    return _with_indexes_of(query, as_xarray(arrays, record).assign_coords(later), unchanged)
+
+
+def _with_indexes_of(query: Any, dataset: xarray.Dataset, names: set[str]) -> xarray.Dataset:
+    """Put back the indexes of these coordinates that a store has no type for, such as a stacked axis or
+    periods. Without them, the map would not align with QUERY."""
+    for index, variables in query.xindexes.group_by_index() if names else ():
+        own = dataset.xindexes.get(next(iter(variables)))
+        if variables.keys() <= names and (own is None or not index.equals(own)):
+            indexed = xarray.Coordinates(variables, dict.fromkeys(variables, index))
+            dataset = dataset.drop_vars(list(variables)).assign_coords(indexed)
+    return dataset

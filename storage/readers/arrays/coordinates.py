@@ -30,8 +30,16 @@ _NOT_COPIED = re.compile(
 def describe_map(hierarchy: Hierarchy, paths: Sequence[str], axes: dict[str, int]) -> Map:
     """The map of the arrays at `paths`, with those of their coordinates that run along `axes` alone."""
     group = posixpath.dirname(paths[0])
-    if not axes or 0 in axes.values():
-        raise InputError(f"{hierarchy.named(paths[0]).name} has no pixels. Check the path.")
+    if not axes:
+        raise InputError(
+            f"{hierarchy.named(paths[0]).name} has no axis but that of its features. To pick one pixel, keep "
+            "its axes, as with xarray's `isel(y=[0], x=[0])`."
+        )
+    if empty := [axis for axis, length in axes.items() if not length]:
+        raise InputError(
+            f"{hierarchy.named(paths[0]).name} has no pixels, since its axis {empty[0]!r} is empty. If it "
+            "is a slice, check that the slice runs the way that the coordinate does."
+        )
     own, *others = map(hierarchy.attributes, [*paths, group])
     mapping = str(own.get("grid_mapping", ""))  # A name, or as in "crs: x y".
     listed = " ".join(

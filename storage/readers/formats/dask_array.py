@@ -69,6 +69,10 @@ def checked_chunk(
     values: Any, name: str, dtype: np.dtype[Any], shape: tuple[int, ...], place: str = ""
 ) -> Array:
     """Refuse what a Dask array has computed, unless it is as declared. Dask itself does not check that."""
+    if isinstance(values, np.ma.MaskedArray):
+        raise InputError(
+            f"The chunks of {name} are masked arrays. Fill their gaps with NaN, by `dask.array.ma.filled`."
+        )
     if type(values) not in (np.ndarray, np.memmap):
         raise InputError(
             f"The chunks of {name} are of type {type(values).__name__}, and tileknn takes only "

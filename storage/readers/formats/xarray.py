@@ -101,5 +101,7 @@ def _as_stored(variable: Any) -> Any:
     """The variable with its times as counts, as a file would have them."""
     if not _holds_times(variable):
         return variable
-    plain = sys.modules["xarray"].Variable(variable.dims, variable.values, variable.attrs)
+    has_zone = getattr(variable.dtype, "tz", None) is not None  # A file has none, and means UTC.
+    values = variable.data.tz_convert(None).to_numpy() if has_zone else variable.values
+    plain = sys.modules["xarray"].Variable(variable.dims, values, variable.attrs)
     return sys.modules["xarray"].conventions.encode_cf_variable(plain)
