@@ -181,6 +181,13 @@ def test_bands_are_matched_by_name(as_variables):
         predict(form(more.drop_sel(band="nir")))
 
 
+@pytest.mark.parametrize("picked", [[2, 0, 1], [2, 1]])
+@pytest.mark.parametrize("axis", ["band", None])
+def test_bands_numbered_from_zero_are_matched_by_number(picked, axis):
+    rows = scene(cloudy=0, x=20).assign_coords(band=[0, 1, 2]).T
+    assert not tileknn.search(rows.sel(band=picked), rows, k=1, feature_dim=axis).distances.any()
+
+
 def test_the_bands_of_a_geotiff_are_named_as_rioxarray_lists_them():
     cube = scene()
     numbered = cube.assign_coords(band=[1, 2, 3]).assign_attrs(long_name=tuple(BANDS))

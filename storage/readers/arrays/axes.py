@@ -42,9 +42,11 @@ def axis_order(
     return axes
 
 
-def coordinate_names(coordinate: RawArray | None, length: int) -> list[str] | None:
+def coordinate_names(
+    coordinate: RawArray | None, length: int, like: Layout | None = None
+) -> list[str] | None:
     """A coordinate's values as distinct names. None for times, which differ from one file to the next, and
-    for 0, 1, 2…, which only count."""
+    for 0, 1, 2…, which only count, unless the columns of `like` are named by those numbers."""
     if coordinate is None or coordinate.shape[:1] != (length,) or not 0 < length <= MAX_FEATURES:
         return None
     is_spelled = len(coordinate.shape) == 2 and coordinate.dtype == "S1"  # netCDF's rows of characters.
@@ -56,7 +58,8 @@ def coordinate_names(coordinate: RawArray | None, length: int) -> list[str] | No
         values = values.astype(str).astype(np.float64)
     listed = list(map(b"".join, values.tolist())) if is_spelled else values.tolist()
     names = [one.decode(errors="replace") if isinstance(one, bytes) else label_text(one) for one in listed]
-    return None if names == counting(length) else _distinct(names)
+    are_wanted = like is not None and like.feature_names and set(like.feature_names) <= set(names)
+    return None if names == counting(length) and not are_wanted else _distinct(names)
 
 
 def counting(length: int) -> list[str]:

@@ -112,7 +112,7 @@ def _band_names(
     hierarchy: Hierarchy, path: str, axis: str, width: int, like: Layout | None
 ) -> list[str] | None:
     """The coordinate's values. But rioxarray only numbers a GeoTIFF's bands, and lists their names apart."""
-    names = coordinate_names(hierarchy.coordinate(path, axis), width)
+    names = coordinate_names(hierarchy.coordinate(path, axis), width, like)
     listed = np.ravel(hierarchy.attributes(path).get("long_name", ())).tolist()
     # After `sel`, the bands' numbers still tell which of those names are theirs.
     by_number = {str(number): str(name) for number, name in enumerate(listed, 1)}

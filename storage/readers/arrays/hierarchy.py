@@ -228,15 +228,15 @@ class Hierarchy(Container):
         if entry.open is None or (dimensions := entry.dimensions) is None or len(dimensions) != len(shape):
             return array
 
-        def names_along(axis: int) -> list[str] | None:
-            return coordinate_names(self.coordinate(path, dimensions[axis]), shape[axis])
+        def names_along(axis: int, matching: Layout | None = None) -> list[str] | None:
+            return coordinate_names(self.coordinate(path, dimensions[axis]), shape[axis], matching)
 
         order = axis_order(dimensions, like, names_along)
         if list(order) != sorted(order):
             array = unpacked(self.transposed(path, order), entry.attributes)
         array.dimensions = tuple(dimensions[axis] for axis in order)
         if array.width <= MAX_FEATURES:
-            names = list(map(names_along, order[1:]))
+            names = [names_along(axis, like) for axis in order[1:]]
             array.column_names = column_names(array.dimensions[1:], array.shape[1:], names)
         return array
 
