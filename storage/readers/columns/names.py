@@ -16,6 +16,8 @@ _COUNTER = re.compile(
     r"(?:.* )?(?:no|nr|num|number|index|idx|row|rownames|rownum|rownumber|line|seq|serial|sno|obs|record"
     r"|counter)|n|i|1|level 0|编号|序号|番号|번호"
 )
+# What R and `reset_index` call the rows' numbers, which outlast a shuffle or a split.
+_ROW_NUMBER = re.compile(r"index|idx|level 0|row ?(?:no|num|number|index|names)?")
 
 
 def _words(name: str) -> list[str]:
@@ -37,6 +39,11 @@ def is_named_like_id(name: str) -> bool:
 def is_named_like_counter(name: str) -> bool:
     """Whether a name means a row's number, as `No.`, `row_number` and `#` do, and `age` does not."""
     return name in ("#", "№", "X") or bool(_COUNTER.fullmatch(" ".join(_words(name))))
+
+
+def is_named_like_row_number(name: str) -> bool:
+    """Whether a name means only a row's number, as `rownames` does, and `price_index` does not."""
+    return bool(_ROW_NUMBER.fullmatch(" ".join(_words(name))))
 
 
 def is_named_like_date(name: str) -> bool:

@@ -6,7 +6,11 @@ from dataclasses import replace
 from tileknn.errors import InputError
 from tileknn.storage.column_advice import naming_the_features
 from tileknn.storage.layout import Layout
-from tileknn.storage.readers.columns.names import is_named_like_date, is_named_like_id
+from tileknn.storage.readers.columns.names import (
+    is_named_like_date,
+    is_named_like_id,
+    is_named_like_row_number,
+)
 from tileknn.storage.readers.columns.source_columns import NAMELESS
 from tileknn.storage.readers.columns.survey import Survey
 from tileknn.storage.readers.columns.verdicts import (
@@ -82,7 +86,12 @@ def _is_read_as_text(layout: Layout, at: int) -> bool:
     hint, name = (layout.hints or {}).get(at), layout.name(at)
     if hint == "stored":
         return at in layout.categories
-    return hint is not None or is_named_like_id(name) or is_named_like_date(name)
+    return (
+        hint is not None
+        or is_named_like_id(name)
+        or is_named_like_date(name)
+        or is_named_like_row_number(name)
+    )
 
 
 def _verdict(column: SurveyedColumn, declared: Schema, *, is_alone: bool) -> Verdict:

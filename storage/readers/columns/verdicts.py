@@ -10,7 +10,12 @@ from dataclasses import dataclass
 
 from tileknn.storage.layout import Hint
 from tileknn.storage.limits import MAX_CATEGORY_VALUES
-from tileknn.storage.readers.columns.names import is_named_like_counter, is_named_like_date, is_named_like_id
+from tileknn.storage.readers.columns.names import (
+    is_named_like_counter,
+    is_named_like_date,
+    is_named_like_id,
+    is_named_like_row_number,
+)
 from tileknn.storage.readers.columns.survey import STRAY_WORDS, ColumnFacts
 from tileknn.storage.readers.source import Request
 from tileknn.storage.readers.values.numerals import ZERO_PADDED
@@ -82,6 +87,8 @@ class SurveyedColumn:
         if self._counts_rows() and (
             self.facts.first <= 1 if is_nameless else is_named_like_counter(self._name)
         ):
+            return COUNTER
+        if self._is_shuffled_counter():
             return COUNTER
         if self._holds_dates:
             return DATE
@@ -163,6 +170,11 @@ class SurveyedColumn:
     def _counts_rows(self) -> bool:
         facts = self.facts
         return facts.rises and LEAST_ROWS * max(1, facts.runs) <= self._filled < 2 * facts.unit_steps
+
+    def _is_shuffled_counter(self) -> bool:
+        """Whether it holds the rows' places in an earlier table, which was often sorted by the answer."""
+        are_all_different = len(self.facts.numbers) == self.facts.cells.total() >= LEAST_ROWS
+        return is_named_like_row_number(self._name) and are_all_different and self._is_whole()
 
     def _is_copy(self) -> bool:
         """Whether it gives the answer away: it equals the target, or has one value for each label or
