@@ -53,7 +53,7 @@ def _choose(job: Job) -> tuple[str, str]:
     gains = usual - rival
     standard_error = gains.std(ddof=1) / len(gains) ** 0.5
     is_clear = gains.mean() > max(_STANDARD_ERRORS * standard_error, _LEAST_GAIN * usual.mean())
-    measure, form = ("share of errors", ".1%") if job.outcome == "label" else ("mean error", ".4g")
+    measure, form = ("share of errors", ".1%") if job.outcome == "label" else ("mean error", ".6g")
     verdict = f"it is the default, and the other choice, {other}, is not clearly better"
     if is_clear:
         verdict = f"it is clearly better than the default, {default}"

@@ -68,7 +68,7 @@ def fit_stages(planning: Planning) -> list[Stage[Any]]:
         (prepared, indexes), warnings = indexed(run), run[ready][1]
         fitted = {name: MemoryRows(values) for name, values in prepared.model_arrays(indexes).items()}
         dataset, summary = prepared.training.dataset, first_findings(len(training.dataset), prepared)
-        summary["warnings"] += warnings + column_warnings(job.settings, prepared)
+        summary["warnings"] += warnings + column_warnings(job.settings, prepared, job.better_scale)
         for calibration, coverage in (run[stage] for stage in calibrating):
             fitted |= {name: MemoryRows(values) for name, values in calibration.arrays().items()}
             summary["coverage"] = coverage_findings(coverage, {}, by_class=job.outcome == "label")

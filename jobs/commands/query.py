@@ -250,7 +250,7 @@ def _store(
     if drift is not None and (measured := run[drift]) is not None:
         scaled = job.settings.scale[0] != "none"
         describe_drift(summary, prepared, builder.queries, measured, tally, scaled=scaled)
-    summary["warnings"] += column_warnings(job.settings, prepared)
+    summary["warnings"] += column_warnings(job.settings, prepared, job.better_scale)
     more: dict[str, Any] = {} if kept is None else {"of_neighbors": run[kept]}
     if builder.unusual_distance is not None:
         more["typical_distances"] = tuple(quantile(prepared.typical_distances, at / 100) for at in range(101))

@@ -262,4 +262,5 @@ def _describe_run(summary: Summary) -> Paragraphs:
         if entry.get("held"):
             yield f"{entry['input']} is held: {' '.join(entry['gates'])}"
     held = f", {summary['held']} held" if summary["held"] else ""
-    yield f"{summary['done']} done, {summary['skipped']} already done, {summary['failed']} failed{held}"
+    done = "to do" if any(entry["status"] == "planned" for entry in summary["files"]) else "done"
+    yield f"{summary['done']} {done}, {summary['skipped']} already done, {summary['failed']} failed{held}"

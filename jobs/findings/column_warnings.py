@@ -20,8 +20,9 @@ _LIKE_A_SIMILARITY = 0.6
 _STRETCHES, _STRETCH_VALUES = 4, 2**14
 
 
-def column_warnings(settings: Settings, prepared: Prepared, best_scale: str = "none") -> list[str]:
-    """Warn if the features are named like coordinates or look packed, or if one dominates the distance."""
+def column_warnings(settings: Settings, prepared: Prepared, best_scale: str | None = None) -> list[str]:
+    """Warn if the features are named like coordinates or look packed, or if one dominates the distance.
+    `best_scale` is the scaling that has beaten another, if any has."""
     layout = prepared.training.dataset.layout
     if prepared.training.is_searched_sparse:  # The other remedies would fill the rows.
         return _similarity_hint(settings)
@@ -42,7 +43,7 @@ def _similarity_hint(settings: Settings) -> list[str]:
     ]
 
 
-def _most_variance(settings: Settings, prepared: Prepared, best_scale: str) -> list[str]:
+def _most_variance(settings: Settings, prepared: Prepared, best_scale: str | None) -> list[str]:
     """Where nothing is scaled, warn of a column that has most of the variance, and of those without a say."""
     layout = prepared.training.dataset.layout
     if "none" not in settings.scale or layout.width < 2 or settings.every_column or not settings.may_scale:
@@ -67,7 +68,9 @@ def _most_variance(settings: Settings, prepared: Prepared, best_scale: str) -> l
         names = list_some(map(layout.title, sorted(drowned)))
         faults.append(f"columns {names} have no say" if drowned[1:] else f"column {names} has no say")
     remedy = "Unless that is meant, use `--scale standard`"
-    if best_scale != "none":
+    if best_scale == "none":
+        remedy = "Scaling did no better. To learn which columns matter, try `--column-weights auto`"
+    elif best_scale is not None:
         remedy = f"Keep `--scale {best_scale}`"
     elif prepared.training.model is not None:
         remedy = "Unless that is meant, fit the model again with `--scale standard`"

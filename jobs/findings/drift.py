@@ -115,9 +115,10 @@ def describe_drift(
                 f"It averages {most['mean']:.4g} ± {most['std']:.3g}, against {most['training_mean']:.4g} ± "
                 f"{most['training_std']:.3g} in training. Check its unit and source"
             )
+        noun, subject = ("column", "it") if len(moved) == 1 else ("columns", repr(moved[0]))
         summary["warnings"].append(
-            f"Drift in {'column' if len(moved) == 1 else 'columns'} {some_of(moved)}: {moved[0]!r} "
-            f"{most['change']}. {remedy}, or fit again on recent rows."
+            f"Drift in {noun} {some_of(moved)}: {subject} {most['change']}. {remedy}, or fit again on "
+            "recent rows."
         )
     unusual, rows = tally.get("unusual", np.zeros(2, np.int64)).tolist()
     if rows:

@@ -54,6 +54,12 @@ class Job:
     scale_trial: Summary | None = None  # and what that adds to the summary.
 
     @property
+    def better_scale(self) -> str | None:
+        """The scaling that the trial has preferred to the default, if any."""
+        trial = self.scale_trial
+        return None if trial is None or trial["scale_is_default"] else trial["scale"]
+
+    @property
     def indexes(self) -> ModelIndexes:
         """The indexes of its model, unless they are in memory, where other processes could not reach them."""
         if self.model is None or (self.settings.is_shared and self.train.in_memory):
@@ -131,7 +137,7 @@ def open_job(command: JobName, given: Settings, train: Any, query: Any = None) -
     settings = resolve(command, given, search, store, train)
     model = None if command in ("fit", "cv") else Model.of(store)
     if model is not None:
-        _check_serves_as_it_is(train, model, settings)
+        _check_serves_as_it_is(train, model, settings, given)
     # A model with neither labels nor targets still serves `search`.
     has_outcome = not train.layout.roles.keys().isdisjoint(("label", "target"))
     predicts = command in ("predict", "cv") or (command == "fit" and has_outcome)
@@ -189,13 +195,17 @@ def _stored_search(given: Any) -> ResultStore:
     return result
 
 
-def _check_serves_as_it_is(train: Input, model: Model, settings: Settings) -> None:
+def _check_serves_as_it_is(train: Input, model: Model, settings: Settings, given: Settings) -> None:
     """Refuse other columns or another transform than the model's, which would take another fit."""
     wanted = {name: getattr(settings, name) for name in ("column_weights", "min_variance", "pca")}
     wanted["scale"] = settings.scale[0]
     changed = [name for name, value in wanted.items() if value != getattr(model.settings, name)]
     if changed or train.stored is None:
         what = f"`{spelled(changed[0])}`" if changed else "columns"
+        roles = ("features", "drop", "categorical", "label", "target", "id", "group")
+        causes = changed or [name for name in roles if name in given.given]
+        options = " and ".join(f"`{spelled(name)}`" for name in causes) or "that"
         raise InputError(
-            f"{train.source.name} is a model, fitted with other {what}. Leave that out, or fit a new model."
+            f"{train.source.name} is a model, fitted with other {what}. Leave out {options} here, or fit a "
+            f"new model with {'them' if causes[1:] else 'it'}."
         )

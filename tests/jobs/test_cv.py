@@ -187,6 +187,12 @@ def test_warnings(trouble):
     )
 
 
+def test_roc_auc_needs_no_balance():
+    rows, labels, _ = _troubled("imbalanced")
+    found = tileknn.cross_validate(rows, label=labels, k=5, scoring="roc_auc")
+    assert not any("imbalanced" in warning for warning in found.summary["warnings"])
+
+
 def test_sound_data_gets_no_warning():
     rows, labels, options = _troubled("none")
     assert tileknn.cross_validate(rows, label=labels, **options).summary["warnings"] == []

@@ -214,7 +214,8 @@ def test_a_datasets_numbers_become_categories_in_a_model_and_in_an_imported_quer
     tileknn.import_data(pd.DataFrame({"x": [0, 2, 0, 2], "zip": [10, 10, 90, 20]}), output="d.zarr")
     cli("fit d.zarr --categorical zip -k 3 -o model.zarr")
     close(tileknn.search("model.zarr", "d.zarr").distances[0] ** 2, [0, 2, 4])
-    assert "fitted with other columns" in refusal("search model.zarr --categorical x -o out.zarr")
+    message = refusal("search model.zarr --categorical x -o out.zarr")
+    assert "fitted with other columns. Leave out --categorical here" in message
     assert "cannot change" in refusal("import d.zarr --append --categorical zip -o d.zarr")
 
 

@@ -194,6 +194,7 @@ def test_a_held_output_and_its_report(suffix):
     write_job(f"scored/{{stem}}.{suffix}", report="pages/{stem}.html")
     deliver("a.csv", cents=True)
     assert run(0, "--dry-run") == (1, 0, 0, 0) and not Path("scored").exists()
+    assert "1 to do, 0 already done" in cli("run job.toml --dry-run").stdout
     assert "no held output" in summary("run job.toml --accept a.csv", 2)["files"][0]["error"]
     assert "not in the inbox" in refusal("run job.toml --accept b.csv")
     assert "a.csv is held: Column 'price'" in cli("run job.toml", 3).stdout

@@ -494,6 +494,16 @@ def test_the_default_stays_unless_the_other_is_clearly_better():
     assert tileknn.KNeighborsRegressor().fit(rows[:250], target[:250]).score(rows[250:], target[250:]) < 0.5
 
 
+@pytest.mark.parametrize("command", ["fit", "cv"])
+def test_a_scaling_that_has_lost_is_not_advised(command):
+    frame = plots(300, 0).assign(price=lambda frame: frame["plot"] / 7, side=np.resize(["n", "s"], 300))
+    line = f"{command} {saved(frame)} --target price --drop next_plot -k 3 -o o.zarr"
+    found = summary(line + " --scale none,standard" * (command == "cv"))
+    (warning,) = (one for one in found["warnings"] if "dominates" in one)
+    assert "--column-weights auto" in warning and "--scale standard" not in warning
+    assert found.get("best", found)["scale"] == "none"
+
+
 def test_a_search_names_the_columns_that_have_no_say():
     frame = plots(100, 0).drop(columns="price").assign(third=lambda frame: frame["plot"][::-1].to_numpy())
     (warning,) = tileknn.search(frame).summary["warnings"]

@@ -93,7 +93,8 @@ def _duplicates(evidence: Evidence) -> Iterator[str]:
 def _imbalance(evidence: Evidence) -> Iterator[str]:
     counts, settings = evidence.profile.class_counts, evidence.settings
     present = np.flatnonzero(counts)
-    heeded = settings.class_weight == "balanced" and settings.scoring != "accuracy"
+    is_balanced = settings.class_weight == "balanced" and settings.scoring != "accuracy"
+    heeded = is_balanced or settings.scoring == "roc_auc"  # That ranks the rows, whoever wins the vote.
     if len(present) > 1 and not heeded and counts.max() >= _IMBALANCE * counts[present].min():
         most, least, names = counts.argmax(), present[counts[present].argmin()], evidence.outcomes.names
         yield (

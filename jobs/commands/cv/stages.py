@@ -155,7 +155,8 @@ def _findings(
     duplicates = min((one.duplicates for one in unsigned), default=0)
     space = replace(searched[best["metric"], best["scale"]].view, mask=None, skip_bad_rows=True)
     evidence = Evidence(replace(settings, k=ks), best, prepared.profile, folds, outcomes, duplicates, space)
-    summary["warnings"] += warnings + advise(evidence) + column_warnings(settings, prepared, best["scale"])
+    best_scale = best["scale"] if len(settings.scale) > 1 else None
+    summary["warnings"] += warnings + advise(evidence) + column_warnings(settings, prepared, best_scale)
     if settings.class_weight == "balanced" and (settings.output or settings.report or settings.proba):
         summary["warnings"].append(BALANCED_SHARES)
     return summary

@@ -42,7 +42,9 @@ def lazy_dataset(command: JobName, settings: Settings, train: Any, query: Any) -
     if builder.predictor is not None and (classes := builder.predictor.outcomes.classes) is not None:
         arrays["classes"] = classes
     summary = summary_of(findings) | (job.scale_trial or Summary())
-    summary["warnings"] = with_reading_warnings(job, findings) + column_warnings(job.settings, prepared)
+    summary["warnings"] = with_reading_warnings(job, findings) + column_warnings(
+        job.settings, prepared, job.better_scale
+    )
     summary["warnings"] += [BALANCED_SHARES] * (
         job.settings.class_weight == "balanced" and "classes" in arrays
     )
