@@ -188,6 +188,18 @@ def test_bands_numbered_from_zero_are_matched_by_number(picked, axis):
     assert not tileknn.search(rows.sel(band=picked), rows, k=1, feature_dim=axis).distances.any()
 
 
+@pytest.mark.parametrize("picked", [[2, 0, 1], [2, 1]])
+def test_a_frames_columns_numbered_from_zero_are_matched_by_number(picked):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(20, 3)))
+    assert not tileknn.search(frame[picked], frame, k=1).distances.any()
+
+
+def test_a_frames_numbers_out_of_order_are_refused_where_training_has_no_names():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(20, 3)))
+    with pytest.raises(tileknn.InputError, match="numbered 2, 0, 1"):
+        tileknn.search(frame, frame[[2, 0, 1]], k=1)
+
+
 def test_the_bands_of_a_geotiff_are_named_as_rioxarray_lists_them():
     cube = scene()
     numbered = cube.assign_coords(band=[1, 2, 3]).assign_attrs(long_name=tuple(BANDS))

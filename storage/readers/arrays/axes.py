@@ -10,6 +10,7 @@ import numpy as np
 from tileknn.storage.layout import Layout
 from tileknn.storage.limits import MAX_FEATURES
 from tileknn.storage.readers.arrays.raw_array import RawArray
+from tileknn.storage.readers.columns.matching import is_named_by
 from tileknn.storage.schema import name_key
 from tileknn.storage.store.labels import label_text
 
@@ -58,8 +59,7 @@ def coordinate_names(
         values = values.astype(str).astype(np.float64)
     listed = list(map(b"".join, values.tolist())) if is_spelled else values.tolist()
     names = [one.decode(errors="replace") if isinstance(one, bytes) else label_text(one) for one in listed]
-    are_wanted = like is not None and like.feature_names and set(like.feature_names) <= set(names)
-    return None if names == counting(length) and not are_wanted else _distinct(names)
+    return None if names == counting(length) and not is_named_by(like, names) else _distinct(names)
 
 
 def counting(length: int) -> list[str]:

@@ -36,6 +36,23 @@ def match_names(columns: SourceColumns, wanted: Sequence[str], request: Request)
     return [at for at in found if at is not None]
 
 
+def is_named_by(like: Layout | None, names: Sequence[str]) -> bool:
+    """Whether the rows to match have names for their columns, and all of those are among `names`."""
+    return like is not None and bool(like.feature_names) and set(like.feature_names or ()) <= set(names)
+
+
+def check_numbers_ascend(columns: SourceColumns, features: Sequence[int]) -> None:
+    """Refuse columns that are named 0, 1, 2… in another order, where the rows to match have no names. Those
+    may have had the same order, or their own."""
+    numbers = [as_position(columns.name(at)) for at in features]
+    if numbers != list(range(len(numbers))) and set(numbers) == set(range(len(numbers))):
+        raise InputError(
+            f"{columns.source} has its columns numbered {list_some(map(str, numbers))}, and the rows that it "
+            "must match have no names. To match them by those numbers, sort the columns. To match them as "
+            "they stand, give a plain array."
+        )
+
+
 def trained_vector(columns: SourceColumns, like: Layout | None) -> list[int]:
     """The columns that are named as the training rows' vector was, if all are there."""
     found = [columns.named(name) for name in like.vector_names] if like and columns.lists else []

@@ -16,6 +16,7 @@ from tileknn.storage.limits import MAX_FEATURES
 from tileknn.storage.readers.columns.chosen import ChosenColumns
 from tileknn.storage.readers.columns.matching import (
     check_ids_are_absent,
+    check_numbers_ascend,
     check_vector,
     match_names,
     trained_vector,
@@ -99,6 +100,8 @@ def _find_features(
     features, guessed = remaining(not_kept)
     if like and not_kept != roles and len(features) != like.width:
         features, guessed = remaining(roles)
+    if like and not like.feature_names and columns.names is not None:
+        check_numbers_ascend(columns, features)
     features, ids = _one_list(columns, features, roles, request)
     dropped = set(map(columns.find, request.drop)) if unfit else set()
     left_out = {at: reason for at, reason in unfit.items() if at not in dropped}

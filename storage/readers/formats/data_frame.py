@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from tileknn.errors import InputError
+from tileknn.storage.readers.columns.matching import is_named_by
 from tileknn.storage.readers.source import Batch, Request
 from tileknn.storage.readers.tables.arrow_table import TypedSource
 from tileknn.storage.rows import ranges
@@ -23,7 +24,8 @@ class FrameSource(TypedSource):
         self.rows, self.series = len(frame), [series for _, series in frame.items()]
         names = list(map(str, frame.columns))
         asked = {*map(str, request.roles.values()), *(request.features or ())}
-        is_named = list(frame.columns) != list(range(len(names)))  # pandas' own 0, 1, 2… are no names.
+        # pandas' own 0, 1, 2… are no names, unless the rows to match are named by some of them.
+        is_named = list(frame.columns) != list(range(len(names))) or is_named_by(request.like, names)
         for name in frame.index.names if is_named else ():
             if name is not None and str(name) in asked and str(name) not in names:
                 self.series.append(frame.index.get_level_values(name).to_series())
