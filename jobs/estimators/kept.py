@@ -63,7 +63,7 @@ class Lists(NamedTuple):
         return Lists(np.concatenate(distances), np.concatenate(indices), np.append(0, ends))
 
 
-class Batch(NamedTuple):
+class SomeQueries(NamedTuple):
     """Some of the queries of a search within a radius."""
 
     rows: slice = slice(None)
@@ -117,7 +117,12 @@ class Searcher:
         return self._search(queries, options, options["k"], _nearest, by_job)
 
     def within(
-        self, queries: Any, options: dict[str, Any], radius: Array, batch: Batch, finish: Callable[[Lists], T]
+        self,
+        queries: Any,
+        options: dict[str, Any],
+        radius: Array,
+        batch: SomeQueries,
+        finish: Callable[[Lists], T],
     ) -> list[T]:
         """Find all rows within the radius, which may be an array, of a batch of the queries. Gives what
         `finish` makes of each block's lists, on the thread that has found them."""

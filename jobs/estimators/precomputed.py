@@ -8,7 +8,7 @@ import numpy as np
 from scipy.sparse import issparse
 
 from tileknn.errors import InputError
-from tileknn.jobs.estimators.kept import Batch, Lists, is_in_memory
+from tileknn.jobs.estimators.kept import Lists, SomeQueries, is_in_memory
 from tileknn.pipeline.kernels.running_pairs import Pairs
 from tileknn.storage.rows import Array, ranges
 
@@ -48,7 +48,12 @@ class Precomputed:
         return distances[places], indices[places]
 
     def within(
-        self, queries: Any, options: dict[str, Any], radius: Array, batch: Batch, finish: Callable[[Lists], T]
+        self,
+        queries: Any,
+        options: dict[str, Any],
+        radius: Array,
+        batch: SomeQueries,
+        finish: Callable[[Lists], T],
     ) -> list[T]:
         return [finish(self._lists(queries, radius, batch.rows))]
 

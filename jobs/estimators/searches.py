@@ -13,7 +13,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
 from tileknn.errors import InputError
 from tileknn.jobs.estimators.base import NeighborsEstimator
-from tileknn.jobs.estimators.kept import Batch, Lists
+from tileknn.jobs.estimators.kept import Lists, SomeQueries
 from tileknn.jobs.estimators.parameters import as_parameters, documented, search_options
 from tileknn.jobs.inputs.rules import Usage, check_resolved
 from tileknn.jobs.settings.options import Settings
@@ -104,7 +104,7 @@ class RadiusSearches(NeighborsEstimator):
             check_resolved(Usage("search", Settings.parse("search", options)), only="radius")
         return radii.astype(np.float64)
 
-    def _within(self, queries: Any, radius: Any, batch: Batch, finish: Callable[[Lists], T]) -> list[T]:
+    def _within(self, queries: Any, radius: Any, batch: SomeQueries, finish: Callable[[Lists], T]) -> list[T]:
         """Search for a batch of the checked queries, and give what `finish` makes of each block."""
         radii, options = self._checked_radius(self.radius if radius is None else radius), search_options(self)
         if radii.ndim and len(radii) != (count := self._count(queries)):
@@ -114,7 +114,7 @@ class RadiusSearches(NeighborsEstimator):
             return self._searched.within(queries, options, radii, batch, finish)
 
     def _lists(self, X: Any, radius: Any) -> Lists:
-        return Lists.joined(self._within(self._queries(X), radius, Batch(), lambda lists: lists))
+        return Lists.joined(self._within(self._queries(X), radius, SomeQueries(), lambda lists: lists))
 
     def radius_neighbors(
         self, X: Any = None, radius: Any = None, return_distance: bool = True, sort_results: bool = False

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from scipy.sparse import issparse
 
-from tileknn.jobs.estimators.kept import Batch, Lists, Searcher, is_in_memory
+from tileknn.jobs.estimators.kept import Lists, Searcher, SomeQueries, is_in_memory
 from tileknn.jobs.settings.options import Settings
 from tileknn.pipeline.kernels.running_pairs import Pairs
 from tileknn.pipeline.radius.estimate import most_pairs, too_many_pairs
@@ -80,7 +80,12 @@ class TrainingRows:
         return np.take_along_axis(distances, order, 1), np.take_along_axis(indices, order, 1)
 
     def within(
-        self, queries: Any, options: dict[str, Any], radius: Array, batch: Batch, finish: Callable[[Lists], T]
+        self,
+        queries: Any,
+        options: dict[str, Any],
+        radius: Array,
+        batch: SomeQueries,
+        finish: Callable[[Lists], T],
     ) -> list[T]:
         """Find all training rows within the radius of a batch of the queries, and give what `finish` makes
         of each block's lists."""

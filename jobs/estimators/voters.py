@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_array
 
 from tileknn.errors import InputError
 from tileknn.jobs.estimators.base import NeighborsEstimator, loaded
-from tileknn.jobs.estimators.kept import Batch, Lists, pairs_at_once
+from tileknn.jobs.estimators.kept import Lists, SomeQueries, pairs_at_once
 from tileknn.jobs.estimators.parameters import as_parameters, search_options
 from tileknn.jobs.estimators.searches import NearestSearches, RadiusSearches
 from tileknn.jobs.inputs.rules import Usage, check_resolved
@@ -95,7 +95,11 @@ class RadiusVoter(Voter, RadiusSearches):
         start, step, growth = 0, max(1, most // 2 // max(1, self.n_samples_fit_)), _FASTEST_GROWTH
         while start < (count or 1):
             step = min(step, count - start) if count else 1
-            batch = Batch(slice(start, start + step), most if step > 1 else None) if count else Batch()
+            batch = (
+                SomeQueries(slice(start, start + step), most if step > 1 else None)
+                if count
+                else SomeQueries()
+            )
             try:
                 blocks += (voted := self._within(queries, None, batch, vote))
             except TooManyPairsError:
