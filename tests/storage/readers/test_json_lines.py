@@ -38,7 +38,7 @@ def saved(rows, name="a.jsonl"):
     ("name", "content"),
     [
         ("a.JSONL", LINES.encode()),
-        ("a.json.gz", gzip.compress(LINES.encode())),
+        ("a.json.gz", gzip.compress(LINES.encode(), mtime=0)),
         (
             "quoted.jsonl",
             LINES.replace("[0, 0.5]", '["0", "0.5"]').replace("[1e2, 3]", '["1e2", "3"]').encode(),
