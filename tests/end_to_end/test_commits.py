@@ -42,7 +42,7 @@ JOBS = {
 KILLS = [("disk", job) for job in JOBS]
 KILLS += [(kind, job) for kind in ("plain", "s3") for job in ("append", "overwrite", "upsert", "delete")]
 KILLS += [("plain", "map")]
-pytestmark = pytest.mark.timeout(900)
+pytestmark = pytest.mark.timeout(1800)  # Every kill of one job on S3 takes many minutes.
 SAMPLE_OR_ALL = [pytest.param(False, id="sample"), pytest.param(True, id="all", marks=pytest.mark.slow)]
 
 
