@@ -19,6 +19,7 @@ from tileknn.pipeline.predict.answers import Predictor
 from tileknn.storage.readers.arrays.role_arrays import WithColumns
 from tileknn.storage.readers.source import Batch
 from tileknn.storage.rows import Array, MemoryRows
+from tileknn.storage.sparse_matrix import dense
 from tileknn.storage.sparse_rows import held_in_memory
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.labels import Vocabulary
@@ -49,7 +50,7 @@ def _choose(job: Job) -> tuple[str, str]:
     other = "standard" if default == "none" else "none"
     usual, rival = _paired_losses(job, default, other)
     if len(usual) < _LEAST_ROWS:
-        return default, "it is the default, and the rows are too few to try another"
+        return default, "it is the default, and the distinct rows are too few to try another"
     gains = usual - rival
     standard_error = gains.std(ddof=1) / len(gains) ** 0.5
     is_clear = gains.mean() > max(_STANDARD_ERRORS * standard_error, _LEAST_GAIN * usual.mean())
@@ -79,12 +80,19 @@ def _sample(job: Job) -> Dataset | None:
     rows = draw_rows(_batches(job), max(1, min(_MOST_ROWS, _MOST_VALUES // layout.width)), [role])
     if rows is None or rows.features is None or rows.rows < _LEAST_ROWS:
         return None
-    values, classes = rows.columns[role], None
+    distinct = _distinct(dense(rows.features))
+    features, values, classes = rows.features[distinct], rows.columns[role][distinct], None
     if role == "label":
         values = Vocabulary(as_typed=layout.text_rule == "as_typed").encode(values)
         classes = MemoryRows(np.arange(values.max() + 1))
     layout = replace(layout, roles={role: role}, left_out={}, untyped=False)
-    return Dataset("the sample", layout, held_in_memory(rows.features), {role: MemoryRows(values)}, classes)
+    return Dataset("the sample", layout, held_in_memory(features), {role: MemoryRows(values)}, classes)
+
+
+def _distinct(rows: Array) -> Array:
+    """The first of each set of equal rows, since a row is predicted from its copy under any scaling."""
+    as_bytes = np.ascontiguousarray(rows).view(f"V{rows[0].nbytes}")
+    return np.sort(np.unique(as_bytes, return_index=True)[1])
 
 
 def _batches(job: Job) -> Iterator[Batch]:

@@ -23,8 +23,8 @@ from tileknn.pipeline.dedup.sizes import bucket_count, stretches
 from tileknn.pipeline.predict.result_rows import ResultBuilder
 from tileknn.pipeline.prepare.prepared import Prepared, prepare
 from tileknn.pipeline.prepare.training_set import TrainingSet
-from tileknn.pipeline.prepare.typical_distances import search_sample, typical_rows, typical_search
-from tileknn.pipeline.query_rows import Consecutive, Listed
+from tileknn.pipeline.prepare.typical_distances import typical_rows, typical_search
+from tileknn.pipeline.query_rows import Consecutive
 from tileknn.pipeline.search.question import Question, require_rows
 from tileknn.pipeline.search.sink import Answered, plain_sink
 from tileknn.pipeline.stages.dedup import Dedup
@@ -86,17 +86,13 @@ def _prepare(job: Job, run: Run, folder: Folder) -> Prepared:
 def _nearest_others(job: Job, prepared: Prepared, run: Run, folder: Folder) -> Array:
     """For a sample of the rows, the distance to the nearest row that may be a duplicate, ascending."""
     view = _dedup(job, prepared.view).view
-    if view.groups is None and view.mask is None:
-        return np.asarray(prepared.typical_distances)
-    question, sink = typical_search(view, [1], ModelIndexes())
     rows = typical_rows(view)
     rows = rows if view.mask is None else rows[view.mask.holds(take(view.mask.folds, rows))]
     rows = rows[view.statuses(rows) == 0]
     if len(rows) < 2:
         return np.empty(0)
-    question = replace(question, query_rows=Listed(rows), among=job.settings.among and "same_group")
-    nearest = search_sample(run.engine, question, sink, folder, "profiling")["mean"]
-    return np.sort(nearest[~np.isnan(nearest)])
+    search = typical_search(view, [1], prepared.training.indexes, job.settings.among and "same_group")
+    return np.sort(search.of_rows(rows).run(run.engine, folder).values[:, 0])
 
 
 def _dedup_stage(planning: Planning, training: TrainingSet, ready: Stage[Prepared]) -> Stage[BlockReader]:

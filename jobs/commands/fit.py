@@ -45,12 +45,12 @@ def fit_stages(planning: Planning) -> list[Stage[Any]]:
     if planning.knows_rows(job.train):
         require_rows(job.settings.k[0], dataset.good_rows, dataset.name, exclude_self=False)
     training, (read,) = _training(job, dataset), read_stages(job)
-    question, sink = typical_search(training.sketch, [training.k], ModelIndexes())
+    sample = typical_search(training.sketch, [training.k], ModelIndexes())
     ready = prepare_stage(training, bind(_prepare, job))
-    indexing, index_bytes = _index_stages(planning, training, question, ready)
+    indexing, index_bytes = _index_stages(planning, training, sample.question, ready)
     if "codes" in indexing:
-        question, sink = typical_search(training.sketch, [*KEPT_K, training.k], ModelIndexes())
-    typical = Search(question, sink)
+        sample = typical_search(training.sketch, [*KEPT_K, training.k], ModelIndexes())
+    typical = Search(sample.question, sample.sink)
 
     def indexed(run: Run) -> tuple[Prepared, ModelIndexes]:
         return run[ready][0], ModelIndexes(**{kind: run[stage] for kind, stage in indexing.items()})
@@ -87,7 +87,8 @@ def fit_stages(planning: Planning) -> list[Stage[Any]]:
 
     does = "Measure how far rows stand from their neighbors, and store them with all that was fitted"
     # Whether a model has cells must not depend on the ceiling, so there is always room to try them.
-    task_bytes = max(typical.least_task_bytes, may_keep_cells(question) * grouping_bytes(training.sketch))
+    trial_bytes = may_keep_cells(sample.question) * grouping_bytes(training.sketch)
+    task_bytes = max(typical.least_task_bytes, trial_bytes)
     stored = Stage("profile", does, profile, needs, task_bytes=task_bytes)
     outputs = output_stages(planning, summarize_stage(planning, lambda run, _: run[stored]), model_bytes)
     return [read, ready, *indexing.values(), *calibrating, stored, *outputs]

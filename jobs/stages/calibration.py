@@ -44,8 +44,8 @@ def calibration_stage(
         prepared, indexes = prepared_by(run)
         counts = prepared.class_counts if settings.class_weight == "balanced" else None
         voter = predictor(prepared.training, counts)
-        question, _ = calibration_search(prepared.view, k, settings.among, voter, indexes)
-        calibration, typical = calibrate(run.engine, question, voter, folder)
+        sample = calibration_search(prepared.view, k, settings.among, voter, indexes)
+        calibration, typical = calibrate(run.engine, sample, folder, by_class=job.outcome == "label")
         prepared.keep_typical_distances(typical)
         return calibration
 
@@ -58,15 +58,13 @@ def calibration_stage(
 
     if stored is not None:
         return Stage("calibrate", "Take the model's calibration", run)
-    question, sink = calibration_search(
-        training.sketch, k, settings.among, predictor(training, None), training.indexes
-    )
-    search = planning.planner.without_cells(question, sink)
+    sample = calibration_search(training.sketch, k, settings.among, predictor(training, None), training.indexes)
+    search = planning.planner.without_cells(sample.question, sample.sink)
 
     def needs() -> Needs:
         return search_needs(search.work, planning)._replace(figures=None)
 
-    does = f"Predict up to {len(question):,} training rows from {others}, and rank their errors"
+    does = f"Predict up to {len(sample.question):,} training rows from {others}, and rank their errors"
     return Stage("calibrate", does, run, needs, task_bytes=search.least_task_bytes)
 
 

@@ -45,10 +45,11 @@ class Predictor:
         found = Neighbors(np.arange(len(indices)), np.zeros(len(indices), np.uint8), distances, indices)
         return COLUMNS[name].values(cast(Block, Answers(found, self)))
 
-    def misfits(self, found: Neighbors) -> tuple[Array, Array]:
-        """For training rows as queries: their mean distances, and the two parts of their conformal scores."""
+    def misfits(self, found: Neighbors) -> Array:
+        """For each training row as a query: its mean distance, and the two parts of its conformal score."""
         answers = Answers(found, self)
-        return answers.mean_distance, answers.misfits(self.outcomes.at(found.rows[answers.usable]))
+        parts = answers.misfits(self.outcomes.at(found.rows[answers.usable]))
+        return np.column_stack([answers.mean_distance, parts])
 
 
 class Answers:

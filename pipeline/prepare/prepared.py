@@ -172,7 +172,7 @@ class Prepared:
 
     @functools.cached_property
     def typical_distances(self) -> Array:
-        """For a sample of the rows, the mean distance to their neighbors, ascending."""
+        """For a sample of distinct rows, the mean distance to their neighbors, ascending."""
         return self._typical_distances(self.training.indexes)
 
     def keep_typical_distances(self, distances: Array | None) -> None:

@@ -481,6 +481,12 @@ def test_the_scale_is_tried_on_a_table_and_chosen_alike_on_any_plan(caplog):
     assert summary("fit t.zarr --scale standard -o m.zarr --target price")["already_done"]
 
 
+def test_the_scale_is_chosen_for_a_repeated_table_as_for_a_clean_one():
+    clean, repeated = (tileknn.fit(pd.concat([plots(300, 0)] * times), target="price") for times in (1, 6))
+    assert repeated.summary["scale"] == "standard"
+    assert repeated.summary["scale_reason"] == clean.summary["scale_reason"]
+
+
 def test_the_default_stays_unless_the_other_is_clearly_better():
     assert summary(f"fit {saved(table())} --label y -o a.zarr")["scale"] == "none"
     assert "too few" in summary(f"fit {saved(plots(15, 0))} --target price -o b.zarr")["scale_reason"]
