@@ -211,7 +211,8 @@ def _describe_grid(summary: Summary) -> Paragraphs:
     yield f"Best: {options} ({scoring} {best['mean']:{style}} ± {best['std']:{style}})"
     if "baseline" in summary:
         yield f"Baseline: {summary['baseline']:{style}}. {summary.get('shortfall', '')}".rstrip(". ")
-    yield f"Largest k within one standard error of it: {plateau['k']} ({plateau['mean']:{style}})"
+    if len({row["k"] for row in summary["results"]}) > 1:
+        yield f"Largest k within one standard error of it: {plateau['k']} ({plateau['mean']:{style}})"
     yield ""
     yield "The best setting's out-of-fold predictions:"
 

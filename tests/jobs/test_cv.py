@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -160,6 +162,9 @@ def test_default_grid_plateau_table_and_saved_model(here):
     assert all(stored[name] == best[name] for name in ("k", "metric", "weights", "scale"))
     assert f"Best: -k {best['k']} " in cli("cv rows.csv --label kind --save-model model.zarr").stdout
     assert names() == ["model.zarr", "rows.csv"]
+    for ks, is_shown in (("1,3", True), ("3", False)):
+        printed = cli(f"cv rows.csv --label kind -k {ks} --report {ks}.html").stdout
+        assert ("Largest k" in printed) == ("Largest k" in Path(f"{ks}.html").read_text("utf-8")) == is_shown
 
 
 def _troubled(trouble):
