@@ -13,11 +13,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
 
 from tileknn.errors import InputError
 from tileknn.jobs.cluster.resources import naming_the_ceiling
+from tileknn.jobs.commands.perform import perform
 from tileknn.jobs.exit_codes import explaining_os_errors, log_choices, log_warnings
-from tileknn.jobs.inputs.job import open_job
-from tileknn.jobs.outputs.hold import Hold
 from tileknn.jobs.result import Result
-from tileknn.jobs.runner import run_job
 from tileknn.jobs.settings.keywords import (
     DedupKeywords,
     DeleteKeywords,
@@ -188,53 +186,3 @@ def _call_lazily(command: JobName, train: Any, query: Any, options: Mapping[str,
         settings = replace(Settings.parse(command, options), returns_arrays=True, is_lazy=True)
         with naming_the_ceiling(settings):
             return lazy_dataset(command, settings, train, query)
-
-
-def perform(
-    command: JobName,
-    train: Any,
-    query: Any,
-    options: Mapping[str, Any],
-    hold: Hold | None = None,
-    **more: Any,
-) -> Result:
-    """Parse a command's options and run its job, importing no other command. Warnings are not logged.
-
-    `hold` is where the output of an inbox's file goes if a gate trips. `more` sets the fields of `Settings`
-    that are no options, such as `returns_arrays`.
-    """
-    settings = replace(Settings.parse(command, options), **more)
-    with naming_the_ceiling(settings):
-        if command == "cv":
-            from tileknn.jobs.commands.cv.save_model import validate_and_keep
-
-            return validate_and_keep(settings, train)
-        if command == "import":
-            from tileknn.jobs.commands.import_data import import_rows
-
-            return import_rows(settings, train)
-        if command == "delete":
-            from tileknn.jobs.commands.delete import delete_rows
-
-            return delete_rows(settings, train, query)
-        job = open_job(command, settings, train, query)
-        if job.chooses_scale:
-            from tileknn.jobs.commands.choose_scale import with_chosen_scale
-
-            job = with_chosen_scale(job)
-        if command == "fit":
-            from tileknn.jobs.commands.fit import fit_stages
-
-            return run_job(job, fit_stages)
-        if command == "dedup":
-            from tileknn.jobs.commands.dedup import dedup_stages
-
-            return run_job(job, dedup_stages)
-        if command == "outliers":
-            from tileknn.jobs.commands.outliers import outliers_stages
-
-            return run_job(job, outliers_stages)
-        from tileknn.jobs.commands.query import query_stages
-        from tileknn.jobs.outputs.stored_search import search_to_build_on
-
-        return run_job(job, query_stages, search_to_build_on, hold=hold)

@@ -45,7 +45,7 @@ def _perform(name: str, arguments: list[Any], options: dict[str, Any]) -> Summar
         from tileknn.jobs.commands.export import export
 
         return export(arguments[0], options)
-    from tileknn.jobs.api import perform
+    from tileknn.jobs.commands.perform import perform
 
     train, query, *_ = *arguments, None
     log_warnings(summary := perform(cast(JobName, name), train, query, options).summary)

@@ -33,7 +33,6 @@ from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array, MemoryRows, take
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
-from tileknn.storage.store.model import ModelIndexes
 from tileknn.storage.wording import each_of
 from tileknn.storage.workspace.folder import Folder
 

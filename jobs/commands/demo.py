@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sklearn.datasets import load_digits
 
-from tileknn.jobs.api import perform
+from tileknn.jobs.commands.perform import perform
 from tileknn.jobs.exit_codes import log_warnings
 from tileknn.jobs.summary import Summary
 

@@ -12,8 +12,8 @@ import numpy as np
 from scipy.sparse import issparse
 
 from tileknn.errors import InputError
-from tileknn.jobs.api import perform
 from tileknn.jobs.cluster.resources import local_capacity
+from tileknn.jobs.commands.perform import perform
 from tileknn.jobs.result import Result
 from tileknn.jobs.settings.options import Settings
 from tileknn.pipeline.engine.engine import Engine

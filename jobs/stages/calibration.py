@@ -58,7 +58,9 @@ def calibration_stage(
 
     if stored is not None:
         return Stage("calibrate", "Take the model's calibration", run)
-    sample = calibration_search(training.sketch, k, settings.among, predictor(training, None), training.indexes)
+    sample = calibration_search(
+        training.sketch, k, settings.among, predictor(training, None), training.indexes
+    )
     search = planning.planner.without_cells(sample.question, sample.sink)
 
     def needs() -> Needs:

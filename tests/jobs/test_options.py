@@ -20,9 +20,9 @@ from distributed import Client, LocalCluster
 import tileknn
 from tests.commands import cli, names, refusal, summary, write_blobs
 from tileknn.errors import TileknnError
-from tileknn.jobs.api import perform
 from tileknn.jobs.commands.export import export
 from tileknn.jobs.commands.info import info
+from tileknn.jobs.commands.perform import perform
 from tileknn.jobs.exit_codes import exit_code, failure
 from tileknn.jobs.settings.options import INPUT, OPTIONS, Settings, options_of, spelled
 from tileknn.pipeline.engine.executor import Threads

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from tileknn.errors import InputError, OutputExistsError, TileknnError
-from tileknn.jobs.api import perform
+from tileknn.jobs.commands.perform import perform
 from tileknn.jobs.commands.run.checked import input_stamps, mark_of
 from tileknn.jobs.exit_codes import TRIPPED
 from tileknn.jobs.inputs.job import Job, open_job

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tileknn.errors import InputError, TileknnError
-from tileknn.jobs.api import perform
 from tileknn.jobs.cluster import machine
+from tileknn.jobs.commands.perform import perform
 from tileknn.jobs.commands.run.inbox import run_inbox
 from tileknn.jobs.exit_codes import TRIPPED, exit_code, failure, log_warnings
 from tileknn.jobs.settings.job_file import JobFile, log_path, parse_job, read_table
