@@ -9,7 +9,7 @@ JobName = Literal["import", "search", "predict", "fit", "cv", "dedup", "outliers
 
 
 class CellSummary(TypedDict, total=False):
-    """The cells that a job has grouped its training rows into, or has found in a model."""
+    """The cells that a job has arranged its training rows in, or has found in a model."""
 
     count: int
     skipped: float  # The share of the pairs of a query and a training row.

@@ -16,7 +16,7 @@ from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.kernels.costs import costs, fits_tree, scan_pair_nanoseconds, tree_nanoseconds
 from tileknn.pipeline.sampling import RowSource
 from tileknn.pipeline.search.tasks import EveryRow, Scanner
-from tileknn.pipeline.shuffle.costs import grouping_bytes
+from tileknn.pipeline.shuffle.costs import arranging_bytes
 from tileknn.pipeline.view import View
 from tileknn.storage.rows import Array, ranges
 from tileknn.storage.workspace.checkpoints import Range
@@ -104,7 +104,7 @@ def build_tree(engine: Engine, view: View, dtype: np.dtype[Any], k: int) -> "Tre
 
     source, count = RowSource(view), 0
     values, numbers = np.empty((len(source), view.width), view.dtype), np.empty(len(source), np.int64)
-    for part in engine.map((bind(source.read, one) for one in source.stretches()), grouping_bytes(view)):
+    for part in engine.map((bind(source.read, one) for one in source.stretches()), arranging_bytes(view)):
         start, count = count, count + len(part.numbers)
         values[start:count], numbers[start:count] = part.array, part.numbers
     return TreeIndex(values[:count], numbers[:count], dtype, view.metric, k, bind(engine.run, task_bytes=1))

@@ -41,7 +41,7 @@ from tileknn.pipeline.routes import (
 )
 from tileknn.pipeline.search.question import Question
 from tileknn.pipeline.search.sink import Sink
-from tileknn.pipeline.shuffle.costs import SIZES, grouped_row_bytes, grouping_bytes
+from tileknn.pipeline.shuffle.costs import SIZES, arranged_row_bytes, arranging_bytes
 from tileknn.pipeline.view import View
 from tileknn.storage.workspace.folder import Folder, MemoryFolder
 
@@ -128,7 +128,7 @@ class Planner:
             if (rows := sample()) is None:
                 return []
             forecast = bundles_forecast(training, share_of_own_group(rows))
-            # Grouped rows are all of one size, which sparse ones are not.
+            # Arranged rows are all of one size, which sparse ones are not.
             return [Route(OWN_GROUP, forecast), *[Route(BUNDLES, forecast)] * (not training.sparse)]
         forecasts = self._trial(question, sample, self._worth_trying(plain))
         trees = [Route(TREES, one) for one in forecasts if one.for_trees]
@@ -153,7 +153,7 @@ class Planner:
         return hopeful if trying <= _TRIAL_SHARE * scanning else {}
 
     def _trial(self, question: Question, sample: Sampler, counts: Mapping[Kind, int]) -> list[Forecast]:
-        task_bytes = max(map(grouping_bytes, (question.training, question.queries)))
+        task_bytes = max(map(arranging_bytes, (question.training, question.queries)))
         if not counts or not self.capacity.has_room(task_bytes) or (rows := sample()) is None:
             return []
         from tileknn.pipeline.cells.trial import try_cells  # It loads Numba.
@@ -180,7 +180,7 @@ class Planner:
         most of a scan. `question` is of its rows among themselves."""
         training, k = question.training, question.list_length
         held = sum(model_cell_bytes(training)) * self.in_memory
-        if not may_keep_cells(question) or not self.capacity.has_room(held + grouping_bytes(training)):
+        if not may_keep_cells(question) or not self.capacity.has_room(held + arranging_bytes(training)):
             return None
         pair = costs(training.width, training.dtype, training.dtype, training.metric, k).pair_seconds
         most = _MOST_MODEL_SHARE * projected_seconds(pair, training, k) / pair
@@ -210,7 +210,7 @@ def _model_cells(question: Question) -> Route | None:
 
 
 def may_keep_bundles(training: View) -> bool:
-    """Whether a model of these rows keeps each group's together. Grouped rows are all of one size."""
+    """Whether a model of these rows keeps each group's together. Arranged rows are all of one size."""
     dataset = training.dataset
     is_large = len(dataset) >= FEWEST_MODEL_ROWS or len(dataset) * training.width >= FEWEST_CODED_VALUES
     return "group" in dataset.columns and is_large and not dataset.layout.is_sparse
@@ -224,5 +224,5 @@ def may_keep_cells(question: Question) -> bool:
 
 def model_cell_bytes(training: View) -> tuple[int, int]:
     """The bytes that cells add to a model, and those that making them takes besides."""
-    size = len(training.dataset) * grouped_row_bytes(training)
+    size = len(training.dataset) * arranged_row_bytes(training)
     return size, SIZES.disk_bytes(size)

@@ -33,9 +33,9 @@ from tileknn.pipeline.search.sizes import Work, task_sizes, work_of
 from tileknn.pipeline.shuffle.costs import (
     PAIR_BYTES,
     SIZES,
+    arranged_row_bytes,
+    arranging_bytes,
     direct_nanoseconds,
-    grouped_row_bytes,
-    grouping_bytes,
     joining_bytes,
     sorting_bytes,
 )
@@ -46,7 +46,7 @@ ONE_TREE = "one tree"
 CELLS, BUNDLES, CODES = "cells", "bundles", "codes"
 MODEL_CELLS, MODEL_BUNDLES, MODEL_CODES = "model cells", "model bundles", "model codes"
 # Fewer queries are searched in their own order, since they make few blocks anyway.
-MOST_UNGROUPED_QUERIES = 2**15
+MOST_UNARRANGED_QUERIES = 2**15
 _GROUPED_CHUNK_ROWS = 2**10
 _SETUP_NANOSECONDS = 2e8
 _LARGEST_BLOCK, _SMALLEST_BLOCK, _BLOCK_SECONDS = 2**17, 2**12, 1.0
@@ -80,9 +80,9 @@ class Search:
     route: Route = field(default_factory=Route)
 
     @property
-    def groups_queries(self) -> bool:
+    def arranges_queries(self) -> bool:
         """Whether the queries are searched in the order of their cells, and put back in theirs afterwards."""
-        return self.route.has_cells and len(self.question) > MOST_UNGROUPED_QUERIES
+        return self.route.has_cells and len(self.question) > MOST_UNARRANGED_QUERIES
 
     @property
     def mirrors(self) -> bool:
@@ -95,7 +95,7 @@ class Search:
     @functools.cached_property
     def _plain_work(self) -> Work:
         """The work of meeting every row, in the blocks that this route has."""
-        if self.groups_queries:
+        if self.arranges_queries:
             return work_of(self.question, _GROUPED_CHUNK_ROWS, 64 * self.question.list_length)
         return work_of(self.question, self.sink.chunk_rows, self.sink.row_bytes)
 
@@ -123,11 +123,11 @@ class Search:
         """The memory that its hungriest task needs at least."""
         question, needs = self.question, [self.work.least_task_bytes]
         if self.route.name in (CELLS, BUNDLES):
-            needs.append(grouping_bytes(question.training))
+            needs.append(arranging_bytes(question.training))
         if self.route.name == CODES:
             needs.append(coding_bytes(question.training))
-        if self.groups_queries:
-            needs += [grouping_bytes(question.queries), Answering(question, self.sink).least_task_bytes]
+        if self.arranges_queries:
+            needs += [arranging_bytes(question.queries), Answering(question, self.sink).least_task_bytes]
             needs.append(joining_bytes(question.training.dataset, self.sink.roles))
         return max(needs)
 
@@ -136,11 +136,11 @@ class Search:
         question, count = self.question, len(self.question)
         if self.route.name == CODES:
             return code_bytes(question.training)
-        groups_rows = self.route.name in (CELLS, BUNDLES)
-        rows = groups_rows * len(question.training.dataset) * grouped_row_bytes(question.training)
-        if not self.groups_queries:
+        arranges_rows = self.route.name in (CELLS, BUNDLES)
+        rows = arranges_rows * len(question.training.dataset) * arranged_row_bytes(question.training)
+        if not self.arranges_queries:
             return rows + SIZES.disk_bytes(rows)
-        queries = 0 if question.is_self_search else count * grouped_row_bytes(question.queries)
+        queries = 0 if question.is_self_search else count * arranged_row_bytes(question.queries)
         answers = SIZES.disk_bytes(count * (8 + 16 * question.list_length)) * (question.k is not None)
         answers += Answering(question, self.sink).disk_bytes(capacity)
         return rows + max(SIZES.disk_bytes(rows), queries + max(SIZES.disk_bytes(queries), answers))
@@ -160,9 +160,9 @@ class Search:
         if name == OWN_GROUP:
             return count * _own_group_query(self, forecast) + self._reading(self.work, capacity)
         if name == BUNDLES:
-            return count * _own_group_query(self, forecast) + self._grouping(0)
+            return count * _own_group_query(self, forecast) + self._arranging(0)
         finding = 2 * forecast.cells * center_nanoseconds(training.width) * (forecast.kind == "centers")
-        return count * cell_query_nanoseconds(forecast, training, k) + self._grouping(finding)
+        return count * cell_query_nanoseconds(forecast, training, k) + self._arranging(finding)
 
     def _reading(self, work: Work, capacity: Capacity) -> float:
         """The time in which each block reads every row, and looks up its own neighbors."""
@@ -174,13 +174,13 @@ class Search:
             50 + 0.3 * (training.width + work.stored_row_bytes)
         )
 
-    def _grouping(self, finding: float) -> float:
-        """The time of grouping the rows and putting the answers back, given that of finding a cell."""
+    def _arranging(self, finding: float) -> float:
+        """The time of arranging the rows and putting the answers back, given that of finding a cell."""
         question = self.question
-        each = 100 + 3 * grouped_row_bytes(question.training) + finding
+        each = 100 + 3 * arranged_row_bytes(question.training) + finding
         back = each * (not question.is_self_search) + question.list_length * (30 + 50 * len(self.sink.roles))
-        grouped_queries = self.groups_queries * len(question)
-        return _SETUP_NANOSECONDS + len(question.training.dataset) * each + grouped_queries * back
+        arranged_queries = self.arranges_queries * len(question)
+        return _SETUP_NANOSECONDS + len(question.training.dataset) * each + arranged_queries * back
 
 
 @dataclass(frozen=True)
@@ -234,7 +234,7 @@ class OneTree:
         """Whether every thread can work beside the tree."""
         question = self.search.question
         searching = answering.least_task_bytes if question.k else sorting_bytes(question)
-        needed = max(searching, grouping_bytes(question.training))
+        needed = max(searching, arranging_bytes(question.training))
         return replace(self.holding, elastic=False).has_room(needed)
 
     @property
@@ -295,7 +295,7 @@ def _skipping(work: Work, query_nanoseconds: float) -> Work:
 
 def _cell_work(search: Search, work: Work, forecast: Forecast) -> Work:
     training, k, cells = search.question.training, search.question.list_length, forecast.cells
-    read_share = min(1, forecast.share * (1 if search.groups_queries else work.queries))
+    read_share = min(1, forecast.share * (1 if search.arranges_queries else work.queries))
     bounds_bytes = (
         8 * cells * (cells + training.width if forecast.kind == "centers" else 4 * training.width + 10)
     )
@@ -304,7 +304,7 @@ def _cell_work(search: Search, work: Work, forecast: Forecast) -> Work:
         query_bytes=work.query_bytes + 24 * training.width + 32 * (k + PAIRS_A_QUERY) + 64,
         training_bytes=work.training_bytes + 96,
         fixed_bytes=work.fixed_bytes + 32 * LEAST_PAIRS + 4 * bounds_bytes,
-        stored_row_bytes=math.ceil(read_share * grouped_row_bytes(training)),
+        stored_row_bytes=math.ceil(read_share * arranged_row_bytes(training)),
     )
 
 
@@ -321,7 +321,7 @@ def _tree_work(search: Search, work: Work, forecast: Forecast) -> Work:
 
 def _own_group_work(search: Search, work: Work, forecast: Forecast) -> Work:
     """The work of a search within groups. Unless the rows are in bundles, each block reads them all."""
-    read_share = (forecast.share + 1 / forecast.cells) * (1 if search.groups_queries else work.queries)
+    read_share = (forecast.share + 1 / forecast.cells) * (1 if search.arranges_queries else work.queries)
     return replace(
         _skipping(work, _own_group_query(search, forecast)),
         query_bytes=work.query_bytes + work.stored_row_bytes + 64,

@@ -7,7 +7,7 @@ from tileknn.pipeline.codes import scanner, sizes
 from tileknn.pipeline.shuffle import costs
 
 
-def force_cells(change, kind="boxes", cells=12, *, grouped_queries=True, piece_bytes=2**13, most_slices=4):
+def force_cells(change, kind="boxes", cells=12, *, arranged_queries=True, piece_bytes=2**13, most_slices=4):
     """`change` is `setattr`, or pytest's. Sparse rows still get none."""
     forecast = Forecast(kind, cells, 0.1, 2.0)
     change(planner, "_FEWEST_PAIRS", 0)
@@ -19,7 +19,7 @@ def force_cells(change, kind="boxes", cells=12, *, grouped_queries=True, piece_b
     change(planner.Planner, "_trial", lambda _, question, *__: [] if question.training.sparse else [forecast])
     change(planner.Planner, "_weighed", lambda _, search: not search.route.has_cells)
     change(forecasts, "_BUNDLE_ROWS", 40)
-    change(routes, "MOST_UNGROUPED_QUERIES", 0 if grouped_queries else 10**9)
+    change(routes, "MOST_UNARRANGED_QUERIES", 0 if arranged_queries else 10**9)
     change(costs, "_JOIN_NANOSECONDS", -1)
     change(costs, "_SETUP_NANOSECONDS", 0)
     change(costs.SIZES, "piece_bytes", piece_bytes)

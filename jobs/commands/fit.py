@@ -28,7 +28,7 @@ from tileknn.pipeline.prepare.typical_distances import KEPT_K, SAMPLED_ROWS, typ
 from tileknn.pipeline.routes import Search
 from tileknn.pipeline.sampling import RowSource
 from tileknn.pipeline.search.question import Question, require_rows
-from tileknn.pipeline.shuffle.costs import grouping_bytes
+from tileknn.pipeline.shuffle.costs import arranging_bytes
 from tileknn.storage.rows import MemoryRows, Rows
 from tileknn.storage.store.dataset import Dataset
 from tileknn.storage.store.group import Store
@@ -87,7 +87,7 @@ def fit_stages(planning: Planning) -> list[Stage[Any]]:
 
     does = "Measure how far rows stand from their neighbors, and store them with all that was fitted"
     # Whether a model has cells must not depend on the ceiling, so there is always room to try them.
-    trial_bytes = may_keep_cells(sample.question) * grouping_bytes(training.sketch)
+    trial_bytes = may_keep_cells(sample.question) * arranging_bytes(training.sketch)
     task_bytes = max(typical.least_task_bytes, trial_bytes)
     stored = Stage("profile", does, profile, needs, task_bytes=task_bytes)
     outputs = output_stages(planning, summarize_stage(planning, lambda run, _: run[stored]), model_bytes)
@@ -99,8 +99,8 @@ def _index_stages(
 ) -> tuple[dict[str, _Indexing], int]:
     """The stages that make the model's indexes, by kind, and the bytes that those add to it."""
     stages, size, planner = dict[str, _Indexing](), 0, planning.planner
-    if (grouped := _group_stage(planning, training, question, ready)) is not None:
-        stages["cells"], size = grouped, model_cell_bytes(training.sketch)[0]
+    if (arranged := _cell_stage(planning, training, question, ready)) is not None:
+        stages["cells"], size = arranged, model_cell_bytes(training.sketch)[0]
     codes = None if stages else _code_stage(training, ready)  # Cells save more time than codes.
     for kind, stage in {"codes": codes, "bundles": _bundle_stage(training, ready)}.items():
         if stage is None:
@@ -138,20 +138,20 @@ def _prepare(job: Job, run: Run, folder: Folder) -> tuple[Prepared, list[str]]:
     return prepared, warnings
 
 
-def _group_stage(
+def _cell_stage(
     planning: Planning, training: TrainingSet, question: Question, ready: _Ready
 ) -> _Indexing | None:
-    """The stage that groups the rows into the model's cells, if it is to have any."""
+    """The stage that arranges the rows in the model's cells, if it is to have any."""
     view, sample = training.sketch, planning.sampler(training, question)
     if (forecast := planning.planner.cells_for_model(question, sample)) is None:
         return None
     size, working = model_cell_bytes(view)
 
-    def group(run: Run, folder: Folder) -> Mapping[str, Rows]:
+    def arrange(run: Run, folder: Folder) -> Mapping[str, Rows]:
         from tileknn.pipeline.cells.scanner import CellScanner
 
         engine = run.engine.holding((size + working) * folder.in_memory)
-        scanner = CellScanner.grouped_anew(engine, run[ready][0].view, forecast, folder, _model_folder(run))
+        scanner = CellScanner.arranged_anew(engine, run[ready][0].view, forecast, folder, _model_folder(run))
         if scanner is None:
             return {}
         engine.counts.cells, engine.counts.cell_bytes = scanner.partition.count, size
@@ -161,8 +161,8 @@ def _group_stage(
         cells = cell_needs(forecast, planning, sample(), size)
         return cells._replace(tasks=len(RowSource(view).stretches()), lasting_disk=size, passing_disk=working)
 
-    does = "Group near rows into cells, so that a batch reads only some"
-    return Stage("group", does, group, needs, reads=forecast, task_bytes=grouping_bytes(view))
+    does = "Arrange near rows in cells, so that a batch reads only some"
+    return Stage("arrange", does, arrange, needs, reads=forecast, task_bytes=arranging_bytes(view))
 
 
 def _code_stage(training: TrainingSet, ready: _Ready) -> _Indexing | None:
@@ -197,4 +197,4 @@ def _bundle_stage(training: TrainingSet, ready: _Ready) -> _Indexing | None:
     size += 8 * (2 * rows + model_bundle_count(rows))
     needs = Needs(len(RowSource(view).stretches()), size, working, 2 * view.dataset.feature_bytes)
     does = "Store each group's rows together, so that a batch reads only its own groups"
-    return Stage("bundle", does, bundle, lambda: needs, task_bytes=grouping_bytes(view))
+    return Stage("bundle", does, bundle, lambda: needs, task_bytes=arranging_bytes(view))

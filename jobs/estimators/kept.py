@@ -26,7 +26,7 @@ from tileknn.pipeline.kernels.running_pairs import EVERY_COPY, Pairs
 from tileknn.pipeline.prepare.features_of_metric import check_features
 from tileknn.pipeline.search.question import MOST_PAIRS_HELD
 from tileknn.pipeline.search.sizes import SHORTEST_SECONDS
-from tileknn.pipeline.shuffle.costs import grouping_bytes
+from tileknn.pipeline.shuffle.costs import arranging_bytes
 from tileknn.pipeline.view import View
 from tileknn.storage.layout import Layout
 from tileknn.storage.rows import Array, MemoryRows, ranges
@@ -176,7 +176,7 @@ class Searcher:
                 continue
             size = kind.held_bytes(rows, dtype, _list_length(k))
             engine = Engine(Threads(local_capacity(settings)), held_bytes=size)
-            if engine.capacity().has_room(grouping_bytes(rows)):
+            if engine.capacity().has_room(arranging_bytes(rows)):
                 held = self._held = None  # The old one goes first.
                 self._held = _Held(kind.build(engine, rows, dtype, k), dtype, k, size, nanoseconds)
                 return self._held

@@ -119,7 +119,7 @@ def cell_needs(forecast: Forecast, planning: Planning, rows: Question | None, si
         and forecast.kind != "bundles"
         and len(rows.training.dataset) >= sample_rows(forecast, 1)
     ):
-        from tileknn.pipeline.cells.grouping import fitted_partition
+        from tileknn.pipeline.cells.arranging import fitted_partition
 
         partition = fitted_partition(planning.planner.engine, rows.training, forecast, MemoryFolder())
         count = count if partition is None else partition.count

@@ -25,7 +25,7 @@ from tileknn.pipeline.radius.estimate import estimate_pairs, most_pairs
 from tileknn.pipeline.routes import ONE_TREE, Search
 from tileknn.pipeline.search.question import Neighbors, Question
 from tileknn.pipeline.search.sink import Answered, Sink
-from tileknn.pipeline.shuffle.costs import grouping_bytes, sorting_bytes
+from tileknn.pipeline.shuffle.costs import arranging_bytes, sorting_bytes
 from tileknn.pipeline.stages import within
 from tileknn.pipeline.stages.mend import mended
 from tileknn.pipeline.stages.nearest import EarlierLists, Placed, find_nearest, update_nearest
@@ -65,7 +65,7 @@ def search_stage(
         if job.settings.radius is None
         else within.lists_sink(question, builder.chunk_rows(count))
     )
-    if planning.earlier is not None:  # Grouping all rows would cost more than an update does.
+    if planning.earlier is not None:  # Arranging all rows would cost more than an update does.
         search = planning.planner.without_cells(question, sink)
     else:
         search = planned_search(planning, question, sink, sample)
@@ -216,7 +216,7 @@ def _expected_pairs(planning: Planning, question: Question, sample: Sampler) -> 
     is_wanted = _may_be_absurd(question) or planning.job.settings.dry_run
     if not count or not is_wanted or (sampled := sample()) is None:
         return 0
-    if not planning.planner.capacity.has_room(grouping_bytes(question.training)):
+    if not planning.planner.capacity.has_room(arranging_bytes(question.training)):
         return 0  # The ceiling is refused anyway.
     estimate = estimate_pairs(planning.planner.engine, sampled)
     if question.k is not None:

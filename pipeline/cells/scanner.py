@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tileknn.pipeline.cells.arranged_rows import ArrangedRows
+from tileknn.pipeline.cells.arranging import arrange, fitted_partition
 from tileknn.pipeline.cells.forecast import Forecast, model_forecast, partition_of
-from tileknn.pipeline.cells.grouped_rows import GroupedRows
-from tileknn.pipeline.cells.grouping import fitted_partition, group
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.kernels.cells.cell_scan import Cells, CellScan
 from tileknn.pipeline.kernels.cells.partition import Partition
@@ -23,9 +23,9 @@ _BY_ROW = ("rows", "origins")
 
 @dataclass(frozen=True)
 class CellScanner:
-    """The scanner of rows in boxes or around centers. Its spans are ranges of the grouped rows."""
+    """The scanner of rows in boxes or around centers. Its spans are ranges of the arranged rows."""
 
-    grouped: GroupedRows
+    arranged: ArrangedRows
     cells: Cells
     forecast: Forecast
 
@@ -35,10 +35,10 @@ class CellScanner:
 
     def scan(self, training: View, finds: Finds, groups: Array | None, span: Range, slab_rows: int) -> None:
         def read(batches: Iterable[Array]) -> Iterator[tuple[Array, Array]]:
-            for one in self.grouped.read(batches):
+            for one in self.arranged.read(batches):
                 numbers = finds.tagger.tagged(one.numbers, one.groups)
-                if self.grouped.masked is not None:
-                    numbers = np.where(self.grouped.passes(one.numbers), numbers, -1)
+                if self.arranged.masked is not None:
+                    numbers = np.where(self.arranged.passes(one.numbers), numbers, -1)
                 yield one.array, numbers
 
         CellScan(finds, self.cells, read, slab_rows).search(*span)
@@ -47,21 +47,21 @@ class CellScanner:
         small = self.cells.partition.arrays() | {"starts": self.cells.starts, "bounds": self.cells.bounds}
         small["forecast"] = np.array([self.forecast.share, self.forecast.dimension])
         arrays: dict[str, Rows] = {name: MemoryRows(values) for name, values in small.items()}
-        return arrays | {"rows": self.grouped.rows, "origins": self.grouped.origins}
+        return arrays | {"rows": self.arranged.rows, "origins": self.arranged.origins}
 
     @staticmethod
     def of_model(arrays: Mapping[str, Rows], view: View) -> "CellScanner":
         small = {key: rows.read(0, rows.shape[0]) for key, rows in arrays.items() if key not in _BY_ROW}
         forecast = model_forecast(arrays)
         cells = Cells(partition_of(small), small["starts"], small["bounds"], forecast.for_trees)
-        return CellScanner(GroupedRows.of_model(arrays, view), cells, forecast)
+        return CellScanner(ArrangedRows.of_model(arrays, view), cells, forecast)
 
     @staticmethod
-    def grouped_anew(
+    def arranged_anew(
         engine: Engine, view: View, forecast: Forecast, folder: Folder, target: Folder
     ) -> "CellScanner | None":
-        """Group the rows into `target`, and give their scanner. None if a sample has no usable row."""
+        """Arrange the rows in `target`, and give their scanner. None if a sample has no usable row."""
         if (partition := fitted_partition(engine, view, forecast, folder)) is None:
             return None
-        rows, starts, bounds = group(engine, RowSource(view), partition, folder, target)
+        rows, starts, bounds = arrange(engine, RowSource(view), partition, folder, target)
         return CellScanner(rows, Cells(partition, starts, bounds, forecast.for_trees), forecast)

@@ -85,19 +85,19 @@ def _digest(groups: Rows, start: int, stop: int) -> int:
 
 def make_bundles(engine: Engine, view: View, folder: Folder, target: Folder) -> dict[str, Rows]:
     """The arrays with which a model keeps the rows of each group together. The large ones go to `target`."""
-    from tileknn.pipeline.cells.grouping import group
+    from tileknn.pipeline.cells.arranging import arrange
 
     (numbers,), rows = group_numbers(engine, [view.dataset], folder), len(view.dataset)
     source, bundles = RowSource(replace(view, groups=numbers)), Bundles(model_bundle_count(rows))
-    grouped, starts, _ = group(engine, source, bundles, folder, target)
-    if not len(grouped):
+    arranged, starts, _ = arrange(engine, source, bundles, folder, target)
+    if not len(arranged):
         return {}
     small = {
         "starts": starts,
-        "share": np.array([sum(size * size for size in np.diff(starts).tolist()) / len(grouped) ** 2]),
+        "share": np.array([sum(size * size for size in np.diff(starts).tolist()) / len(arranged) ** 2]),
         "digest": np.array([groups_digest(engine, numbers, rows)], np.uint64),
     }
     arrays: dict[str, Rows] = {name: MemoryRows(values) for name, values in small.items()}
     if numbers is not view.dataset.columns["group"]:
         arrays["numbers"] = numbers
-    return arrays | {"rows": grouped.rows, "origins": grouped.origins}
+    return arrays | {"rows": arranged.rows, "origins": arranged.origins}

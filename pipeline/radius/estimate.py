@@ -11,7 +11,7 @@ from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.sampling import NumberedRows, RowSource
 from tileknn.pipeline.search.question import Question
-from tileknn.pipeline.shuffle.costs import grouping_bytes
+from tileknn.pipeline.shuffle.costs import arranging_bytes
 from tileknn.storage.rows import Array
 from tileknn.storage.workspace.checkpoints import Range
 
@@ -76,7 +76,7 @@ def estimate_pairs(engine: Engine, question: Question) -> Estimate:
     )
     training = RowSource(question.training).sample(engine, min(_SAMPLED_ROWS, most))
     task = bind(_estimate, queries, training, question.training.metric, radius, question.among)
-    (estimate,) = engine.map([task], grouping_bytes(question.training))
+    (estimate,) = engine.map([task], arranging_bytes(question.training))
     return estimate
 
 

@@ -18,7 +18,7 @@ from tileknn.storage.workspace.checkpoints import LostPartialError, Partial, Ran
 from tileknn.storage.workspace.folder import has_files
 
 if TYPE_CHECKING:  # They load Numba and Arrow.
-    from tileknn.pipeline.cells.grouped_rows import GroupedRows
+    from tileknn.pipeline.cells.arranged_rows import ArrangedRows
     from tileknn.pipeline.kernels.running_pairs import Pairs
     from tileknn.storage.workspace.spill import Batch, Spill
 
@@ -30,7 +30,7 @@ class RadiusTasks(SearchTasks[list[str]]):
     """The tasks that find the pairs within a radius, and leave them in a spill."""
 
     spill: "Spill"
-    grouped: "GroupedRows | None"  # The queries, if they are searched in the order of their cells.
+    arranged: "ArrangedRows | None"  # The queries, if they are searched in the order of their cells.
     own_row: int | None  # In a search of the training rows: the row of the first query.
     mirrors: bool
 
@@ -50,8 +50,8 @@ class RadiusTasks(SearchTasks[list[str]]):
                     continue
                 start, groups = block.start + some.start, view.groups_of(queries)
                 positions = start + np.flatnonzero(queries.status == 0)
-                if self.grouped is not None:
-                    positions = self.grouped.numbers(start, block.start + some.stop)
+                if self.arranged is not None:
+                    positions = self.arranged.numbers(start, block.start + some.stop)
                 hand_on, metric = bind(self._spill, add, positions), question.training.metric
                 radius = question.radius_at(positions)
                 finds = FindsWithin(queries.values, metric, question.tagger(groups), radius, hand_on)

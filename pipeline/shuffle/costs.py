@@ -73,12 +73,12 @@ def worth_joining(dataset: Dataset, roles: Iterable[str], blocks: int, neighbors
     ]
 
 
-def grouped_row_bytes(view: View) -> int:
+def arranged_row_bytes(view: View) -> int:
     """The bytes that one row takes in a cell, with its original number, its check and its group."""
     return view.searched_row_bytes + 16 + 8 * (view.groups is not None)
 
 
-def grouping_bytes(view: View) -> int:
+def arranging_bytes(view: View) -> int:
     """The memory of a task that tries cells, or puts rows into them."""
     return SIZES.task_bytes + view.fixed_bytes + 2**23
 

@@ -6,5 +6,5 @@ dedup             each row's nearest earlier kept row; `leaves` decides rows in 
 outliers          each row's k-distance and reach, for the local outlier factor
 mend              an earlier result's lists, without the rows that were deleted since
 neighbor_columns  columns of the training rows, copied to where those are neighbors
-cells             the grouping of rows that comes first on a route with cells
+cells             puts the rows into cells, which comes first on a route with those
 """

@@ -13,7 +13,7 @@ from tileknn.pipeline.dedup.sizes import shuffled_bytes, shuffling_bytes
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.query_rows import Consecutive
 from tileknn.pipeline.search.question import Question
-from tileknn.pipeline.shuffle.costs import grouped_row_bytes
+from tileknn.pipeline.shuffle.costs import arranged_row_bytes
 from tileknn.pipeline.stages.leaves import (
     decide_leaves,
     decided_neighbors,
@@ -62,7 +62,7 @@ class Dedup:
         """The disk that it takes if all rows are kept, without the cells of its searches."""
         rows = len(self.view.dataset)
         shuffled = shuffled_bytes(self.view) + self._is_ranked * rows * _RANK_BYTES
-        kept = rows * (grouped_row_bytes(self.view) + _DECISION_BYTES)
+        kept = rows * (arranged_row_bytes(self.view) + _DECISION_BYTES)
         return shuffled if self.by_hashes else kept + self._copies_rows * (shuffled + kept)
 
     def run(self, engine: Engine, block_rows: int, folder: Folder, *, tries_cells: bool) -> BlockReader:

@@ -19,13 +19,13 @@ from tileknn.pipeline.search.run import run_searches, seed_search
 from tileknn.pipeline.search.sink import Answered, Finished, Receipts, Sink, neighbor_columns
 from tileknn.pipeline.search.sizes import task_sizes
 from tileknn.pipeline.search.top_k import NearestTasks, without_self
-from tileknn.pipeline.stages.cells import Grouping, group_rows, route_folder
+from tileknn.pipeline.stages.cells import Arrangement, arrange_rows, route_folder
 from tileknn.storage.rows import Rows, power_of_two_below
 from tileknn.storage.workspace.checkpoints import Range
 from tileknn.storage.workspace.folder import Folder
 
 if TYPE_CHECKING:  # Jobs without cells are spared these modules' imports.
-    from tileknn.pipeline.cells.grouped_rows import GroupedRows
+    from tileknn.pipeline.cells.arranged_rows import ArrangedRows
     from tileknn.pipeline.kernels.kdtree_index import TreeIndex
     from tileknn.pipeline.kernels.scratch import Scratch
     from tileknn.pipeline.shuffle.buckets import Bucket
@@ -52,7 +52,7 @@ def find_nearest(engine: Engine, searches: Sequence[Placed], title: str = "searc
     """Run the searches: those that copy no rows side by side, and then the others in turn, so that few
     copies of the rows are made at once."""
     together = [one for one in searches if _runner_of(one.search.route) is None]
-    plain = [_tasks(group_rows(engine, one.search, one.folder), one) for one in together]
+    plain = [_tasks(arrange_rows(engine, one.search, one.folder), one) for one in together]
     answers = iter(_run(engine, plain, title) if plain else ())
     return [
         run(engine, one, title) if (run := _runner_of(one.search.route)) else next(answers)
@@ -81,18 +81,20 @@ def plan_and_find(
 
 def update_nearest(engine: Engine, placed: Placed, earlier: EarlierLists) -> Answered:
     """Run a search without cells, in which the earlier queries meet only the new rows."""
-    tasks = _tasks(group_rows(engine, placed.search, placed.folder), placed)
+    tasks = _tasks(arrange_rows(engine, placed.search, placed.folder), placed)
     seed = bind(NearestTasks.seed, tasks, earlier.arrays["indices"], earlier.arrays["distances"])
     seed_search(engine, tasks, seed, earlier.queries, earlier.training_rows)
     return _run(engine, [tasks], "searching")[0]
 
 
-def _tasks(grouping: Grouping, placed: Placed, partials: Folder | None = None) -> NearestTasks:
+def _tasks(arrangement: Arrangement, placed: Placed, partials: Folder | None = None) -> NearestTasks:
     """The tasks that write each block's answers as they end its last scan."""
-    search, sink = grouping.search, placed.search.sink
+    search, sink = arrangement.search, placed.search.sink
     receipts = sink.receipts(placed.folder, len(search.question), placed.target)
     partials = partials or placed.folder / "partials"
-    return NearestTasks(search.question, grouping.scanner, search.work, partials, receipts, sink.write_block)
+    return NearestTasks(
+        search.question, arrangement.scanner, search.work, partials, receipts, sink.write_block
+    )
 
 
 def hold_tree(engine: Engine, search: Search, most_copies: int) -> tuple[Engine, "TreeIndex"]:
@@ -139,25 +141,25 @@ def _in_cells(engine: Engine, placed: Placed, title: str) -> Answered:
         tasks = task_sizes(search.work, engine.capacity(), engine.chosen).tasks
         engine.counts.tasks, engine.counts.reused = engine.counts.tasks + tasks, engine.counts.reused + tasks
         answered = Answered(receipts.arrays, ledger.tally)
-    elif (grouping := group_rows(engine, search, folder)).queries is None:
-        (answered,) = _run(grouping.engine, [_tasks(grouping, placed, folder / "partials")], title)
+    elif (arrangement := arrange_rows(engine, search, folder)).queries is None:
+        (answered,) = _run(arrangement.engine, [_tasks(arrangement, placed, folder / "partials")], title)
     else:
         answering = Answering(question, search.sink)
-        buckets = _search_in_cell_order(grouping, answering, folder, title)
+        buckets = _search_in_cell_order(arrangement, answering, folder, title)
         found = bind(_back_in_order, question, buckets, answering.block_rows)
-        answered = answering.run(grouping.engine, found, placed.folder, placed.target)
+        answered = answering.run(arrangement.engine, found, placed.folder, placed.target)
     engine.clear(placed.folder / "routes")
     return answered
 
 
 def _search_in_cell_order(
-    grouping: Grouping, answering: Answering, folder: Folder, title: str
+    arrangement: Arrangement, answering: Answering, folder: Folder, title: str
 ) -> list["Bucket"]:
     """Spill each query's neighbors under its own position, and gather them for the answer stage's blocks."""
     from tileknn.pipeline.shuffle.buckets import Shuffle
     from tileknn.storage.workspace.spill import RecordType
 
-    search, scanner, engine, queries = grouping
+    search, scanner, engine, queries = arrangement
     assert queries is not None
     records, count = RecordType(neighbor_columns(search.question.list_length)), len(answering.question)
     answers = Shuffle.into(engine, folder / "answers", records, count, answering.block_rows)
@@ -167,7 +169,7 @@ def _search_in_cell_order(
 
 
 def _spill(
-    spill: "Spill", queries: "GroupedRows", receipts: Receipts, block: Range, found: Neighbors
+    spill: "Spill", queries: "ArrangedRows", receipts: Receipts, block: Range, found: Neighbors
 ) -> Finished:
     batch = spill.records.batch(queries.numbers(*block), indices=found.indices, distances=found.distances)
     step = max(1, spill.piece_bytes * block.rows // batch.nbytes)

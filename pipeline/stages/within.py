@@ -18,7 +18,7 @@ from tileknn.pipeline.search.question import MOST_PAIRS_HELD, Neighbors, Questio
 from tileknn.pipeline.search.run import run_searches, seed_search
 from tileknn.pipeline.search.sink import Answered, Receipts, Sink, plain_sink
 from tileknn.pipeline.shuffle.costs import PAIR_BYTES, SIZES
-from tileknn.pipeline.stages.cells import group_rows, route_folder
+from tileknn.pipeline.stages.cells import arrange_rows, route_folder
 from tileknn.pipeline.stages.nearest import EarlierLists, Placed, find_nearest, hold_tree, update_nearest
 from tileknn.storage.rows import Rows, ranges
 from tileknn.storage.workspace.checkpoints import Range
@@ -109,7 +109,7 @@ def _find_pairs(
     question, folder = placed.search.question, route_folder(placed.search, placed.folder)
     if not len(question):
         return []
-    search, scanner, engine, grouped = group_rows(engine, placed.search, folder)
+    search, scanner, engine, arranged = arrange_rows(engine, placed.search, folder)
     pairs = Shuffle.into(engine, folder / "pairs", RecordType(PAIR_COLUMNS), len(question), bucket_rows)
     tasks = RadiusTasks(
         search.question,
@@ -118,7 +118,7 @@ def _find_pairs(
         folder / "partials",
         Receipts(pairs.inlet.folder),
         pairs.inlet,
-        grouped,
+        arranged,
         own_row=int(question.query_rows.rows(Range(0, 1))[0]) if question.exclude_self else None,
         mirrors=search.mirrors,
     )

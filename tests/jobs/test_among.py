@@ -60,8 +60,8 @@ def test_cells_change_no_byte(job, among, monkeypatch):
     write_tables()
     line = f"{job} {TABLES} --among {among}"
     cli(f"{line} -o plain.zarr")
-    for kind, grouped_queries in (("boxes", True), ("centers", False)):
-        force_cells(monkeypatch.setattr, kind, grouped_queries=grouped_queries, piece_bytes=2**15)
+    for kind, arranged_queries in (("boxes", True), ("centers", False)):
+        force_cells(monkeypatch.setattr, kind, arranged_queries=arranged_queries, piece_bytes=2**15)
         assert summary(f"{line} -o {kind}.zarr --span-rows 200")["cells"]["count"] > 1
         assert contents(f"{kind}.zarr") == contents("plain.zarr")
 

@@ -11,7 +11,7 @@ import tileknn
 from tests.cells import force_cells
 from tests.commands import cli, contents, refusal, summary
 from tests.oracle import nearest
-from tileknn.pipeline.cells import grouping
+from tileknn.pipeline.cells import arranging
 from tileknn.pipeline.search.sink import Sink
 from tileknn.storage.store.chunks import ChunkedRows
 
@@ -44,16 +44,16 @@ JOBS = [
 @pytest.mark.parametrize("job", JOBS)
 def test_a_job_writes_the_same_bytes_with_cells(tables, monkeypatch, job):
     assert "cells" not in summary(f"{job} -o plain.zarr")
-    for kind, grouped_queries in (("boxes", True), ("centers", False)):
-        force_cells(monkeypatch.setattr, kind, grouped_queries=grouped_queries, piece_bytes=2**15)
+    for kind, arranged_queries in (("boxes", True), ("centers", False)):
+        force_cells(monkeypatch.setattr, kind, arranged_queries=arranged_queries, piece_bytes=2**15)
         assert summary(f"{job} -o {kind}.zarr")["cells"]["count"] > 1
         assert contents(f"{kind}.zarr") == contents("plain.zarr")
 
 
 @pytest.mark.parametrize("dtype", ["u1", "?", "f2", "f4", "i8"])
-@pytest.mark.parametrize("grouped_queries", [True, False])
-def test_rows_in_memory_are_grouped_in_memory(monkeypatch, dtype, grouped_queries):
-    force_cells(monkeypatch.setattr, grouped_queries=grouped_queries)
+@pytest.mark.parametrize("arranged_queries", [True, False])
+def test_rows_in_memory_are_arranged_in_memory(monkeypatch, dtype, arranged_queries):
+    force_cells(monkeypatch.setattr, arranged_queries=arranged_queries)
     monkeypatch.setattr(ChunkedRows, "write", None)
     rows = np.random.default_rng(1).integers(0, 2 if dtype == "?" else 9, (700, 5)).astype(dtype)
     found = tileknn.search(rows, rows[:300], k=3, metric="manhattan")
@@ -91,15 +91,15 @@ def test_a_model_keeps_its_cells_and_answers_as_one_without(tables, monkeypatch,
     cli(f"{fit} -o plain.zarr")
     with monkeypatch.context() as forced:
         force_cells(forced.setattr, kind)
-        assert summary(f"{fit} -o grouped.zarr")["cells"]["bytes"] > 0
+        assert summary(f"{fit} -o arranged.zarr")["cells"]["bytes"] > 0
         cli(f"{fit} -o again.zarr --workers 1 --memory 500MB")
-    assert contents("again.zarr") == contents("grouped.zarr")
-    monkeypatch.setattr(grouping, "group", None)
-    (used, grouped), (_, plain) = (
-        zip(*answers_of(name), strict=True) for name in ("grouped.zarr", "plain.zarr")
+    assert contents("again.zarr") == contents("arranged.zarr")
+    monkeypatch.setattr(arranging, "arrange", None)
+    (used, arranged), (_, plain) = (
+        zip(*answers_of(name), strict=True) for name in ("arranged.zarr", "plain.zarr")
     )
-    assert grouped == plain and used == (True, True, False)
-    stored = xr.open_zarr("grouped.zarr", consolidated=False).load()
+    assert arranged == plain and used == (True, True, False)
+    stored = xr.open_zarr("arranged.zarr", consolidated=False).load()
     assert sorted(stored["cell_origins"].values[:, 0]) == np.flatnonzero(stored["status_code"] == 0).tolist()
     assert np.array_equal(
         stored["typical_distance"], xr.open_zarr("plain.zarr", consolidated=False)["typical_distance"]
@@ -144,7 +144,7 @@ def test_damaged_checkpoints_are_made_anew_and_whole_ones_are_kept(tables, monke
         file.unlink() if number % 3 == 0 else file.write_bytes(bytes(file.stat().st_size // (number % 3)))
     cli(f"{job} -o damaged.zarr --memory 600MB")
     interrupted("whole.zarr")
-    monkeypatch.setattr(grouping.RowSource, "read", None)
+    monkeypatch.setattr(arranging.RowSource, "read", None)
     blocks = summary(f"{job} -o whole.zarr")["blocks"]
     assert blocks["reused"] == blocks["total"]
     assert contents("damaged.zarr") == contents("whole.zarr") == contents("plain.zarr")

@@ -351,7 +351,7 @@ def test_an_update_after_any_changes_gives_the_oracles_bits_and_a_fresh_runs_byt
         small_chunks(32),
     ):
         if pick(False, True):
-            force_cells(patch.setattr, grouped_queries=pick(False, True), piece_bytes=2**16)
+            force_cells(patch.setattr, arranged_queries=pick(False, True), piece_bytes=2**16)
         tileknn.import_data(values, id=ids, group=ids % 4, output="data.zarr")
         for _ in range(2):
             tileknn.search("data.zarr", queries, **question, output="graph.zarr", update=True)

@@ -191,7 +191,7 @@ class TestWithCodes:
     @pytest.mark.parametrize("question", [{"k": 5}, {"radius": 15.0}])
     def test_only_the_rows_that_a_mask_passes_are_searched(self, name, question, monkeypatch, read):
         if name == "model cells":
-            force_cells(monkeypatch.setattr, grouped_queries=False, piece_bytes=2**18)
+            force_cells(monkeypatch.setattr, arranged_queries=False, piece_bytes=2**18)
         tileknn.fit(ROWS, group=GROUPS, output="model.zarr")
         passes = (np.arange(len(ROWS)) >= 2000) & (np.arange(len(ROWS)) % 3 > 0) & (GROUPS != 5)
         mask, plain = Mask(MemoryRows(passes.astype(int)), 1, inside=True), query._question

@@ -286,7 +286,7 @@ def check(case):
         small_chunks(64),
     ):
         if case.cells is not None and not case.is_sparse:  # Sparse rows get none.
-            force_cells(patch.setattr, case.cells[0], grouped_queries=case.cells[1], piece_bytes=2**16)
+            force_cells(patch.setattr, case.cells[0], arranged_queries=case.cells[1], piece_bytes=2**16)
         if case.codes:
             force_codes(patch.setattr, lone_rows=case.seed % 3 > 0)
         if case.is_refused:
@@ -306,9 +306,9 @@ def test_any_crossing_gives_the_oracles_bits(case):
 
 @settings(max_examples=40, phases=[Phase.generate])
 @given(crossings(), st.booleans())
-def test_any_crossing_with_cells_that_never_touches_the_disk(case, grouped_queries):
+def test_any_crossing_with_cells_that_never_touches_the_disk(case, arranged_queries):
     changes = {"source": "memory", "to_disk": False, "appends": 0, "is_sparse": False}
-    check(replace(case, cells=("boxes", grouped_queries), **changes))
+    check(replace(case, cells=("boxes", arranged_queries), **changes))
 
 
 @settings(max_examples=25, phases=[Phase.generate])

@@ -274,7 +274,7 @@ def test_each_index_gives_the_bits_of_a_plain_job(here, monkeypatch, route, kind
     expected = tileknn.predict(tileknn.import_data(rows, **reading), queries, **options).to_xarray()
     force_codes(monkeypatch.setattr)
     if kind is not None:
-        force_cells(monkeypatch.setattr, kind, grouped_queries=False)
+        force_cells(monkeypatch.setattr, kind, arranged_queries=False)
     store = (tileknn.fit if "model" in route else tileknn.import_data)(rows, **reading, output="rows.zarr")
     lazy = tileknn.predict(store, da.from_array(queries, 13), compute=False, **options)
     assert route_of(lazy) == route
@@ -288,7 +288,7 @@ def test_chunks_share_one_tree_that_is_not_in_the_graph(here, monkeypatch, is_mo
     rows[5] = queries[7] = np.nan
     expected = tileknn.search(rows, queries, bad_rows="skip", span_rows=2**13).to_xarray()
     if is_model:
-        force_cells(monkeypatch.setattr, grouped_queries=False)
+        force_cells(monkeypatch.setattr, arranged_queries=False)
     store = (tileknn.fit if is_model else tileknn.import_data)(rows, bad_rows="skip", output="rows.zarr")
     lazy = tileknn.search(store, da.from_array(queries, len(queries) // 4), bad_rows="skip", compute=False)
     assert route_of(lazy) == "one tree" and not trees

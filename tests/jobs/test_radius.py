@@ -18,7 +18,7 @@ from tests import oracle
 from tests.cells import force_cells
 from tests.commands import cli, contents, names, refusal, summary
 from tests.jobs.questions import assert_flat, fail_once, features, tied, write_tables
-from tileknn.pipeline.cells import grouping
+from tileknn.pipeline.cells import arranging
 from tileknn.pipeline.engine.executor import Threads
 from tileknn.pipeline.radius import lists, tiles
 from tileknn.pipeline.search.sink import Sink
@@ -65,7 +65,7 @@ def test_no_plan_changes_a_byte(job, monkeypatch):
     cli(f"{line} -o plain.zarr")
     cli(f"{line} -o small.zarr --block-rows 64 --span-rows 150")
     assert contents("small.zarr") == contents("plain.zarr")
-    force_cells(monkeypatch.setattr, piece_bytes=2**14, grouped_queries="query" not in job)
+    force_cells(monkeypatch.setattr, piece_bytes=2**14, arranged_queries="query" not in job)
     assert summary(f"{line} -o cells.zarr")["cells"]["count"] > 1
     assert contents("cells.zarr") == contents("plain.zarr")
 
@@ -198,7 +198,7 @@ def test_cells_are_not_made_again_once_the_pairs_are_found(monkeypatch):
     force_cells(monkeypatch.setattr, piece_bytes=2**16)
     fail_once(monkeypatch, lists._Sorter, "sort", 2)
     cli(line := f"search train.parquet {TABLES} --radius 1 -o near.zarr", 130)
-    monkeypatch.setattr(grouping.RowSource, "read", None)
+    monkeypatch.setattr(arranging.RowSource, "read", None)
     blocks = summary(line)["blocks"]
     assert blocks["reused"] == blocks["total"] > 0
 

@@ -20,7 +20,7 @@ from tileknn.jobs.commands.lazy.queries import Chunks, LazyQueries, rechunked
 from tileknn.jobs.commands.lazy.training import LazyTraining
 from tileknn.pipeline.engine.capacity import ChosenSizes
 from tileknn.pipeline.query_rows import Consecutive
-from tileknn.pipeline.routes import MOST_UNGROUPED_QUERIES, ONE_TREE, OneTree, Search
+from tileknn.pipeline.routes import MOST_UNARRANGED_QUERIES, ONE_TREE, OneTree, Search
 from tileknn.pipeline.search.sizes import task_sizes
 from tileknn.storage.rows import ranges
 from tileknn.storage.sparse_rows import feature_row_bytes
@@ -78,7 +78,7 @@ def _tiling(training: LazyTraining, chunks: Chunks) -> _Tiling:
     sink = replace(builder.sink(rows), chunk_rows=min(rows, _LEAST_BLOCK_ROWS))
     whole = planner.plan_for_chunks(question, sink, sample, rows, may_hold=settings.span_rows is None)
     # A block's queries are searched in their own order.
-    block = replace(question, query_rows=Consecutive(0, min(rows, MOST_UNGROUPED_QUERIES)))
+    block = replace(question, query_rows=Consecutive(0, min(rows, MOST_UNARRANGED_QUERIES)))
     search, capacity = Search(block, sink, whole.route), planner.capacity
     if is_tree := whole.route.name == ONE_TREE:
         capacity = OneTree(whole, capacity).holding

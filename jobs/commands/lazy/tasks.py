@@ -21,7 +21,7 @@ from tileknn.pipeline.query_rows import Consecutive
 from tileknn.pipeline.routes import Search
 from tileknn.pipeline.search.question import Question
 from tileknn.pipeline.search.top_k import Nearest, merge_tiles, neighbors_of, scan_tile
-from tileknn.pipeline.stages.cells import Grouping, group_rows
+from tileknn.pipeline.stages.cells import Arrangement, arrange_rows
 from tileknn.pipeline.stages.nearest import found_in_tree, hold_tree
 from tileknn.storage.location import Location
 from tileknn.storage.readers.source import Batch, Source
@@ -127,7 +127,7 @@ class Computation:
         self.plan, self._lock = plan, threading.Lock()
         self._engine = Engine(Threads(plan.capacity), held_bytes=plan.capacity.held_bytes)
         self._tree: TreeIndex | None = None
-        self._grouping: Grouping | None = None
+        self._arrangement: Arrangement | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Computation, (self.plan,)
@@ -140,10 +140,12 @@ class Computation:
                 )
             return self._tree
 
-    def grouping(self) -> Grouping:
+    def arrangement(self) -> Arrangement:
         with self._lock:
-            self._grouping = self._grouping or group_rows(self._engine, self.plan.search, MemoryFolder())
-            return self._grouping
+            self._arrangement = self._arrangement or arrange_rows(
+                self._engine, self.plan.search, MemoryFolder()
+            )
+            return self._arrangement
 
 
 def open_search(plan: GraphPlan) -> Computation:
@@ -157,11 +159,11 @@ def open_search(plan: GraphPlan) -> Computation:
 
 def tile(computation: Computation, queries: Dataset, span: Range) -> Nearest:
     with serial_blas():
-        (question, block), grouping = computation.plan.asked_by(queries), computation.grouping()
-        question = replace(question, training=grouping.search.question.training)
+        (question, block), arrangement = computation.plan.asked_by(queries), computation.arrangement()
+        question = replace(question, training=arrangement.search.question.training)
         rows = len(question.training.dataset)  # Cells hold no bad rows, and so may have fewer.
         span = Range(min(span.start, rows), min(span.stop, rows))
-        return scan_tile(question, grouping.scanner, block, span, computation.plan.slab_rows)[0]
+        return scan_tile(question, arrangement.scanner, block, span, computation.plan.slab_rows)[0]
 
 
 def merge(*tiles: Nearest) -> Nearest:

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tileknn.pipeline.cells.arranged_rows import ArrangedRows, origins_of
 from tileknn.pipeline.cells.forecast import Forecast, fit_partition, partition_of, sample_rows
-from tileknn.pipeline.cells.grouped_rows import GroupedRows, origins_of
 from tileknn.pipeline.cells.same_group import Bundles
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.pipeline.kernels.cells.partition import Partition, points_of
 from tileknn.pipeline.kernels.metric import Metric
 from tileknn.pipeline.sampling import NumberedRows, RowSource
 from tileknn.pipeline.shuffle.buckets import Bucket, Shuffle
-from tileknn.pipeline.shuffle.costs import SIZES, grouped_row_bytes, grouping_bytes
+from tileknn.pipeline.shuffle.costs import SIZES, arranged_row_bytes, arranging_bytes
 from tileknn.pipeline.view import View
 from tileknn.storage.prefetch import map_ahead_if_waiting
 from tileknn.storage.rows import Array, WritableRows, are_written, ranges
@@ -52,10 +52,10 @@ def fitted_partition(engine: Engine, view: View, forecast: Forecast, folder: Fol
     return partition_of(arrays) if (arrays := saved_arrays(folder, "partition", fit)) else None
 
 
-class Grouped(NamedTuple):
-    """The outcome of grouping: the rows cell after cell, and each cell's range and bounds."""
+class Arranged(NamedTuple):
+    """The outcome of arranging: the rows cell after cell, and each cell's range and bounds."""
 
-    rows: GroupedRows
+    rows: ArrangedRows
     starts: Array  # Each cell's first row, and the number of rows.
     bounds: Array  # Empty for queries and for bundles, which need none.
 
@@ -113,7 +113,7 @@ class _Writer:
     def into(
         folder: Folder, view: View, starts: Array, bounded_by: Partition | None, prefix: str
     ) -> "_Writer":
-        count, fits = int(starts[-1]), SIZES.piece_bytes // _BUCKET_CHUNKS // grouped_row_bytes(view)
+        count, fits = int(starts[-1]), SIZES.piece_bytes // _BUCKET_CHUNKS // arranged_row_bytes(view)
         chunk_rows = max(1, min(count, fits))
         rows = folder.array(f"{prefix}rows", (count, view.width), view.dtype, chunk_rows)
         origins = folder.array(
@@ -151,31 +151,31 @@ class _Writer:
         return bounds
 
 
-def group(
+def arrange(
     engine: Engine, source: RowSource, partition: Partition | Bundles, folder: Folder, target: Folder
-) -> Grouped:
+) -> Arranged:
     """Put the rows into their cells. The arrays go to `target`, and the working files to `folder`."""
     view, name = source.view, source.view.dataset.name
     bounded_by = None if source.query_rows is not None or isinstance(partition, Bundles) else partition
     prefix = BUNDLE_PREFIX if isinstance(partition, Bundles) else CELL_PREFIX
-    if (saved := folder.load_arrays("grouped")) is not None:
+    if (saved := folder.load_arrays("arranged")) is not None:
         writer = _Writer.into(target, view, saved["starts"], bounded_by, prefix)
         written = ranges(0, writer.rows.shape[0], writer.bucket_rows)
-        if all(list(engine.map((bind(writer.has, *one) for one in written), grouping_bytes(view)))):
-            return Grouped(GroupedRows(name, writer.rows, writer.origins), saved["starts"], saved["bounds"])
-    stage, passes = "grouping" if source.query_rows is None else "grouping queries", folder / "passes"
+        if all(list(engine.map((bind(writer.has, *one) for one in written), arranging_bytes(view)))):
+            return Arranged(ArrangedRows(name, writer.rows, writer.origins), saved["starts"], saved["bounds"])
+    stage, passes = "arranging" if source.query_rows is None else "arranging queries", folder / "passes"
     engine.observer.begin(stage, len(source))
     homes, starts = _count(engine, source, partition, passes)
     writer = _Writer.into(target, view, starts, bounded_by, prefix)
     bounds: dict[int, Array] = {}
     buckets = _place(engine, homes, starts, writer.bucket_rows, passes / "rows") if starts[-1] else []
-    for measured in engine.map((bind(writer.write, bucket) for bucket in buckets), grouping_bytes(view)):
+    for measured in engine.map((bind(writer.write, bucket) for bucket in buckets), arranging_bytes(view)):
         bounds |= {cell: np.minimum(one, bounds.get(cell, one)) for cell, one in measured.items()}
         engine.observer.advance(len(source) / 3 / len(buckets))
     table = _table(bounds, partition.count)
-    folder.save_arrays("grouped", {"starts": starts, "bounds": table})
+    folder.save_arrays("arranged", {"starts": starts, "bounds": table})
     engine.clear(passes)
-    return Grouped(GroupedRows(name, writer.rows, writer.origins), starts, table)
+    return Arranged(ArrangedRows(name, writer.rows, writer.origins), starts, table)
 
 
 def _table(bounds: Mapping[int, Array], cells: int) -> Array:
@@ -197,7 +197,7 @@ def _count(
         folder.array("counts", (len(stretches), partition.count), np.dtype(np.int32), 1),
     )
     tasks = (bind(homes.count, *one) for one in enumerate(stretches))
-    counts = engine.map(tasks, grouping_bytes(source.view), (one.rows / 3 for one in stretches))
+    counts = engine.map(tasks, arranging_bytes(source.view), (one.rows / 3 for one in stretches))
     return homes, np.append(0, np.cumsum(sum(counts, np.zeros(partition.count, np.int64))))
 
 
@@ -214,4 +214,4 @@ def _place(engine: Engine, homes: _Homes, starts: Array, bucket_rows: int, folde
             yield rows.task(str(stretch.start), bind(homes.placed, records, stretch, next_places))
             next_places = next_places + counts
 
-    return rows.run(tasks(), grouping_bytes(view), (one.rows / 3 for one in stretches))
+    return rows.run(tasks(), arranging_bytes(view), (one.rows / 3 for one in stretches))

@@ -21,19 +21,19 @@ _MASK_ROWS = 2**18
 
 
 @dataclass(frozen=True)
-class GroupedRows:
+class ArrangedRows:
     """The rows, and where each came from. Within a cell they keep their order."""
 
     name: str
     rows: Rows
-    origins: Rows  # Each row's number before it was grouped, its check word, and perhaps its group.
+    origins: Rows  # Each row's number before it was arranged, its check word, and perhaps its group.
     masked: View | None = None  # Their view, if it has a mask that they were not put through.
 
     @staticmethod
-    def of_model(arrays: Mapping[str, Rows], view: View) -> "GroupedRows":
-        """The rows that a model has grouped, to be searched through this view of it."""
+    def of_model(arrays: Mapping[str, Rows], view: View) -> "ArrangedRows":
+        """The rows that a model has arranged, to be searched through this view of it."""
         masked = None if view.mask is None else view
-        return GroupedRows(view.dataset.name, arrays["rows"], arrays["origins"], masked)
+        return ArrangedRows(view.dataset.name, arrays["rows"], arrays["origins"], masked)
 
     def __len__(self) -> int:
         return self.rows.shape[0]
