@@ -20,6 +20,7 @@ from benchmarks import process, timing
 CEILING, CLOUDY, K = 10**9, 0.25, 5
 COVERS = np.array(["water", "forest", "grass", "crops", "bare soil", "built-up"])
 _FIELD_PIXELS, _TRIED_PIXELS = 25, 40_000
+_PEER_CHUNK_SIDES = 250, 1000
 # The script that a user of scikit-learn would write. It passes over masked pixels.
 _SCRIPT = """
 import sys
@@ -27,7 +28,7 @@ import numpy as np, pandas as pd, xarray as xr
 from sklearn.neighbors import KNeighborsClassifier
 from threadpoolctl import threadpool_limits
 
-folder, scene, k, cores, algorithm, leaf_size = sys.argv[1:]
+folder, scene, k, cores, algorithm, leaf_size, side = sys.argv[1:]
 table = pd.read_parquet(f"{folder}/samples.parquet")
 codes, _ = pd.factorize(table.pop("cover"), sort=True)
 model = KNeighborsClassifier(int(k), algorithm=algorithm, leaf_size=int(leaf_size))
@@ -41,7 +42,7 @@ def classify(block):
     return found.reshape(block.shape[:-1])
 
 cube = xr.open_dataset(scene, chunks={}).reflectance.sel(band=list(table))
-cube = cube.chunk({name: {"band": -1, "time": 1}.get(name, 500) for name in cube.dims})
+cube = cube.chunk({name: {"band": -1, "time": 1}.get(name, int(side)) for name in cube.dims})
 found = xr.apply_ufunc(classify, cube, input_core_dims=[["band"]], dask="parallelized", output_dtypes=["i2"])
 with threadpool_limits(1):  # Dask has a thread on each core.
     found.to_dataset(name="prediction").to_zarr(f"{folder}/theirs.zarr", mode="w", compute=False).compute(
@@ -123,7 +124,7 @@ def best_peer(folder: Path, scene: Path) -> tuple[str, int]:
 
 
 def race(name: str, folder: Path, cut: int, runs: int, picture: Path | None) -> None:
-    """scikit-learn takes long, so it is timed once."""
+    """scikit-learn takes long, so it is timed once with each size of chunk, and the faster counts."""
     scene, output = write_scene(folder, SHAPES[name], cut), folder / "ours.zarr"
     job = "predict", folder / "samples.parquet", scene, "--label", "cover", "--feature-dim", "band", "-k", K
     options = "--scale", "none", "--ties", "lowest", "--memory", CEILING, "--workers", timing.CORES
@@ -132,7 +133,8 @@ def race(name: str, folder: Path, cut: int, runs: int, picture: Path | None) -> 
         shutil.rmtree(output, ignore_errors=True)
         ours.append(process.tileknn(*job, *options, "-o", output))
     way, peak = best_peer(folder, scene), max(one.peak for one in ours)
-    theirs = process.measure(sys.executable, "-c", _SCRIPT, folder, scene, K, timing.CORES, *way)
+    script = sys.executable, "-c", _SCRIPT, folder, scene, K, timing.CORES, *way
+    theirs = min((process.measure(*script, side) for side in _PEER_CHUNK_SIDES), key=lambda one: one.seconds)
     found, expected = xr.open_zarr(output).prediction, xr.open_zarr(folder / "theirs.zarr").prediction
     same, seconds = (
         float((found.fillna(-1) == expected).mean()),

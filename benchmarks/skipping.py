@@ -1,6 +1,6 @@
 """tileknn where most pairs can be skipped, beside trees, indexes and release 0.1.0.
 
-Run `python -m benchmarks skipping`. tileknn is timed warm, from store to store, with its arranging counted,
+Run `python -m benchmarks skipping`. tileknn is timed warm, from store to store, with its cells counted,
 and the peers with their building. All use two cores.
 """
 

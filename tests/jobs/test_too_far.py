@@ -26,7 +26,7 @@ def test_the_typical_distances_are_the_oracles_past_the_copies(copies, metric):
     rows = np.repeat(normal(12, 0), counts, axis=0)
     lists = oracle.lists(rows, k=len(rows) - 1, metric=metric)
     firsts = (lists[at] for at in counts.cumsum() - counts)
-    expected = [np.mean([distance for distance, _ in one if distance][:5]) for one in firsts]
+    expected = [distances[distances > 0][:5].mean() for distances, _ in firsts]
     np.testing.assert_allclose(typical(rows, k=5, metric=metric), sorted(expected))
 
 
