@@ -11,6 +11,7 @@ from tests.jobs.questions import fail_once, features, write_tables
 from tests.jobs.report_pages import page_of
 from tileknn.pipeline.predict.answers import Predictor
 from tileknn.pipeline.prepare import calibration, prepared
+from tileknn.pipeline.prepare.sample_search import SampleSearch
 
 pytestmark = pytest.mark.usefixtures("here")
 TABLES = "train.parquet", "query.parquet"
@@ -151,7 +152,7 @@ def test_a_model_keeps_its_calibration_only_where_that_holds(outcome, column, mo
     read = {"features": "a,b,c", "scale": "none", **outcome}
     tileknn.fit("train.parquet", **read, keep="z", coverage=0.7, output="model.zarr")
     assert summary("info model.zarr")["summary"]["coverage"] == {"asked": 0.7, "calibration_rows": 500}
-    calls = fail_once(monkeypatch, calibration, "search_sample", 0)
+    calls = fail_once(monkeypatch, SampleSearch, "run", 0)
     others = [{"k": 9}, {"weights": "distance"}, {"metric": "manhattan"}, {"where": "z == 'on'"}]
     for change in [{}, {"coverage": 0.6}, *others, *[{"class_weight": "balanced"}] * ("label" in outcome)]:
         direct = tileknn.predict(*TABLES, **read, **{"coverage": 0.7} | change)
