@@ -59,20 +59,27 @@ def _search(*inputs: Any, **options: Any) -> Callable[[], Array]:
     return lambda: tileknn.search(*inputs, k=K, workers=CORES, **options).indices
 
 
+def _cores(train: Array, queries: Array | None) -> int:
+    """The cores with which a peer is fastest. On a tiny job, waking a second takes longer than the work."""
+    return 1 if train.size * len(train if queries is None else queries) < 10**7 else CORES
+
+
 def _beside_library(train: Array, queries: Array, name: str, metric: str, **options: Any) -> Contest:
     """A search in memory. The peer's rows are converted, and its settings tried, off the clock."""
     peer = PEERS[name]
     rows, asked = (each.astype(peer.dtype) for each in (train, queries))
     if metric == "cosine":
         rows, asked = (each / np.linalg.norm(each, axis=1, keepdims=True) for each in (rows, asked))
-    build = partial(peer.build, importlib.import_module(peer.module), rows, metric, K, CORES)
+    build = partial(peer.build, importlib.import_module(peer.module), rows, metric, K, _cores(train, queries))
     settings, shape = fastest_settings(build, peer.settings, asked), Shape(len(train), *queries.shape)
     ours = _search(train, queries, metric=metric, **options)
     return Contest(shape, ours, name, lambda: build(**settings)(asked))
 
 
 def _scikit(train: Array, queries: Array | None = None, **options: Any) -> Array:
-    model = neighbors.NearestNeighbors(n_neighbors=K, algorithm="brute", n_jobs=CORES, **options)
+    model = neighbors.NearestNeighbors(
+        n_neighbors=K, algorithm="brute", n_jobs=_cores(train, queries), **options
+    )
     return model.fit(train).kneighbors(queries, return_distance=False)
 
 
@@ -139,7 +146,9 @@ def _estimator(name: str, method: str, rows: Rows, features: int | None = None, 
     """Fits and answers, as scikit-learn's estimator of the same name does. A radius takes in about `reach`
     rows."""
     train, queries = rows.split(lambda values: np.ascontiguousarray(values[:, :features]))
-    options: dict[str, Any] = {"n_jobs": CORES} | ({} if "Radius" in name else {"n_neighbors": K})
+    options: dict[str, Any] = {"n_jobs": _cores(train, queries)} | (
+        {} if "Radius" in name else {"n_neighbors": K}
+    )
     outcomes = train[:, 0] if "Regressor" in name else rows.labels
     if "radius" in (name + method).lower():
         last = tileknn.search(train, queries[:50], k=min(reach, len(train))).distances[:, -1]
