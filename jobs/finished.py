@@ -189,7 +189,12 @@ class FinishedFile(FinishedOutput):
         if record is None or (self.manifest.kind == "search" and not self.manifest.k):
             return as_xarray(arrays)
         arrays = {name: in_map_shape(record, name, values) for name, values in arrays.items()}
-        return as_xarray(arrays | self._written().coordinates(), record)
+        found = as_xarray(arrays | self._written().coordinates(), record)
+        if "prediction" not in arrays or "classes" in arrays:
+            return found
+        # Without the classes, only the status tells which pixels have no label.
+        labels = found.prediction.astype("int16") if found.prediction.dtype == bool else found.prediction
+        return found.assign(prediction=labels.where(found.status == "ok"))
 
     def graph(self) -> scipy.sparse.csr_matrix:
         manifest, place = self.manifest, self.output.location

@@ -12,6 +12,7 @@ from tileknn.jobs.settings.options import Settings
 from tileknn.pipeline.engine.engine import Engine
 from tileknn.storage.rows import ranges
 from tileknn.storage.store.group import ResultStore
+from tileknn.storage.store.labels import placeholder
 from tileknn.storage.store.lists import is_flat
 from tileknn.storage.store.manifest import ExportManifest
 from tileknn.storage.store.parts import file_digest, part_name
@@ -41,6 +42,8 @@ def export_store(
     """Write the file as the output of `run`, and return what is remembered beside it. The parts of a folder
     are written by tasks, in `folder`."""
     raw_text, memory = settings.raw_text, stream_memory(settings)
+    has_integer_labels = "classes" in store.arrays and store.arrays["classes"].dtype.kind == "i"
+    no_label = placeholder(store.whole("classes")) if has_integer_labels else -1
 
     def described(escaped: int) -> ExportManifest:
         summary = store.manifest.summary | {"escaped_cells": escaped}
@@ -51,6 +54,7 @@ def export_store(
             dtypes={name: rows.dtype.str for name, rows in sorted(store.arrays.items())},
             raw_text=raw_text,
             k=0 if is_flat(store) or "indices" not in store.arrays else store.arrays["indices"].shape[1],
+            no_label=no_label,
         )
 
     def write(stream: BinaryIO) -> ExportManifest:

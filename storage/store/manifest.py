@@ -274,6 +274,7 @@ class ExportManifest(ResultManifest):
     dtypes: Mapping[str, str]
     raw_text: bool
     k: int
+    no_label: int = -1  # Where the labels are integers, the prediction of a row that has none.
 
 
 _BY_KIND: dict[str, type[Manifest]] = {

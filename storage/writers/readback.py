@@ -57,7 +57,7 @@ class WrittenTable:
         return sum(len(self._read(file, ["rank"])) for file in self.files)
 
     def array(self, name: str) -> Array:
-        """One of the result's arrays, with "", NaN, -1 or False for empty cells."""
+        """One of the result's arrays, with what a store would have for the empty cells."""
         dtype, k = np.dtype(self.manifest.dtypes[name]), self.manifest.k
         column, is_search = COLUMNS["proba" if name == "classes" else name], self.manifest.kind == "search"
         wanted = [str(column.heading)]
@@ -67,6 +67,8 @@ class WrittenTable:
             return self._values(pa.array([one.partition("_")[2] for one in wanted]), dtype, is_cell=False)
         table = pa.concat_tables(self._read(file, ["rank"] * is_search + wanted) for file in self.files)
         columns = [self._values(table[one], dtype) for one in wanted]
+        if name == "prediction" and dtype.kind == "i":
+            return np.where(table[wanted[0]].is_null(), self.manifest.no_label, columns[0])
         values = np.column_stack(columns) if column.per == "class" else columns[0]
         if not is_search:
             return values
@@ -161,7 +163,10 @@ class WrittenTable:
         if dtype == TEXT and is_cell and self.suffix in SEPARATORS and not self.manifest.raw_text:
             rest = pc.utf8_slice_codeunits(column, 1)
             column = pc.if_else(pc.and_(pc.starts_with(column, "'"), is_formula(rest)), rest, column)
-        return np.asarray(column.fill_null(gap_of(dtype)).to_numpy(zero_copy_only=False), dtype)
+        column = (
+            column.fill_null(gap_of(dtype)) if column.null_count else column
+        )  # Unsigned ones have no gap.
+        return np.asarray(column.to_numpy(zero_copy_only=False), dtype)
 
 
 def _parquet(stream: BinaryIO) -> pq.ParquetFile:

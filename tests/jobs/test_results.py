@@ -121,6 +121,28 @@ def test_a_table_s_dataset_has_its_columns():
     xr.testing.assert_identical(dataset, whole[["prediction", "confidence", "status", "proba"]])
 
 
+@pytest.mark.parametrize("output", ["a.csv", "a.parquet", "parts.parquet/"])
+def test_a_row_of_a_table_that_has_no_answer_gets_no_real_label(output):
+    found = tileknn.predict(X, HOLED, label=Y - 1, **SKIP, output=output)
+    assert found.prediction[4] == -2
+    np.testing.assert_array_equal(found.prediction, tileknn.predict(X, HOLED, label=Y - 1, **SKIP).prediction)
+
+
+@pytest.mark.parametrize("output", ["a.csv", "a.parquet"])
+@pytest.mark.parametrize("proba", [False, True])
+@pytest.mark.parametrize("labels", [Y - 1, Y > 0, LABELS], ids=["integers", "booleans", "text"])
+def test_a_table_s_map_masks_the_pixels_without_an_answer(labels, proba, output):
+    job = {"label": labels, "feature_dim": "band", "proba": proba}
+    cube = CUBE.assign_coords(x=np.arange(5, dtype=np.uint16))
+    whole, result = tileknn.predict(X, cube, **job), tileknn.predict(X, cube, **job, output=output)
+    found, expected = result.to_xarray().prediction, whole.to_xarray().prediction
+    if labels is LABELS and not proba:  # Such a table does not list the classes, so they have no codes.
+        expected = expected.copy(data=whole.prediction).where(expected.notnull())
+    assert found.isnull().sum() == 1 and found.x.dtype == np.uint16
+    xr.testing.assert_equal(found, expected)
+    pd.testing.assert_frame_equal(result.to_pandas(), whole.to_pandas())
+
+
 @pytest.mark.parametrize("options", [{"k": 3}, {"radius": 0.6}, {"radius": 0}, {"k": 3, **FEW}])
 def test_the_graph_is_that_of_npz(options):
     outputs = ["a.npz", "a.zarr", None] + ["a.csv"] * ("k" in options)
