@@ -2,8 +2,7 @@
 
 FOLDER holds train.npy and, unless the rows are searched for among themselves, queries.npy. Each line of input
 asks for one search, and each line of output gives its figures. The stores and the first answer are left in
-FOLDER/NAME. Only public names are used, so that an earlier version can run this too. With `fit` a model is
-searched.
+FOLDER/NAME. With `fit` a model is searched.
 """
 
 import json
@@ -47,7 +46,7 @@ def main(name: str, folder: Path, metric: str, k: int, cores: int, fit: bool) ->
     few = [np.array(rows[: max(len(rows) // 10, 2 * k)]) for rows in inputs]
     tileknn.search(*few, output=str(own / "result.zarr"), **options)
     del inputs, few
-    figures: dict[str, Any] = {"package": tileknn.__file__}
+    figures: dict[str, Any] = {}
     if fit:
         figures["fit_seconds"], _ = timed(partial(tileknn.fit, stores[0], **options), own / "model.zarr")
         stores[0] = str(own / "model.zarr")

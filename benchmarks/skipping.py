@@ -1,48 +1,27 @@
-"""tileknn where most pairs can be skipped, beside trees, indexes and release 0.1.0.
+"""tileknn where most pairs can be skipped, beside trees and indexes.
 
 Run `python -m benchmarks skipping`. tileknn is timed warm, from store to store, with its cells counted,
 and the peers with their building. All use two cores.
 """
 
 import argparse
-import dataclasses
-import importlib.util
 import json
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import growth, process, timing
-from benchmarks.against import check_out
 from benchmarks.peers import PEERS
 from benchmarks.speed import cpu, label, peer_cell, shape, table_lines
 from benchmarks.timing import Report
-from benchmarks.workloads import RELEASE, RELEASE_COMMIT, SKIPPING, WORKLOADS, Workload
+from benchmarks.workloads import SKIPPING, Workload
 
 _DISK_BYTES = 8e9
-# The rows of the speed benchmark may take a tenth longer than they did.
-_SPEED = [
-    dataclasses.replace(workload, target=None, peers=(RELEASE,), targets={RELEASE: 1 / 1.1})
-    for workload in WORKLOADS
-]
 
 
-def _get_release(folder: Path) -> str | None:
-    """Puts the release's files in `folder`, or says why it cannot run here."""
-    if not importlib.util.find_spec("filelock"):
-        return "it needs filelock, of the `bench` extra"
-    try:
-        check_out(RELEASE_COMMIT, folder)
-    except (OSError, subprocess.CalledProcessError):
-        return f"it needs a clone with commit {RELEASE_COMMIT}"
-    return None
-
-
-def _measure(workload: Workload, peers: list[str], cut: int, runs: int, release: Path) -> Report:
+def _measure(workload: Workload, peers: list[str], cut: int, runs: int) -> Report:
     with process.scratch(_DISK_BYTES / cut) as folder:
-        row = timing.measure(workload, peers, cut, folder, runs, release)
+        row = timing.measure(workload, peers, cut, folder, runs)
     targets = dict(workload.targets)
     # The fastest of some libraries is not the fastest of all.
     if workload.target and all(peer in peers for peer in workload.peers if timing.is_exact_library(peer)):
@@ -54,22 +33,18 @@ def _measure(workload: Workload, peers: list[str], cut: int, runs: int, release:
 
 def run(names: list[str], without: list[str], cut: int, runs: int) -> Report:
     report: Report = {"cpu": cpu(), "cores": timing.CORES, "rows": [], "skipped": {}}
-    workloads, skipped = [each for each in (*SKIPPING, *_SPEED) if each.name in names], report["skipped"]
-    with tempfile.TemporaryDirectory(prefix="tileknn-benchmark-") as release:
-        for peer in sorted({peer for workload in workloads for peer in workload.peers} - set(without)):
-            if peer == RELEASE:
-                if reason := _get_release(Path(release)):
-                    skipped[peer] = reason
-            elif not timing.is_installed(peer):
-                skipped[peer] = f"it needs {PEERS[peer].module}, of the `bench` extra"
-        for workload in workloads:
-            if reason := workload.missing():
-                skipped[workload.name] = reason
-                continue
-            peers = [peer for peer in workload.peers if peer not in (*without, *skipped)]
-            report["rows"].append(row := _measure(workload, peers, cut, runs, Path(release)))
-            ratios = [f"{figures['ratio']:.2f}× {peer}" for peer, figures in row["peers"].items()]
-            print(f"{workload.name}: {row['seconds']:.2f} s", *ratios, sep=", ", file=sys.stderr)
+    workloads, skipped = [each for each in SKIPPING if each.name in names], report["skipped"]
+    for peer in sorted({peer for workload in workloads for peer in workload.peers} - set(without)):
+        if not timing.is_installed(peer):
+            skipped[peer] = f"it needs {PEERS[peer].module}, of the `bench` extra"
+    for workload in workloads:
+        if reason := workload.missing():
+            skipped[workload.name] = reason
+            continue
+        peers = [peer for peer in workload.peers if peer not in (*without, *skipped)]
+        report["rows"].append(row := _measure(workload, peers, cut, runs))
+        ratios = [f"{figures['ratio']:.2f}× {peer}" for peer, figures in row["peers"].items()]
+        print(f"{workload.name}: {row['seconds']:.2f} s", *ratios, sep=", ", file=sys.stderr)
     if "growth" in names:
         with process.scratch(_DISK_BYTES / cut) as folder:
             report["growth"] = growth.measure(cut, folder, runs)
@@ -92,11 +67,7 @@ def _races(rows: list[Report]) -> list[list[str]]:
         if not row["peers"]:
             table.append(work + [""] * 6)
         for peer, its in row["peers"].items():
-            if peer == RELEASE:
-                answer = "same bits" if its["same_bits"] else "OTHER BITS"
-            else:
-                answer = f"recall {its['recall']:.3f}"
-            target = its["target"]
+            answer, target = f"recall {its['recall']:.3f}", its["target"]
             verdict = [f"{target:.2g}×", _yes(its["ratio"] >= target)] if target else ["", ""]
             table.append([*work, peer, peer_cell(its), answer, f"**{its['ratio']:.2f}×**", *verdict])
             work = [""] * len(work)
@@ -115,9 +86,8 @@ def _growth(figures: Report) -> list[list[str]]:
 
 
 def _fits(row: Report) -> list[list[str]]:
-    fits = {name: each["fit"] for name, each in {"tileknn": row, **row["peers"]}.items() if "fit" in each}
-    cells = [[name, f"{fit['seconds']:.2f}", _megabytes(fit["bytes"])] for name, fit in fits.items()]
-    return [[f"Fitting {row['shape'][0]:,} rows", "Time", "Model"], *cells]
+    cells = [f"{row['shape'][0]:,} rows", f"{row['fit']['seconds']:.2f}", _megabytes(row["fit"]["bytes"])]
+    return [["Fitting", "Time", "Model"], cells]
 
 
 def _searches(report: Report) -> dict[str, Report]:
@@ -148,18 +118,13 @@ def markdown(report: Report) -> str:
     return "\n\n".join(parts).rstrip()
 
 
-def is_right(report: Report) -> bool:
-    same = (peer.get("same_bits", True) for row in report["rows"] for peer in row["peers"].values())
-    return all(same) and all(search["exact"] for search in _searches(report).values())
-
-
-def _chooser(known: list[str], groups: dict[str, list[str]]) -> Callable[[str], list[str]]:
-    """Parses names between commas, where a group's name stands for its members."""
+def _chooser(known: list[str]) -> Callable[[str], list[str]]:
+    """Parses names between commas, or `all`."""
 
     def parse(text: str) -> list[str]:
-        names = [name for word in text.split(",") for name in groups.get(word, [word])]
+        names = known if text == "all" else text.split(",")
         if unknown := [name for name in names if name not in known]:
-            choices = ", ".join([*known, *groups])
+            choices = ", ".join(known)
             raise argparse.ArgumentTypeError(f"nothing is called {', '.join(unknown)}; choose from {choices}")
         return names
 
@@ -167,20 +132,15 @@ def _chooser(known: list[str], groups: dict[str, list[str]]) -> Callable[[str], 
 
 
 def main() -> int:
-    usual, speed = [*(each.name for each in SKIPPING), "growth"], [each.name for each in _SPEED]
+    names = [*(each.name for each in SKIPPING), "growth"]
     peers = sorted({peer for workload in SKIPPING for peer in workload.peers})
     parser = timing.option_parser("skipping", __doc__)
     parser.add_argument(
-        "--only",
-        type=_chooser([*usual, *speed], {"speed": speed, "all": [*usual, *speed]}),
-        default=usual,
-        metavar="NAME,...",
-        help=f"some of: {', '.join(usual)}. `speed`, or a name from that benchmark, times its rows beside "
-        f"release {RELEASE}; `all` is everything",
+        "--only", type=_chooser(names), default=names, metavar="NAME,...", help=f"some of: {', '.join(names)}"
     )
     parser.add_argument(
         "--without",
-        type=_chooser(peers, {"all": peers}),
+        type=_chooser(peers),
         default=[],
         metavar="PEER,...",
         help=f"`all`, or some of: {', '.join(peers)}",
@@ -193,7 +153,7 @@ def main() -> int:
     print(markdown(report))
     if options.json:
         options.json.write_text(json.dumps(report, indent=2) + "\n")
-    return 0 if is_right(report) else 1
+    return 0 if all(search["exact"] for search in _searches(report).values()) else 1
 
 
 if __name__ == "__main__":

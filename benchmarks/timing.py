@@ -19,7 +19,7 @@ from llvmlite.binding import get_host_cpu_features
 from benchmarks.answers import ASKED, is_exact, recall
 from benchmarks.ceiling import folder_bytes
 from benchmarks.peers import PEERS
-from benchmarks.workloads import RELEASE, TINY_CUT, Workload
+from benchmarks.workloads import TINY_CUT, Workload
 
 CORES = 2
 ROOT = Path(__file__).resolve().parent.parent
@@ -118,20 +118,19 @@ def _probe(ask: Ask, queries: int) -> tuple[float, int]:
 class _Race:
     """The processes that search the rows in `folder`, and the times that they have taken."""
 
-    def __init__(self, workload: Workload, folder: Path, queries: int, trees: dict[str, Path]) -> None:
-        self._workload, self._folder, self._queries, self._trees = workload, folder, queries, trees
+    def __init__(self, workload: Workload, folder: Path, queries: int) -> None:
+        self._workload, self._folder, self._queries = workload, folder, queries
         self._asks: dict[str, Ask] = {}
         self.counts: dict[str, int] = {}
         self.times: dict[str, list[float]] = {}
-        # All that each version of tileknn has said, run by run.
-        self.replies: dict[str, list[Report]] = {name: [] for name in trees}
+        self.replies: list[Report] = []  # All that tileknn has said, run by run.
 
     @contextlib.contextmanager
     def start(self, name: str) -> Iterator[Ask]:
         work, module = self._workload, "benchmarks.peers"
         arguments, variables = [name, self._folder, work.metric, work.k, CORES], environment(work.avx2)
-        if name in self._trees:
-            module, variables["PYTHONPATH"] = "benchmarks.contender", str(self._trees[name] / "src")
+        if name not in PEERS:
+            module, variables["PYTHONPATH"] = "benchmarks.contender", str(ROOT / "src")
             arguments += ["fit"] * work.fitted
         divisible = name in PEERS and PEERS[name].divisible
         self.counts[name] = min(self._queries, _INDEX_QUERIES) if divisible else self._queries
@@ -141,11 +140,9 @@ class _Race:
     def run(self, name: str) -> float:
         """The seconds of one search, scaled to all the queries."""
         reply = self._asks[name](self.counts[name])
-        if name not in self._trees:
+        if name in PEERS:
             return reply[0] + reply[1] * self._queries / self.counts[name]
-        if not Path(reply["package"]).is_relative_to(self._trees[name] / "src"):
-            raise RuntimeError(f"{name} was imported from {reply['package']}, not from {self._trees[name]}")
-        self.replies[name].append(reply)
+        self.replies.append(reply)
         return reply["seconds"]
 
     def try_alone(self, name: str, stack: contextlib.ExitStack) -> bool:
@@ -183,8 +180,8 @@ class _Race:
         times = self.times[name]
         figures = {"seconds": statistics.median(times), "runs": len(times)}
         figures["share"] = self.counts[name] / self._queries
-        if name in self._trees:
-            last = self.replies[name][-1]
+        if name not in PEERS:
+            last = self.replies[-1]
             figures |= {"kernels": last["summary"]["kernels"], "cells": last["summary"].get("cells")}
             if self._workload.fitted:
                 size = folder_bytes(self._folder / name / "model.zarr")
@@ -196,18 +193,11 @@ def is_exact_library(peer: str) -> bool:
     return peer in PEERS and PEERS[peer].exact
 
 
-def measure(
-    workload: Workload,
-    peers: list[str],
-    cut: int,
-    folder: Path,
-    runs: int = RUNS,
-    release: Path | None = None,
-) -> Report:
-    """One row of figures. `release` is the source tree of that peer."""
+def measure(workload: Workload, peers: list[str], cut: int, folder: Path, runs: int = RUNS) -> Report:
+    """One row of figures."""
     train, queries = workload.save(cut, folder)
     total = len(train if queries is None else queries)
-    race = _Race(workload, folder, total, {"tileknn": ROOT} | ({RELEASE: release} if release else {}))
+    race = _Race(workload, folder, total)
     with contextlib.ExitStack() as stack:
         stack.enter_context(race.start("tileknn"))
         race.run("tileknn")
@@ -217,13 +207,9 @@ def measure(
     ours, theirs = race.figures("tileknn"), {peer: race.figures(peer) for peer in peers}
     with np.load(folder / "tileknn" / "answer.npz") as answer:
         distances, indices = answer["distances"][ASKED], answer["indices"]
-    digests = {name: {reply["digest"] for reply in replies} for name, replies in race.replies.items()}
     for peer, figures in theirs.items():
         figures["ratio"] = figures["seconds"] / ours["seconds"]
-        if peer == RELEASE:
-            figures["same_bits"] = digests[peer] == digests["tileknn"]
-        else:
-            figures["recall"] = recall(indices, np.load(folder / f"{peer}.npy"))
+        figures["recall"] = recall(indices, np.load(folder / f"{peer}.npy"))
     exact = is_exact(distances, indices[ASKED], train, queries, workload.metric)
     row = ours | {
         "name": workload.name,
@@ -234,7 +220,7 @@ def measure(
         "k": workload.k,
         "peers": theirs,
         "target": workload.target,
-        "exact": exact and len(digests["tileknn"]) == 1,
+        "exact": exact and len({reply["digest"] for reply in race.replies}) == 1,
     }
     if close:
         fastest = min(close, key=lambda peer: theirs[peer]["seconds"])

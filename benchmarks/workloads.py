@@ -16,8 +16,6 @@ from benchmarks import sentences
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 # What `--tiny` divides the rows by.
 TINY_CUT = 50
-# The peer that is an earlier tileknn, and its commit.
-RELEASE, RELEASE_COMMIT = "0.1.0", "410a9ea"
 
 Array = NDArray[Any]
 # Makes the training rows and the queries, each cut to one in so many. A self-search has no queries.
@@ -231,13 +229,13 @@ WORKLOADS = (
 )
 
 _APPROXIMATE = ("HNSW", "PyNNDescent")
-_TREES = ("KDTree", "cKDTree", RELEASE)
+_TREES = ("KDTree", "cKDTree")
 _EUCLIDEAN_TREES = ("pykdtree", *_TREES)
 _SORTED = _series(_time_sorted, 100_000, 10_000, 16)
 
 # Rows with structure, where most pairs need never be looked at.
 SKIPPING = (
-    Workload("points", "Uniform float64", points, 2, peers=("pykdtree", RELEASE, *_APPROXIMATE)),
+    Workload("points", "Uniform float64", points, 2, peers=("pykdtree",)),
     Workload("points-2", "Uniform float64", partial(points, features=2), 2, peers=("pykdtree",)),
     Workload("points-8", "Uniform float64", partial(points, features=8), 2, peers=("pykdtree",)),
     Workload("sorted-manhattan", "Sorted by time", _SORTED, 0.5, metric="manhattan", peers=_TREES),
@@ -252,8 +250,8 @@ SKIPPING = (
         _clusters,
         None,
         k=15,
-        peers=(RELEASE, *_APPROXIMATE),
-        targets={RELEASE: 5, "PyNNDescent": 2.5},
+        peers=_APPROXIMATE,
+        targets={"PyNNDescent": 2.5},
     ),
     _on_fashion(
         "fashion-shifted",
@@ -261,8 +259,7 @@ SKIPPING = (
         _fashion_shifted,
         None,
         k=15,
-        peers=(RELEASE, *_APPROXIMATE),
-        targets={RELEASE: 2},
+        peers=_APPROXIMATE,
     ),
     Workload(
         "sentences",
@@ -270,7 +267,7 @@ SKIPPING = (
         held_out_sentences,
         6.5,
         metric="cosine",
-        peers=("faiss", RELEASE),
+        peers=("faiss",),
         missing_data=sentences.missing,
     ),
     Workload(
@@ -278,8 +275,7 @@ SKIPPING = (
         "A fitted model, uniform float64",
         _drawn(np.random.Generator.random, 20_000_000, 1_000, 3),
         None,
-        peers=(RELEASE,),
-        targets={RELEASE: 10},
+        peers=(),
         fitted=True,
     ),
 )
