@@ -28,6 +28,7 @@ _Sample = tuple[Array, Array | None]  # Usable rows, and their groups.
 
 _TRIAL_QUERIES, _TRIAL_NEIGHBORS = 128, 8
 _MOST_CROWDED_OUT = 0.05
+_LEEWAY = 1.25  # For chance, and for ties among the distances.
 
 
 def try_cells(question: Question, counts: Mapping[Kind, int], rows: int) -> list[Forecast]:
@@ -95,13 +96,27 @@ def _limits(sample: Array, asked: Array, metric: Metric, rank: float) -> tuple[A
     scan = Scan(asked, max(whole, _TRIAL_NEIGHBORS), metric, expected_rows=0)
     scan.add(sample, np.arange(len(sample)))
     distances, indices = scan.result()
-    nearest = distances[distances[:, 0] > 0, :_TRIAL_NEIGHBORS]
-    growth = float((np.log(nearest[:, -1:]) - np.log(nearest[:, :-1])).mean()) if len(nearest) else 1.0
+    growth = _growth(distances[distances[:, 0] > 0, :_TRIAL_NEIGHBORS])
     with np.errstate(under="ignore"):
         limits = distances[:, whole - 1] * min(1, rank / whole) ** growth
     squared = (bound := metric.definition.filter_bound) is not None and bound.squared
     dimension = min(float(sample.shape[1]), (1 + squared) / max(growth, 1e-9))
     return limits, dimension, indices[:, :_TRIAL_NEIGHBORS]
+
+
+def _growth(nearest: Array) -> float:
+    """The power of the rank by which these distances grow, which is 1/d in d dimensions.
+
+    There, the steps in their logarithm, each times its rank, are exponential with that mean. But one long
+    step out of a small cluster would pass for few dimensions too, so the other steps must bear it out.
+    """
+    if not len(nearest):
+        return 1.0
+    ranks = np.arange(1, _TRIAL_NEIGHBORS)
+    steps = np.sort(np.diff(np.log(nearest)) * ranks)
+    # The longest of n such steps is 1 + 1/2 + … + 1/n times their mean.
+    by_others = steps[:, :-1].sum(axis=1).mean() / (len(ranks) - (1 / ranks).sum())
+    return float(min(steps.mean(), _LEEWAY * by_others))
 
 
 def _share_left(partition: Partition, points: Array, asked: Array, limits: Array, metric: Metric) -> float:

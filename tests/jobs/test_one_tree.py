@@ -43,6 +43,17 @@ def test_it_is_chosen_where_it_has_room_and_the_tasks_are_this_process_own():
 
 
 @pytest.mark.usefixtures("forced")
+@pytest.mark.parametrize(("size", "spread"), [(100, 0.5), (100, 0.001), (30, 0.001)])
+def test_small_clusters_of_wide_rows_do_not_pass_for_few_dimensions_but_a_walk_does(size, spread):
+    random = np.random.default_rng(0)
+    steps = random.standard_normal((100_000, 64), np.float32)
+    clusters = steps[random.permutation(len(steps)) // size] + spread * steps[::-1]
+    routes = [
+        tileknn.search(rows, dry_run=True).summary["plan"]["route"] for rows in (clusters, steps.cumsum(0))
+    ]
+    assert routes[0] in ("every row", "cells") and routes[1] == "one tree"
+
+
 def test_it_finds_what_the_oracle_does_in_the_tasks_that_were_planned():
     found, plan = tileknn.search(ROWS, k=6), tileknn.search(ROWS, k=6, dry_run=True).summary["plan"]
     distances, indices = oracle.padded(oracle.lists(ROWS, k=6), 6)
