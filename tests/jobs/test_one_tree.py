@@ -42,7 +42,6 @@ def test_it_is_chosen_where_it_has_room_and_the_tasks_are_this_process_own():
     assert plan(ROWS)["route"] != "one tree"
 
 
-@pytest.mark.usefixtures("forced")
 @pytest.mark.parametrize(("size", "spread"), [(100, 0.5), (100, 0.001), (30, 0.001)])
 def test_small_clusters_of_wide_rows_do_not_pass_for_few_dimensions_but_a_walk_does(size, spread):
     random = np.random.default_rng(0)
@@ -54,6 +53,7 @@ def test_small_clusters_of_wide_rows_do_not_pass_for_few_dimensions_but_a_walk_d
     assert routes[0] in ("every row", "cells") and routes[1] == "one tree"
 
 
+@pytest.mark.usefixtures("forced")
 def test_it_finds_what_the_oracle_does_in_the_tasks_that_were_planned():
     found, plan = tileknn.search(ROWS, k=6), tileknn.search(ROWS, k=6, dry_run=True).summary["plan"]
     distances, indices = oracle.padded(oracle.lists(ROWS, k=6), 6)
