@@ -134,15 +134,18 @@ def fitted(cut: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="a hundredth of the rows, to see that it works")
-    cut = 100 if parser.parse_args().tiny else 1
-    fitted(cut)
-    images, labels, queries = (
-        fashion_file(name, cut) for name in ("train-images", "train-labels", "t10k-images")
-    )
+    parser.add_argument("--only", choices=["races", "ceiling"])
+    options = parser.parse_args()
+    cut = 100 if options.tiny else 1
     with process.scratch(6e9 / cut) as folder:
-        grid(folder, images, labels)
-        estimators(folder, images, labels, queries)
-        under_a_ceiling(folder, cut)
+        if options.only != "ceiling":
+            fitted(cut)
+            names = "train-images", "train-labels", "t10k-images"
+            images, labels, queries = (fashion_file(name, cut) for name in names)
+            grid(folder, images, labels)
+            estimators(folder, images, labels, queries)
+        if options.only != "races":
+            under_a_ceiling(folder, cut)
 
 
 if __name__ == "__main__":
