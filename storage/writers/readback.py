@@ -163,9 +163,8 @@ class WrittenTable:
         if dtype == TEXT and is_cell and self.suffix in SEPARATORS and not self.manifest.raw_text:
             rest = pc.utf8_slice_codeunits(column, 1)
             column = pc.if_else(pc.and_(pc.starts_with(column, "'"), is_formula(rest)), rest, column)
-        column = (
-            column.fill_null(gap_of(dtype)) if column.null_count else column
-        )  # Unsigned ones have no gap.
+        if column.null_count:  # Arrow refuses -1 for an unsigned coordinate, even with nothing to fill.
+            column = column.fill_null(gap_of(dtype))
         return np.asarray(column.to_numpy(zero_copy_only=False), dtype)
 
 
